@@ -1,0 +1,3 @@
+"""Platforms, and checking kernels and steps on them."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Descriptions of models and platforms, as YAML."""
+
+__all__: list[str] = []

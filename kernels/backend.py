@@ -1,0 +1,52 @@
+"""Which implementation of the ops a program uses."""
+
+import dataclasses
+import importlib
+from types import ModuleType
+from typing import Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+type Platform = Literal["cpu", "gpu", "tpu"]
+type BackendName = Literal["pallas-tpu", "pallas-gpu", "xla", "reference"]
+type MissCopy = Literal["kernel", "loop", "host"]
+
+# XLA otherwise keeps float32 intermediates in some fusions and not in others, so that the same bfloat16 expression
+# gives different bits inside and outside the pager's loops.
+COMPILER_OPTIONS = {"xla_allow_excess_precision": False}
+
+_MODULES = {"pallas-tpu": "tpu", "pallas-gpu": "gpu", "xla": "cpu", "reference": "reference"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """The kernels for the platform being compiled for, which need not be the one that runs this process.
+
+    Attributes:
+      name: The family of kernels.
+      platform: Where the program runs.
+      miss_copy: How an expert gets from the pool to a slot; see `miss_copy`.
+      reason: Why this is not the platform's best back end; empty when it is.
+    """
+
+    name: BackendName
+    platform: Platform
+    miss_copy: MissCopy = "loop"
+    reason: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.name} on {self.platform}" + (f" ({self.reason})" if self.reason else "")
+
+    def module(self, op: str) -> ModuleType:
+        """This back end's implementation of the op in package `op`. Pallas is slow to import, so it loads late."""
+        return importlib.import_module(f"{op}.{_MODULES[self.name]}")
+
+    def storage_dtype(self, dtype: DTypeLike) -> np.dtype:
+        """The type of large buffers that hold `dtype` values.
+
+        XLA's CPU compiler widens whole bfloat16 arrays to float32 to slice or update them, but leaves integers alone.
+        """
+        as_bits = self.name == "xla" and self.platform == "cpu" and jnp.dtype(dtype) == jnp.bfloat16
+        return np.dtype(np.uint16 if as_bits else dtype)

@@ -1,0 +1,59 @@
+"""The experts' gated feed-forward network, on rows grouped by expert, reading weights through a slot table.
+
+An expert is one array [3, F, H]: gate, up, and the transpose of down. The hidden axis is last in all three because a
+TPU permutes the layout of an array whose last axis is no multiple of 128, as a width of 704 is not.
+
+Each implementation has `block_rows`, `unsupported` and `expert_ffn`; the last takes a `Work` list.
+"""
+
+import jax
+from jax.typing import DTypeLike
+
+from ..backend import Backend
+from ..numerics import Activation
+from .groups import Groups
+from .work import list_work
+
+__all__: list[str] = []
+
+
+def block_rows(tokens: int, top_k: int, experts: int, backend: Backend) -> int:
+    """The M to group rows by, for a step of `tokens` tokens."""
+    return backend.module(__name__).block_rows(tokens, top_k, experts)
+
+
+def unsupported(width: int, hidden: int, dtype: DTypeLike, backend: Backend) -> str | None:
+    """Why the back end cannot run experts of this shape, or None if it can."""
+    return backend.module(__name__).unsupported(width, hidden, dtype)
+
+
+def expert_ffn(
+    rows: jax.Array,
+    weights: jax.Array,
+    table: jax.Array,
+    groups: Groups,
+    out: jax.Array,
+    *,
+    activation: Activation,
+    backend: Backend,
+) -> jax.Array:
+    """Computes `down(activation(gate(x)) * up(x))` for the blocks of every expert that has a slot.
+
+    Products accumulate in float32; the input of `down` and the result are rounded to the type of `rows`. A block's bits
+    depend only on its rows and its expert's weights, so calls with different tables add up to the same result.
+
+    Args:
+      rows: [B, M, H], from `dispatch`.
+      weights: [S, 3, F, H], the slots of all layers. Only those in use are read.
+      table: [E], each expert's slot, or -1 to leave its blocks alone.
+      groups: The grouping that `rows` follows.
+      out: [B, M, H], updated in place.
+
+    Returns:
+      `out`, with the computed blocks replaced.
+    """
+    if weights.shape[1] != 3 or weights.shape[3] != rows.shape[2] or out.shape != rows.shape:
+        raise ValueError(f"rows {rows.shape}, weights {weights.shape} and out {out.shape} do not fit together")
+    with jax.named_scope("expert_ffn"):
+        work = list_work(groups.block_experts, table)
+        return backend.module(__name__).expert_ffn(rows, weights, work, out, activation=activation)

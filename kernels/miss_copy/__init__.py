@@ -1,0 +1,36 @@
+"""Copies experts from the pool in host memory into slots in device memory, inside a compiled step.
+
+`Backend.miss_copy` picks the form:
+
+    loop    an XLA loop (`loop.py`). On a TPU each iteration is an asynchronous copy from the host.
+    kernel  a Mosaic GPU kernel that reads the pinned pool (`gpu.py`), since XLA runs a GPU loop from the host.
+    host    a callback for each expert (`host.py`): slow, but it needs nothing of the compiler or the driver.
+"""
+
+import importlib
+from typing import NamedTuple
+
+import jax
+
+from ..backend import Backend
+from .host import HostPool
+
+__all__: list[str] = []
+
+_MODULES = {"loop": "loop", "kernel": "gpu", "host": "host"}
+
+
+class Copies(NamedTuple):
+    """Item i < `size` copies expert `sources[i]` of the pool to slot `targets[i]`. Those targets are distinct."""
+
+    sources: jax.Array
+    targets: jax.Array
+    size: jax.Array
+
+
+def miss_copy(pool: jax.Array | HostPool, slots: jax.Array, copies: Copies, *, backend: Backend) -> jax.Array:
+    """Returns `slots` [S, 3, F, H], updated in place from `pool` [L * E, 3, F, H]."""
+    if pool.shape[1:] != slots.shape[1:] or pool.dtype != slots.dtype:
+        raise ValueError(f"a pool {pool.dtype}{pool.shape} does not fit slots {slots.dtype}{slots.shape}")
+    with jax.named_scope("miss_copy"):
+        return importlib.import_module(f"{__name__}.{_MODULES[backend.miss_copy]}").miss_copy(pool, slots, *copies)

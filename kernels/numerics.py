@@ -1,0 +1,38 @@
+"""Arithmetic that every back end shares."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+type Activation = Literal["silu", "gelu_tanh"]
+
+
+def activate(x: jax.Array, activation: Activation) -> jax.Array:
+    return jax.nn.silu(x) if activation == "silu" else jax.nn.gelu(x, approximate=True)
+
+
+def precision(dtype: DTypeLike) -> lax.Precision:
+    """Accelerators round float32 operands of a matmul unless told not to."""
+    return lax.Precision.HIGHEST if jnp.dtype(dtype) == jnp.float32 else lax.Precision.DEFAULT
+
+
+def einsum(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """A product of two arrays of one type, accumulated and returned in float32."""
+    return jnp.einsum(spec, a, b, precision=precision(a.dtype), preferred_element_type=jnp.float32)
+
+
+def from_storage(stored: jax.Array) -> jax.Array:
+    """The values in a piece of a buffer of `Backend.storage_dtype`. Slice first: this is free only on the piece."""
+    return lax.bitcast_convert_type(stored, jnp.bfloat16) if stored.dtype == jnp.uint16 else stored
+
+
+def to_storage(values: jax.Array, storage_dtype: DTypeLike) -> jax.Array:
+    return lax.bitcast_convert_type(values, storage_dtype)
+
+
+def compact(keep: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The indices where `keep` holds, in order and followed by the others, and how many there are."""
+    return jnp.argsort(~keep, stable=True).astype(jnp.int32), keep.sum(dtype=jnp.int32)

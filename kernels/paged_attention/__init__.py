@@ -1,0 +1,70 @@
+"""Causal attention for a ragged batch of prefill chunks and decode tokens, over a paged KV cache.
+
+A cache is one array [L, N, 2, P, G * D] for all layers of a kind: a page holds keys, then values. Heads share the last
+axis so that it stays a multiple of 128 when D is 64.
+
+Each implementation has `PAGE_SIZE`, `unsupported` and `paged_attention`.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from ..backend import Backend
+from ..numerics import to_storage
+from .sequences import Sequences, locate_tokens
+
+__all__: list[str] = []
+
+
+def page_size(backend: Backend) -> int:
+    """The P that the back end is built for."""
+    return backend.module(__name__).PAGE_SIZE
+
+
+def unsupported(heads: int, kv_heads: int, head_size: int, dtype: DTypeLike, backend: Backend) -> str | None:
+    """Why the back end cannot run attention of this shape, or None if it can."""
+    return backend.module(__name__).unsupported(heads, kv_heads, head_size, dtype)
+
+
+def write_kv(cache: jax.Array, layer: jax.Array, k: jax.Array, v: jax.Array, sequences: Sequences) -> jax.Array:
+    """Stores this step's keys and values, each [T, G, D], in their pages."""
+    _, pages, _, page_tokens, width = cache.shape
+    owner, positions, real = locate_tokens(sequences, len(k))
+    page = layer * pages + sequences.page_table[owner, positions // page_tokens]
+    # A scatter of whole rows into a matrix is the one form that no compiler answers by transposing the cache.
+    flat = cache.reshape(-1, width)
+    key_rows = jnp.where(real, page * 2 * page_tokens + positions % page_tokens, len(flat))
+    rows = jnp.concatenate([key_rows, key_rows + page_tokens])
+    values = to_storage(jnp.concatenate([k, v]).reshape(-1, width), cache.dtype)
+    return flat.at[rows].set(values, mode="drop").reshape(cache.shape)
+
+
+def paged_attention(
+    q: jax.Array,
+    cache: jax.Array,
+    layer: jax.Array,
+    sequences: Sequences,
+    *,
+    scale: float,
+    window: int | None,
+    backend: Backend,
+) -> jax.Array:
+    """Attends from each query to the positions of its sequence up to its own.
+
+    Args:
+      q: [T, Q, D]. Query head i reads key/value head `i // (Q // G)`.
+      cache: [L, N, 2, P, G * D], which already holds this step's keys and values. Unused places hold finite values.
+      layer: Index into L.
+      sequences: Who owns each token and page.
+      scale: Multiplies the scores.
+      window: If set, a query sees only this many positions, its own included.
+
+    Returns:
+      [T, Q, D], with zeros for padding tokens.
+    """
+    _, heads, head_size = q.shape
+    if cache.shape[4] % head_size or heads % (cache.shape[4] // head_size):
+        raise ValueError(f"queries {q.shape} do not fit a cache {cache.shape}")
+    with jax.named_scope("paged_attention"):
+        return backend.module(__name__).paged_attention(q, cache, layer, sequences, scale=scale, window=window)

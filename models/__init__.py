@@ -1,0 +1,3 @@
+"""The decoder, and reading Hugging Face checkpoints into it."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Generating text."""
+
+__all__: list[str] = []
