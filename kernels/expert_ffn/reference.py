@@ -1,10 +1,13 @@
-"""The expert FFN at its plainest. It gathers an expert's weights for every block, so it suits small shapes only."""
+"""The expert FFN at its plainest, for small shapes."""
+
+from functools import partial
 
 import jax
-import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from ..numerics import Activation, activate, einsum, from_storage
+from ..numerics import Activation
+from .block import ffn_block
+from .loops import all_at_once
 from .work import Work
 
 
@@ -17,8 +20,4 @@ def unsupported(width: int, hidden: int, dtype: DTypeLike) -> str | None:
 
 
 def expert_ffn(rows: jax.Array, weights: jax.Array, work: Work, out: jax.Array, *, activation: Activation) -> jax.Array:
-    x, expert = rows[work.blocks], from_storage(weights[work.slots])
-    gate, up = einsum("bmh,bfh->bmf", x, expert[:, 0]), einsum("bmh,bfh->bmf", x, expert[:, 1])
-    y = einsum("bmf,bfh->bmh", (activate(gate, activation) * up).astype(x.dtype), expert[:, 2])
-    targets = jnp.where(jnp.arange(len(rows)) < work.size, work.blocks, len(rows))
-    return out.at[targets].set(y.astype(out.dtype), mode="drop")
+    return all_at_once(partial(ffn_block, activation=activation), rows, weights, work, out)

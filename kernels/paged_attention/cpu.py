@@ -5,16 +5,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from ..numerics import einsum, from_storage
+from ..numerics import from_storage
+from ..online_softmax import OnlineSoftmax, rows_by_kv_head, rows_by_token
 from .sequences import Sequences, query_tiles
 
 PAGE_SIZE = 16
 
 _PREFILL_TILE = 64
 _CHUNK_TOKENS = 128
-_MASKED = -1e30  # Finite, so that a row which sees nothing in a chunk gives no NaN.
-
-type _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # Running maximum, denominator and numerator.
 
 
 def unsupported(heads: int, kv_heads: int, head_size: int, dtype: DTypeLike) -> str | None:
@@ -54,32 +52,24 @@ def _attend_tiles(
 
     def attend_tile(index: jax.Array, out: jax.Array) -> jax.Array:
         start, first, length = tiles.first_tokens[index], tiles.first_positions[index], tiles.lengths[index]
-        q = lax.dynamic_slice_in_dim(queries, start, tile).reshape(tile, kv_heads, group, head_size)
-        q = q.transpose(1, 0, 2, 3).reshape(kv_heads, tile * group, head_size)
+        q = rows_by_kv_head(lax.dynamic_slice_in_dim(queries, start, tile), kv_heads)
         positions = first + jnp.arange(tile * group) // group
 
-        def attend_chunk(chunk: jax.Array, state: _Softmax) -> _Softmax:
-            peak, denominator, numerator = state
+        def attend_chunk(chunk: jax.Array, state: OnlineSoftmax) -> OnlineSoftmax:
             entries = chunk * chunk_pages + jnp.arange(chunk_pages)
             pages = sequences.page_table.at[tiles.sequences[index], entries].get(mode="clip")
             kv = from_storage(cache.at[layer, pages].get(mode="promise_in_bounds")).astype(jnp.float32)
             k, v = (kv[:, part].reshape(chunk_tokens, kv_heads, head_size).swapaxes(0, 1) for part in range(2))
             distance = positions[:, None] - (chunk * chunk_tokens + jnp.arange(chunk_tokens))
-            visible = distance >= 0 if window is None else (distance >= 0) & (distance < window)
-            scores = jnp.where(visible, einsum("gqd,gnd->gqn", q, k), _MASKED)
-            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-            weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-            denominator = denominator * decay + weights.sum(-1, keepdims=True)
-            return new_peak, denominator, numerator * decay + einsum("gqn,gnd->gqd", weights, v)
+            return state.add(q, k, v, distance >= 0 if window is None else (distance >= 0) & (distance < window))
 
         first_chunk = 0 if window is None else jnp.maximum(first - window + 1, 0) // chunk_tokens
-        column, zeros = jnp.zeros((kv_heads, tile * group, 1)), jnp.zeros_like(q)
-        _, denominator, numerator = lax.fori_loop(
-            first_chunk, (first + length - 1) // chunk_tokens + 1, attend_chunk, (column + _MASKED, column, zeros)
+        end_chunk = (first + length - 1) // chunk_tokens + 1
+        state = lax.fori_loop(first_chunk, end_chunk, attend_chunk, OnlineSoftmax.start(q))
+        result = rows_by_token(state.numerator / state.denominator, tile)
+        result = jnp.where(
+            (jnp.arange(tile) < length)[:, None, None], result, lax.dynamic_slice_in_dim(out, start, tile)
         )
-        result = (numerator / denominator).reshape(kv_heads, tile, group, head_size).swapaxes(0, 1)
-        mine = (jnp.arange(tile) < length)[:, None, None]
-        result = jnp.where(mine, result.reshape(tile, heads, head_size), lax.dynamic_slice_in_dim(out, start, tile))
         return lax.dynamic_update_slice_in_dim(out, result, start, 0)
 
     return lax.fori_loop(0, tiles.size, attend_tile, out)

@@ -55,7 +55,7 @@ def test_arithmetic_follows_the_tokens_not_the_expert_count():
 @pytest.mark.parametrize("form", ["loop", "host"])
 def test_miss_copy_changes_only_its_targets(form):
     experts = np.arange(6 * 3 * 4 * 8, dtype=np.float32).reshape(6, 3, 4, 8)
-    pinned = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    pinned = jax.sharding.make_single_device_sharding(jax.devices()[0], memory_kind="pinned_host")
     pool = HostPool(experts) if form == "host" else jax.device_put(experts, pinned)
     copies = Copies(np.array([5, 2, 1], np.int32), np.array([0, 3, 1], np.int32), np.int32(2))
     run = jax.jit(lambda *args: miss_copy(*args, backend=Backend("xla", "cpu", miss_copy=form)))

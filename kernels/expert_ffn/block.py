@@ -1,0 +1,11 @@
+"""The arithmetic of one block in XLA."""
+
+import jax
+
+from ..numerics import Activation, activate, einsum
+from .loops import Matrix
+
+
+def ffn_block(x: jax.Array, matrix: Matrix, activation: Activation) -> jax.Array:
+    inner = activate(einsum("mh,fh->mf", x, matrix(0)), activation) * einsum("mh,fh->mf", x, matrix(1))
+    return einsum("mf,fh->mh", inner.astype(x.dtype), matrix(2)).astype(x.dtype)

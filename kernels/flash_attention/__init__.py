@@ -1,0 +1,80 @@
+"""Causal attention for training, over packed examples, with no score matrix in memory.
+
+Segments and the sliding window reach the kernels as one array: query i sees keys `first_keys[i]` to i. It never
+decreases, so the keys of a tile of queries, and the queries of a tile of keys, are each one range.
+
+Each implementation has `unsupported`, `forward` and `backward`, and gets a T that is a multiple of `TOKEN_MULTIPLE`:
+
+    forward(q, k, v, first_keys, *, scale) -> (out, float32 log-sum-exp of the scaled scores [Q, T])
+    backward(q, k, v, first_keys, out, log_sums, d_out, *, scale) -> (d_q, d_k, d_v), summed in a fixed order
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from ..backend import Backend
+
+__all__: list[str] = []
+
+TOKEN_MULTIPLE = 128
+
+type _Saved = tuple[jax.Array, ...]
+
+
+def unsupported(heads: int, kv_heads: int, head_size: int, dtype: DTypeLike, backend: Backend) -> str | None:
+    """Why the back end cannot train attention of this shape, or None if it can."""
+    return backend.module(__name__).unsupported(heads, kv_heads, head_size, dtype)
+
+
+def flash_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    segment_ids: jax.Array,
+    *,
+    scale: float,
+    window: int | None,
+    backend: Backend,
+) -> jax.Array:
+    """Attends from each query to the tokens of its segment up to itself. Differentiable in `q`, `k` and `v`.
+
+    Args:
+      q: [T, Q, D]. Query head i reads key/value head `i // (Q // G)`.
+      k: [T, G, D].
+      v: [T, G, D].
+      segment_ids: [T]. A segment is a run of equal ids.
+      scale: Multiplies the scores.
+      window: If set, a query sees only this many tokens, itself included.
+
+    Returns:
+      [T, Q, D].
+    """
+    tokens, padding = len(q), -len(q) % TOKEN_MULTIPLE
+    index = jnp.arange(tokens + padding, dtype=jnp.int32)
+    opens = jnp.pad(segment_ids[1:] != segment_ids[:-1], (1, padding), constant_values=True)
+    first_keys = jax.lax.cummax(jnp.where(opens, index, 0))
+    if window is not None:
+        first_keys = jnp.maximum(first_keys, index - window + 1)
+    q, k, v = (jnp.pad(part, ((0, padding), (0, 0), (0, 0))) for part in (q, k, v))
+    with jax.named_scope("flash_attention"):
+        return _attend(scale, backend, q, k, v, first_keys)[:tokens]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend(scale: float, backend: Backend, q: jax.Array, k: jax.Array, v: jax.Array, first: jax.Array) -> jax.Array:
+    return _forward(scale, backend, q, k, v, first)[0]
+
+
+def _forward(scale: float, backend: Backend, *inputs: jax.Array) -> tuple[jax.Array, _Saved]:
+    out, log_sums = backend.module(__name__).forward(*inputs, scale=scale)
+    return out, (*inputs, out, log_sums)
+
+
+def _backward(scale: float, backend: Backend, saved: _Saved, d_out: jax.Array) -> tuple[jax.Array | None, ...]:
+    return *backend.module(__name__).backward(*saved, d_out, scale=scale), None
+
+
+_attend.defvjp(_forward, _backward)
