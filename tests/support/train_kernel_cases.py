@@ -30,7 +30,7 @@ class GroupedTokens:
     def to_rows(self, x):
         """Unused blocks are NaN, which must reach no result."""
         used = self.groups.block_experts < self.experts
-        return jnp.where(used[:, None, None], dispatch(x, self.groups), jnp.nan).astype(self.dtype)
+        return jnp.where(used[:, None, None], dispatch(jnp.asarray(x), self.groups), jnp.nan).astype(self.dtype)
 
     def assert_rows(self, rows, expected):
         actual = np.asarray(rows).reshape(-1, rows.shape[-1])[np.asarray(self.groups.pair_rows)[self.real, 0]]
@@ -62,7 +62,8 @@ def check_expert_train(backend, sizes, *, width, hidden, dtype, activation="silu
         inputs = Inputs(*map(case.to_rows, (x, gate_shift, up_shift)))
         wide, narrow = jnp.full_like(inputs.rows, jnp.nan), jnp.full_like(inputs.up_shift, jnp.nan)
         forward, backward = Forward(wide, narrow), Backward(wide, narrow, narrow, narrow, narrow)
-        cotangents, options = (case.to_rows(d_out), case.to_rows(d_shift)), dict(activation=activation, backend=backend)
+        cotangents = case.to_rows(d_out), case.to_rows(d_shift)
+        options = {"activation": activation, "backend": backend}
         for wave in tables:
             forward = expert_train.forward(inputs, weights, wave, case.groups, forward, **options)
             backward = expert_train.backward(inputs, *cotangents, weights, wave, case.groups, backward, **options)
