@@ -46,6 +46,13 @@ class _PinnedHostSharding(jax.NamedSharding):
     def memory_kind(self) -> str:  # pyright: ignore[reportIncompatibleMethodOverride]
         return "pinned_host"
 
+    # The inherited equality ignores the property, and JAX keeps only one of two equal shardings.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _PinnedHostSharding) and super().__eq__(other)
+
+    def __hash__(self) -> int:
+        return hash((super().__hash__(), self.memory_kind))
+
 
 def _gpu_description(name: str) -> str:
     """The text of a `GpuTargetConfigProto`. The CUDA plugin carries one for each GPU that it knows."""
