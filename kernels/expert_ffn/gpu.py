@@ -1,0 +1,37 @@
+"""The expert FFN on Hopper: one launch for gate, up and the activation, and one for down."""
+
+import jax
+from jax import lax
+from jax.typing import DTypeLike
+
+from ..gpu_common import unsupported_dtype
+from ..gpu_matmul import MULTIPLE, Term, block_matmul
+from ..numerics import Activation, activate
+from .work import Work
+
+GATE, UP, DOWN = range(3)
+
+
+def block_rows(tokens: int, top_k: int, experts: int) -> int:
+    """Up to 64 rows cost no more than reading the weights, so a block is sized to hold all rows of most experts."""
+    mean_rows = tokens * top_k / experts
+    return 16 if tokens <= 16 or mean_rows <= 8 else 32 if mean_rows <= 16 else 64 if mean_rows <= 64 else 128
+
+
+def unsupported(width: int, hidden: int, dtype: DTypeLike) -> str | None:
+    if width % MULTIPLE or hidden % MULTIPLE:
+        return f"expert width {width} and hidden size {hidden} must be multiples of {MULTIPLE}"
+    return unsupported_dtype(dtype)
+
+
+def expert_ffn(rows: jax.Array, weights: jax.Array, work: Work, out: jax.Array, *, activation: Activation) -> jax.Array:
+    (inner,) = block_matmul(
+        "expert_ffn_gate_up",
+        [Term(rows, (GATE, UP))],
+        weights,
+        work,
+        [lax.empty((*rows.shape[:2], weights.shape[2]), rows.dtype)],
+        transposed=True,
+        finish=lambda gate, up: [activate(gate, activation) * up],
+    )
+    return block_matmul("expert_ffn_down", [Term(inner, (DOWN,))], weights, work, [out], transposed=False)[0]

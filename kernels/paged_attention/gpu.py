@@ -1,0 +1,166 @@
+"""Paged attention on Hopper, prefill and decode in one launch.
+
+The query heads that share a key/value head become rows of one matrix, token by token, so that they read each page
+together. A thread block takes one key/value head and up to 64 rows of one sequence. When such tiles are too few to
+fill the GPU, their keys are split among several blocks and XLA merges the results.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from ..gpu_attention import Tiling, attend, indices
+from ..gpu_attention import unsupported as unsupported
+from ..gpu_common import SMS, TILE_ROWS, WGMMA_ROWS, Ref, div, launch, rem, round_up, span
+from ..online_softmax import MASKED
+from .sequences import QueryTiles, Sequences, locate_tokens, query_tiles
+
+PAGE_SIZE = 64
+
+_LEAST_SPLIT_KEYS = 256
+
+
+class _Rows(NamedTuple):
+    """Where the query rows go. Each sequence starts at a multiple of 8 rows, as TMA needs."""
+
+    tiles: QueryTiles  # Counted in rows, not tokens.
+    total: int  # Rows to allocate, with room for the last tile to read on.
+    places: jax.Array  # [T, Q // G] the row of each query; `total` for padding.
+    tile_places: jax.Array  # [T, Q // G] the same, were every tile 64 rows long.
+
+
+def _place_rows(sequences: Sequences, tokens: int, group: int) -> _Rows:
+    lengths = jnp.diff(sequences.query_starts) * group
+    in_rows = sequences._replace(query_starts=sequences.query_starts * group, kv_lengths=sequences.kv_lengths * group)
+    tiles = query_tiles(in_rows, tokens * group, WGMMA_ROWS)
+    active = min(len(lengths), tokens)
+    total = round_up(tokens * group + active * (TILE_ROWS - 1), TILE_ROWS) + WGMMA_ROWS
+
+    def padding_before(multiple: int) -> jax.Array:
+        padding = -lengths % multiple
+        return jnp.cumsum(padding) - padding
+
+    owner, _, real = locate_tokens(sequences, tokens)
+    unpadded = jnp.arange(tokens * group, dtype=jnp.int32).reshape(tokens, group)
+    tiles = tiles._replace(first_tokens=tiles.first_tokens + padding_before(TILE_ROWS)[tiles.sequences])
+    # `query_tiles` allows for sequences of a single row, but each has a whole token's.
+    most_tiles = (tokens * group + active * (WGMMA_ROWS - math.gcd(group, WGMMA_ROWS))) // WGMMA_ROWS
+    return _Rows(
+        tiles=QueryTiles(*(column[:most_tiles] for column in tiles[:-1]), size=tiles.size.reshape(1)),
+        total=total,
+        places=jnp.where(real[:, None], unpadded + padding_before(TILE_ROWS)[owner, None], total),
+        tile_places=unpadded + padding_before(WGMMA_ROWS)[owner, None],
+    )
+
+
+def paged_attention(
+    q: jax.Array, cache: jax.Array, layer: jax.Array, sequences: Sequences, *, scale: float, window: int | None
+) -> jax.Array:
+    tokens, heads, head_size = q.shape
+    kv_heads = cache.shape[4] // head_size
+    group = heads // kv_heads
+    rows = _place_rows(sequences, tokens, group)
+    by_row = q.reshape(tokens, kv_heads, group, head_size).swapaxes(1, 2).reshape(tokens, group, -1)
+    queries = jnp.zeros((rows.total, kv_heads * head_size), q.dtype).at[rows.places].set(by_row, mode="drop")
+    pages = (layer * cache.shape[1] + sequences.page_table) * 2
+    results, log_sums = _attend_tiles(
+        queries, lax.collapse(cache, 0, 3), pages, rows.tiles, head_size, group, scale=scale, window=window
+    )
+
+    splits = len(results)
+    out = results.at[:, rows.places].get(mode="fill", fill_value=0).reshape(splits, tokens, group, kv_heads, head_size)
+    if splits > 1:
+        log_sums = log_sums[:, :, 0].swapaxes(1, 2).at[:, rows.tile_places].get(mode="clip")
+        shares = jax.nn.softmax(jnp.where((rows.places < rows.total)[..., None], log_sums, 0), axis=0)
+        out = (out * shares[..., None]).sum(0, keepdims=True).astype(q.dtype)
+    return out[0].swapaxes(1, 2).reshape(q.shape)
+
+
+def _attend_tiles(
+    queries: jax.Array,
+    half_pages: jax.Array,
+    key_pages: jax.Array,
+    tiles: QueryTiles,
+    head_size: int,
+    group: int,
+    *,
+    scale: float,
+    window: int | None,
+) -> tuple[jax.Array, jax.Array]:
+    """Each split's result [splits, rows, G * D] and log-sum-exp [splits, G, parts, tiles * 64].
+
+    `key_pages` [R, pages] indexes `half_pages` [L * N * 2, P, G * D], in which values follow their keys.
+    """
+    tiling, tile_count, kv_heads = Tiling.of(head_size), len(tiles.lengths), queries.shape[1] // head_size
+    page_chunks, least_steps = PAGE_SIZE // tiling.chunk, _LEAST_SPLIT_KEYS // tiling.chunk
+    most_steps = key_pages.shape[1] * page_chunks
+    if window is not None:
+        most_steps = min(most_steps, pl.cdiv(window + WGMMA_ROWS, tiling.chunk) + 1)
+    # The second bound only drops splits that would be empty, so the page table's width never moves a boundary.
+    splits = min(max(2 * SMS // (tile_count * kv_heads * tiling.parts), 1), pl.cdiv(most_steps, least_steps))
+
+    def body(
+        queries_ref: Ref, cache_ref: Ref, pages_ref: Ref, tiles: QueryTiles, out_ref: Ref, sums_ref: Ref, *scratch: Ref
+    ) -> None:
+        # Late tiles of a prefill see the most keys, so they start first.
+        tile, split = tile_count - 1 - lax.axis_index("tile"), lax.axis_index("split")
+        head_part = lax.axis_index("head_part")
+        head, part = div(head_part, tiling.parts), rem(head_part, tiling.parts)
+        head_span, part_span = span(head, head_size), span(head_part, tiling.part_size)
+        length = tiles.lengths[tile]
+
+        @pl.when(length > 0)
+        def _() -> None:
+            sequence, first_row = tiles.sequences[tile], tiles.first_positions[tile]
+            first_piece = div(tiles.first_tokens[tile], TILE_ROWS)
+            first_position, last_position = div(first_row, group), div(first_row + length - 1, group)
+            begin = 0 if window is None else div(jnp.maximum(first_position - window + 1, 0), tiling.chunk)
+            end = div(last_position, tiling.chunk) + 1
+            share = jnp.maximum(div(end - begin + splits - 1, splits), least_steps)
+            begin += split * share
+
+            def chunk(step: jax.Array) -> tuple[Ref, Ref]:
+                page = pages_ref[sequence, div(begin + step, page_chunks)]
+                keys = span(rem(begin + step, page_chunks), tiling.chunk)
+                return cache_ref.at[page, keys, head_span], cache_ref.at[page + 1, keys, part_span]
+
+            def mask(step: jax.Array, scores: jax.Array) -> jax.Array:
+                first_key = (begin + step) * tiling.chunk
+                at_edge = first_key + tiling.chunk - 1 > first_position
+                if window is not None:
+                    at_edge |= first_key <= last_position - window
+
+                def hide() -> jax.Array:
+                    distance = indices(scores, 0) - indices(scores, 1) * group + (first_row - first_key * group)
+                    visible = distance >= 0 if window is None else (distance >= 0) & (distance < window * group)
+                    return jnp.where(visible, scores, MASKED)
+
+                return lax.cond(at_edge, hide, lambda: scores)
+
+            own_queries = queries_ref.at[pl.ds(first_piece * TILE_ROWS, WGMMA_ROWS), head_span]
+            result, log_sums = attend(own_queries, jnp.clip(end - begin, 0, share), chunk, mask, scratch, scale)
+            if splits > 1:
+                sums_ref[split, head, part, span(tile, WGMMA_ROWS)] = log_sums
+            result_tile = scratch[0].at[:, : tiling.part_size]
+            result_tile[...] = result.astype(result_tile.dtype)
+            plgpu.commit_smem()
+
+            @pl.loop(0, div(length + TILE_ROWS - 1, TILE_ROWS))  # Later rows belong to other sequences.
+            def _(piece: jax.Array) -> None:
+                destination = out_ref.at[split, span(first_piece + piece, TILE_ROWS), part_span]
+                plgpu.copy_smem_to_gmem(result_tile.at[span(piece, TILE_ROWS)], destination)
+
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    out_type = (
+        jax.ShapeDtypeStruct((splits, *queries.shape), queries.dtype),
+        jax.ShapeDtypeStruct((splits, kv_heads, tiling.parts, tile_count * WGMMA_ROWS), jnp.float32),
+    )
+    grid = {"tile": tile_count, "split": splits, "head_part": kv_heads * tiling.parts}
+    kernel = launch(body, "paged_attention", grid, out_type, tiling.scratch())
+    return kernel(queries, half_pages, key_pages, tiles)

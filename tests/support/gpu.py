@@ -1,0 +1,46 @@
+"""Runs the GPU kernels on a CPU."""
+
+import contextlib
+from unittest import mock
+
+import jax
+from jax._src.interpreters import mlir
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pagedmoe.kernels.backend import Backend
+
+GPU = Backend("pallas-gpu", "gpu", miss_copy="kernel")
+
+
+@contextlib.contextmanager
+def interpreted():
+    """Kernels traced and compiled inside run in Pallas's GPU interpreter. Unwritten memory is NaN, and a race raises.
+
+    The interpreter forgets a kernel's races when the next kernel starts, so a flag read at the end would miss most.
+    """
+    params = plgpu.InterpretGPUParams(detect_races=True, on_race="raise")
+    with plgpu.force_gpu_interpret_mode(params), _pinned_host_operands():
+        yield
+        jax.effects_barrier()
+
+
+@contextlib.contextmanager
+def _pinned_host_operands():
+    """Lets the interpreter read a pool in pinned host memory, as a GPU does."""
+    lower, is_global = mlir.lower_jaxpr_to_fun, gpu_callbacks.is_gmem_memory_space
+
+    def lower_with_effects(context, name, jaxpr, effects, **options):
+        # When it infers the memory kinds of results, JAX forgets the token of the interpreter's ordered callbacks.
+        if effects:
+            options["propagated_out_mem_kinds"] = None
+        return lower(context, name, jaxpr, effects, **options)
+
+    def is_global_or_host(space):
+        return space == jax.memory.Space.Host or is_global(space)
+
+    with (
+        mock.patch.object(mlir, "lower_jaxpr_to_fun", lower_with_effects),
+        mock.patch.object(gpu_callbacks, "is_gmem_memory_space", is_global_or_host),
+    ):
+        yield
