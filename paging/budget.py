@@ -1,0 +1,138 @@
+"""How many slots fit the memory budgets. Plain arithmetic, done before anything is loaded."""
+
+import dataclasses
+import math
+
+from .errors import UserError
+from .sizes import format_size
+
+
+@dataclasses.dataclass(frozen=True)
+class Demand:
+    """Bytes that a job needs, apart from the choice of how many experts are resident."""
+
+    layers: int  # Those with experts.
+    experts: int  # In each of them.
+    expert_bytes: int  # Of one expert.
+    weights: int  # All but the experts.
+    kv: int = 0
+    scratch: int = 0
+    optimiser: int = 0
+
+    @property
+    def fixed(self) -> int:
+        return self.weights + self.kv + self.scratch + self.optimiser
+
+    @property
+    def all_experts(self) -> int:
+        return self.layers * self.experts * self.expert_bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """Bytes that a job may use."""
+
+    device: int
+    host: int
+    resident_experts: float | None = None  # None takes as many as fit.
+    combined: int | None = None  # On a CPU, the memory that "device" and "host" both come out of.
+
+
+@dataclasses.dataclass(frozen=True)
+class MemoryPlan:
+    demand: Demand
+    slots: int
+    paged: bool  # If not, every expert has a slot and there is no pool.
+
+    @property
+    def quotas(self) -> tuple[int, ...]:
+        """Slots of each layer."""
+        layers = self.demand.layers
+        return tuple(self.slots // layers + (layer < self.slots % layers) for layer in range(layers))
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.slots * self.demand.expert_bytes
+
+    @property
+    def device_bytes(self) -> int:
+        return self.demand.fixed + self.slot_bytes
+
+    @property
+    def host_bytes(self) -> int:
+        return self.demand.all_experts if self.paged else 0
+
+    def fits(self, limits: Limits) -> bool:
+        together = limits.combined is None or self.device_bytes + self.host_bytes <= limits.combined
+        return together and self.device_bytes <= limits.device and self.host_bytes <= limits.host
+
+    def __str__(self) -> str:
+        demand = self.demand
+        parts = {
+            "weights": demand.weights,
+            "slots": self.slot_bytes,
+            "KV": demand.kv,
+            "scratch": demand.scratch,
+            "optimiser state": demand.optimiser,
+        }
+        listed = ", ".join(f"{name} {format_size(size)}" for name, size in parts.items())
+        return f"device {format_size(self.device_bytes)} ({listed}), host pool {format_size(self.host_bytes)}"
+
+
+def plan_memory(demand: Demand, limits: Limits) -> MemoryPlan:
+    """The plan that `limits` asks for, or an error with flag values that fit."""
+    total, fraction = demand.layers * demand.experts, limits.resident_experts
+    if fraction is not None and not 0 <= fraction <= 1:
+        raise UserError(f"--resident_experts={fraction:g} is not a fraction: use a value above 0 and at most 1")
+    slots = _most_slots(demand, limits) if fraction is None else math.floor(fraction * total + 1e-9)
+    plan = _with_slots(demand, slots)
+    if fraction is not None and slots < demand.layers:
+        raise UserError(
+            f"--resident_experts={fraction:g} leaves a layer with no slot. The least is "
+            f"--resident_experts={_fraction(plan)}, which needs {plan}; {_fixes(plan, limits, 'with')}"
+        )
+    if not plan.fits(limits):
+        if plan.device_bytes > limits.device:
+            short = f"{format_size(limits.device)} of device memory"
+        elif plan.host_bytes > limits.host:
+            short = f"{format_size(limits.host)} of host memory"
+        else:
+            short = f"this machine's {format_size(limits.combined or 0)} of free host memory"
+        raise UserError(f"The model does not fit {short}. It needs {plan}; {_fixes(plan, limits, 'use')}")
+    return plan
+
+
+def _with_slots(demand: Demand, slots: int) -> MemoryPlan:
+    slots = max(slots, demand.layers)
+    return MemoryPlan(demand, slots, paged=slots < demand.layers * demand.experts)
+
+
+def _most_slots(demand: Demand, limits: Limits) -> int:
+    total = demand.layers * demand.experts
+    if total == 0 or _with_slots(demand, total).fits(limits):
+        return total
+    room = limits.device if limits.combined is None else min(limits.device, limits.combined - demand.all_experts)
+    return min((room - demand.fixed) // demand.expert_bytes, total - 1)
+
+
+def _fraction(plan: MemoryPlan) -> str:
+    """The shortest `--resident_experts` that gives the plan's slots."""
+    total = plan.demand.layers * plan.demand.experts
+    scale = 10 ** len(str(total))
+    return f"{-(-plan.slots * scale // total) / scale:g}"
+
+
+def _fixes(plan: MemoryPlan, limits: Limits, verb: str) -> str:
+    demand = plan.demand
+    flags = f"--device_memory={format_size(plan.device_bytes)}"
+    if plan.paged:
+        flags += f" and --host_memory={format_size(plan.host_bytes)}"
+    fixes = [f"{verb} at least {flags}"]
+    if demand.layers:
+        best = _with_slots(demand, _most_slots(demand, limits))
+        resident = _with_slots(demand, demand.layers * demand.experts)
+        if best.fits(limits):
+            fixes.append(f"--resident_experts={_fraction(best)} fits as it is")
+        elif plan.paged:
+            fixes.append(f"--device_memory={format_size(resident.device_bytes)} needs no pool")
+    return "; ".join(fixes)

@@ -1,0 +1,53 @@
+"""Large arrays in device or host memory, filled a piece at a time so that no second copy ever exists."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+
+
+class Memories(NamedTuple):
+    """Where arrays live."""
+
+    device: jax.sharding.Sharding
+    host: jax.sharding.Sharding
+
+    @classmethod
+    def of(cls, device: Any) -> "Memories":
+        on_device = jax.NamedSharding(jax.sharding.Mesh([device], "device"), jax.P())
+        return cls(on_device, on_device.with_memory_kind("pinned_host"))
+
+
+class Piece(NamedTuple):
+    """Values for the part of an array that begins at `start`."""
+
+    start: tuple[int, ...]
+    values: np.ndarray
+
+
+@functools.cache
+def allocator(spec: jax.ShapeDtypeStruct) -> Any:
+    # `jnp.zeros` in host memory would need a device temporary of the same size.
+    return jax.jit(lambda: lax.empty(spec.shape, spec.dtype), out_shardings=spec.sharding)
+
+
+@functools.cache
+def writer(sharding: jax.sharding.Sharding) -> Any:
+    def write(array: jax.Array, values: jax.Array, start: jax.Array) -> jax.Array:
+        if sharding.memory_kind == "pinned_host":
+            values = jax.device_put(values, jax.memory.Space.Host)
+        return lax.dynamic_update_slice(array, values, list(start), allow_negative_indices=False)
+
+    return jax.jit(write, donate_argnums=0, out_shardings=sharding)
+
+
+def assemble(spec: jax.ShapeDtypeStruct, pieces: Iterable[Piece]) -> jax.Array:
+    """The array `spec`, from pieces that cover it. One piece at a time passes through device memory."""
+    array = allocator(spec)()
+    for start, values in pieces:
+        # Waiting here, after the next piece has been read, overlaps reading with copying but lets no queue build up.
+        array = writer(spec.sharding)(array.block_until_ready(), values.view(spec.dtype), np.array(start, np.int32))
+    return array.block_until_ready()

@@ -1,0 +1,5 @@
+"""The error for a user's mistake. It lives in the lowest package that can meet one."""
+
+
+class UserError(ValueError):
+    """Bad input. The message is one line that names the cause and the fix."""

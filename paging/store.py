@@ -1,0 +1,135 @@
+"""Where a model's experts are, and running a computation over those that a step needs."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..kernels.backend import Backend
+from ..kernels.miss_copy import Copies, miss_copy
+from ..kernels.miss_copy.host import HostPool
+from .budget import MemoryPlan
+from .buffers import Memories, Piece, allocator, assemble
+from .policy import LeastRecentlyUsed, Policy, Usage
+from .slots import plan_wave
+
+# (weights [S, 3, F, H], table [E], results so far) -> results that include the experts with a slot in the table.
+type Compute[R] = Callable[[jax.Array, jax.Array, R], R]
+
+
+class SlotCache(NamedTuple):
+    """The part of a paged store that a step changes. It travels whole in the carry of the scan over layers."""
+
+    slots: jax.Array  # [S, 3, F, H]
+    owners: jax.Array  # [L, E]; see `slots.py`.
+    quotas: jax.Array  # [L] A layer's slots follow those of the layer before.
+    policy_state: Any  # With a leading axis L.
+
+
+class Traffic(NamedTuple):
+    """Experts that were needed, counted once for each layer and step."""
+
+    hits: jax.Array
+    misses: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ResidentExperts:
+    """Every expert is in device memory: the table is the identity and there is no cache."""
+
+    weights: jax.Array  # [L * E, 3, F, H]
+
+    def cache_spec(self, plan: MemoryPlan, memories: Memories) -> None:
+        return None
+
+    def new_cache(self, plan: MemoryPlan, memories: Memories) -> None:
+        return None
+
+    def run[R](
+        self, cache: Any, layer: jax.Array, usage: Usage, compute: Compute[R], results: R, backend: Backend
+    ) -> tuple[R, None, Traffic]:
+        experts = len(usage.sizes)
+        table = layer * experts + jnp.arange(experts, dtype=jnp.int32)
+        traffic = Traffic((usage.sizes > 0).sum(dtype=jnp.int32), jnp.int32(0))
+        return compute(self.weights, table, results), None, traffic
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PagedExperts:
+    """Every expert is in a pool in host memory, and some are in the slots of a `SlotCache` too."""
+
+    pool: jax.Array | HostPool  # [L * E, 3, F, H]
+    least_quota: int = dataclasses.field(metadata={"static": True})  # No layer has fewer slots.
+    policy: Policy = dataclasses.field(default=LeastRecentlyUsed(), metadata={"static": True})
+
+    def cache_spec(self, plan: MemoryPlan, memories: Memories) -> SlotCache:
+        """The shapes of `new_cache`."""
+        slots = jax.ShapeDtypeStruct((plan.slots, *self.pool.shape[1:]), self.pool.dtype)
+        shapes = SlotCache(slots, *jax.eval_shape(lambda: self._empty_tables(plan)))  # pyright: ignore[reportArgumentType]
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=memories.device), shapes)
+
+    def new_cache(self, plan: MemoryPlan, memories: Memories) -> SlotCache:
+        """A cache with every slot empty."""
+        tables = jax.jit(lambda: self._empty_tables(plan), out_shardings=memories.device)()
+        return SlotCache(allocator(self.cache_spec(plan, memories).slots)(), *tables)
+
+    def _empty_tables(self, plan: MemoryPlan) -> tuple[jax.Array, jax.Array, Any]:
+        layers, experts = plan.demand.layers, plan.demand.experts
+        policy_state = jax.vmap(lambda: self.policy.init(experts), axis_size=layers)()
+        return jnp.full((layers, experts), -1, jnp.int32), jnp.array(plan.quotas, jnp.int32), policy_state
+
+    def run[R](
+        self, cache: SlotCache, layer: jax.Array, usage: Usage, compute: Compute[R], results: R, backend: Backend
+    ) -> tuple[R, SlotCache, Traffic]:
+        """Calls `compute` in waves until it has seen each expert in `usage` once."""
+        experts, needed = len(usage.sizes), usage.sizes > 0
+        state = self.policy.observe(jax.tree.map(lambda part: part[layer], cache.policy_state), usage)
+        priority = self.policy.priority(state)
+        first_slot = jnp.where(jnp.arange(len(cache.quotas)) < layer, cache.quotas, 0).sum()
+
+        def run_wave(_: Any, carry: tuple[R, jax.Array, jax.Array, jax.Array, jax.Array]) -> Any:
+            results, slots, owners, pending, misses = carry
+            wave = plan_wave(owners, cache.quotas[layer], pending, priority)
+            copies = Copies(layer * experts + wave.incoming, first_slot + wave.victims, wave.copies)
+            slots = miss_copy(self.pool, slots, copies, backend=backend)
+            results = compute(slots, jnp.where(wave.table >= 0, first_slot + wave.table, -1), results)
+            return results, slots, wave.owners, pending & (wave.table < 0), misses + wave.copies
+
+        # Every wave but the last computes a full quota, so this bounds the count. A loop of fixed length needs no
+        # word from the host on a GPU, and a wave with nothing pending copies and computes nothing.
+        waves = -(-min(experts, usage.expert_ids.size) // self.least_quota)
+        carry = results, cache.slots, cache.owners[layer], needed, jnp.int32(0)
+        results, slots, owners, _, misses = lax.fori_loop(0, waves, run_wave, carry, unroll=waves == 1)
+        policy_state = jax.tree.map(lambda whole, part: whole.at[layer].set(part), cache.policy_state, state)
+        cache = SlotCache(slots, cache.owners.at[layer].set(owners), cache.quotas, policy_state)
+        return results, cache, Traffic(needed.sum(dtype=jnp.int32) - misses, misses)
+
+
+type ExpertStore = ResidentExperts | PagedExperts
+
+
+def store_spec(
+    expert_shape: tuple[int, ...], storage_dtype: np.dtype, plan: MemoryPlan, memories: Memories
+) -> ExpertStore:
+    """A store whose array is only described."""
+    shape = (plan.demand.layers * plan.demand.experts, *expert_shape)
+    spec: Any = jax.ShapeDtypeStruct(shape, storage_dtype, sharding=memories.host if plan.paged else memories.device)
+    return PagedExperts(spec, min(plan.quotas)) if plan.paged else ResidentExperts(spec)
+
+
+def fill_store(store: ExpertStore, experts: Iterable[np.ndarray], backend: Backend) -> ExpertStore:
+    """Makes a `store_spec` real, from every expert of every layer in order."""
+    (spec,) = jax.tree.leaves(store)
+    if isinstance(store, PagedExperts) and backend.miss_copy == "host":
+        array = np.empty(spec.shape, spec.dtype)
+        for index, expert in enumerate(experts):
+            array[index] = expert.view(spec.dtype)
+        return dataclasses.replace(store, pool=HostPool(array))
+    pieces = (Piece((index, 0, 0, 0), expert[None]) for index, expert in enumerate(experts))
+    return jax.tree.map(lambda _: assemble(spec, pieces), store)
