@@ -1,0 +1,20 @@
+# The shapes of Gemma 4 26B-A4B's text model, under the keys of a config.json. Every sixth layer is global.
+model_type: gemma4_text
+vocab_size: 262144
+hidden_size: 2816
+num_hidden_layers: 30
+num_attention_heads: 16
+num_key_value_heads: 8
+head_dim: 256
+sliding_window: 1024
+num_global_key_value_heads: 2
+global_head_dim: 512
+attention_k_eq_v: true
+intermediate_size: 2112
+hidden_size_per_layer_input: 0
+max_position_embeddings: 262144
+final_logit_softcapping: 30.0
+enable_moe_block: true
+num_experts: 128
+top_k_experts: 8
+moe_intermediate_size: 704

@@ -1,0 +1,97 @@
+"""What the decoder needs to know about a model, whatever its family."""
+
+import dataclasses
+from typing import NamedTuple
+
+from ..kernels.numerics import Activation
+from .rope import Rope
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionSpec:
+    """Layers with equal specs share one KV cache and one page table."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    rope: Rope
+    window: int | None = None
+    bias: bool = False
+    qk_norm: bool = False
+    v_norm: bool = False  # Without a learnt scale.
+    values_from_keys: bool = False  # No value projection: values are the keys before their norm and RoPE.
+
+
+@dataclasses.dataclass(frozen=True)
+class MoeSpec:
+    experts: int
+    top_k: int
+    width: int
+    renormalise: bool = True  # The chosen experts' probabilities sum to one.
+    scaled_router: bool = False  # The router has its own input norm, and a learnt scale for each expert.
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerSpec:
+    attention: AttentionSpec
+    mlp_width: int | None  # Of the dense MLP, if there is one.
+    has_experts: bool
+
+
+class Segment(NamedTuple):
+    """Layers `first` onward repeat `pattern`, and run as one scan."""
+
+    first: int
+    pattern: tuple[LayerSpec, ...]
+    repeats: int
+
+    def layers(self, place: int) -> range:
+        """The layers at one place of the pattern."""
+        return range(self.first + place, self.first + self.repeats * len(self.pattern), len(self.pattern))
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    vocabulary: int
+    hidden: int
+    layers: tuple[LayerSpec, ...]
+    moe: MoeSpec | None
+    activation: Activation
+    norm_epsilon: float
+    max_positions: int
+    tied_head: bool
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_divisor: float = 1.0
+    logit_cap: float | None = None
+    sandwich_norms: bool = False  # Every branch's output has a norm too, and every layer a learnt output scale.
+
+    @property
+    def attention_kinds(self) -> tuple[AttentionSpec, ...]:
+        return tuple(dict.fromkeys(layer.attention for layer in self.layers))
+
+    @property
+    def expert_layers(self) -> tuple[int, ...]:
+        return tuple(index for index, layer in enumerate(self.layers) if layer.has_experts)
+
+    def layers_of(self, kind: AttentionSpec) -> tuple[int, ...]:
+        return tuple(index for index, layer in enumerate(self.layers) if layer.attention == kind)
+
+    @property
+    def segments(self) -> tuple[Segment, ...]:
+        """The layers as repeating groups, chosen greedily so that few layer bodies are compiled."""
+        segments: list[Segment] = []
+        first = 0
+        while first < len(self.layers):
+            rest = self.layers[first:]
+            best = Segment(first, rest[:1], 1)
+            for period in range(1, len(rest) // 2 + 1):
+                repeats = 1
+                while rest[repeats * period : (repeats + 1) * period] == rest[:period]:
+                    repeats += 1
+                if (repeats - 1) * period > (best.repeats - 1) * len(best.pattern):
+                    best = Segment(first, rest[:period], repeats)
+            segments.append(best)
+            first += best.repeats * len(best.pattern)
+        return tuple(segments)

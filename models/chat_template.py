@@ -1,0 +1,82 @@
+"""Chat templates, rendered in a sandbox as transformers renders them."""
+
+import datetime
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ..paging.errors import UserError
+from .config import Config
+
+type Message = Mapping[str, Any]
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` only marks text, so its body is rendered as it is."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        next(parser.stream)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+class ChatTemplate:
+    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+        """`sources` has the template named `default`, and may have one named `tool_use`."""
+        self.sources = sources
+        self._environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[_GenerationTag, jinja2.ext.loopcontrols],
+            loader=jinja2.DictLoader(sources),
+        )
+        self._environment.filters["tojson"] = _to_json
+        self._globals = {
+            **special_tokens,
+            "raise_exception": _raise_exception,
+            "strftime_now": lambda form: datetime.datetime.now().strftime(form),
+        }
+
+    @classmethod
+    def find(cls, folder: Path, tokenizer_config: Config, special_tokens: Mapping[str, str]) -> "ChatTemplate | None":
+        if (file := folder / "chat_template.jinja").exists():
+            try:
+                found = file.read_text("utf-8-sig")
+            except (OSError, UnicodeError) as error:
+                raise UserError(f"Cannot read {file}: {error}. Save it as UTF-8") from error
+        else:
+            found = tokenizer_config.values.get("chat_template")
+            found = found or Config.read(folder / "chat_template.json", optional=True).values.get("chat_template")
+        if not found:
+            return None
+        sources = {item["name"]: item["template"] for item in found} if isinstance(found, list) else {"default": found}
+        return cls(sources, special_tokens)
+
+    def render(
+        self, messages: Sequence[Message], *, add_generation_prompt: bool, variables: Mapping[str, Any] | None = None
+    ) -> str:
+        """`variables` are the template's others, such as `tools` or `enable_thinking`."""
+        context = {**self._globals, "tools": None, "documents": None, **(variables or {})}
+        name = "tool_use" if context["tools"] and "tool_use" in self.sources else "default"
+        context.update(messages=messages, add_generation_prompt=add_generation_prompt)
+        try:
+            return self._environment.get_template(name).render(context)
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+            raise UserError(f"The model's chat template refused the messages: {error}") from error

@@ -1,0 +1,115 @@
+"""What the families share: the shape of a family, usual tensor names, and usual config keys."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ...kernels.numerics import Activation
+from ...paging.errors import UserError
+from ..architecture import Architecture, AttentionSpec, LayerSpec, MoeSpec
+from ..config import Config
+from ..rope import read_rope
+
+type Names = Mapping[str, tuple[str, ...]]
+
+# A module's or parameter's path in our layer, and the names it may have in a checkpoint's layer.
+LAYER_NAMES: Names = {
+    "attention_norm": ("input_layernorm",),
+    "attention": ("self_attn",),
+    "mlp_norm": ("post_attention_layernorm",),
+    "mlp": ("mlp",),
+    "moe_norm": ("post_attention_layernorm",),
+}
+
+_ACTIVATIONS: Mapping[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """A config reader and a weight mapping.
+
+    Attributes:
+      names: As `LAYER_NAMES`. The longest path that begins a parameter's is replaced.
+      fused_experts: Possible names of a layer's two tensors [E, 2F, H] (gate, then up) and [E, H, F].
+      separate_experts: Possible names of one expert's gate, up and down, with `{}` for its number.
+    """
+
+    name: str
+    model_types: tuple[str, ...]
+    read: Callable[[Config], Architecture]
+    names: Names
+    fused_experts: tuple[tuple[str, str], ...]
+    separate_experts: tuple[tuple[str, str, str], ...] = ()
+
+
+def fused(module: str) -> tuple[str, str]:
+    return f"{module}.gate_up_proj", f"{module}.down_proj"
+
+
+def separate(
+    module: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj"
+) -> tuple[str, str, str]:
+    return f"{module}.{{}}.{gate}.weight", f"{module}.{{}}.{up}.weight", f"{module}.{{}}.{down}.weight"
+
+
+def rope_parameters(config: Config, theta: float) -> Config:
+    """transformers 5 has `rope_parameters`; 4 has `rope_theta` and `rope_scaling`."""
+    section = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+    return section.with_defaults(
+        rope_theta=config.get("rope_theta", float, theta),
+        partial_rotary_factor=config.get("partial_rotary_factor", float, 1.0),
+    )
+
+
+def read_attention(config: Config, rope: Config, scale: float | None = None, **traits: Any) -> AttentionSpec:
+    heads = config.count("num_attention_heads")
+    kv_heads = config.count("num_key_value_heads", heads)
+    head_size = config.count("head_dim", config.count("hidden_size") // heads)
+    if heads % kv_heads or head_size % 2:
+        raise UserError(f"{config.origin} has {heads} heads of size {head_size} over {kv_heads} key/value heads")
+    return AttentionSpec(
+        heads,
+        kv_heads,
+        head_size,
+        scale=head_size**-0.5 if scale is None else scale,
+        rope=read_rope(rope, head_size, config.count("max_position_embeddings")),
+        bias=config.get("attention_bias", bool, False),
+        **traits,
+    )
+
+
+def read_moe(config: Config, width_key: str, top_k_key: str = "num_experts_per_tok", **traits: Any) -> MoeSpec:
+    experts = config.count("num_local_experts" if config.values.get("num_local_experts") else "num_experts")
+    top_k = config.count(top_k_key)
+    if top_k > experts:
+        raise UserError(f"{top_k_key} in {config.origin} is {top_k}, but there are only {experts} experts")
+    return MoeSpec(experts, top_k, config.count(width_key), **traits)
+
+
+def read_architecture(
+    config: Config, layers: list[LayerSpec], moe: MoeSpec | None, activation_key: str = "hidden_act", **traits: Any
+) -> Architecture:
+    activation = config.get(activation_key, str, "silu")
+    if activation not in _ACTIVATIONS:
+        raise UserError(
+            f"The activation {activation!r} in {config.origin} is not supported; use {', '.join(_ACTIVATIONS)}"
+        )
+    # People add YaRN to a config to reach further, and leave `max_position_embeddings` as it was.
+    rope = rope_parameters(config, theta=0)
+    reach = rope.get("original_max_position_embeddings", int, 0) * rope.get("factor", float, 1.0)
+    return Architecture(
+        vocabulary=config.count("vocab_size"),
+        hidden=config.count("hidden_size"),
+        layers=tuple(layers),
+        moe=moe if any(layer.has_experts for layer in layers) else None,
+        activation=_ACTIVATIONS[activation],
+        norm_epsilon=config.get("rms_norm_eps", float, 1e-6),
+        max_positions=max(config.count("max_position_embeddings"), int(reach)),
+        tied_head=config.get("tie_word_embeddings", bool, False),
+        **traits,
+    )

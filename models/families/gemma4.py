@@ -1,0 +1,98 @@
+"""Gemma 4, MoE and dense, text only."""
+
+from ...paging.errors import UserError
+from ..architecture import Architecture, LayerSpec
+from ..config import Config
+from . import common
+
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+_DEFAULT_ROPE = {
+    _SLIDING: {"rope_theta": 1e4},
+    _FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+}
+
+
+def _read(config: Config) -> Architecture:
+    if "text_config" in config.values:
+        config = config.section("text_config").with_defaults(
+            tie_word_embeddings=config.get("tie_word_embeddings", bool, True)
+        )
+    _refuse_variants(config)
+    config = config.with_defaults(
+        head_dim=256,
+        hidden_activation="gelu_pytorch_tanh",
+        max_position_embeddings=131072,
+        rope_parameters=_DEFAULT_ROPE,
+        tie_word_embeddings=True,
+    )
+    count = config.count("num_hidden_layers")
+    types = config.get("layer_types", list, [_SLIDING if (index + 1) % 6 else _FULL for index in range(count)])
+    if len(types) != count or any(kind not in (_SLIDING, _FULL) for kind in types):
+        raise UserError(f"layer_types in {config.origin} must be {count} of {_SLIDING} and {_FULL}")
+    layers = [_read_layer(config, index, kind) for index, kind in enumerate([*types[:-1], _FULL])]
+    moe = None
+    if layers[0].has_experts:
+        moe = common.read_moe(config, "moe_intermediate_size", "top_k_experts", scaled_router=True)
+    return common.read_architecture(
+        config,
+        layers,
+        moe,
+        "hidden_activation",
+        embedding_scale=config.count("hidden_size") ** 0.5,
+        logit_cap=config.get("final_logit_softcapping", float, None),
+        sandwich_norms=True,
+    )
+
+
+def _refuse_variants(config: Config) -> None:
+    for key in ("hidden_size_per_layer_input", "num_kv_shared_layers"):
+        if config.get(key, int, 0):
+            raise UserError(
+                f"{config.origin} sets {key}, as Gemma 4 E2B and E4B do, which is not supported; use 26B-A4B or 31B"
+            )
+    if config.get("use_bidirectional_attention", str, None) == "all":
+        raise UserError(f"{config.origin} sets use_bidirectional_attention=all; only causal models are supported")
+
+
+def _read_layer(config: Config, index: int, kind: str) -> LayerSpec:
+    shares_kv = kind == _FULL and config.get("attention_k_eq_v", bool, False)
+    own = {}
+    if "per_layer_config" in config.values:
+        own = {int(key): value for key, value in config.section("per_layer_config").values.items()}.get(index, {})
+    elif kind == _FULL:
+        own["head_dim"] = config.count("global_head_dim", 512)
+        if shares_kv:
+            own["num_key_value_heads"] = config.get("num_global_key_value_heads", int, None)
+    config = Config(own, config.origin).with_defaults(**config.values)
+    attention = common.read_attention(
+        config,
+        config.section("rope_parameters").section(kind),
+        scale=1.0,
+        window=config.count("sliding_window", 512) if kind == _SLIDING else None,
+        qk_norm=True,
+        v_norm=True,
+        values_from_keys=shares_kv,
+    )
+    return LayerSpec(attention, config.count("intermediate_size"), config.get("enable_moe_block", bool, False))
+
+
+FAMILY = common.Family(
+    name="gemma4",
+    model_types=("gemma4", "gemma4_text"),
+    read=_read,
+    names={
+        **common.LAYER_NAMES,
+        "attention_out_norm": ("post_attention_layernorm",),
+        "mlp_norm": ("pre_feedforward_layernorm",),
+        "mlp_out_norm": ("post_feedforward_layernorm_1",),
+        "moe_norm": ("pre_feedforward_layernorm_2",),
+        "moe_out_norm": ("post_feedforward_layernorm_2",),
+        "ffn_out_norm": ("post_feedforward_layernorm",),
+        "moe.router": ("router.proj",),
+        "moe.input_scale": ("router.scale",),
+        "moe.expert_scale": ("router.per_expert_scale",),
+        "output_scale": ("layer_scalar",),
+    },
+    fused_experts=(common.fused("experts"),),
+    separate_experts=(common.separate("experts"),),
+)

@@ -1,0 +1,110 @@
+"""One forward step over a flat ragged batch, with paged KV and paged experts."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ..kernels.backend import Backend
+from ..kernels.expert_ffn import block_rows, expert_ffn
+from ..kernels.expert_ffn.groups import combine, dispatch, group_by_expert
+from ..kernels.paged_attention import page_size, paged_attention, write_kv
+from ..kernels.paged_attention.sequences import Sequences, locate_tokens
+from ..paging.policy import Usage
+from ..paging.store import ExpertStore, SlotCache, Traffic
+from .architecture import Architecture, AttentionSpec
+from .decoder import Decoder
+from .layers import Routing
+from .model import Model
+
+
+class Batch(NamedTuple):
+    """The tokens of a step. See `Sequences` for the last three."""
+
+    tokens: Any  # [T]
+    query_starts: Any  # [R + 1]
+    kv_lengths: Any  # [R]
+    page_tables: tuple[Any, ...]  # [R, pages], for each of `Architecture.attention_kinds`.
+
+
+class Caches(NamedTuple):
+    """What a step updates in place. Donate it."""
+
+    kv: tuple[jax.Array, ...]  # For each of `Architecture.attention_kinds`.
+    experts: SlotCache | None
+
+
+type _State = tuple[Caches, Traffic]
+
+
+def kv_shapes(architecture: Architecture, pages: Sequence[int], backend: Backend) -> list[tuple[int, ...]]:
+    return [
+        (len(architecture.layers_of(kind)), count, 2, page_size(backend), kind.kv_heads * kind.head_size)
+        for kind, count in zip(architecture.attention_kinds, pages, strict=True)
+    ]
+
+
+def describe_caches(model: Model, pages: Sequence[int]) -> Caches:
+    """The shapes of `new_caches`."""
+    storage, shapes = model.backend.storage_dtype(model.dtype), kv_shapes(model.architecture, pages, model.backend)
+    kv: Any = tuple(jax.ShapeDtypeStruct(shape, storage, sharding=model.memories.device) for shape in shapes)
+    return Caches(kv, model.experts and model.experts.cache_spec(model.plan, model.memories))
+
+
+def new_caches(model: Model, pages: Sequence[int]) -> Caches:
+    """Empty caches with `pages` KV pages of each kind."""
+    kv = tuple(jnp.zeros(spec.shape, spec.dtype, device=spec.sharding) for spec in describe_caches(model, pages).kv)
+    return Caches(kv, model.experts and model.experts.new_cache(model.plan, model.memories))
+
+
+@dataclasses.dataclass(frozen=True)
+class _PagedRuntime:
+    architecture: Architecture
+    store: ExpertStore | None
+    sequences: list[Sequences]
+    real: jax.Array  # [T] which tokens are not padding.
+    backend: Backend
+
+    def attend(
+        self, state: _State, kind: AttentionSpec, layer: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array
+    ) -> tuple[jax.Array, _State]:
+        caches, traffic = state
+        index = self.architecture.attention_kinds.index(kind)
+        kv, sequences = list(caches.kv), self.sequences[index]
+        kv[index] = write_kv(kv[index], layer, k, v, sequences)
+        out = paged_attention(
+            q, kv[index], layer, sequences, scale=kind.scale, window=kind.window, backend=self.backend
+        )
+        return out, (caches._replace(kv=tuple(kv)), traffic)
+
+    def mix_experts(
+        self, state: _State, layer: jax.Array, x: jax.Array, routing: Routing, adapter: Any
+    ) -> tuple[jax.Array, _State]:
+        caches, traffic = state
+        moe, activation, backend = self.architecture.moe, self.architecture.activation, self.backend
+        assert moe is not None and self.store is not None
+        expert_ids = jnp.where(self.real[:, None], routing.expert_ids, moe.experts)
+        groups = group_by_expert(expert_ids, moe.experts, block_rows(len(x), moe.top_k, moe.experts, backend))
+        rows = dispatch(x, groups)
+
+        def compute(weights: jax.Array, table: jax.Array, out: jax.Array) -> jax.Array:
+            return expert_ffn(rows, weights, table, groups, out, activation=activation, backend=backend)
+
+        cache: Any = caches.experts
+        usage = Usage(expert_ids, groups.sizes)
+        out, cache, added = self.store.run(cache, layer, usage, compute, jnp.zeros_like(rows), backend)
+        traffic = jax.tree.map(jnp.add, traffic, added)
+        return combine(out, routing.gates, groups), (caches._replace(experts=cache), traffic)
+
+
+def forward(
+    decoder: Decoder, store: ExpertStore | None, caches: Caches, batch: Batch, backend: Backend
+) -> tuple[jax.Array, Caches, Traffic]:
+    """Final hidden states [T, H]. Compile it with `COMPILER_OPTIONS`."""
+    sequences = [Sequences(batch.query_starts, batch.kv_lengths, table) for table in batch.page_tables]
+    _, positions, real = locate_tokens(sequences[0], len(batch.tokens))
+    runtime = _PagedRuntime(decoder.architecture, store, sequences, real, backend)
+    hidden, (caches, traffic) = decoder(batch.tokens, positions, runtime, (caches, Traffic(jnp.int32(0), jnp.int32(0))))
+    return hidden, caches, traffic

@@ -1,0 +1,121 @@
+"""A model's weights, laid out by a memory plan: described first, then loaded."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from ..kernels.backend import Backend
+from ..paging.budget import Demand, MemoryPlan
+from ..paging.buffers import Memories, Piece, assemble
+from ..paging.store import ExpertStore, fill_store, store_spec
+from .architecture import Architecture
+from .checkpoint import Checkpoint
+from .decoder import Decoder, named_parameters
+from .random_weights import RandomWeights
+
+# Called with a stage's name, its work done so far, and its total.
+type Progress = Callable[[str, int, int], None]
+
+_PIECE_BYTES = 64 * 2**20
+
+
+def no_progress(stage: str, done: int, total: int) -> None:
+    """The `Progress` of a caller that shows none."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """Its arrays are `jax.ShapeDtypeStruct`s if it comes from `describe_model`."""
+
+    decoder: Decoder
+    experts: ExpertStore | None
+    dtype: np.dtype
+    backend: Backend
+    plan: MemoryPlan
+    memories: Memories
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.decoder.architecture
+
+
+def tree_bytes(tree: Any) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def weight_demand(architecture: Architecture, dtype: np.dtype) -> Demand:
+    """What the weights need. A job adds its KV, scratch and optimiser state."""
+    moe = architecture.moe
+    return Demand(
+        layers=len(architecture.expert_layers),
+        experts=moe.experts if moe else 0,
+        expert_bytes=3 * moe.width * architecture.hidden * dtype.itemsize if moe else 0,
+        weights=tree_bytes(Decoder(architecture, dtype)),
+    )
+
+
+def describe_model(
+    architecture: Architecture, dtype: np.dtype, backend: Backend, plan: MemoryPlan, memories: Memories
+) -> Model:
+    """Enough to compile with, on devices that need not exist."""
+    storage, moe = backend.storage_dtype(dtype), architecture.moe
+    experts = store_spec((3, moe.width, architecture.hidden), storage, plan, memories) if moe else None
+    return Model(Decoder(architecture, storage, memories.device), experts, jnp.dtype(dtype), backend, plan, memories)
+
+
+def load_weights(described: Model, weights: Checkpoint | RandomWeights, progress: Progress = no_progress) -> Model:
+    """Reads every weight straight to its place. Beyond the plan's weights, the device holds one piece of scratch."""
+    architecture, dtype, demand = described.architecture, described.dtype, described.plan.demand
+    piece_bytes = min(_PIECE_BYTES, demand.scratch or _PIECE_BYTES)
+    done, total = 0, demand.weights + demand.all_experts
+
+    def counted(values: np.ndarray) -> np.ndarray:
+        nonlocal done
+        done += values.nbytes
+        progress("Loading weights", done, total)
+        return values
+
+    def pieces(layer: int | None, path: str, shape: tuple[int, ...]) -> Iterator[Piece]:
+        step = max(1, piece_bytes // (math.prod(shape[1:]) * dtype.itemsize))
+        for row in range(0, shape[0], step):
+            values = weights.read_parameter(layer, path, slice(row, min(row + step, shape[0])), shape)
+            yield Piece((row, *[0] * len(shape[1:])), counted(values.astype(dtype, copy=False)))
+
+    def stacked_pieces(layers: range, path: str, shape: tuple[int, ...]) -> Iterator[Piece]:
+        for place, layer in enumerate(layers):
+            for start, values in pieces(layer, path, shape):
+                yield Piece((place, *start), values[None])
+
+    def experts() -> Iterator[np.ndarray]:
+        for layer in architecture.expert_layers:
+            for expert in range(demand.experts):
+                yield counted(_stack_expert(*weights.read_expert(layer, expert), dtype))
+
+    decoder = nnx.clone(described.decoder)
+    for path, parameter in named_parameters(decoder):
+        if not path.startswith("groups."):
+            spec = parameter.get_value()
+            parameter.set_value(assemble(spec, pieces(None, path, spec.shape)))
+    for module, layers in decoder.stacks():
+        for path, parameter in named_parameters(module):
+            spec = parameter.get_value()
+            parameter.set_value(assemble(spec, stacked_pieces(layers, path, spec.shape[1:])))
+    store = described.experts and fill_store(described.experts, experts(), described.backend)
+    return dataclasses.replace(described, decoder=decoder, experts=store)
+
+
+def _stack_expert(gate: np.ndarray, up: np.ndarray, down: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    expert = np.empty((3, *gate.shape), dtype)
+    expert[0], expert[1] = gate, up
+    # NumPy transposes in strips that stay in the cache, and built-in types, several times faster.
+    bits = f"u{dtype.itemsize}"
+    source, target = down.astype(dtype, copy=False).view(bits), expert[2].view(bits)
+    for row in range(0, len(source), 32):
+        target[:, row : row + 32] = source[row : row + 32].T
+    return expert
