@@ -1,0 +1,55 @@
+"""`pagedmoe COMMAND --flag=value`.
+
+A command is a module with its own `FLAGS` and a `main()`. Only the one that is named is imported.
+"""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from ..paging.errors import UserError
+from .parsing import parse_flags
+
+_COMMANDS = {
+    "generate": "Stream the answer to one prompt.",
+    "serve": "Run an OpenAI-compatible server.",
+    "finetune": "Train a LoRA adapter.",
+    "export": "Write a run as a PEFT adapter or a merged model.",
+    "check": "Check and time the kernels on this device, or compile them for another.",
+}
+_HELP = {"help", "-h", "-help", "--help"}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command line and returns its exit status."""
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["help"]
+    if name in _HELP:
+        commands = "".join(f"  {command:10}{summary}\n" for command, summary in _COMMANDS.items())
+        print(f"Usage: pagedmoe COMMAND --flag=value\n\n{commands}\n`pagedmoe COMMAND --help` lists a command's flags.")
+        return 0
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("pagedmoe").setLevel(logging.INFO)
+    try:
+        if name not in _COMMANDS:
+            raise UserError(f"There is no command {name!r}; use {', '.join(_COMMANDS)}")
+        command = importlib.import_module(f".{name}", __package__)
+        if (_HELP - {"help"}).intersection(arguments):
+            flag_help = command.FLAGS.get_help(include_special_flags=False).splitlines()
+            print(f"pagedmoe {name}: {_COMMANDS[name]}\n", *(line for line in flag_help if line[:1] == " "), sep="\n")
+            return 0
+        parse_flags(command.FLAGS, arguments)
+        return command.main() or 0
+    except UserError as error:
+        print(f"pagedmoe: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # The reader, such as `head`, has had enough. Python would complain again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+if __name__ == "__main__":
+    sys.exit(main())

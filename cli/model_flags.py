@@ -1,0 +1,42 @@
+"""The flags of every command that runs a model."""
+
+from absl import flags
+
+from ..models.loading import DTYPES, ModelOptions
+from ..models.source import DEFAULT_MODEL
+from ..paging.errors import UserError
+from ..paging.sizes import parse_size
+
+
+def define_model_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("model", DEFAULT_MODEL, "A hub id, a folder, or a name in configs/models.", flag_values=values)
+    flags.DEFINE_enum("dtype", "bfloat16", DTYPES, "The type of weights and activations.", flag_values=values)
+    flags.DEFINE_string(
+        "device_memory", None, "The device's budget, such as 24GiB. Default: what it has.", flag_values=values
+    )
+    flags.DEFINE_string(
+        "host_memory", None, "The budget of the expert pool on the host. Default: what is free.", flag_values=values
+    )
+    flags.DEFINE_float(
+        "resident_experts", None, "The share of experts in device memory. Default: all that fit.", flag_values=values
+    )
+    flags.DEFINE_bool("random_weights", False, "Use random weights, and download none.", flag_values=values)
+
+
+def model_options(values: flags.FlagValues) -> ModelOptions:
+    return ModelOptions(
+        model=values.model,
+        dtype=values.dtype,
+        device_memory=_size(values, "device_memory"),
+        host_memory=_size(values, "host_memory"),
+        resident_experts=values.resident_experts,
+        random_weights=values.random_weights,
+    )
+
+
+def _size(values: flags.FlagValues, name: str) -> int | None:
+    text = getattr(values, name)
+    try:
+        return None if text is None else parse_size(text)
+    except UserError as error:
+        raise UserError(f"--{name}: {error}") from error

@@ -1,0 +1,59 @@
+"""Flag values from the command line and from `--config`."""
+
+import difflib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from absl import flags
+
+from ..paging.errors import UserError
+
+
+def command_flags() -> flags.FlagValues:
+    """A new command's flags. Each command has its own, so two may define one name."""
+    values = flags.FlagValues()
+    flags.DEFINE_string("config", None, "A YAML file of flag values. The command line wins.", flag_values=values)
+    return values
+
+
+def parse_flags(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    values.unparse_flags()
+    try:
+        _, *stray = values(["pagedmoe", *arguments])
+        if stray:
+            raise UserError(f"Unexpected argument {stray[0]!r}; write flags as --name=value, and quote spaces")
+        if values.config:
+            _apply_config(values, Path(values.config))
+            values.validate_all_flags()
+    except flags.UnrecognizedFlagError as error:
+        raise UserError(f"There is no flag --{error.flagname}; {_suggestion(error.flagname, values)}") from error
+    except flags.Error as error:
+        raise UserError(f"{error}; see --help") from error
+
+
+def _apply_config(values: flags.FlagValues, path: Path) -> None:
+    try:
+        # Scalars stay text for the flag's own parser: YAML would read the prompt `no` as false, and 1:30 as 90.
+        settings: Any = yaml.load(path.read_bytes(), yaml.BaseLoader) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"Cannot read --config={path}: {' '.join(str(error).split())}") from error
+    if not isinstance(settings, dict):
+        raise UserError(f"{path} must hold lines of the form `flag_name: value`")
+    for name, value in settings.items():
+        if name not in values or name == "config":
+            raise UserError(f"{path} sets {name}, which is no flag of this command; {_suggestion(name, values)}")
+        takes_list = isinstance(values[name].parser, flags.ListParser) or isinstance(values[name], flags.MultiFlag)
+        if isinstance(value, dict) or (isinstance(value, list) and not takes_list):
+            raise UserError(f"{name} in {path} must be a single value")
+        if not values[name].present and value not in ("", "~", "null"):
+            try:
+                values[name].parse(value)
+            except flags.Error as error:
+                raise UserError(f"In {path}: {error}") from error
+
+
+def _suggestion(name: str, values: flags.FlagValues) -> str:
+    close = difflib.get_close_matches(name, list(values), n=1)
+    return f"did you mean {close[0]}?" if close else "see --help"
