@@ -44,6 +44,8 @@ def round_up(size: int, multiple: int) -> int:
 def matmul(a: jax.Array, b: jax.Array, form: Literal["nn", "nt", "tn"] = "nn") -> jax.Array:
     """A product in float32. A `t` in `form` transposes that operand."""
     contracted = ((0 if form[0] == "t" else 1,), (1 if form[1] == "t" else 0,))
+    if form == "nt" and len(b) == 1:  # Pallas turns this into a multiply and a sum, which it compiles only in float32.
+        a, b = a.astype(jnp.float32), b.astype(jnp.float32)
     return lax.dot_general(a, b, (contracted, ((), ())), precision(a.dtype), jnp.float32)
 
 

@@ -12,14 +12,10 @@ from pagedmoe.kernels.expert_ffn.work import Work
 from pagedmoe.kernels.paged_attention import tpu as attention
 from pagedmoe.kernels.paged_attention.sequences import Sequences
 from support.kernel_cases import GROUP_SIZES, assert_close, check_expert_ffn, check_paged_attention
-from support.tpu import TPU, interpreted, record_copies
+from support.tpu import TPU, interpreted, record_copies, slow
 
 BF16, F32 = jnp.bfloat16, jnp.float32
 MIXED = [(1, 700), (0, 0), (70, 600), (1, 1), (5, 5), (1, 128)]
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

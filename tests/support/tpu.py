@@ -4,12 +4,17 @@ import contextlib
 from unittest import mock
 
 import jax
+import pytest
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call as interpreter
 from jax.experimental.pallas import tpu as pltpu
 
 from pagedmoe.kernels.backend import Backend
 
 TPU = Backend("pallas-tpu", "tpu")
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,51 @@
+"""The expert training passes as one TPU kernel each."""
+
+import jax
+from jax.typing import DTypeLike
+
+from ..expert_ffn.work import Work
+from ..numerics import Activation, activate
+from ..tpu_blocks import Blocks, Counts, map_blocks, unsupported_blocks
+from ..tpu_common import Ref, matmul
+from .arrays import Backward, Forward, Inputs
+
+
+def unsupported(width: int, hidden: int, dtype: DTypeLike) -> str | None:
+    """The backward pass holds more in VMEM, so it decides."""
+    return unsupported_blocks(Counts(hidden=3, width=7, matrices=3), width, hidden, dtype)
+
+
+def forward(inputs: Inputs, weights: jax.Array, work: Work, results: Forward, *, activation: Activation) -> Forward:
+    def compute(tiles: Blocks, expert: Ref) -> Blocks:
+        gate, up = _gate_and_up(tiles, expert)
+        inner = (activate(gate, activation) * up).astype(expert.dtype)
+        return Blocks([matmul(inner, expert[2])], [inner])
+
+    operands = Blocks([inputs.rows], [inputs.gate_shift, inputs.up_shift])
+    filled = map_blocks(compute, operands, weights, work, Blocks(results[:1], results[1:]), "pagedmoe_expert_forward")
+    return Forward(*filled.hidden, *filled.width)
+
+
+def backward(
+    inputs: Inputs,
+    d_out: jax.Array,
+    d_inner_shift: jax.Array,
+    weights: jax.Array,
+    work: Work,
+    results: Backward,
+    *,
+    activation: Activation,
+) -> Backward:
+    def compute(tiles: Blocks, expert: Ref) -> Blocks:
+        inner, pull_back = jax.vjp(lambda gate, up: activate(gate, activation) * up, *_gate_and_up(tiles, expert))
+        d_inner = matmul(tiles.hidden[1], expert[2], "nt") + tiles.width[2]
+        d_gate, d_up = (part.astype(expert.dtype) for part in pull_back(d_inner))
+        return Blocks([matmul(d_gate, expert[0]) + matmul(d_up, expert[1])], [d_gate, d_up, inner, d_inner])
+
+    operands = Blocks([inputs.rows, d_out], [inputs.gate_shift, inputs.up_shift, d_inner_shift])
+    filled = map_blocks(compute, operands, weights, work, Blocks(results[:1], results[1:]), "pagedmoe_expert_backward")
+    return Backward(*filled.hidden, *filled.width)
+
+
+def _gate_and_up(tiles: Blocks, expert: Ref) -> list[jax.Array]:
+    return [matmul(tiles.hidden[0], expert[index], "nt") + tiles.width[index] for index in range(2)]
