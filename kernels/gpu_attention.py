@@ -1,7 +1,7 @@
 """The forward pass of attention on Hopper, for one tile of 64 query rows: what serving and training share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -11,7 +11,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from .gpu_common import WGMMA_ROWS, Index, Ref, count_stages, pipeline, smem_tile, unsupported_dtype
+from .gpu_common import (
+    TILE_ROWS,
+    WGMMA_ROWS,
+    Index,
+    Ref,
+    count_stages,
+    div,
+    pipeline,
+    smem_tile,
+    span,
+    unsupported_dtype,
+)
 from .online_softmax import MASKED
 
 LOG2_E = math.log2(math.e)  # The hardware's exponential has base 2.
@@ -82,6 +93,26 @@ def add_product(total: jax.Array, a: jax.Array, b: Ref) -> jax.Array:
 
 def zeros(columns: int) -> jax.Array:
     return plgpu.layout_cast(jnp.zeros((WGMMA_ROWS, columns), jnp.float32), plgpu.Layout.WGMMA)
+
+
+def store_rows(
+    values: Sequence[jax.Array], tiles: Sequence[Ref], destinations: Sequence[Ref], rows: Index = WGMMA_ROWS
+) -> None:
+    """Sends the top `rows` of each value, rounded up to 8, through the left of a spent tile to global memory.
+
+    It copies 8 rows at a time, as only those are contiguous in part of a tile's width.
+    """
+    tiles = [tile.at[:, : value.shape[1]] for value, tile in zip(values, tiles, strict=False)]
+    for value, tile in zip(values, tiles, strict=True):
+        tile[...] = value.astype(tile.dtype)
+    plgpu.commit_smem()
+
+    @pl.loop(0, div(rows + TILE_ROWS - 1, TILE_ROWS))
+    def _(piece: jax.Array) -> None:
+        for tile, destination in zip(tiles, destinations, strict=True):
+            plgpu.copy_smem_to_gmem(tile.at[span(piece, TILE_ROWS)], destination.at[span(piece, TILE_ROWS)])
+
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
 def attend(

@@ -82,10 +82,22 @@ def launch(
     )
 
 
-def store_tiles(values: Sequence[jax.Array], tiles: Sequence[Ref], destinations: Sequence[Ref]) -> None:
-    """Sends the top rows of each value through its tile to global memory. On return the tiles are free again."""
-    for value, tile in zip(values, tiles, strict=True):
-        tile[...] = value.astype(tile.dtype)
+def update(kernel: Callable[..., Any], operands: Sequence[Any], arrays: Sequence[Any]) -> list[jax.Array]:
+    """`arrays` after a kernel with no outputs, which takes them after its `operands`, has written them in place."""
+
+    # The decorator makes this one primitive. Otherwise differentiating a scan hoists a reference to a constant out of
+    # the loop and fails. `pl.run_state` would do as much, but it refuses an operand in host memory.
+    @jax.custom_batching.sequential_vmap
+    def run(operands: Sequence[Any], arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        refs = [jax.new_ref(array) for array in arrays]
+        kernel(*operands, *refs)
+        return [jax.freeze(ref) for ref in refs]
+
+    return run(operands, arrays)
+
+
+def send_tiles(tiles: Sequence[Ref], destinations: Sequence[Ref]) -> None:
+    """Copies the top rows of each tile to global memory. On return the tiles are free again."""
     plgpu.commit_smem()
     for tile, destination in zip(tiles, destinations, strict=True):
         plgpu.copy_smem_to_gmem(tile.at[: destination.shape[0]], destination)

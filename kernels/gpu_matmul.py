@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .expert_ffn.work import Work
-from .gpu_common import HALF_SMEM, SMS, WGMMA_ROWS, Ref, div, launch, pipeline, rem, smem_tile, span, store_tiles
+from .gpu_common import HALF_SMEM, SMS, WGMMA_ROWS, Ref, div, launch, pipeline, rem, send_tiles, smem_tile, span, update
 
 MULTIPLE = 16  # Of every matrix dimension: the depth of one wgmma, and the narrowest swizzle.
 
@@ -50,7 +50,7 @@ def block_matmul(
     terms: Sequence[Term],
     weights: jax.Array,
     work: Work,
-    outs: Sequence[jax.Array],
+    outs: Sequence[jax.Array] | Sequence[jax.ShapeDtypeStruct],
     *,
     transposed: bool,
     extras: Sequence[jax.Array] = (),
@@ -66,7 +66,7 @@ def block_matmul(
       terms: All of one shape. Several matrices in a term need `transposed`.
       weights: [S, matrices, depth, columns].
       work: The blocks, and their slots.
-      outs: Each [B, M, columns], updated in place.
+      outs: Each [B, M, columns]. Arrays are updated in place; shapes give new arrays, unwritten in other blocks.
       transposed: Whether `weights` is [S, matrices, columns, depth] instead.
       extras: Each [B, M, columns].
       finish: Returns one value for each of `outs`.
@@ -78,10 +78,9 @@ def block_matmul(
     tiling = _choose_tiling(blocks, rows, depth, columns, products, transposed)
     column_tiles = columns // tiling.columns
     thread_blocks = min(blocks * column_tiles, 2 * SMS)
-    out_refs = [jax.new_ref(out) for out in outs]
 
-    def body(row_refs: list[Ref], weights_ref: Ref, extra_refs: list[Ref], work_refs: Work, *scratch: Ref) -> None:
-        ((row_tiles, weight_tiles), edge_tiles), barriers, extras_barrier = scratch
+    def body(row_refs: list[Ref], weights_ref: Ref, extra_refs: list[Ref], work_refs: Work, *rest: Ref) -> None:
+        *out_refs, ((row_tiles, weight_tiles), edge_tiles), barriers, extras_barrier = rest
 
         def multiply(accumulator: Ref, rows_ref: Ref, matrices: list[jax.Array], column_span: Ref) -> None:
             def loads(step: jax.Array, stage: jax.Array) -> list[tuple[Ref, Ref]]:
@@ -118,13 +117,17 @@ def block_matmul(
                 return accumulator[...]
 
             sums = pl.run_scoped(sum_terms, plgpu.ACC((rows, products * tiling.columns), jnp.float32))
-            values = [sums[:, i * tiling.columns : (i + 1) * tiling.columns] for i in range(products)]
             if extras:
                 for extra, edge in zip(extra_refs, edge_tiles, strict=False):
                     plgpu.copy_gmem_to_smem(extra.at[block, :, column_span], edge.at[:block_rows], extras_barrier)
                 plgpu.barrier_wait(extras_barrier)
-                values += [edge[...].astype(jnp.float32) for edge in edge_tiles[: len(extras)]]
-            store_tiles(finish(*values), edge_tiles[: len(outs)], [out.at[block, :, column_span] for out in out_refs])
+            for top in range(0, rows, WGMMA_ROWS):  # All rows at once would spill registers.
+                slab = slice(top, top + WGMMA_ROWS)
+                values = [sums[slab, i * tiling.columns : (i + 1) * tiling.columns] for i in range(products)]
+                values += [edge[slab].astype(jnp.float32) for edge in edge_tiles[: len(extras)]]
+                for value, edge in zip(finish(*values), edge_tiles, strict=False):
+                    edge[slab] = value.astype(edge.dtype)
+            send_tiles(edge_tiles[: len(outs)], [out.at[block, :, column_span] for out in out_refs])
 
     weight_shape = (products * tiling.columns, tiling.depth) if transposed else (tiling.depth, tiling.columns)
     stage_tiles = [
@@ -139,5 +142,7 @@ def block_matmul(
     ]
     # A tiled TMA copy has room for one leading axis. Its coordinates are per axis, so no flat index can overflow.
     operands = [term.rows for term in terms], lax.collapse(weights, 0, 2), list(extras)
-    launch(body, name, {"block": thread_blocks}, scratch=scratch)(*operands, work._replace(size=work.size.reshape(1)))
-    return [jax.freeze(out) for out in out_refs]
+    operands += (work._replace(size=work.size.reshape(1)),)
+    if isinstance(outs[0], jax.ShapeDtypeStruct):
+        return list(launch(body, name, {"block": thread_blocks}, outs, scratch)(*operands))
+    return update(launch(body, name, {"block": thread_blocks}, scratch=scratch), operands, outs)

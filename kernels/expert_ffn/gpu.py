@@ -1,12 +1,13 @@
 """The expert FFN on Hopper: one launch for gate, up and the activation, and one for down."""
 
+import math
+
 import jax
-from jax import lax
 from jax.typing import DTypeLike
 
 from ..gpu_common import unsupported_dtype
 from ..gpu_matmul import MULTIPLE, Term, block_matmul
-from ..numerics import Activation, activate
+from ..numerics import Activation
 from .work import Work
 
 GATE, UP, DOWN = range(3)
@@ -24,14 +25,29 @@ def unsupported(width: int, hidden: int, dtype: DTypeLike) -> str | None:
     return unsupported_dtype(dtype)
 
 
+def activate_with_slope(x: jax.Array, activation: Activation) -> tuple[jax.Array, jax.Array]:
+    """Both activations as `x * sigmoid(z(x))`, which avoids the hardware's coarse tanh, and their derivative.
+
+    The derivative is written out because Mosaic GPU cannot lower the sums that autodiff emits.
+    """
+    if activation == "silu":
+        z, z_slope = x, 1
+    else:
+        linear = 2 * math.sqrt(2 / math.pi)
+        square = x * x * (linear * 0.044715)
+        z, z_slope = x * (linear + square), linear + 3 * square
+    sigmoid = jax.nn.sigmoid(z)
+    return x * sigmoid, sigmoid + x * sigmoid * (1 - sigmoid) * z_slope
+
+
 def expert_ffn(rows: jax.Array, weights: jax.Array, work: Work, out: jax.Array, *, activation: Activation) -> jax.Array:
     (inner,) = block_matmul(
         "expert_ffn_gate_up",
         [Term(rows, (GATE, UP))],
         weights,
         work,
-        [lax.empty((*rows.shape[:2], weights.shape[2]), rows.dtype)],
+        [jax.ShapeDtypeStruct((*rows.shape[:2], weights.shape[2]), rows.dtype)],
         transposed=True,
-        finish=lambda gate, up: [activate(gate, activation) * up],
+        finish=lambda gate, up: [activate_with_slope(gate, activation)[0] * up],
     )
     return block_matmul("expert_ffn_down", [Term(inner, (DOWN,))], weights, work, [out], transposed=False)[0]

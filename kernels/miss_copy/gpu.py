@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from ..gpu_common import SMS, Ref, div, launch, rem, span
+from ..gpu_common import SMS, Ref, div, launch, rem, span, update
 
 _THREADS = 128
 _VECTOR_BYTES = 16
@@ -39,14 +39,13 @@ def miss_copy(pool: jax.Array, slots: jax.Array, sources: jax.Array, targets: ja
     thread_blocks = min(expert_pieces, SMS)
     vector = math.gcd(_VECTOR_BYTES // slots.dtype.itemsize, rows * hidden // _THREADS, hidden)
     layout = plgpu.Layout.WG_STRIDED((rows, hidden), vec_size=vector)
-    slots_ref = jax.new_ref(slots)
 
-    def body(pool_ref: Ref, sources_ref: Ref, targets_ref: Ref, size_ref: Ref) -> None:
+    def body(pool_ref: Ref, sources_ref: Ref, targets_ref: Ref, size_ref: Ref, slots_ref: Ref) -> None:
         @pl.loop(lax.axis_index("block"), size_ref[0] * expert_pieces, step=thread_blocks)
         def _(index: jax.Array) -> None:
             item, piece = div(index, expert_pieces), rem(index, expert_pieces)
             place = div(piece, matrix_pieces), span(rem(piece, matrix_pieces), rows)
             slots_ref[targets_ref[item], *place] = plgpu.layout_cast(pool_ref[sources_ref[item], *place], layout)
 
-    launch(body, "miss_copy", {"block": thread_blocks})(pool, sources, targets, jnp.reshape(size, 1))
-    return jax.freeze(slots_ref)
+    kernel = launch(body, "miss_copy", {"block": thread_blocks})
+    return update(kernel, (pool, sources, targets, jnp.reshape(size, 1)), [slots])[0]

@@ -12,9 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..gpu_attention import Tiling, attend, indices
+from ..gpu_attention import Tiling, attend, indices, store_rows
 from ..gpu_attention import unsupported as unsupported
 from ..gpu_common import SMS, TILE_ROWS, WGMMA_ROWS, Ref, div, launch, rem, round_up, span
 from ..online_softmax import MASKED
@@ -30,7 +29,7 @@ class _Rows(NamedTuple):
 
     tiles: QueryTiles  # Counted in rows, not tokens.
     total: int  # Rows to allocate, with room for the last tile to read on.
-    places: jax.Array  # [T, Q // G] the row of each query; `total` for padding.
+    places: jax.Array  # [T, Q // G] the row of each query; `total` or more for padding.
     tile_places: jax.Array  # [T, Q // G] the same, were every tile 64 rows long.
 
 
@@ -53,7 +52,7 @@ def _place_rows(sequences: Sequences, tokens: int, group: int) -> _Rows:
     return _Rows(
         tiles=QueryTiles(*(column[:most_tiles] for column in tiles[:-1]), size=tiles.size.reshape(1)),
         total=total,
-        places=jnp.where(real[:, None], unpadded + padding_before(TILE_ROWS)[owner, None], total),
+        places=jnp.where(real[:, None], padding_before(TILE_ROWS)[owner, None], total) + unpadded,
         tile_places=unpadded + padding_before(WGMMA_ROWS)[owner, None],
     )
 
@@ -66,7 +65,8 @@ def paged_attention(
     group = heads // kv_heads
     rows = _place_rows(sequences, tokens, group)
     by_row = q.reshape(tokens, kv_heads, group, head_size).swapaxes(1, 2).reshape(tokens, group, -1)
-    queries = jnp.zeros((rows.total, kv_heads * head_size), q.dtype).at[rows.places].set(by_row, mode="drop")
+    queries = jnp.zeros((rows.total, kv_heads * head_size), q.dtype)
+    queries = queries.at[rows.places].set(by_row, mode="drop", unique_indices=True)
     pages = (layer * cache.shape[1] + sequences.page_table) * 2
     results, log_sums = _attend_tiles(
         queries, lax.collapse(cache, 0, 3), pages, rows.tiles, head_size, group, scale=scale, window=window
@@ -117,7 +117,6 @@ def _attend_tiles(
         @pl.when(length > 0)
         def _() -> None:
             sequence, first_row = tiles.sequences[tile], tiles.first_positions[tile]
-            first_piece = div(tiles.first_tokens[tile], TILE_ROWS)
             first_position, last_position = div(first_row, group), div(first_row + length - 1, group)
             begin = 0 if window is None else div(jnp.maximum(first_position - window + 1, 0), tiling.chunk)
             end = div(last_position, tiling.chunk) + 1
@@ -142,20 +141,13 @@ def _attend_tiles(
 
                 return lax.cond(at_edge, hide, lambda: scores)
 
-            own_queries = queries_ref.at[pl.ds(first_piece * TILE_ROWS, WGMMA_ROWS), head_span]
-            result, log_sums = attend(own_queries, jnp.clip(end - begin, 0, share), chunk, mask, scratch, scale)
+            rows = pl.ds(div(tiles.first_tokens[tile], TILE_ROWS) * TILE_ROWS, WGMMA_ROWS)  # Shows its alignment.
+            steps = jnp.clip(end - begin, 0, share)
+            result, log_sums = attend(queries_ref.at[rows, head_span], steps, chunk, mask, scratch, scale)
             if splits > 1:
                 sums_ref[split, head, part, span(tile, WGMMA_ROWS)] = log_sums
-            result_tile = scratch[0].at[:, : tiling.part_size]
-            result_tile[...] = result.astype(result_tile.dtype)
-            plgpu.commit_smem()
-
-            @pl.loop(0, div(length + TILE_ROWS - 1, TILE_ROWS))  # Later rows belong to other sequences.
-            def _(piece: jax.Array) -> None:
-                destination = out_ref.at[split, span(first_piece + piece, TILE_ROWS), part_span]
-                plgpu.copy_smem_to_gmem(result_tile.at[span(piece, TILE_ROWS)], destination)
-
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            # Rows past the tile's length belong to other sequences.
+            store_rows([result], scratch[:1], [out_ref.at[split, rows, part_span]], length)
 
     out_type = (
         jax.ShapeDtypeStruct((splits, *queries.shape), queries.dtype),

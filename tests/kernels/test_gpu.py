@@ -10,14 +10,10 @@ from pagedmoe.kernels.expert_ffn.work import Work
 from pagedmoe.kernels.gpu_common import launch, smem_tile
 from pagedmoe.kernels.miss_copy import Copies, miss_copy
 from pagedmoe.kernels.miss_copy import gpu as miss_copy_gpu
-from support.gpu import GPU, interpreted
+from support.gpu import GPU, interpreted, slow
 from support.kernel_cases import GROUP_SIZES, assert_close, check_expert_ffn, check_paged_attention, gated_ffn
 
 BF16 = jnp.bfloat16
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def test_a_race_fails_an_interpreted_kernel():

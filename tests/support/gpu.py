@@ -4,6 +4,8 @@ import contextlib
 from unittest import mock
 
 import jax
+import pytest
+from jax._src import callback, effects
 from jax._src.interpreters import mlir
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -13,6 +15,10 @@ from pagedmoe.kernels.backend import Backend
 GPU = Backend("pallas-gpu", "gpu", miss_copy="kernel")
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 @contextlib.contextmanager
 def interpreted():
     """Kernels traced and compiled inside run in Pallas's GPU interpreter. Unwritten memory is NaN, and a race raises.
@@ -20,7 +26,7 @@ def interpreted():
     The interpreter forgets a kernel's races when the next kernel starts, so a flag read at the end would miss most.
     """
     params = plgpu.InterpretGPUParams(detect_races=True, on_race="raise")
-    with plgpu.force_gpu_interpret_mode(params), _pinned_host_operands():
+    with plgpu.force_gpu_interpret_mode(params), _pinned_host_operands(), _callbacks_under_autodiff():
         yield
         jax.effects_barrier()
 
@@ -30,11 +36,11 @@ def _pinned_host_operands():
     """Lets the interpreter read a pool in pinned host memory, as a GPU does."""
     lower, is_global = mlir.lower_jaxpr_to_fun, gpu_callbacks.is_gmem_memory_space
 
-    def lower_with_effects(context, name, jaxpr, effects, **options):
+    def lower_with_effects(context, name, jaxpr, ordered, **options):
         # When it infers the memory kinds of results, JAX forgets the token of the interpreter's ordered callbacks.
-        if effects:
+        if ordered:
             options["propagated_out_mem_kinds"] = None
-        return lower(context, name, jaxpr, effects, **options)
+        return lower(context, name, jaxpr, ordered, **options)
 
     def is_global_or_host(space):
         return space == jax.memory.Space.Host or is_global(space)
@@ -43,4 +49,14 @@ def _pinned_host_operands():
         mock.patch.object(mlir, "lower_jaxpr_to_fun", lower_with_effects),
         mock.patch.object(gpu_callbacks, "is_gmem_memory_space", is_global_or_host),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def _callbacks_under_autodiff():
+    """Lets `jax.checkpoint` and `custom_vjp` hold interpreted kernels, whose callbacks are safe to run twice."""
+    with contextlib.ExitStack() as stack:
+        for allowed in (effects.remat_allowed_effects, effects.custom_derivatives_allowed_effects):
+            types = allowed._effect_types | {callback.OrderedIOEffect}
+            stack.enter_context(mock.patch.object(allowed, "_effect_types", types))
         yield
