@@ -21,7 +21,7 @@ _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
 class TensorPart(NamedTuple):
     name: str
-    index: tuple[slice, ...]
+    region: tuple[slice, ...]
 
 
 class Checkpoint:

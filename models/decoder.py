@@ -51,7 +51,7 @@ class Decoder(nnx.Module):
         state: S,
         wrap_layer: Callable[[Any], Any] = lambda run: run,
     ) -> tuple[jax.Array, S]:
-        """Final hidden states [T, H]. `wrap_layer` transforms the function that runs a layer, as `jax.checkpoint` does."""
+        """Final hidden states [T, H]. `wrap_layer`, such as `jax.checkpoint`, wraps the function of a layer."""
         architecture = self.architecture
         x = from_storage(self.embedding.get_value().at[tokens].get(mode="clip"))
         # Gemma rounds its scale to the model's type first, and was trained so.

@@ -95,7 +95,7 @@ def load_weights(described: Model, weights: Checkpoint | RandomWeights, progress
     def experts() -> Iterator[np.ndarray]:
         for layer in architecture.expert_layers:
             for expert in range(demand.experts):
-                yield counted(_stack_expert(*weights.read_expert(layer, expert), dtype))
+                yield counted(_stack_expert(weights.read_expert(layer, expert), dtype))
 
     decoder = nnx.clone(described.decoder)
     for path, parameter in named_parameters(decoder):
@@ -110,7 +110,8 @@ def load_weights(described: Model, weights: Checkpoint | RandomWeights, progress
     return dataclasses.replace(described, decoder=decoder, experts=store)
 
 
-def _stack_expert(gate: np.ndarray, up: np.ndarray, down: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def _stack_expert(matrices: list[np.ndarray], dtype: np.dtype) -> np.ndarray:
+    gate, up, down = matrices
     expert = np.empty((3, *gate.shape), dtype)
     expert[0], expert[1] = gate, up
     # NumPy transposes in strips that stay in the cache, and built-in types, several times faster.

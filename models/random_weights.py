@@ -10,7 +10,7 @@ _STOCK = 2**22
 
 
 class RandomWeights:
-    """Reads like a `Checkpoint`. Drawing billions of normals is slow, so each matrix is a window of one stock of them."""
+    """Reads like a `Checkpoint`. Drawing billions of normals is slow, so each matrix is a window of one stock."""
 
     def __init__(self, architecture: Architecture, dtype: np.dtype) -> None:
         self.architecture = architecture

@@ -76,8 +76,9 @@ class PagedExperts:
 
     def new_cache(self, plan: MemoryPlan, memories: Memories) -> SlotCache:
         """A cache with every slot empty."""
+        slots: Any = self.cache_spec(plan, memories).slots
         tables = jax.jit(lambda: self._empty_tables(plan), out_shardings=memories.device)()
-        return SlotCache(allocator(self.cache_spec(plan, memories).slots)(), *tables)
+        return SlotCache(allocator(slots)(), *tables)
 
     def _empty_tables(self, plan: MemoryPlan) -> tuple[jax.Array, jax.Array, Any]:
         layers, experts = plan.demand.layers, plan.demand.experts
