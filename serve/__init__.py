@@ -1,3 +1,7 @@
-"""Generating text."""
+"""Generating text: the engine, its HTTP server, and the public Python API."""
 
-__all__: list[str] = []
+from ..paging.errors import UserError
+from .api import LLM, Completion
+from .request import SamplingParams, Token
+
+__all__ = ["LLM", "Completion", "SamplingParams", "Token", "UserError"]

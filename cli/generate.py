@@ -1,0 +1,115 @@
+"""`pagedmoe generate`: one prompt, streamed."""
+
+import dataclasses
+import json
+import sys
+import time
+
+from absl import flags
+
+from ..models.source import open_model
+from ..paging.errors import UserError
+from ..paging.sizes import format_size
+from ..serve.engine import Engine
+from ..serve.limits import EngineOptions
+from ..serve.request import SamplingParams, Token, Update
+from .model_flags import define_model_flags, model_options
+from .parsing import command_flags
+from .progress import ProgressBars
+
+FLAGS = command_flags()
+define_model_flags(FLAGS)
+flags.DEFINE_string("prompt", None, "The user's message. `-` reads it from standard input.", flag_values=FLAGS)
+flags.DEFINE_bool("raw", False, "Continue the prompt as it is, with no chat template.", flag_values=FLAGS)
+flags.DEFINE_integer("max_tokens", 256, "The most tokens to generate.", lower_bound=1, flag_values=FLAGS)
+flags.DEFINE_float("temperature", 0.0, "0 takes the likeliest token.", flag_values=FLAGS)
+flags.DEFINE_integer("top_k", 0, "Sample from this many of the likeliest tokens; 0 for all.", flag_values=FLAGS)
+flags.DEFINE_float("top_p", 1.0, "Sample from the likeliest tokens with this much probability.", flag_values=FLAGS)
+flags.DEFINE_integer("seed", None, "Makes sampling repeatable.", flag_values=FLAGS)
+flags.DEFINE_bool("ignore_eos", False, "Go on past the model's stop tokens.", flag_values=FLAGS)
+flags.DEFINE_bool("json", False, "Print one JSON object at the end instead of streaming.", flag_values=FLAGS)
+
+
+def main() -> None:
+    if FLAGS.prompt is None:
+        raise UserError('There is no prompt; add --prompt="..."')
+    names = ("max_tokens", "temperature", "top_k", "top_p", "seed", "ignore_eos")
+    params = SamplingParams(**{name: getattr(FLAGS, name) for name in names})
+    options, progress = model_options(FLAGS), ProgressBars()
+    source = open_model(options.model)
+    text = sys.stdin.read() if FLAGS.prompt == "-" else FLAGS.prompt
+    prompt = (
+        source.tokenizer.encode(text)
+        if FLAGS.raw
+        else source.tokenizer.encode_chat([{"role": "user", "content": text}])
+    )
+    positions = source.architecture.max_positions
+    if not 0 < len(prompt) < positions:
+        raise UserError(f"The prompt has {len(prompt)} tokens, but this model takes from 1 to {positions - 1}")
+    length = min(len(prompt) + FLAGS.max_tokens, positions)
+
+    # Rounding the length up lets runs with similar prompts share compiled programs.
+    rounded = min(1 << (length - 1).bit_length(), positions)
+    engine_options = EngineOptions(max_model_len=rounded, max_num_seqs=1, prefix_caching=False)
+    engine = Engine.load(source, options, engine_options, progress)
+    chunk = engine.limits.max_step_tokens
+    engine.runner.warm_up(progress, [1, min(len(prompt), chunk), len(prompt) % chunk or chunk])
+    result = _run(engine, prompt, dataclasses.replace(params, max_tokens=length - len(prompt)))
+    if FLAGS.json:
+        print(json.dumps(result))
+    else:
+        print(flush=True)
+        print(_summary(engine, len(prompt), result), file=sys.stderr)
+
+
+def _run(engine: Engine, prompt: list[int], params: SamplingParams) -> dict:
+    updates: list[Update] = []
+    marks = []  # The time and the counters at each update.
+
+    def listen(update: Update) -> None:
+        updates.append(update)
+        marks.append((time.perf_counter(), dataclasses.replace(engine.counters)))
+        if not FLAGS.json:
+            print(update.text, end="", flush=True)
+
+    start = time.perf_counter()
+    engine.submit(prompt, params, listen)
+    while engine.busy:
+        engine.step()
+    if updates[-1].error:
+        raise UserError(updates[-1].error)
+    tokens: list[Token] = [token for update in updates for token in update.tokens]
+    (first_time, before), (last_time, after) = marks[0], marks[-1]
+    return {
+        "text": "".join(update.text for update in updates),
+        "token_ids": [token.id for token in tokens],
+        "logprobs": [token.logprob for token in tokens],
+        "finish_reason": updates[-1].finish_reason,
+        "prefill_tokens_per_s": len(prompt) / (first_time - start),
+        "decode_tokens_per_s": (len(tokens) - 1) / (last_time - first_time) if len(tokens) > 1 else 0.0,
+        "backend": str(engine.model.backend),
+        "paging": {
+            "hits": after.expert_hits - before.expert_hits,
+            "misses": after.expert_misses - before.expert_misses,
+            "bytes_copied": after.expert_bytes_copied - before.expert_bytes_copied,
+        },
+    }
+
+
+def _summary(engine: Engine, prompt_tokens: int, result: dict) -> str:
+    plan, paging = engine.model.plan, result["paging"]
+    lines = [
+        f"\nspeed     prefill {result['prefill_tokens_per_s']:.1f} tokens/s ({prompt_tokens} tokens), "
+        f"decode {result['decode_tokens_per_s']:.1f} tokens/s ({len(result['token_ids'])} tokens), measured",
+        f"back end  {result['backend']}",
+        f"memory    {plan}",
+    ]
+    if uses := paging["hits"] + paging["misses"]:
+        lines.insert(
+            1,
+            f"experts   {plan.slots} of {plan.demand.layers * plan.demand.experts} resident; in decode, "
+            f"hit rate {paging['hits'] / uses:.1%} and {format_size(paging['bytes_copied'])} copied",
+        )
+    if result["finish_reason"] == "length":
+        lines.append("The answer was cut at --max_tokens.")
+    return "\n".join(lines)

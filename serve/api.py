@@ -1,0 +1,136 @@
+"""The Python API: load a model, and generate for a list of prompts."""
+
+import dataclasses
+import operator
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..models.loading import ModelOptions
+from ..models.source import DEFAULT_MODEL, open_model
+from ..paging.errors import UserError
+from ..paging.sizes import parse_size
+from .engine import Engine
+from .limits import EngineOptions
+from .request import SamplingParams, Token, Update
+
+# Raw text, token ids, or a conversation for the model's chat template.
+type Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Completion:
+    """The answer to one prompt.
+
+    Attributes:
+      tokens: The generated tokens, a final stop token included.
+      prompt_tokens: With `SamplingParams.prompt_logprobs`, each token of the prompt but the first.
+      finish_reason: `stop` or `length`.
+    """
+
+    text: str
+    tokens: Sequence[Token]
+    prompt_token_ids: Sequence[int]
+    prompt_tokens: Sequence[Token] | None
+    finish_reason: str
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token.id for token in self.tokens]
+
+
+class LLM:
+    """A loaded model. Its arguments are the flags of `pagedmoe serve`; a size is bytes, or text such as `24GiB`."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        *,
+        dtype: str = "bfloat16",
+        device_memory: int | str | None = None,
+        host_memory: int | str | None = None,
+        resident_experts: float | None = None,
+        max_model_len: int | None = None,
+        max_num_seqs: int = 64,
+        max_num_batched_tokens: int | None = None,
+        kv_cache_tokens: int | None = None,
+        speculative_tokens: int = 0,
+        prefix_caching: bool = True,
+    ) -> None:
+        model_options = ModelOptions(
+            model=os.fspath(model),
+            dtype=dtype,
+            device_memory=_bytes(device_memory),
+            host_memory=_bytes(host_memory),
+            resident_experts=resident_experts,
+        )
+        options = EngineOptions(
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            kv_cache_tokens=kv_cache_tokens,
+            speculative_tokens=speculative_tokens,
+            prefix_caching=prefix_caching,
+        )
+        self._engine = Engine.load(open_model(model_options.model), model_options, options)
+
+    @property
+    def backend(self) -> str:
+        """The kernels in use, and why if they are not the platform's best."""
+        return str(self._engine.model.backend)
+
+    def generate(
+        self, prompts: str | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+    ) -> list[Completion]:
+        """Answers the prompts in one continuous batch. `params` is for all of them, or one for each."""
+        encoded = [self._encode(prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
+        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(encoded)
+        if len(each) != len(encoded):
+            raise UserError(
+                f"There are {len(encoded)} prompts but {len(each)} SamplingParams; give one, or one for each"
+            )
+        return complete_all(self._engine, encoded, each)
+
+    def _encode(self, prompt: Any) -> list[int]:
+        tokenizer = self._engine.tokenizer
+        if isinstance(prompt, str):
+            return tokenizer.encode(prompt)
+        try:
+            if len(prompt) and isinstance(prompt[0], Mapping):
+                return tokenizer.encode_chat(prompt)
+            return [operator.index(token) for token in prompt]
+        except (TypeError, KeyError) as error:
+            raise UserError(
+                "Give a list of prompts, each a string, a list of token ids or a list of messages"
+            ) from error
+
+
+def complete_all(
+    engine: Engine, prompts: Sequence[Sequence[int]], params: Sequence[SamplingParams]
+) -> list[Completion]:
+    updates: list[list[Update]] = [[] for _ in prompts]
+    answers = []
+    try:
+        for prompt, its_params, its_updates in zip(prompts, params, updates, strict=True):
+            answers.append(engine.submit(prompt, its_params, its_updates.append))
+        while engine.busy:
+            engine.step()
+    finally:  # After a refused prompt or Ctrl-C, the next call starts with an empty queue.
+        for answer in answers:
+            engine.abort(answer)
+    if error := next((steps[-1].error for steps in updates if steps[-1].error), None):
+        raise UserError(error)
+    return [
+        Completion(
+            text="".join(update.text for update in steps),
+            tokens=[token for update in steps for token in update.tokens],
+            prompt_token_ids=prompt,
+            prompt_tokens=steps[0].prompt_logprobs,
+            finish_reason=str(steps[-1].finish_reason),
+        )
+        for prompt, steps in zip(prompts, updates, strict=True)
+    ]
+
+
+def _bytes(size: int | str | None) -> int | None:
+    return parse_size(size) if isinstance(size, str) else size

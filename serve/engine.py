@@ -1,0 +1,159 @@
+"""The generation engine: one thread's loop of scheduling, launching and collecting steps."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+
+import jax
+
+from ..kernels.paged_attention import page_size
+from ..models.architecture import Architecture
+from ..models.loading import ModelOptions, load_model, local_target
+from ..models.model import Model, Progress, no_progress
+from ..models.source import ModelSource
+from ..models.tokenizer import Tokenizer
+from ..paging.budget import Demand
+from ..paging.errors import UserError
+from .answer import Answer
+from .kv import KvManager
+from .limits import EngineLimits, EngineOptions, resolve_limits
+from .pages import PagePool
+from .programs import Programs
+from .request import Constraint, Listener, SamplingParams, Token
+from .runner import Launch, Runner, read_tokens
+from .scheduler import Chunk, Job, Scheduler
+
+
+@dataclasses.dataclass
+class Counters:
+    """Totals since the start, over the steps that have been collected."""
+
+    steps: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    expert_hits: int = 0
+    expert_misses: int = 0
+    expert_bytes_copied: int = 0
+
+
+class Engine:
+    """Only `check` may be called from another thread than the one that calls `step`."""
+
+    def __init__(self, model: Model, tokenizer: Tokenizer, limits: EngineLimits) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
+        self.limits = limits
+        self.counters = Counters()
+        architecture = model.architecture
+        sizes = zip(limits.pages(architecture, model.backend), architecture.attention_kinds, strict=True)
+        kv = KvManager(
+            [PagePool(size, kind.window) for size, kind in sizes], page_size(model.backend), limits.prefix_caching
+        )
+        self.scheduler = Scheduler(kv, limits.max_num_seqs, limits.max_step_tokens)
+        self.runner = Runner(Programs(model, limits, min(tokenizer.size, architecture.vocabulary)))
+        self._answers: dict[Job, Answer] = {}
+        self._in_flight: Launch | None = None
+
+    @classmethod
+    def load(
+        cls, source: ModelSource, model_options: ModelOptions, options: EngineOptions, progress: Progress = no_progress
+    ) -> "Engine":
+        tokenizer, target = source.tokenizer, local_target(source.architecture, model_options)
+        resolved: list[EngineLimits] = []
+
+        def job(architecture: Architecture, weights: Demand) -> Demand:
+            resolved.append(resolve_limits(options, architecture, weights, target))
+            return resolved[-1].demand(architecture, weights, target)
+
+        model = load_model(source, target, job, model_options, progress)
+        return cls(model, tokenizer, resolved[-1])
+
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has anything to do."""
+        return bool(self._answers or self._in_flight)
+
+    def check(self, prompt: Sequence[int], params: SamplingParams) -> int:
+        """Refuses a request that could never finish. Returns the most tokens of its prompt and answer together."""
+        vocabulary, limits = self.model.architecture.vocabulary, self.limits
+        if not prompt:
+            raise UserError("The prompt is empty; give at least one token")
+        for name, ids in {
+            "prompt": prompt,
+            "logit_bias": params.logit_bias,
+            "stop_token_ids": params.stop_token_ids,
+        }.items():
+            if outside := [token for token in ids if not 0 <= token < vocabulary]:
+                raise UserError(f"{name} has the token id {outside[0]}, but ids go from 0 to {vocabulary - 1}")
+        wanted = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
+        asked = (
+            f"the request has {len(prompt)} prompt tokens and asks for {wanted} more; shorten the prompt or max_tokens"
+        )
+        if len(prompt) + wanted > limits.max_model_len:
+            raise UserError(f"This model's maximum context length is {limits.max_model_len} tokens, but {asked}")
+        if len(prompt) + wanted > limits.kv_tokens:
+            raise UserError(f"The whole KV cache (--kv_cache_tokens) holds {limits.kv_tokens} tokens, but {asked}")
+        return min(limits.max_model_len, limits.kv_tokens) if params.max_tokens is None else len(prompt) + wanted
+
+    def submit(
+        self, prompt: Sequence[int], params: SamplingParams, listener: Listener, constraint: Constraint | None = None
+    ) -> Answer:
+        """Queues a request. `step` calls `listener` with each update."""
+        # A cached prefix has no logits, so a prompt that is to be scored is computed whole.
+        job = self.scheduler.add(prompt, self.check(prompt, params), reuse_prefix=params.prompt_logprobs is None)
+        self._answers[job] = answer = Answer(job, params, self.tokenizer, listener, constraint)
+        return answer
+
+    def abort(self, answer: Answer) -> None:
+        """Frees the request's pages now, if it has not ended. Its listener is not called again."""
+        if self._answers.pop(answer.job, None):
+            self.scheduler.remove(answer.job)
+
+    def step(self) -> None:
+        """Launches the next step, then collects the one before, so that the device never waits for the host.
+
+        A grammar's mask and a draft depend on the last token, so with those the order is the other way round.
+        """
+        if self.limits.speculative_tokens or any(self._answers[job].constraint for job in self.scheduler.running):
+            self._collect()
+        parts = [(chunk, self._answers[chunk.job]) for chunk in self.scheduler.schedule()]
+        for _, answer in parts:
+            answer.started_at = answer.started_at or time.monotonic()
+        launch = self.runner.launch(parts) if parts else None
+        self._collect()
+        self._in_flight = launch
+
+    def _collect(self) -> None:
+        launch, self._in_flight = self._in_flight, None
+        if launch is None:
+            return
+        output, counters = jax.device_get(launch.output), self.counters
+        counters.steps += 1
+        counters.expert_hits += int(output.traffic.hits)
+        counters.expert_misses += int(output.traffic.misses)
+        counters.expert_bytes_copied = counters.expert_misses * self.model.plan.demand.expert_bytes
+        for answer, count, scores in launch.prompt_scores:
+            answer.prompt_logprobs += read_tokens(jax.device_get(scores), slice(count), answer.params.prompt_logprobs)
+        for row, (chunk, answer) in enumerate(launch.parts):
+            if chunk.samples and chunk.job in self._answers:
+                self._deliver(
+                    chunk, answer, read_tokens(output.scores, (row, slice(output.emitted[row])), answer.params.logprobs)
+                )
+
+    def _deliver(self, chunk: Chunk, answer: Answer, sampled: Sequence[Token]) -> None:
+        update, counters = answer.advance(sampled), self.counters
+        if answer.generated == 0:
+            counters.prompt_tokens += answer.prompt_length
+            counters.cached_tokens += update.cached_tokens
+        counters.generated_tokens += len(update.tokens)
+        counters.drafted_tokens += len(chunk.drafts)
+        counters.accepted_tokens += len(sampled) - 1
+        self.scheduler.complete(chunk, [token.id for token in update.tokens])
+        if update.finish_reason:
+            self.abort(answer)
+        elif self.limits.speculative_tokens and not answer.masked:
+            chunk.job.drafts = answer.lookup.propose(chunk.job.tokens, self.limits.speculative_tokens)
+        answer.listener(update)

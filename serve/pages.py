@@ -1,0 +1,56 @@
+"""Reference-counted KV pages with a prefix cache. Plain Python: a page is a number."""
+
+import array
+import hashlib
+from collections import OrderedDict
+from collections.abc import Sequence
+
+
+def chain_hash(previous: bytes, tokens: Sequence[int]) -> bytes:
+    """Names a full page by its tokens and all before them. A collision would serve another user's KV, hence SHA-256."""
+    return hashlib.sha256(previous + array.array("i", tokens).tobytes()).digest()
+
+
+class PagePool:
+    """The pages of one kind of attention. A free page keeps its contents, and can be found, until it is taken."""
+
+    def __init__(self, size: int, window: int | None = None) -> None:
+        self.size = size
+        self.window = window
+        self._references = [0] * size
+        self._free = OrderedDict.fromkeys(range(size))  # The next to be taken is first.
+        self._page_of: dict[bytes, int] = {}
+        self._name_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    def is_free(self, page: int) -> bool:
+        return page in self._free
+
+    def take(self) -> int:
+        page, _ = self._free.popitem(last=False)
+        if page in self._name_of:
+            del self._page_of[self._name_of.pop(page)]
+        self._references[page] = 1
+        return page
+
+    def find(self, name: bytes) -> int | None:
+        return self._page_of.get(name)
+
+    def share(self, page: int) -> None:
+        self._free.pop(page, None)
+        self._references[page] += 1
+
+    def publish(self, page: int, name: bytes) -> None:
+        """Lets a full page be found. If another has the same contents, that one stays the one to find."""
+        if name not in self._page_of:
+            self._page_of[name], self._name_of[page] = page, name
+
+    def release(self, page: int) -> None:
+        assert self._references[page] > 0, f"page {page} is released twice"
+        self._references[page] -= 1
+        if self._references[page] == 0:
+            self._free[page] = None
+            self._free.move_to_end(page, last=page in self._name_of)  # Pages that nobody can find go first.

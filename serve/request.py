@@ -1,0 +1,115 @@
+"""What a caller asks of the engine, and what it gets back."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from ..paging.errors import UserError
+
+MAX_ALTERNATIVES = 20
+
+type FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to generate for one prompt. Names and meanings are vLLM's.
+
+    Attributes:
+      max_tokens: None generates up to the length limit. 0 only reads the prompt.
+      min_tokens: No stop token is chosen, and no stop string counts, before this many.
+      temperature: 0 takes the likeliest token.
+      top_k: 0 or -1 keeps the whole vocabulary.
+      repetition_penalty: Applies to tokens of the prompt and the answer; the other two, to those of the answer.
+      seed: None draws one.
+      stop: Text that ends the answer and is left out of it.
+      logprobs: If set, each token comes with this many of the likeliest alternatives.
+      prompt_logprobs: The same for the prompt's tokens.
+    """
+
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = dataclasses.field(default_factory=dict)
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    include_stop_str_in_output: bool = False
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
+        ranges = {
+            "max_tokens": (0, math.inf),
+            "min_tokens": (0, math.inf if self.max_tokens is None else self.max_tokens),
+            "temperature": (0, 1e4),
+            "top_k": (-1, math.inf),
+            "top_p": (0, 1),
+            "min_p": (0, 1),
+            "presence_penalty": (-2, 2),
+            "frequency_penalty": (-2, 2),
+            "repetition_penalty": (1e-3, 1e3),
+            "logprobs": (0, MAX_ALTERNATIVES),
+            "prompt_logprobs": (0, MAX_ALTERNATIVES),
+        }
+        for name, (low, high) in ranges.items():
+            value = getattr(self, name)
+            if value is not None and not low <= value <= high:
+                allowed = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+                raise UserError(f"{name} is {value}, but must be {allowed}")
+        for token, bias in self.logit_bias.items():
+            if not -100 <= bias <= 100:
+                raise UserError(f"logit_bias for token {token} is {bias}, but must be from -100 to 100")
+        if "" in self.stop:
+            raise UserError("stop has an empty string; remove it")
+
+    @property
+    def penalised(self) -> bool:
+        return (self.presence_penalty, self.frequency_penalty, self.repetition_penalty) != (0, 0, 1)
+
+
+class Constraint(Protocol):
+    """Limits the tokens of one answer, as a grammar does. A `UserError` from it fails that answer alone."""
+
+    def fill_mask(self, mask: np.ndarray) -> None:
+        """Clears bit `i % 32` of `mask[i // 32]` for each token i that may not come next. It gets int32 ones."""
+        ...
+
+    def accept(self, token: int) -> None: ...
+
+
+class Token(NamedTuple):
+    """Log-probabilities are the model's own, before temperature, penalties, bias and masks."""
+
+    id: int
+    logprob: float
+    alternatives: tuple[tuple[int, float], ...] = ()  # Likeliest first.
+
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """What one step added to an answer. The last update has a `finish_reason`."""
+
+    tokens: Sequence[Token] = ()  # A final stop token is among them, but not in `text`.
+    text: str = ""  # It lags `tokens` while a character or a stop string may be incomplete.
+    prompt_logprobs: Sequence[Token] | None = None  # In the first update, if asked: each prompt token but the first.
+    cached_tokens: int = 0  # Of the prompt, found in the prefix cache.
+    queued_seconds: float = 0.0  # From `submit` to its first step.
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None  # The stop string or token.
+    error: str | None = None
+
+
+type Listener = Callable[[Update], None]
