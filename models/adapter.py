@@ -1,0 +1,71 @@
+"""A LoRA adapter on the host, in the one form that training, PEFT files, merging and serving all convert through."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ..paging.errors import UserError
+from .architecture import Architecture
+
+EXPERTS_GATE_UP = "moe.experts.gate_up"  # One A for both, as in PEFT; B's outputs are the gate's, then the up's.
+EXPERTS_DOWN = "moe.experts.down"
+
+
+class Factors(NamedTuple):
+    """They add `scale * (x @ a.T) @ b` to a matrix's output. Those of experts have a leading axis E."""
+
+    a: Any  # [r, inputs]
+    b: Any  # [r, outputs]
+    scale: float
+
+
+class Target(NamedTuple):
+    """A matrix that can be adapted."""
+
+    inputs: int
+    outputs: int
+    experts: int | None = None
+
+    def shapes(self, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of `Factors.a` and `Factors.b`."""
+        leading = () if self.experts is None else (self.experts,)
+        return (*leading, rank, self.inputs), (*leading, rank, self.outputs)
+
+
+def layer_targets(architecture: Architecture, layer: int) -> dict[str, Target]:
+    """By name. A `Linear` is named by its path in the `Layer`."""
+    spec, hidden, moe = architecture.layers[layer], architecture.hidden, architecture.moe
+    attention = spec.attention
+    queries, keys = attention.heads * attention.head_size, attention.kv_heads * attention.head_size
+    targets = {"attention.q_proj": Target(hidden, queries), "attention.k_proj": Target(hidden, keys)}
+    if not attention.values_from_keys:
+        targets["attention.v_proj"] = Target(hidden, keys)
+    targets["attention.o_proj"] = Target(queries, hidden)
+    if spec.mlp_width:
+        targets["mlp.gate_proj"] = targets["mlp.up_proj"] = Target(hidden, spec.mlp_width)
+        targets["mlp.down_proj"] = Target(spec.mlp_width, hidden)
+    if moe and spec.has_experts:
+        targets["moe.router"] = Target(hidden, moe.experts)
+        targets[EXPERTS_GATE_UP] = Target(hidden, 2 * moe.width, moe.experts)
+        targets[EXPERTS_DOWN] = Target(moe.width, hidden, moe.experts)
+    return targets
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    factors: Mapping[tuple[int, str], Factors]  # float32, by layer and target. Each has its own rank and scale.
+    origin: str  # Where it was read from, for errors.
+    base_model: str | None = None  # The hub id or folder that it was trained on.
+
+    def check(self, architecture: Architecture) -> None:
+        """Refuses an adapter that was made for another model."""
+        fix = f"use it with --model={self.base_model}" if self.base_model else "use it with the model it was made for"
+        for (layer, name), (a, b, _) in self.factors.items():
+            target = layer_targets(architecture, layer).get(name) if layer < len(architecture.layers) else None
+            if target is None:
+                raise UserError(f"{self.origin} adapts {name} in layer {layer}, which this model lacks; {fix}")
+            if (a.shape, b.shape) != (expected := target.shapes(a.shape[-2])):
+                raise UserError(
+                    f"{self.origin} has factors {a.shape} and {b.shape} for {name} in layer {layer}, "
+                    f"but this model needs {expected[0]} and {expected[1]}; {fix}"
+                )
