@@ -1,0 +1,58 @@
+"""Batches by step number."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from .examples import Examples
+from .options import DataOptions
+
+if TYPE_CHECKING:
+    import grain
+
+
+class Batch(NamedTuple):
+    """Each is [batch_size, max_length], and zero in padding."""
+
+    tokens: np.ndarray  # int32
+    targets: np.ndarray  # int32: the next token of the same example.
+    weights: np.ndarray  # float32: 1 where the target carries loss, else 0.
+    segment_ids: np.ndarray  # int32: 1, 2, ... for the examples in a row. Attention stays within one.
+    positions: np.ndarray  # int32: from 0 in each example.
+
+
+def steps_per_epoch(examples: Examples, batch_size: int) -> int:
+    """The steps after which every example has been seen."""
+    return math.ceil(len(examples.sequences) / batch_size)
+
+
+def batches(examples: Examples, options: DataOptions, batch_size: int, seed: int | None) -> "grain.MapDataset[Batch]":
+    """Endless, and shuffled anew in each epoch, which may end inside a batch. The position is just the step.
+
+    With no seed it is one pass in order, whose last batch is padded.
+    """
+    import grain  # It takes seconds, and brings JAX.
+
+    numbers = grain.MapDataset.range(len(examples.sequences))
+    if seed is not None:
+        numbers = numbers.shuffle(seed % 2**32).repeat()
+    return numbers.batch(batch_size, batch_fn=functools.partial(_fill, examples, (batch_size, options.max_length)))
+
+
+def _fill(examples: Examples, shape: tuple[int, int], numbers: Sequence[int]) -> Batch:
+    batch = Batch(*(np.zeros(shape, np.float32 if name == "weights" else np.int32) for name in Batch._fields))
+    for row, number in enumerate(numbers):
+        start = 0
+        for segment, index in enumerate(examples.sequences[number], 1):
+            ids, trained = examples.items[index]
+            end = start + len(ids)
+            batch.tokens[row, start:end] = ids
+            batch.targets[row, start : end - 1] = ids[1:]
+            batch.weights[row, start : end - 1] = trained[1:]
+            batch.segment_ids[row, start:end] = segment
+            batch.positions[row, start:end] = np.arange(len(ids))
+            start = end
+    return batch

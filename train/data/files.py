@@ -1,0 +1,95 @@
+"""Finds data files, and reads their rows whatever their format and encoding."""
+
+import codecs
+import gzip
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from etils import epath
+
+from ...models.run_folder import explained
+from ...paging.errors import UserError
+from .csv_rows import csv_rows
+from .json_rows import json_rows
+from .options import DataOptions
+from .rows import Row
+
+_FORMATS = "JSON Lines, JSON, CSV or Parquet"
+_CHECK_ACCESS = "check the path and your access to it"
+
+
+def read_rows(path: str, options: DataOptions) -> Iterator[Row]:
+    """`path` is a file, a URL, or a pattern with `*`, whose files are read in order of name."""
+    for file in _find(path):
+        with explained(f"Cannot read {file}", _CHECK_ACCESS):
+            content = file.read_bytes()
+        yield from _parse(content, str(file), options)
+
+
+def _find(name: str) -> list[epath.Path]:
+    path = epath.Path(os.path.expanduser(name))
+    with explained(f"Cannot read {name}", _CHECK_ACCESS):
+        if path.is_dir():
+            raise UserError(f"{name} is a folder; give a file, or a quoted pattern such as '{path / 'train*'}'")
+        files = [path] if path.exists() else sorted(path.parent.glob(path.name)) if "*" in path.name else []
+    if not files:
+        raise UserError(f"There is no file {name}; give a {_FORMATS} file")
+    return files
+
+
+def _parse(content: bytes, name: str, options: DataOptions) -> Iterator[Row]:
+    if content.startswith(b"\x1f\x8b"):
+        try:
+            content = gzip.decompress(content)
+        except (OSError, EOFError, zlib.error) as error:
+            raise UserError(f"{name} is truncated or damaged ({error}); copy it again") from error
+    suffix = name.lower().removesuffix(".gz").rpartition(".")[2]
+    if content.startswith(b"PAR1"):
+        return _parquet_rows(content, name)
+    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise UserError(f"{name} is a workbook or a zip archive; save its data as {_FORMATS}")
+    if content.startswith(b"version https://git-lfs"):
+        raise UserError(f"{name} is a Git LFS pointer; fetch the data with `git lfs pull`")
+    if suffix in ("parquet", "arrow"):
+        raise UserError(f"{name} is not a Parquet file; save its data as {_FORMATS}")
+    text = _decode(content, name, options.data_encoding)
+    if suffix in ("json", "jsonl", "ndjson") or text.lstrip()[:1] in ("{", "["):
+        return json_rows(text, name)
+    return csv_rows(text, name, options)
+
+
+def _decode(content: bytes, name: str, encoding: str | None) -> str:
+    """With every line end as a line feed, inside quoted cells too."""
+    detected = json.detect_encoding(content)  # From a byte-order mark, or the zero bytes of UTF-16 and UTF-32.
+    encoding = encoding if encoding and detected == "utf-8" else detected
+    try:
+        text = codecs.decode(content, encoding)
+    except UnicodeDecodeError as error:
+        line = content[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise UserError(
+            f"{name}, line {line}: the text is not {encoding.removesuffix('-sig').upper()}; save it as UTF-8, "
+            "or name its encoding, such as --data_encoding=cp1252 for a CSV file from Excel"
+        ) from error
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _parquet_rows(content: bytes, name: str) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        batches = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content)).iter_batches(1024)
+        for number, value in enumerate((value for batch in batches for value in batch.to_pylist()), 1):
+            yield Row(f"{name}, row {number}", _without_nulls(value))
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise UserError(f"{name} is truncated or damaged ({error}); copy it again") from error
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object the keys of all the others, so one tool's call would get another's arguments."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
