@@ -1,0 +1,101 @@
+"""Frozen experts for steps that use nearly all of them, such as training steps. It keeps no state between calls.
+
+A cache would evict each expert before its next use. Instead the first experts of every layer stay on the device, and
+the others pass through two buffers in waves: one is copied while the one before is computed.
+"""
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ..kernels.backend import Backend
+from ..kernels.miss_copy import Copies, miss_copy
+from ..kernels.miss_copy.host import HostPool
+from .budget import MemoryPlan
+from .buffers import Memories, allocator
+from .store import Compute, ExpertStore, ResidentExperts
+
+_LEAST_WAVES = 8  # For a whole layer. The last wave's arithmetic overlaps no copy, so it should be a small share.
+_WAVE_COST = 0.25  # Starting a wave, counted in copies of an expert.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ExpertStream:
+    resident: jax.Array | None  # [L * kept, 3, F, H]
+    pool: jax.Array | HostPool | None  # [L * E, 3, F, H]
+    experts: int = dataclasses.field(metadata={"static": True})
+    kept: int = dataclasses.field(metadata={"static": True})  # Of each layer.
+    wave: int = dataclasses.field(metadata={"static": True})  # Experts in a buffer. It divides `experts - kept`.
+
+    def run[R](self, layer: jax.Array, compute: Compute[R], results: R, backend: Backend) -> R:
+        """Calls `compute` until it has seen each expert of the layer once, in order."""
+        index = jnp.arange(self.experts, dtype=jnp.int32)
+        if self.resident is not None:
+            results = compute(self.resident, jnp.where(index < self.kept, layer * self.kept + index, -1), results)
+        if self.pool is None:
+            return results
+        waves = (self.experts - self.kept) // self.wave
+
+        def fetch(wave: Any) -> jax.Array:
+            return _fetch(self.pool, layer * self.experts + self.kept + wave * self.wave, self.wave, backend)
+
+        def compute_wave(wave: Any, buffer: jax.Array, results: R) -> R:
+            slots = index - self.kept - wave * self.wave
+            return compute(buffer, jnp.where((slots >= 0) & (slots < self.wave), slots, -1), results)
+
+        if backend.platform == "cpu":  # The same cores copy and compute, so a second buffer would gain nothing.
+            return lax.fori_loop(0, waves, lambda wave, results: compute_wave(wave, fetch(wave), results), results)
+
+        def advance(wave: jax.Array, carry: tuple[jax.Array, R]) -> tuple[jax.Array, R]:
+            return fetch(wave + 1), compute_wave(wave, *carry)
+
+        return compute_wave(waves - 1, *lax.fori_loop(0, waves - 1, advance, (fetch(0), results)))
+
+
+def _fetch(pool: Any, first: jax.Array, count: int, backend: Backend) -> jax.Array:
+    if backend.miss_copy == "loop":  # One slice: the compiler overlaps that with a kernel, but never a loop.
+        with jax.named_scope("stream_experts"):
+            experts = lax.dynamic_slice_in_dim(pool, first, count, allow_negative_indices=False)
+            return jax.device_put(experts, jax.memory.Space.Device)
+    slots = jnp.arange(count, dtype=jnp.int32)
+    buffer = lax.empty((count, *pool.shape[1:]), pool.dtype)
+    return miss_copy(pool, buffer, Copies(first + slots, slots, jnp.int32(count)), backend=backend)
+
+
+def divide_slots(plan: MemoryPlan) -> tuple[int, int]:
+    """The `kept` and `wave` that copy least, with the kept experts and both buffers in the plan's slots."""
+    layers, experts = plan.demand.layers, plan.demand.experts
+    choices = [
+        (waves * (wave + _WAVE_COST), experts - waves * wave, wave)
+        for wave in range(1, max(experts // _LEAST_WAVES, 1) + 1)
+        for waves in range(1, experts // wave + 1)
+        if (experts - waves * wave) * layers + 2 * wave <= max(plan.slots, 2)
+    ]
+    return min(choices)[1:]
+
+
+def describe_stream(store: ExpertStore, plan: MemoryPlan, memories: Memories) -> ExpertStream:
+    """The stream of a store, with any array that the store lacks only described."""
+    experts = plan.demand.experts
+    if isinstance(store, ResidentExperts):
+        return ExpertStream(store.weights, None, experts, kept=experts, wave=0)
+    kept, wave = divide_slots(plan)
+    shape = (plan.demand.layers * kept, *store.pool.shape[1:])
+    resident: Any = jax.ShapeDtypeStruct(shape, store.pool.dtype, sharding=memories.device) if kept else None
+    return ExpertStream(resident, store.pool, experts, kept, wave)
+
+
+def open_stream(store: ExpertStore, plan: MemoryPlan, memories: Memories, backend: Backend) -> ExpertStream:
+    """Copies the kept experts of a paged store to the device."""
+    stream = describe_stream(store, plan, memories)
+    if stream.pool is None or stream.resident is None:
+        return stream
+    slots = jnp.arange(len(stream.resident), dtype=jnp.int32)
+    copies = Copies(slots // stream.kept * stream.experts + slots % stream.kept, slots, jnp.int32(len(slots)))
+    fill = jax.jit(partial(miss_copy, backend=backend), donate_argnums=1, out_shardings=memories.device)
+    return dataclasses.replace(stream, resident=fill(stream.pool, allocator(stream.resident)(), copies))

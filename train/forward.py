@@ -1,0 +1,100 @@
+"""The decoder over packed rows, keeping little more than each layer's input for the backward pass."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+
+from ..kernels.backend import Backend
+from ..kernels.expert_ffn import block_rows
+from ..kernels.expert_ffn.groups import group_by_expert
+from ..kernels.flash_attention import flash_attention
+from ..kernels.numerics import from_storage, to_storage
+from ..models.architecture import Architecture, AttentionSpec
+from ..models.decoder import Decoder
+from ..models.layers import Routing
+from ..paging.streaming import ExpertStream
+from .experts import Fixed, Trained, mix_experts
+from .lora import ExpertLora
+
+_KEPT = "kept"
+
+
+@dataclasses.dataclass(frozen=True)
+class _TrainingRuntime:
+    """Its state is the router's balance loss so far."""
+
+    architecture: Architecture
+    stream: ExpertStream | None
+    segments: jax.Array  # [T]
+    real: jax.Array  # [rows, length] which tokens are not padding.
+    backend: Backend
+
+    def attend(
+        self, state: jax.Array, kind: AttentionSpec, layer: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        out = flash_attention(q, k, v, self.segments, scale=kind.scale, window=kind.window, backend=self.backend)
+        return out, state
+
+    def mix_experts(
+        self, state: jax.Array, layer: jax.Array, x: jax.Array, routing: Routing, adapter: ExpertLora
+    ) -> tuple[jax.Array, jax.Array]:
+        moe, backend = self.architecture.moe, self.backend
+        assert moe is not None and self.stream is not None
+        expert_ids = jnp.where(self.real.reshape(-1, 1), routing.expert_ids, moe.experts)
+        groups = group_by_expert(expert_ids, moe.experts, block_rows(len(x), moe.top_k, moe.experts, backend))
+        loras = adapter.gate_up, adapter.down
+        trained = Trained(x, routing.gates, *(lora and lora.factors for lora in loras))
+        fixed = Fixed(self.stream, layer, groups, *(lora and lora.dropout_mask(len(x), x.dtype) for lora in loras))
+        mixed = mix_experts(trained, fixed, moe.width, self.architecture.activation, backend)
+        # Where a norm follows, its gradient needs this. Computing it again would fetch the experts a third time.
+        return _keep(mixed, backend.storage_dtype(x.dtype)), state + _imbalance(routing.logits, expert_ids, self.real)
+
+
+def _imbalance(logits: jax.Array, expert_ids: jax.Array, real: jax.Array) -> jax.Array:
+    """Switch Transformer's loss for each row, times its tokens, summed. So it adds up over any split of a batch."""
+    experts = logits.shape[-1]
+    choices = jax.nn.one_hot(expert_ids.reshape(len(real), -1), experts).sum(1)
+    probabilities = (jax.nn.softmax(logits).reshape(*real.shape, experts) * real[..., None]).sum(1)
+    return experts * ((choices * probabilities).sum(1) / jnp.maximum(real.sum(1), 1)).sum()
+
+
+@jax.custom_jvp
+def _with_value(x: jax.Array, value: jax.Array) -> jax.Array:
+    return value
+
+
+_with_value.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
+
+
+def _keep(x: jax.Array, storage: np.dtype) -> jax.Array:
+    """`x`, marked to be kept for the backward pass if that needs it, as the type of large buffers."""
+    return _with_value(x, from_storage(checkpoint_name(to_storage(jax.lax.stop_gradient(x), storage), _KEPT)))
+
+
+def forward(
+    decoder: Decoder,
+    stream: ExpertStream | None,
+    tokens: jax.Array,
+    positions: jax.Array,
+    segment_ids: jax.Array,
+    backend: Backend,
+) -> tuple[jax.Array, jax.Array]:
+    """From arrays [rows, length]: hidden states [T, H], and the balance loss times the count of real tokens."""
+    real = segment_ids != 0
+    # A new segment opens with each row, each example and each padding token, which thus attends only to itself.
+    opens = jnp.pad(segment_ids[:, 1:] != segment_ids[:, :-1], ((0, 0), (1, 0)), constant_values=True) | ~real
+    runtime = _TrainingRuntime(decoder.architecture, stream, jnp.cumsum(opens), real, backend)
+
+    def recomputed(run_layer: Callable[..., Any]) -> Callable[..., Any]:
+        return jax.checkpoint(
+            lambda x, *rest: run_layer(_keep(x, backend.storage_dtype(x.dtype)), *rest),
+            policy=jax.checkpoint_policies.save_only_these_names(_KEPT),
+        )
+
+    hidden, imbalance = decoder(tokens.reshape(-1), positions.reshape(-1), runtime, jnp.float32(0), recomputed)
+    return hidden, imbalance / max(len(decoder.architecture.expert_layers), 1)

@@ -1,0 +1,131 @@
+"""What a fine-tuning run is asked to do. Fields have the names of their flags."""
+
+import dataclasses
+import difflib
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..models.adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, Target, layer_targets
+from ..models.architecture import Architecture
+from ..paging.errors import UserError
+
+SCHEDULES = ("cosine", "linear", "constant")
+MICRO_BATCH_TOKENS = 2048
+_MOST_WARMUP_STEPS = 100
+
+_ATTENTION = {f"{name}_proj": (f"attention.{name}_proj",) for name in "qkvo"}
+_MLP = {f"{name}_proj": (f"mlp.{name}_proj",) for name in ("gate", "up", "down")}
+# What each word of --lora_targets stands for.
+TARGET_WORDS: dict[str, tuple[str, ...]] = {
+    "attention": sum(_ATTENTION.values(), ()),
+    "mlp": sum(_MLP.values(), ()),
+    "experts": (EXPERTS_GATE_UP, EXPERTS_DOWN),
+    "router": ("moe.router",),
+    **_ATTENTION,
+    **_MLP,
+    "experts.gate_up_proj": (EXPERTS_GATE_UP,),
+    "experts.down_proj": (EXPERTS_DOWN,),
+}
+
+
+class Adapted(NamedTuple):
+    """A matrix that is trained."""
+
+    target: Target
+    rank: int
+    scale: float
+
+
+@dataclasses.dataclass(frozen=True)
+class LoraSettings:
+    lora_targets: tuple[str, ...] | None = None  # Of `TARGET_WORDS`. None takes all that the model has but the router.
+    lora_rank: int = 8
+    expert_rank: int | None = None  # None takes `lora_rank`.
+    lora_alpha: float = 16.0
+    lora_dropout: float = 0.0
+
+    def __post_init__(self) -> None:
+        _require(self, "at least 1", ["lora_rank", "expert_rank"], least=1)
+        _require(self, "above 0", ["lora_alpha"], least=math.ulp(0))
+        _require(self, "at least 0 and below 1", ["lora_dropout"], least=0, below=1)
+        if self.lora_targets == ():
+            raise UserError("--lora_targets is empty; name some of attention, mlp, experts and router")
+        for word in self.lora_targets or ():
+            if word not in TARGET_WORDS:
+                close = difflib.get_close_matches(word, list(TARGET_WORDS), n=1)
+                fix = f"did you mean {close[0]}? " if close else ""
+                raise UserError(
+                    f"There is no LoRA target {word!r}; {fix}--lora_targets takes {', '.join(TARGET_WORDS)}"
+                )
+
+    def adapted(self, architecture: Architecture, layer: int) -> dict[str, Adapted]:
+        """By target name."""
+        names = {name for word in self.lora_targets or ("attention", "mlp", "experts") for name in TARGET_WORDS[word]}
+        adapted = {}
+        for name, target in layer_targets(architecture, layer).items():
+            if name in names:
+                rank = self.expert_rank if target.experts and self.expert_rank else self.lora_rank
+                adapted[name] = Adapted(target, rank, self.lora_alpha / rank)
+        return adapted
+
+    def all_adapted(self, architecture: Architecture) -> dict[tuple[int, str], Adapted]:
+        """By layer and target name. Refuses a word of `lora_targets` that would train nothing."""
+        layers = range(len(architecture.layers))
+        found = {(layer, name): one for layer in layers for name, one in self.adapted(architecture, layer).items()}
+        for word in self.lora_targets or ():
+            if not any(name in TARGET_WORDS[word] for _, name in found):
+                is_mlp = architecture.moe and TARGET_WORDS[word][0].startswith("mlp.")
+                fix = "it has no dense MLP, so write `experts` instead" if is_mlp else "leave it out"
+                raise UserError(f"--lora_targets names {word}, which this model lacks; {fix}")
+        return found
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """With the model and the data, this decides every bit of the result."""
+
+    steps: int
+    lora: LoraSettings = dataclasses.field(default_factory=LoraSettings)
+    batch_size: int = 2
+    micro_batch_size: int | None = None  # Rows in one forward and backward pass; see `micro_rows`.
+    learning_rate: float = 2e-4
+    schedule: str = "cosine"
+    warmup_steps: int | None = None  # See `warmup`.
+    weight_decay: float = 0.0
+    max_grad_norm: float = 1.0  # 0 for no clipping.
+    router_loss: float = 0.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        _require(self, "at least 1", ["steps", "batch_size", "micro_batch_size"], least=1)
+        _require(self, "above 0", ["learning_rate"], least=math.ulp(0))
+        _require(self, "at least 0", ["warmup_steps", "weight_decay", "max_grad_norm", "router_loss"], least=0)
+        _require(self, "at least 0 and below 2**32", ["seed"], least=0, below=2**32)
+        if self.schedule not in SCHEDULES:
+            raise UserError(f"There is no schedule {self.schedule!r}; use {', '.join(SCHEDULES)}")
+        if self.batch_size % (self.micro_batch_size or 1):
+            raise UserError(
+                f"--micro_batch_size={self.micro_batch_size} does not divide --batch_size={self.batch_size}; "
+                f"use one of {', '.join(map(str, _divisors(self.batch_size)))}"
+            )
+
+    @property
+    def warmup(self) -> int:
+        return min(self.steps // 10, _MOST_WARMUP_STEPS) if self.warmup_steps is None else self.warmup_steps
+
+    def micro_rows(self, length: int) -> int:
+        """For rows of `length` tokens. It changes rounding, so the default must not depend on the memory budget."""
+        fitting = [rows for rows in _divisors(self.batch_size) if rows * length <= MICRO_BATCH_TOKENS]
+        return self.micro_batch_size or max(fitting, default=1)
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def _require(settings: object, rule: str, names: Sequence[str], least: float, below: float = math.inf) -> None:
+    for name in names:
+        value = getattr(settings, name)
+        if value is not None and not least <= value < below:
+            raise UserError(f"--{name}={value} is out of range; use a finite number that is {rule}")
