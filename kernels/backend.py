@@ -1,7 +1,7 @@
 """Which implementation of the ops a program uses."""
 
 import dataclasses
-import importlib
+import importlib.util
 from types import ModuleType
 from typing import Literal
 
@@ -10,14 +10,14 @@ import numpy as np
 from jax.typing import DTypeLike
 
 type Platform = Literal["cpu", "gpu", "tpu"]
-type BackendName = Literal["pallas-tpu", "pallas-gpu", "xla", "reference"]
+type BackendName = Literal["pallas-tpu", "pallas-gpu", "native", "xla", "reference"]
 type MissCopy = Literal["kernel", "loop", "host"]
 
 # XLA otherwise keeps float32 intermediates in some fusions and not in others, so that the same bfloat16 expression
 # gives different bits inside and outside the pager's loops.
 COMPILER_OPTIONS = {"xla_allow_excess_precision": False}
 
-_MODULES = {"pallas-tpu": "tpu", "pallas-gpu": "gpu", "xla": "cpu", "reference": "reference"}
+_MODULES = {"pallas-tpu": "tpu", "pallas-gpu": "gpu", "native": "native", "xla": "cpu", "reference": "reference"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,18 +29,23 @@ class Backend:
       platform: Where the program runs.
       miss_copy: How an expert gets from the pool to a slot; see `miss_copy`.
       reason: Why this is not the platform's best back end; empty when it is.
+      instruction_set: What the native kernels were built for.
     """
 
     name: BackendName
     platform: Platform
     miss_copy: MissCopy = "loop"
     reason: str = ""
+    instruction_set: str = ""
 
     def __str__(self) -> str:
-        return f"{self.name} on {self.platform}" + (f" ({self.reason})" if self.reason else "")
+        name = f"xla with native {self.instruction_set} kernels" if self.name == "native" else self.name
+        return f"{name} on {self.platform}" + (f" ({self.reason})" if self.reason else "")
 
     def module(self, op: str) -> ModuleType:
         """This back end's implementation of the op in package `op`. Pallas is slow to import, so it loads late."""
+        if self.name == "native" and importlib.util.find_spec(f"{op}.native") is None:
+            return importlib.import_module(f"{op}.cpu")
         return importlib.import_module(f"{op}.{_MODULES[self.name]}")
 
     def storage_dtype(self, dtype: DTypeLike) -> np.dtype:
@@ -48,5 +53,5 @@ class Backend:
 
         XLA's CPU compiler widens whole bfloat16 arrays to float32 to slice or update them, but leaves integers alone.
         """
-        as_bits = self.name == "xla" and self.platform == "cpu" and jnp.dtype(dtype) == jnp.bfloat16
+        as_bits = self.name in ("native", "xla") and self.platform == "cpu" and jnp.dtype(dtype) == jnp.bfloat16
         return np.dtype(np.uint16 if as_bits else dtype)

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from ..kernels.linear import native_linear
 from ..kernels.numerics import einsum, from_storage
 from .architecture import Architecture
-from .layers import Layer, Norm, Runtime, Site, read
+from .layers import Layer, Linear, Norm, Runtime, Site, read
 from .rope import rotation
 
 
@@ -23,13 +24,16 @@ class Stack(NamedTuple):
 
 
 class Decoder(nnx.Module):
-    def __init__(self, architecture: Architecture, storage_dtype: np.dtype, sharding: Any = None) -> None:
+    def __init__(
+        self, architecture: Architecture, storage_dtype: np.dtype, sharding: Any = None, native: bool = False
+    ) -> None:
         """Describes the parameters, all but the experts, without making them."""
 
         def declare(*shape: int) -> nnx.Param:
             return nnx.Param(jax.ShapeDtypeStruct(shape, storage_dtype, sharding=sharding))
 
         self.architecture = architecture
+        self.native = native
         self.embedding = declare(architecture.vocabulary, architecture.hidden)
         self.groups = nnx.List(
             nnx.List(Layer(partial(declare, segment.repeats), architecture, spec) for spec in segment.pattern)
@@ -62,14 +66,18 @@ class Decoder(nnx.Module):
         def run_layer(x: jax.Array, state: S, layer: Layer, site: Site) -> tuple[jax.Array, S]:
             return layer(x, rotations[layer.attention.spec], runtime, state, site)
 
-        def run_group(carry: tuple[jax.Array, S], group: list[tuple[Layer, Site]]) -> tuple[tuple[jax.Array, S], None]:
-            for layer, site in group:
+        def run_group(stacks: Any, carry: tuple[jax.Array, S], sliced: Any) -> tuple[tuple[jax.Array, S], None]:
+            repeat, group = sliced
+            for (layer, site), stack in zip(group, stacks, strict=True):
+                if self.native:  # The scan's slices of the matrices then go unused, and are never made.
+                    for linear, stacked in zip(_linears(layer), _linears(stack), strict=True):
+                        linear.place = stacked.weight.get_value(), repeat
                 carry = run_layer(*carry, layer, site)
             return carry, None
 
         for segment, group in zip(architecture.segments, self.groups, strict=True):
             stacked = [(layer, self._sites(segment.layers(place))) for place, layer in enumerate(group)]
-            (x, state), _ = jax.lax.scan(run_group, (x, state), stacked)
+            (x, state), _ = jax.lax.scan(partial(run_group, group), (x, state), (jnp.arange(segment.repeats), stacked))
         return self.norm(x), state
 
     def _sites(self, layers: range) -> Site:
@@ -79,10 +87,18 @@ class Decoder(nnx.Module):
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """float32 [T, V]."""
-        logits = einsum("th,vh->tv", hidden, read(self.embedding if self.head is None else self.head))
+        head = self.embedding if self.head is None else self.head
+        if self.native:
+            logits = native_linear(hidden, head.get_value(), jnp.int32(0))
+        else:
+            logits = einsum("th,vh->tv", hidden, read(head))
         logits /= self.architecture.logit_divisor
         cap = self.architecture.logit_cap
         return logits if cap is None else jnp.tanh(logits / cap) * cap
+
+
+def _linears(layer: Layer) -> list[Linear]:
+    return [node for _, node in nnx.iter_graph(layer) if isinstance(node, Linear)]
 
 
 def named_parameters(module: nnx.Module) -> Iterator[tuple[str, nnx.Param]]:

@@ -6,16 +6,19 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import psutil
 from jax.typing import DTypeLike
 
-from ..kernels import expert_ffn, paged_attention
+from ..kernels import expert_ffn, native, paged_attention
 from ..kernels.backend import Backend, Platform
+from ..kernels.native import library
 from ..paging.budget import Limits
 from ..paging.errors import UserError
 from ..paging.sizes import format_size
 from .architecture import Architecture
 
+_CPU_KERNELS = "PAGEDMOE_CPU_KERNELS"
 _PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 
 
@@ -75,9 +78,9 @@ def generation_of(device: Any) -> str:
 
 
 def choose_backend(platform: Platform, generation: str, architecture: Architecture, dtype: DTypeLike) -> Backend:
-    """Our Pallas kernels where they can run this model, else the XLA path with the reason."""
+    """Our own kernels where they can run this model, else the XLA path with the reason."""
     if platform == "cpu":
-        return Backend("xla", platform)
+        return _cpu_backend(architecture, dtype)
     if platform == "gpu":
         best = Backend("pallas-gpu", platform, miss_copy="kernel")
         if generation != "9.0":
@@ -96,3 +99,27 @@ def choose_backend(platform: Platform, generation: str, architecture: Architectu
         reasons.append(expert_ffn.unsupported(architecture.moe.width, architecture.hidden, dtype, best))
     reason = next(filter(None, reasons), None)
     return best if reason is None else Backend("xla", platform, reason=f"no Pallas kernel: {reason}")
+
+
+def _cpu_backend(architecture: Architecture, dtype: DTypeLike) -> Backend:
+    if dtype == jnp.float32:
+        return Backend("xla", "cpu")
+    available = library.instruction_sets()
+    wanted = os.environ.get(_CPU_KERNELS) or available[0]
+    if wanted not in (*available, "xla"):
+        raise UserError(f"{_CPU_KERNELS} is {wanted}, but this CPU runs {', '.join(available)} and xla")
+    asked = "" if wanted == available[0] else f"{_CPU_KERNELS} asks for it"
+    if wanted == "xla":
+        return Backend("xla", "cpu", reason=asked)
+    sizes = [architecture.hidden, *(kind.head_size for kind in architecture.attention_kinds)]
+    sizes += [layer.mlp_width or 0 for layer in architecture.layers] + [
+        architecture.moe.width if architecture.moe else 0
+    ]
+    reason = native.unsupported(dtype, *sizes)
+    if reason is None:
+        try:
+            library.load(wanted, cache_folder() / "kernels")
+            return Backend("native", "cpu", miss_copy="kernel", reason=asked, instruction_set=wanted)
+        except library.BuildError as error:
+            reason = str(error)
+    return Backend("xla", "cpu", reason=f"no native kernels: {reason}")

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from ..kernels.linear import native_linear
 from ..kernels.numerics import Activation, activate, einsum, from_storage
 from .architecture import Architecture, AttentionSpec, LayerSpec, MoeSpec
 from .rope import rotate
@@ -70,9 +71,10 @@ class Linear(nnx.Module):
         self.weight = declare(outputs, inputs)
         self.bias = declare(outputs) if bias else None
         self.adapter: Any = nnx.data(None)  # A module whose output is added.
+        self.place: Any = nnx.data(None)  # For the native kernel, the stack that `weight` is in and its index there.
 
     def unrounded(self, x: jax.Array) -> jax.Array:
-        y = einsum("ti,oi->to", x, read(self.weight))
+        y = einsum("ti,oi->to", x, read(self.weight)) if self.place is None else native_linear(x, *self.place)
         if self.bias is not None:
             y += read(self.bias)
         return y if self.adapter is None else y + self.adapter(x)

@@ -66,7 +66,8 @@ def describe_model(
     """Enough to compile with, on devices that need not exist."""
     storage, moe = backend.storage_dtype(dtype), architecture.moe
     experts = store_spec((3, moe.width, architecture.hidden), storage, plan, memories) if moe else None
-    return Model(Decoder(architecture, storage, memories.device), experts, jnp.dtype(dtype), backend, plan, memories)
+    decoder = Decoder(architecture, storage, memories.device, native=backend.name == "native")
+    return Model(decoder, experts, jnp.dtype(dtype), backend, plan, memories)
 
 
 def load_weights(described: Model, weights: Checkpoint | RandomWeights, progress: Progress = no_progress) -> Model:

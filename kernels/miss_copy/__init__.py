@@ -4,6 +4,7 @@
 
     loop    an XLA loop (`loop.py`). On a TPU each iteration is an asynchronous copy from the host.
     kernel  a Mosaic GPU kernel that reads the pinned pool (`gpu.py`), since XLA runs a GPU loop from the host.
+            On a CPU, `native.py`.
     host    a callback for each expert (`host.py`): slow, but it needs nothing of the compiler or the driver.
 """
 
@@ -16,8 +17,6 @@ from ..backend import Backend
 from .host import HostPool
 
 __all__: list[str] = []
-
-_MODULES = {"loop": "loop", "kernel": "gpu", "host": "host"}
 
 
 class Copies(NamedTuple):
@@ -33,4 +32,6 @@ def miss_copy(pool: jax.Array | HostPool, slots: jax.Array, copies: Copies, *, b
     if pool.shape[1:] != slots.shape[1:] or pool.dtype != slots.dtype:
         raise ValueError(f"a pool {pool.dtype}{pool.shape} does not fit slots {slots.dtype}{slots.shape}")
     with jax.named_scope("miss_copy"):
-        return importlib.import_module(f"{__name__}.{_MODULES[backend.miss_copy]}").miss_copy(pool, slots, *copies)
+        kernel = "native" if backend.name == "native" else "gpu"
+        form = kernel if backend.miss_copy == "kernel" else backend.miss_copy
+        return importlib.import_module(f"{__name__}.{form}").miss_copy(pool, slots, *copies)

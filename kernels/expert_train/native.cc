@@ -1,0 +1,58 @@
+#include "../native/experts.h"
+
+namespace pagedmoe {
+
+// The remaining arguments are the results' earlier values, which the results alias.
+static ffi::Error expert_forward(ffi::ThreadPool pool, bool gelu, Values weights, Indices blocks, Indices slots,
+                                 Indices size, Values rows, Values gate_shift, Values up_shift, ffi::RemainingArgs,
+                                 ffi::Result<Values> out, ffi::Result<Values> inner) {
+  Runs runs(pool, weights, blocks, slots, size, {rows, gate_shift, up_shift});
+  const Operand shifts[] = {as_rows(gate_shift), as_rows(up_shift)};
+  run_forward(runs, Activation(gelu), as_rows(rows), shifts, as_rows(*inner), as_rows(*out));
+  return ffi::Error::Success();
+}
+
+static ffi::Error expert_backward(ffi::ThreadPool pool, bool gelu, Values weights, Indices blocks, Indices slots,
+                                  Indices size, Values rows, Values gate_shift, Values up_shift, Values d_out,
+                                  Values d_inner_shift, ffi::RemainingArgs, ffi::Result<Values> d_rows,
+                                  ffi::Result<Values> d_gate, ffi::Result<Values> d_up, ffi::Result<Values> inner,
+                                  ffi::Result<Values> d_inner) {
+  Runs runs(pool, weights, blocks, slots, size, {rows, gate_shift, up_shift, d_out, d_inner_shift});
+  const Activation activation(gelu);
+  runs.across_width([&](const Run& run, int64_t at, int64_t columns) {
+    Matrix<float> gates = scratch<float>(3 * run.rows, columns), ups = gates.from(run.rows), pulled = ups.from(run.rows);
+    multiply_transposed(as_rows(rows).from(run.first), run.gate.from(at), run.live, columns, runs.hidden, gates);
+    multiply_transposed(as_rows(rows).from(run.first), run.up.from(at), run.live, columns, runs.hidden, ups);
+    multiply_transposed(as_rows(d_out).from(run.first), run.down.from(at), run.live, columns, runs.hidden, pulled);
+    for (int64_t row = 0; row < run.rows; ++row) {
+      for (int64_t n = 0; n < columns; n += kLanes) {
+        const int64_t place = (run.first + row) * runs.width + at + n;
+        Floats gate = load<Floats>(gates[row] + n) + widen(gate_shift.typed_data() + place);
+        Floats up = load<Floats>(ups[row] + n) + widen(up_shift.typed_data() + place);
+        Floats cotangent = load<Floats>(pulled[row] + n) + widen(d_inner_shift.typed_data() + place);
+        Floats sigmoid = activation.sigmoid(gate);
+        narrow(inner->typed_data() + place, gate * sigmoid * up);
+        narrow(d_inner->typed_data() + place, cotangent);
+        narrow(d_gate->typed_data() + place, cotangent * up * activation.slope(gate, sigmoid));
+        narrow(d_up->typed_data() + place, cotangent * gate * sigmoid);
+      }
+    }
+  });
+  runs.across_hidden(as_rows(*d_rows), [&](const Run& run, int64_t at, int64_t columns, Matrix<float> sums) {
+    multiply_add(as_rows(*d_gate).from(run.first), run.gate.from(0, at), run.live, columns, runs.width, sums);
+    multiply_add(as_rows(*d_up).from(run.first), run.up.from(0, at), run.live, columns, runs.width, sums);
+  });
+  return ffi::Error::Success();
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    pagedmoe_expert_forward, expert_forward,
+    bind_experts().Arg<Values>().Arg<Values>().Arg<Values>().RemainingArgs().Ret<Values>().Ret<Values>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_expert_backward, expert_backward,
+                              bind_experts()
+                                  .Arg<Values>().Arg<Values>().Arg<Values>().Arg<Values>().Arg<Values>()
+                                  .RemainingArgs()
+                                  .Ret<Values>().Ret<Values>().Ret<Values>().Ret<Values>().Ret<Values>());
+
+}  // namespace pagedmoe

@@ -1,0 +1,51 @@
+#include "../native/calls.h"
+
+namespace pagedmoe {
+
+// Calls `task(first row, rows, first column, columns)` over a result, with `depth` to contract for each element.
+template <typename Task>
+static void across_result(ffi::ThreadPool& pool, int64_t rows, int64_t columns, int64_t depth, int64_t least_columns,
+                          const Task& task) {
+  const int64_t bands = divide_up(rows, cached_rows(depth)), height = divide_up(rows, bands + !bands);
+  const int64_t piece = piece_size(columns, divide_up(4 * pool.num_threads() + 1, bands + !bands), least_columns, 1024);
+  const int64_t pieces = divide_up(columns, piece);
+  parallel_for(pool, bands * pieces, [&](int64_t i) {
+    const int64_t row = i / pieces * height, column = i % pieces * piece;
+    task(row, std::min(height, rows - row), column, std::min(piece, columns - column));
+  });
+}
+
+static ffi::Error linear(ffi::ThreadPool pool, Values x, Values stack, Indices index, ffi::ResultBuffer<ffi::F32> out) {
+  const int64_t outputs = out->dimensions()[1], inputs = x.dimensions()[1];
+  const Operand w = as_rows(stack).from(*index.typed_data() * outputs);
+  across_result(pool, x.dimensions()[0], outputs, inputs, 32, [&](int64_t row, int64_t rows, int64_t at, int64_t columns) {
+    multiply_transposed(as_rows(x).from(row), w.from(at), rows, columns, inputs, as_rows(*out).from(row, at));
+  });
+  return ffi::Error::Success();
+}
+
+static ffi::Error linear_backward(ffi::ThreadPool pool, Values d_out, Values stack, Indices index, ffi::Result<Values> d_x) {
+  const int64_t outputs = d_out.dimensions()[1], inputs = d_x->dimensions()[1], even = outputs / 2 * 2;
+  const Operand w = as_rows(stack).from(*index.typed_data() * outputs);
+  across_result(pool, d_out.dimensions()[0], inputs, 1024, 256, [&](int64_t row, int64_t rows, int64_t at, int64_t columns) {
+    Matrix<float> sums = scratch<float>(rows, columns);
+    multiply_add(as_rows(d_out).from(row), w.from(0, at), rows, columns, even, sums);
+    if (even < outputs) {  // The last weights pair with themselves, and the last cotangent with a zero.
+      Matrix<Bf16> last = scratch<Bf16>(rows, 2);
+      for (int64_t m = 0; m < rows; ++m) last[m][0] = as_rows(d_out)[row + m][even];
+      multiply_add(last, Operand{w[even] + at, 0}, rows, columns, 2, sums);
+    }
+    for (int64_t m = 0; m < rows; ++m) write_sums(sums[m], columns, as_rows(*d_x)[row + m] + at);
+  });
+  return ffi::Error::Success();
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    pagedmoe_linear, linear,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Values>().Arg<Values>().Arg<Indices>().Ret<ffi::Buffer<ffi::F32>>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    pagedmoe_linear_backward, linear_backward,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Values>().Arg<Values>().Arg<Indices>().Ret<Values>());
+
+}  // namespace pagedmoe

@@ -1,0 +1,48 @@
+// What every native kernel needs from XLA: its buffers and its threads.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <thread>
+
+#include "products.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace pagedmoe {
+
+namespace ffi = xla::ffi;
+
+// Holds bfloat16, typed as uint16 so that XLA does not widen it around the call.
+using Values = ffi::Buffer<ffi::U16>;
+using Indices = ffi::Buffer<ffi::S32>;
+
+// A buffer as rows of its last axis.
+template <typename Buffer>
+auto as_rows(const Buffer& buffer) {
+  return Matrix<std::remove_pointer_t<decltype(buffer.typed_data())>>{buffer.typed_data(), buffer.dimensions().back()};
+}
+
+inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Runs `task(i)` for each i below `count`. The caller works too and waits only for tasks that have begun, so a busy
+// pool cannot deadlock it.
+template <typename Task>
+void parallel_for(ffi::ThreadPool& pool, int64_t count, const Task& task) {
+  struct Progress {
+    std::atomic<int64_t> next{0}, done{0};
+  };
+  auto progress = std::make_shared<Progress>();  // A thread may start after this call has returned.
+  auto work = [progress, count, task = &task] {
+    for (int64_t i; (i = progress->next++) < count; ++progress->done) (*task)(i);
+  };
+  for (int64_t i = std::min(count, pool.num_threads()); i > 1; --i) pool.Schedule(decltype(work)(work));
+  work();
+  while (progress->done < count) std::this_thread::yield();
+}
+
+// The size of the pieces that cut an axis into at least `pieces`, where it is long enough.
+inline int64_t piece_size(int64_t length, int64_t pieces, int64_t least, int64_t most) {
+  return divide_up(std::clamp(divide_up(length, pieces), least, most), 32) * 32;
+}
+
+}  // namespace pagedmoe

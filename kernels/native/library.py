@@ -1,0 +1,77 @@
+"""Builds the native kernels for this CPU on first use, and registers them with XLA. Installing needs no compiler."""
+
+import ctypes
+import functools
+import hashlib
+import logging
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import jax
+import jaxlib.version
+
+_OPS = Path(__file__).parents[1]
+_AVX512 = ("avx512f", "avx512bw", "avx512dq", "avx512vl", "fma")
+
+# Best first, each with the features that it needs, as Linux names them.
+INSTRUCTION_SETS = {
+    "avx512_bf16": (*_AVX512, "avx512_bf16"),
+    "avx512": _AVX512,
+    "avx2": ("avx2", "fma"),
+    "portable": (),
+}
+
+_log = logging.getLogger(__name__)
+
+
+class BuildError(Exception):
+    """Says why there are no native kernels."""
+
+
+def instruction_sets() -> list[str]:
+    """Those that this CPU runs, best first."""
+    info = Path("/proc/cpuinfo")
+    features = set(info.read_text().split()) if info.exists() else set()
+    return [name for name, needed in INSTRUCTION_SETS.items() if features.issuperset(needed)]
+
+
+@functools.cache
+def load(instruction_set: str, folder: Path) -> None:
+    """Registers the kernels, building them in `folder` if they are not there. A process can load one set only."""
+    sources = sorted(_OPS.glob("*/native.cc"))
+    options = ["-std=c++17", "-O2", "-DNDEBUG", "-ffp-contract=fast", "-shared", "-fPIC", "-pthread", "-w"]
+    options += [f"-m{feature.replace('_', '')}" for feature in INSTRUCTION_SETS[instruction_set]]
+    text = "".join(file.read_text() for file in (*sources, *sorted(_OPS.glob("native/*.h"))))
+    key = repr((text, options, jaxlib.version.__version__, platform.machine(), platform.libc_ver()))
+    path = folder / f"{instruction_set}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
+    try:
+        if not path.exists():
+            _build(sources, options, path)
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise BuildError(f"cannot build or load {path}: {error}") from error
+    for name in re.findall(r"XLA_FFI_DEFINE_HANDLER_SYMBOL\(\s*(\w+)", text):
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+
+
+def _build(sources: list[Path], options: list[str], path: Path) -> None:
+    compiler = shlex.split(os.environ.get("CXX", "")) or list(filter(shutil.which, ("c++", "g++", "clang++")))[:1]
+    if not compiler:
+        raise BuildError("there is no C++ compiler; install g++ or clang++ for several times the speed")
+    _log.info("Building the CPU kernels, once")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        built = Path(scratch, path.name)
+        unit = "".join(f'#include "{source}"\n' for source in sources)  # XLA's header is slow to compile.
+        command = [*compiler, *options, "-I", jax.ffi.include_dir(), "-o", str(built), "-x", "c++", "-"]
+        result = subprocess.run(command, input=unit, capture_output=True, text=True)
+        if result.returncode:
+            cause = next((line for line in result.stderr.splitlines() if "error" in line), "")
+            raise BuildError(f"{compiler[0]} exited with status {result.returncode}: {cause[-200:]}")
+        built.replace(path)  # Another process never sees half a file.

@@ -1,0 +1,111 @@
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pagedmoe.kernels.linear import native_linear
+from pagedmoe.kernels.miss_copy import Copies, miss_copy
+from pagedmoe.kernels.native import library
+from pagedmoe.models.device import choose_backend
+from pagedmoe.models.source import open_model
+from support.kernel_cases import GROUP_SIZES, assert_close, check_expert_ffn, check_paged_attention
+from support.train_kernel_cases import check_expert_train
+
+BF16 = jnp.bfloat16
+
+
+def cpu_backend():
+    return choose_backend("cpu", "", open_model("granite-3.1-1b-a400m").architecture, BF16)
+
+
+@pytest.fixture(scope="module")
+def native():
+    backend = cpu_backend()
+    if "no C++ compiler" in backend.reason:
+        pytest.skip(backend.reason)
+    assert backend.name == "native", backend.reason
+    return backend
+
+
+class TestValues:
+    @pytest.mark.parametrize(
+        ("sizes", "width", "hidden", "activation"),
+        [
+            (GROUP_SIZES["empty"], 32, 32, "silu"),
+            (GROUP_SIZES["single_row"], 704, 1056, "gelu_tanh"),
+            (GROUP_SIZES["skewed"], 96, 4128, "silu"),  # More rows than one run takes.
+        ],
+        ids=str,
+    )
+    def test_expert_ffn(self, native, sizes, width, hidden, activation):
+        check_expert_ffn(native, sizes, width=width, hidden=hidden, dtype=BF16, activation=activation)
+
+    @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+    def test_expert_passes(self, native, activation):
+        check_expert_train(native, GROUP_SIZES["skewed"], width=96, hidden=288, dtype=BF16, activation=activation)
+
+    @pytest.mark.parametrize(
+        ("heads", "kv_heads", "head_size", "window"), [(4, 2, 64, None), (3, 1, 32, 40), (50, 1, 512, 300)]
+    )
+    def test_paged_attention(self, native, heads, kv_heads, head_size, window):
+        lengths = [(1, 700), (0, 0), (30, 270), (1, 1), (5, 5)]
+        check_paged_attention(
+            native, lengths, heads=heads, kv_heads=kv_heads, head_size=head_size, dtype=BF16, window=window
+        )
+
+    @pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 32, 1), (7, 96, 1027), (203, 1056, 70)])
+    def test_linear_and_its_gradient(self, native, tokens, inputs, outputs):
+        rng = np.random.default_rng(0)
+        shapes = (tokens, inputs), (3, outputs, inputs), (tokens, outputs)
+        x, stack, d_out = (rng.normal(size=shape).astype(BF16) for shape in shapes)
+
+        @jax.jit
+        def run(x, stack, d_out):
+            out, pull_back = jax.vjp(lambda x: native_linear(x, stack, jnp.int32(2)), x)
+            return out, *pull_back(d_out)
+
+        out, d_x = run(x, stack.view(np.uint16), d_out.astype(np.float32))
+        assert_close(out, x.astype(float) @ stack[2].astype(float).T, jnp.float32)
+        assert_close(d_x, d_out.astype(float) @ stack[2].astype(float), BF16)
+        np.testing.assert_array_equal(native_linear(x[-1:], stack.view(np.uint16), np.int32(2)), out[-1:])
+
+    def test_miss_copy_changes_only_its_targets(self, native):
+        experts = np.random.default_rng(0).integers(2**16, size=(6, 3, 96, 512), dtype=np.uint16)
+        pinned = jax.sharding.make_single_device_sharding(jax.devices()[0], memory_kind="pinned_host")
+        copies = Copies(np.array([5, 2, 1], np.int32), np.array([0, 3, 1], np.int32), np.int32(2))
+        expected = np.zeros_like(experts[:4])
+        run = jax.jit(lambda *args: miss_copy(*args, backend=native))
+        slots = run(jax.device_put(experts, pinned), expected.copy(), copies)
+        expected[[0, 3]] = experts[[5, 2]]
+        np.testing.assert_array_equal(slots, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("instruction_set", library.instruction_sets()[1:])
+def test_values_with_older_instruction_sets(instruction_set):
+    command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::TestValues"]
+    environment = os.environ | {"PAGEDMOE_CPU_KERNELS": instruction_set}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize(
+    ("environment", "reason"),
+    [
+        ({"PATH": "", "CXX": ""}, "no C++ compiler"),
+        ({"CXX": "false"}, "false exited with status 1"),
+        ({"CXX": "no-such-compiler"}, "no-such-compiler"),
+        ({"PAGEDMOE_CPU_KERNELS": "xla"}, "PAGEDMOE_CPU_KERNELS"),
+    ],
+)
+def test_the_xla_path_runs_instead_and_says_why(environment, reason, monkeypatch, tmp_path):
+    for name, value in (environment | {"PAGEDMOE_CACHE": str(tmp_path)}).items():
+        monkeypatch.setenv(name, value)
+    backend = cpu_backend()
+    assert backend.name == "xla"
+    assert reason in str(backend)
+    assert not list(tmp_path.rglob("*.so"))
