@@ -1,0 +1,65 @@
+"""An adapter from wherever the user has it: a run folder, a PEFT folder, or the Hugging Face Hub."""
+
+import os
+import re
+
+from etils import epath
+
+from ..paging.errors import UserError
+from .adapter import Adapter
+from .peft_config import CONFIG_FILE, TENSOR_FILE
+from .peft_reader import peft_base_model, read_peft, read_peft_config
+from .run_folder import explained, is_run_folder, last_checkpoint, read_record, read_run_adapter, run_path
+from .source import ModelSource
+
+_WANTED = "give a finetune run's --output_dir, or a PEFT adapter's folder or hub id"
+
+
+def read_adapter(path: str, source: ModelSource) -> Adapter:
+    """Refuses one that was not made for a model of this architecture."""
+    adapter = read_run_adapter(path) if _is_run(path) else read_peft(_peft_folder(path), path, source)
+    adapter.check(source.architecture)
+    return adapter
+
+
+def adapter_base_model(path: str) -> str | None:
+    """The model that an adapter says it was trained on."""
+    if not _is_run(path):
+        return peft_base_model(read_peft_config(_peft_folder(path)))
+    checkpoint = last_checkpoint(run_path(path))
+    return read_record(checkpoint).base_model if checkpoint else read_run_adapter(path).base_model
+
+
+def _is_run(path: str) -> bool:
+    """Another trainer's folder may have `checkpoints` beside its PEFT files."""
+    return is_run_folder(path) and not (run_path(path) / CONFIG_FILE).exists()
+
+
+def _peft_folder(path: str) -> epath.Path:
+    # With a folder `runs` here, `runs/frist` is a slip and not a hub id.
+    is_hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path) and not os.path.exists(os.path.dirname(path))
+    folder = _download(path) if is_hub_id else run_path(path)
+    if folder.name in (CONFIG_FILE, TENSOR_FILE):
+        folder = folder.parent
+    with explained(f"Cannot read {path}", "check the path and your access to it"):
+        if not path or not folder.is_dir():
+            raise UserError(f"There is no folder {path!r}; {_WANTED}")
+        if not (folder / CONFIG_FILE).exists():
+            if (folder / "config.json").exists():
+                raise UserError(f"{path} is a whole model, not an adapter; give it to --model")
+            if inner := sorted(folder.glob(f"*/{CONFIG_FILE}"), key=lambda file: (len(str(file)), str(file))):
+                raise UserError(f"{path} has no {CONFIG_FILE}; give a folder in it, such as {inner[-1].parent}")
+            raise UserError(f"{path} has neither checkpoints nor {CONFIG_FILE}; {_WANTED}")
+        if not (folder / TENSOR_FILE).exists():
+            raise UserError(
+                f"{path} has no {TENSOR_FILE}; adapter_model.bin is a pickle, which is not read, "
+                "so save the adapter with a current PEFT"
+            )
+    return folder
+
+
+def _download(repository: str) -> epath.Path:
+    import huggingface_hub
+
+    with explained(f"{repository} is not a folder, and could not be downloaded from the hub", _WANTED):
+        return epath.Path(huggingface_hub.snapshot_download(repository, allow_patterns=[CONFIG_FILE, TENSOR_FILE]))

@@ -1,0 +1,97 @@
+"""Writes an adapter for other tools: as PEFT's files, or merged into the model's."""
+
+import contextlib
+import dataclasses
+import re
+import shutil
+from collections.abc import Iterator
+from typing import IO
+
+from etils import epath
+
+from ..models.adapter import Adapter
+from ..models.model import Progress, no_progress
+from ..models.peft_writer import peft_files
+from ..models.run_folder import explained, is_url, run_path
+from ..models.source import ModelSource
+from ..models.tensor_files import INDEX_FILE, SINGLE_FILE
+from ..paging.errors import UserError
+from ..paging.sizes import format_size
+from .export_merge import merged_shard, plan_merge
+
+_MODEL_CONFIG = "config.json"
+_SIDE_FILES = re.compile(r"(?!\.|adapter_).*(?<!\.index)\.(json|jinja|txt|model|tiktoken)|(LICENSE|NOTICE).*")
+
+
+def check_output_dir(output_dir: str) -> None:
+    folder = run_path(output_dir)
+    with explained(f"Cannot read {output_dir}", "check the path and your access to it"):
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise UserError(f"{output_dir} already exists and is not an empty folder; choose another --output_dir")
+
+
+def export_peft(adapter: Adapter, source: ModelSource, output_dir: str) -> None:
+    base_model = source.name if source.on_hub or source.folder is None else str(source.folder.absolute())
+    with _new_folder(output_dir) as output:
+        for name, content in peft_files(dataclasses.replace(adapter, base_model=base_model), source).items():
+            with output.create(name) as file:
+                file.write(content)
+
+
+def export_merged(adapter: Adapter, source: ModelSource, output_dir: str, progress: Progress = no_progress) -> None:
+    """The model's own files, with the same shards, names and types."""
+    if source.folder is None:
+        raise UserError(f"{source.name} is only a description, with no weights to merge into; give those to --model")
+    checkpoint = source.open_checkpoint()
+    updates = plan_merge(adapter, checkpoint)
+    shards = sorted({info.file for info in checkpoint.files.tensors.values()})
+    names = {file.name for file in source.folder.iterdir() if file.is_file() and _SIDE_FILES.fullmatch(file.name)}
+    names |= set() if (source.folder / SINGLE_FILE).exists() else {INDEX_FILE}
+    done, total = 0, sum(shard.stat().st_size for shard in shards)
+    with _new_folder(output_dir) as output:
+        if not is_url(output_dir) and (free := shutil.disk_usage(output.folder).free) < total:
+            raise UserError(
+                f"The merged model takes {format_size(total)}, but the disk of {output_dir} has {format_size(free)} "
+                "free; make room, or choose another --output_dir"
+            )
+        for shard in shards:
+            with output.create(shard.name) as file:
+                for piece in merged_shard(shard, updates):
+                    file.write(piece)
+                    progress("Merging", done := done + len(piece), total)
+        for name in sorted(names, key=lambda name: name == _MODEL_CONFIG):
+            with output.create(name) as file:
+                file.write((source.folder / name).read_bytes())
+
+
+@dataclasses.dataclass
+class _Output:
+    folder: epath.Path
+    files: list[epath.Path] = dataclasses.field(default_factory=list)
+
+    def create(self, name: str) -> IO:
+        self.files.append(self.folder / name)
+        return self.files[-1].open("wb")
+
+
+@contextlib.contextmanager
+def _new_folder(output_dir: str) -> Iterator[_Output]:
+    """A failure removes what was written.
+
+    A bucket cannot rename a folder into place. So callers write the config last, and no tool loads what a killed
+    export leaves behind.
+    """
+    check_output_dir(output_dir)
+    output = _Output(run_path(output_dir))
+    with explained(f"Cannot write {output_dir}", "check the free space and your access to it"):
+        existed = output.folder.exists()
+        output.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            yield output
+        except BaseException:
+            with contextlib.suppress(OSError):
+                for file in reversed(output.files):
+                    file.unlink(missing_ok=True)
+                if not existed:
+                    output.folder.rmdir()
+            raise
