@@ -6,33 +6,39 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..models.tokenizer import Tokenizer
 from ..paging.errors import UserError
 from .request import Constraint, FinishReason, Listener, SamplingParams, Token, Update
 from .scheduler import Job
 from .speculation import PromptLookup
 from .text import TextStream
+from .vocabulary import Vocabulary
 
 
 class Answer:
     def __init__(
-        self, job: Job, params: SamplingParams, tokenizer: Tokenizer, listener: Listener, constraint: Constraint | None
+        self,
+        job: Job,
+        params: SamplingParams,
+        vocabulary: Vocabulary,
+        listener: Listener,
+        constraint: Constraint | None,
     ) -> None:
         self.job = job
         self.params = params
         self.listener = listener
         self.constraint = constraint
         self.prompt_length = len(job.tokens)
-        self.seed = divmod((secrets.randbits(64) if params.seed is None else params.seed) % 2**64, 2**32)
+        self.seed = divmod((secrets.randbits(64) if params.seed is None else int(params.seed)) % 2**64, 2**32)
         self.lookup = PromptLookup()
         self.prompt_logprobs: list[Token] = []
         self.scored = 0 if params.prompt_logprobs is not None else self.prompt_length - 1  # Prompt positions, so far.
         self.submitted_at = time.monotonic()
         self.started_at: float | None = None
         self.error: str | None = None
+        tokenizer = vocabulary.tokenizer
         self._stop_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else tokenizer.stop_ids)
         self._valid_ids = tokenizer.size
-        self._text = TextStream(tokenizer, job.tokens, params)
+        self._text = TextStream(vocabulary, params)
 
     @property
     def generated(self) -> int:

@@ -22,6 +22,7 @@ from .programs import Programs
 from .request import Constraint, Listener, SamplingParams, Token
 from .runner import Launch, Runner, read_tokens
 from .scheduler import Chunk, Job, Scheduler
+from .vocabulary import Vocabulary
 
 
 @dataclasses.dataclass
@@ -45,6 +46,7 @@ class Engine:
     def __init__(self, model: Model, tokenizer: Tokenizer, limits: EngineLimits) -> None:
         self.model = model
         self.tokenizer = tokenizer
+        self.vocabulary = Vocabulary(tokenizer)
         self.limits = limits
         self.counters = Counters()
         architecture = model.architecture
@@ -104,7 +106,7 @@ class Engine:
         """Queues a request. `step` calls `listener` with each update."""
         # A cached prefix has no logits, so a prompt that is to be scored is computed whole.
         job = self.scheduler.add(prompt, self.check(prompt, params), reuse_prefix=params.prompt_logprobs is None)
-        self._answers[job] = answer = Answer(job, params, self.tokenizer, listener, constraint)
+        self._answers[job] = answer = Answer(job, params, self.vocabulary, listener, constraint)
         return answer
 
     def abort(self, answer: Answer) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
@@ -26,6 +27,7 @@ class SamplingParams:
       repetition_penalty: Applies to tokens of the prompt and the answer; the other two, to those of the answer.
       seed: None draws one.
       stop: Text that ends the answer and is left out of it.
+      keep_special_tokens: Those that stay in the text in spite of `skip_special_tokens`. vLLM has no such setting.
       logprobs: If set, each token comes with this many of the likeliest alternatives.
       prompt_logprobs: The same for the prompt's tokens.
     """
@@ -46,11 +48,13 @@ class SamplingParams:
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    keep_special_tokens: Sequence[str] = ()
     logprobs: int | None = None
     prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
+        self._check_types()
         ranges = {
             "max_tokens": (0, math.inf),
             "min_tokens": (0, math.inf if self.max_tokens is None else self.max_tokens),
@@ -74,6 +78,16 @@ class SamplingParams:
                 raise UserError(f"logit_bias for token {token} is {bias}, but must be from -100 to 100")
         if "" in self.stop:
             raise UserError("stop has an empty string; remove it")
+
+    def _check_types(self) -> None:
+        """A fraction where a count belongs would otherwise fail inside a step, for the whole batch."""
+        counts = ("max_tokens", "min_tokens", "top_k", "seed", "logprobs", "prompt_logprobs")
+        whole = {name: [value] for name in counts if (value := getattr(self, name)) is not None}
+        for name, values in (whole | {"logit_bias": self.logit_bias, "stop_token_ids": self.stop_token_ids}).items():
+            if wrong := [value for value in values if not isinstance(value, numbers.Integral)]:
+                raise UserError(f"{name} has {wrong[0]!r} where it needs a whole number")
+        if not all(isinstance(stop, str) for stop in self.stop):
+            raise UserError("stop must hold strings; give token ids to stop_token_ids")
 
     @property
     def penalised(self) -> bool:
