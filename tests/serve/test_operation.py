@@ -1,0 +1,258 @@
+"""Errors, limits, metrics, disconnects, failure and shutdown."""
+
+import asyncio
+import json
+import random
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx2
+import openai
+import psutil
+import pytest
+
+from pagedmoe.cli.main import main
+from pagedmoe.models.source import open_model
+from pagedmoe.serve.engine import Engine
+from pagedmoe.serve.http.app import create_app
+from pagedmoe.serve.http.completions import prepare_completion
+from pagedmoe.serve.http.service import ServerOptions, Service
+from support.serving import API_KEY, SETTINGS, running_server, write_chat_model
+
+# The client marks its completions endpoint as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+BASE = {CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}, TEXT: {"prompt": "Hi"}}
+ENDLESS = {"prompt": "Hi", "max_tokens": 2000, "ignore_eos": True}
+TOOL = {"type": "function", "function": {"name": "f"}}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+BAD = [
+    (CHAT, {"messages": []}, "messages"),
+    (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "image_url"),
+    (CHAT, {"messages": [{"role": "wizard", "content": "Hi"}]}, "wizard"),
+    (CHAT, {"messages": [{"role": "user", "content": 3}]}, "messages.0.content"),
+    (
+        CHAT,
+        {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]},
+        "JSON",
+    ),
+    (CHAT, {"top_logprobs": 2}, "needs logprobs"),
+    (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+    (CHAT, {"tool_choice": "required"}, "not in tools"),
+    (CHAT, {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "not in tools"),
+    (CHAT, {"tools": [{"type": "web_search"}]}, "tools.0.type"),
+    (CHAT, {"response_format": {"type": "json_schema"}}, "json_schema.schema"),
+    (CHAT, {"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+    (CHAT, {"guided_json": "{"}, "Cannot read"),
+    (CHAT, {"guided_regex": "(a"}, "cannot be enforced"),
+    (CHAT, {"guided_regex": "a", "guided_choice": ["a"]}, "more than one"),
+    (CHAT, {"documents": [{"text": "a"}]}, "documents"),
+    (CHAT, {"store": True}, "store is not supported"),
+    (CHAT, {"reasoning_effort": "high"}, "reasoning_effort is not supported"),
+    (TEXT, {"best_of": 2}, "best_of is not supported"),
+    (TEXT, {"suffix": "end"}, "suffix is not supported"),
+    (TEXT, {"stream_options": {"other": 1}}, "stream_options.other is not supported"),
+    (TEXT, {"prompt": None}, "prompt"),
+    (TEXT, {"prompt": []}, "empty"),
+    (TEXT, {"prompt": ["a", 1]}, "prompt"),
+    (TEXT, {"prompt": [272]}, "272"),
+    (TEXT, {"prompt": [[1], [-1]], "echo": True}, "-1"),
+    (TEXT, {"prompt": "a" * 2070, "stream": True}, "maximum context length is 2080"),
+    (TEXT, {"prompt": ["a"] * 3, "n": 128}, "split it"),
+    (TEXT, {"n": 129}, "n: "),
+    (TEXT, {"temperature": -1}, "temperature"),
+    (TEXT, {"top_p": float("nan")}, "top_p"),
+    (TEXT, {"max_tokens": -1}, "max_tokens"),
+    (TEXT, {"logit_bias": {"999": 1}}, "999"),
+    (TEXT, {"stop": [""]}, "empty"),
+    (TEXT, {"stop": "a" * 257}, "stop"),
+    (TEXT, {"prompt": "\ud800"}, "Invalid JSON"),
+    ("/tokenize", {}, "prompt or messages"),
+    ("/detokenize", {"tokens": [-1]}, "-1"),
+]
+
+
+def post(server, path, fields):
+    return server.http.post(path, content=json.dumps(BASE.get(path, {}) | fields))
+
+
+def refusal(response):
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"} and "\n" not in error["message"]
+    return response.status_code, error["message"]
+
+
+def send_and_hold(server, fields):
+    """An open connection that has sent a request and reads nothing."""
+    url, body = httpx2.URL(server.url), json.dumps(fields)
+    connection = socket.create_connection((url.host, url.port))
+    head = f"POST {TEXT} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {API_KEY}\r\nContent-Length: {len(body)}"
+    connection.sendall(f"{head}\r\n\r\n{body}".encode())
+    return connection
+
+
+@pytest.mark.parametrize(("path", "fields", "cause"), BAD, ids=[cause for *_, cause in BAD])
+def test_a_bad_request_gets_a_400_that_names_the_cause(server, path, fields, cause):
+    status, message = refusal(post(server, path, fields))
+    assert status == 400 and cause in message
+
+
+def test_options_that_ask_for_nothing_are_accepted(server):
+    neutral = {
+        "best_of": 1,
+        "suffix": None,
+        "use_beam_search": False,
+        "user": "me",
+        "stop": None,
+        "length_penalty": 1.0,
+    }
+    assert post(server, TEXT, neutral).status_code == 200
+    assert post(server, CHAT, {"store": False, "tools": [], "audio": None, "modalities": ["text"]}).status_code == 200
+
+
+def test_other_errors_have_their_status(server):
+    assert refusal(server.http.post(TEXT, content="{"))[0] == 400
+    assert refusal(server.http.post(TEXT, content="[]"))[0] == 400
+    assert refusal(server.http.post("/v1/embeddings"))[0] == 404
+    assert refusal(server.http.get(TEXT))[0] == 405
+    assert refusal(post(server, TEXT, {"prompt": "a" * 2**20}))[0] == 413
+
+
+def test_the_key_guards_all_but_health_and_metrics(server):
+    with pytest.raises(openai.AuthenticationError):
+        server.client.with_options(api_key="wrong").models.list()
+    with httpx2.Client(base_url=server.url) as keyless:
+        assert [keyless.get(path).status_code for path in ("/health", "/metrics", "/v1/models")] == [200, 200, 401]
+        assert keyless.post("/tokenize", json={"prompt": "a"}).status_code == 401
+        for origin, status in {"http://page": 200, "http://other": 400}.items():
+            headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+            assert keyless.options(CHAT, headers=headers).status_code == status
+
+
+def test_metrics_count_what_the_client_saw(server):
+    before = server.wait_for(running=False)
+    usages = [post(server, TEXT, {"prompt": "m" * 40, "logit_bias": {97: 100}}).json()["usage"] for _ in range(2)]
+    after = server.wait_for(running=False)
+    added = {name: after[name] - before[name] for name in after}
+    assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 32]
+    expected = {
+        "vllm:prompt_tokens_total": 82,
+        "vllm:generation_tokens_total": 32,
+        "vllm:prefix_cache_hits_total": 32,
+        "vllm:request_success_total/length": 2,
+        "vllm:time_to_first_token_seconds_count": 2,
+        "vllm:inter_token_latency_seconds_count": 30,
+        "vllm:e2e_request_latency_seconds_count": 2,
+        "vllm:request_prompt_tokens_sum": 82,
+    }
+    assert {name: added[name] for name in expected} == expected
+    assert added["pagedmoe:expert_hits_total"] > 0
+    assert added["pagedmoe:expert_copied_bytes_total"] == added["pagedmoe:expert_misses_total"] * 3 * 12 * 32 * 4 > 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_ends_the_request_and_frees_its_pages(server, stream):
+    before = server.wait_for(running=False)
+    with send_and_hold(server, ENDLESS | {"stream": stream, "n": 16}):
+        server.wait_for(running=True)
+    after = server.wait_for(running=False)
+    assert after["vllm:request_success_total/abort"] - before["vllm:request_success_total/abort"] == 16
+    assert after["vllm:kv_cache_usage_perc"] == 0
+
+
+def test_a_full_queue_refuses_with_429_and_recovers(server):
+    server.wait_for(running=False)
+    with send_and_hold(server, ENDLESS | {"prompt": ["a"] * 5, "n": 64}):  # 64 run, and 256 wait.
+        server.wait_for(running=True)
+        with pytest.raises(openai.RateLimitError):
+            server.client.completions.create(model="tiny", prompt="a")
+    server.wait_for(running=False)
+    assert post(server, TEXT, {}).status_code == 200
+
+
+def test_no_feature_and_no_length_compiles_after_start_up(server):
+    features = {"echo": True, "logprobs": 5, "presence_penalty": 1, "top_p": 0.5, "guided_regex": "a+", "max_tokens": 2}
+    for length in (1, 3, 9, 40, 300):
+        assert post(server, TEXT, features | {"prompt": [7] * length}).status_code == 200
+    assert server.compilations() == server.compiled_at_start > 0
+
+
+@pytest.mark.slow
+def test_sigterm_lets_open_requests_finish(chat_model, tmp_path):
+    with running_server(tmp_path / "log", model=chat_model, **SETTINGS) as server:
+        options = {"max_tokens": 400, "logit_bias": {97: 100}, "stream": True}
+        stream = server.client.completions.create(model=str(chat_model), prompt="a", **options)
+        server.process.send_signal(signal.SIGTERM)
+        assert "".join(chunk.choices[0].text for chunk in stream) == "a" * 400
+        assert server.process.wait() == 0
+
+
+def test_a_taken_port_is_refused_before_the_model_is_read(server, capsys):
+    assert main(["serve", "--model=/missing", f"--port={httpx2.URL(server.url).port}"]) == 1
+    assert "choose another --host or --port" in capsys.readouterr().err
+
+
+def test_a_dead_engine_fails_its_requests_and_the_health_check(engine, chat_model):
+    doomed = Engine(engine.model, engine.tokenizer, engine.limits)
+    doomed.step = lambda: 1 / 0 if len(doomed.scheduler.waiting) == 2 else None
+    service = Service(doomed, open_model(str(chat_model)), ServerOptions())
+
+    async def run():
+        async with httpx2.AsyncClient(
+            transport=httpx2.ASGITransport(create_app(service)), base_url="http://app"
+        ) as http:
+            assert (await http.get("/health")).status_code == 200
+            service.thread.start()
+            waiting = [http.post(TEXT, json={"prompt": "a", "stream": stream}) for stream in (False, True)]
+            responses = [
+                *await asyncio.gather(*waiting),
+                await http.get("/health"),
+                await http.post(TEXT, json=BASE[TEXT]),
+            ]
+            return [refusal(response)[0] for response in responses]
+
+    try:
+        assert asyncio.run(run()) == [500, 500, 503, 503]
+    finally:
+        service.thread.stop()
+
+
+def test_generation_config_gives_defaults_that_a_request_overrides(engine, tmp_path):
+    folder = write_chat_model(tmp_path)
+    (folder / "generation_config.json").write_text('{"temperature": 0.6, "top_k": 20, "do_sample": true}')
+    for enabled, temperature in {True: 0.6, False: 1}.items():
+        service = Service(engine, open_model(str(folder)), ServerOptions(generation_config=enabled))
+        params = prepare_completion(service, b'{"prompt": "a", "top_k": -1}').submissions[0].params
+        assert (params.temperature, params.top_k) == (temperature, -1)
+
+
+@pytest.mark.slow
+def test_a_soak_leaks_no_page_keeps_memory_flat_and_compiles_nothing(server):
+    def one(seed):
+        draw = random.Random(seed)
+        kind, text = draw.random(), "shared start " * draw.randrange(8) + draw.randbytes(draw.randrange(1, 60)).hex()
+        fields = {"max_tokens": draw.randrange(1, 24), "stream": draw.random() < 0.5, "n": draw.choice([1, 1, 2])}
+        fields |= draw.choice([{}, {"top_p": 0.9}, {"frequency_penalty": 1}, {"guided_json": {"type": "object"}}])
+        if kind < 0.1:
+            assert post(server, *draw.choice(BAD)[:2]).status_code == 400
+        elif kind < 0.25:
+            with send_and_hold(server, ENDLESS | {"stream": fields["stream"]}) as connection:
+                if fields["stream"]:
+                    connection.recv(1)
+        else:
+            chat = {"messages": [{"role": "user", "content": text}], "tools": [TOOL] * (kind < 0.3)}
+            request = (CHAT, chat) if kind < 0.6 else (TEXT, {"prompt": text, "echo": kind < 0.7, "logprobs": 2})
+            response = post(server, request[0], fields | request[1])
+            assert response.status_code == 200 and '"error":' not in response.text
+
+    resident = []
+    with ThreadPoolExecutor(32) as clients:
+        for start in range(0, 2000, 500):
+            list(clients.map(one, range(start, start + 500)))
+            assert server.wait_for(running=False)["vllm:kv_cache_usage_perc"] == 0
+            resident.append(psutil.Process(server.process.pid).memory_info().rss)
+    print("resident MiB:", [round(size / 2**20, 1) for size in resident])
+    assert resident[-1] - resident[0] < 16 * 2**20
+    assert server.compilations() == server.compiled_at_start

@@ -1,0 +1,136 @@
+"""The scheduler, the KV manager and the page pools, driving a stand-in for the device that checks every read."""
+
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pagedmoe.serve.kv import KvManager
+from pagedmoe.serve.pages import PagePool
+from pagedmoe.serve.scheduler import Scheduler
+from pagedmoe.serve.speculation import PromptLookup
+
+PAGE, LONGEST = 4, 32
+
+
+def next_token(tokens):
+    return (sum(tokens) * 7 + len(tokens) // 3) % 2
+
+
+def answer_alone(prompt, length):
+    tokens = list(prompt)
+    while len(tokens) < length:
+        tokens.append(next_token(tokens))
+    return tokens
+
+
+class Device:
+    """The KV at a position is the whole prefix that it was computed from."""
+
+    def __init__(self, pools):
+        self.pools, self.kv, self.last_tokens = pools, {}, {}
+
+    def run(self, chunks):
+        fed, results = [], []
+        for job, start, end, drafts, _, _ in chunks:
+            tokens = [*job.tokens, *drafts] if start < len(job.tokens) else [*job.tokens, self.last_tokens[job.lane]]
+            fed.append(tokens[:end])
+            for kind, table in enumerate(job.holding.tables):
+                for at in range(start, end):
+                    self.kv[kind, table.pages[at // PAGE], at % PAGE] = tokens[: at + 1]
+        for (job, start, end, drafts, samples, _), tokens in zip(chunks, fed, strict=True):
+            for kind, (pool, table) in enumerate(zip(self.pools, job.holding.tables, strict=True)):
+                for at in range(max(start - (pool.window or LONGEST) + 1, 0), end):
+                    assert self.kv[kind, table.pages[at // PAGE], at % PAGE] == tokens[: at + 1]
+            sampled = [next_token(tokens[: end - len(drafts)])]
+            while len(sampled) <= len(drafts) and sampled[-1] == drafts[len(sampled) - 1]:
+                sampled.append(next_token(tokens[: end - len(drafts) + len(sampled)]))
+            if samples:
+                self.last_tokens[job.lane] = sampled[-1]
+            results.append(sampled)
+        return list(zip(chunks, results, strict=True))
+
+
+def assert_accounted_for(scheduler):
+    for kind, pool in enumerate(scheduler.kv.pools):
+        tables = [job.holding.tables[kind] for job in scheduler.running]
+        held = Counter(page for table in tables for page in table.pages[table.first :])
+        assert [pool.is_free(page) for page in range(pool.size)] == [page not in held for page in range(pool.size)]
+        if pool.window:
+            most = (pool.window + scheduler.max_step_tokens) // PAGE + 2
+            assert all(len(table.pages) - table.first <= most for table in tables)
+
+
+requests = st.tuples(
+    st.integers(0, 12),  # The step at which it arrives.
+    st.tuples(st.integers(0, 14), st.lists(st.integers(0, 1), min_size=1, max_size=6)),  # Zeros, then these.
+    st.integers(1, 12),  # The tokens of its answer.
+    st.none() | st.integers(0, 30),  # The step at which it is aborted.
+)
+
+
+@settings(max_examples=300)
+@given(
+    requests=st.lists(requests, min_size=1, max_size=10),
+    windows=st.sampled_from([[None], [5], [None, 3], [8, None]]),
+    pages=st.integers(LONGEST // PAGE, 14),
+    lanes=st.integers(1, 5),
+    step_tokens=st.integers(1, 20),
+    drafts=st.sampled_from([0, 0, 3]),
+    caching=st.booleans(),
+)
+def test_every_job_reads_its_own_kv_and_ends(requests, windows, pages, lanes, step_tokens, drafts, caching):
+    sliding = [window and min(pages, lanes * (-(-window // PAGE) + 2) + step_tokens // PAGE) for window in windows]
+    pools = [PagePool(size or pages, window) for size, window in zip(sliding, windows, strict=True)]
+    scheduler, device = Scheduler(KvManager(pools, PAGE, caching), lanes, step_tokens), Device(pools)
+    live, in_flight = {}, []
+
+    def collect():
+        while in_flight:
+            chunk, sampled = in_flight.pop(0)
+            if chunk.samples and (job := chunk.job) in live:
+                scheduler.complete(chunk, sampled)
+                expected, lookup, _ = live[job]
+                assert job.tokens == expected[: len(job.tokens)]
+                if job.tokens == expected:
+                    del live[job]
+                    scheduler.remove(job)
+                elif drafts:
+                    job.drafts = lookup.propose(job.tokens, drafts)
+
+    for step in range(LONGEST * len(requests) + 15):
+        for arrival, (zeros, tail), count, abort in requests:
+            if arrival == step:
+                job = scheduler.add([0] * zeros + tail, zeros + len(tail) + count)
+                live[job] = answer_alone(job.tokens, job.max_length), PromptLookup(), abort
+        for job in [job for job, (*_, abort) in live.items() if abort == step]:
+            del live[job]
+            scheduler.remove(job)
+        if drafts:
+            collect()
+        chunks = scheduler.schedule()
+        assert sum(chunk.end - chunk.start for chunk in chunks) <= step_tokens
+        assert len({chunk.job.lane for chunk in chunks}) == len(chunks) <= lanes
+        launched = device.run(chunks)
+        collect()
+        in_flight += launched
+        assert_accounted_for(scheduler)
+        if step > 12 and not live:
+            break
+    assert not live and scheduler.kv.usage == 0
+
+
+def test_a_pool_gives_up_unnamed_pages_first_and_then_the_longest_unused():
+    pool = PagePool(3)
+    old, new, unnamed = (pool.take() for _ in range(3))
+    for page, name in ((old, b"old"), (new, b"new")):
+        pool.publish(page, name)
+        pool.release(page)
+    pool.release(unnamed)
+    assert [pool.take(), pool.take()] == [unnamed, old]
+    assert (pool.find(b"old"), pool.find(b"new")) == (None, new)
+
+
+def test_prompt_lookup_continues_the_latest_repeat():
+    assert PromptLookup().propose([1, 2, 3, 1, 2, 4, 5, 1, 2], 3) == [4, 5, 1]
+    assert PromptLookup().propose([1, 2, 3], 3) == []

@@ -1,0 +1,96 @@
+"""A tiny chat model with thinking and tools, and a real server process for it."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+
+import httpx2
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from support.tiny import write_tiny_model, write_tokenizer
+
+EOS, END, THINK, END_THINK = 257, 259, 260, 261
+VALID_IDS = 264
+API_KEY = "secret"
+# Sliding and global layers, half of the experts resident, and KV for little more than one longest request.
+SETTINGS = {
+    "dtype": "float32",
+    "resident_experts": 0.5,
+    "max_model_len": 2080,
+    "kv_cache_tokens": 2112,
+    "max_num_batched_tokens": 64,
+}
+TEMPLATE = (
+    "{{ bos_token }}{% if tools %}<turn>tools\n{{ tools | tojson }}<end>\n{% endif %}"
+    "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}{% for call in m.tool_calls %}"
+    "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<turn>assistant\n"
+    "{% if enable_thinking is true %}<think>\n{% elif enable_thinking is false %}<think></think>\n{% endif %}{% endif %}"
+)
+
+
+def write_chat_tokenizer(folder, template, markers, special):
+    """The tiny tokenizer with `markers` as its ids from 260 on."""
+    write_tokenizer(folder, template)
+    definition = json.loads((folder / "tokenizer.json").read_text())
+    like = definition["added_tokens"][0] | {"special": special}
+    definition["added_tokens"] += [like | {"id": 260 + n, "content": marker} for n, marker in enumerate(markers)]
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+
+
+def write_chat_model(folder):
+    write_tiny_model(folder, "gemma4")
+    write_chat_tokenizer(folder, TEMPLATE, ["<think>", "</think>", "<tool_call>", "</tool_call>"], special=True)
+    return folder
+
+
+class Server:
+    def __init__(self, process, log):
+        self.process, self.log = process, log
+        while not (found := re.search(r"Serving .* at (http://\S+)\n", log.read_text())):
+            assert process.poll() is None, log.read_text()
+            time.sleep(0.05)
+        self.url = found[1]
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=API_KEY, max_retries=0)
+        self.http = httpx2.Client(base_url=self.url, headers={"Authorization": f"Bearer {API_KEY}"}, timeout=600)
+
+    def metrics(self):
+        """By name, with the reason for an end after a slash."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return {
+            "/".join(filter(None, [sample.name, sample.labels.get("finished_reason")])): sample.value
+            for family in families
+            for sample in family.samples
+        }
+
+    def wait_for(self, running):
+        """The metrics, once some answer runs, or once none runs or waits."""
+        for _ in range(6000):
+            metrics = self.metrics()
+            if bool(metrics["vllm:num_requests_running"] + metrics["vllm:num_requests_waiting"]) == running:
+                return self.metrics()
+            time.sleep(0.02)
+        raise AssertionError(metrics)
+
+    def compilations(self):
+        return self.log.read_text().count("Compiling jit")
+
+
+@contextlib.contextmanager
+def running_server(log, **flags):
+    flags = {"port": 0, "api_key": API_KEY, **flags}
+    command = [sys.executable, "-P", "-m", "pagedmoe.cli.main", "serve", *(f"--{k}={v}" for k, v in flags.items())]
+    with log.open("w") as file:
+        process = subprocess.Popen(command, stderr=file, env=os.environ | {"JAX_LOG_COMPILES": "1"})
+    try:
+        server = Server(process, log)
+        with server.client, server.http:
+            yield server
+    finally:
+        process.kill()
+        process.wait()
