@@ -1,6 +1,9 @@
 """Large arrays in device or host memory, filled a piece at a time so that no second copy ever exists."""
 
+import contextlib
 import functools
+import math
+import mmap
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -46,8 +49,21 @@ def writer(sharding: jax.sharding.Sharding) -> Any:
 
 def assemble(spec: jax.ShapeDtypeStruct, pieces: Iterable[Piece]) -> jax.Array:
     """The array `spec`, from pieces that cover it. One piece at a time passes through device memory."""
+    if all(device.platform == "cpu" for device in spec.sharding.device_set):
+        return _assemble_in_place(spec, pieces)
     array = allocator(spec)()
     for start, values in pieces:
         # Waiting here, after the next piece has been read, overlaps reading with copying but lets no queue build up.
         array = writer(spec.sharding)(array.block_until_ready(), values.view(spec.dtype), np.array(start, np.int32))
     return array.block_until_ready()
+
+
+def _assemble_in_place(spec: jax.ShapeDtypeStruct, pieces: Iterable[Piece]) -> jax.Array:
+    """On a CPU, `device_put` adopts aligned memory without a copy. Huge pages fill and stream faster."""
+    memory = mmap.mmap(-1, math.prod(spec.shape) * spec.dtype.itemsize, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(AttributeError, OSError):  # Not every system has them.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    array = np.frombuffer(memory, spec.dtype).reshape(spec.shape)
+    for start, values in pieces:
+        array[tuple(map(slice, start, np.add(start, values.shape)))] = values.view(spec.dtype)
+    return jax.device_put(array, spec.sharding, may_alias=True)

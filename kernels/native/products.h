@@ -40,7 +40,7 @@ INLINE void with_constant(int64_t count, Function function) {
   if constexpr (kMost > 1) with_constant<kMost - 1>(count, function);
 }
 
-constexpr int kDotRows = kRegisters / 8, kDotColumns = 4;
+constexpr int kDotRows = kPairInstruction ? 6 : kRegisters / 8, kDotColumns = 4;
 
 template <int kRows, bool kPrefetch>
 INLINE void dot_tile(Operand x, Operand w, int64_t columns, int64_t depth, Matrix<float> out) {
@@ -51,7 +51,7 @@ INLINE void dot_tile(Operand x, Operand w, int64_t columns, int64_t depth, Matri
     Pairs inputs[kRows];
     UNROLL for (int m = 0; m < kRows; ++m) inputs[m] = load<Pairs>(x[m] + k);
     UNROLL for (int n = 0; n < kDotColumns; ++n) {
-      if (kPrefetch) __builtin_prefetch(weights[n] + k + kDotColumns * w.stride, 0, 2);
+      if (kPrefetch) __builtin_prefetch(w[kDotColumns] + k * kDotColumns + n * kStep);
       Pairs weight = load<Pairs>(weights[n] + k);
       UNROLL for (int m = 0; m < kRows; ++m) {
         sums[m * kDotColumns + n] = dot_pairs(sums[m * kDotColumns + n], inputs[m], weight);
@@ -80,14 +80,14 @@ inline void multiply_transposed(Operand x, Operand w, int64_t rows, int64_t colu
   }
 }
 
-constexpr int kSumRows = kRegisters == 32 ? 12 : 4;
+constexpr int kSumRows = kRegisters == 32 ? 8 : 4;
 
 template <int kRows, bool kPrefetch>
-INLINE void sum_tile(Operand x, Operand w, int64_t depth, Matrix<float> sums) {
+INLINE void sum_tile(Operand x, Operand w, int64_t depth, Matrix<float> sums, const Bf16* ahead) {
   Floats even[kRows], odd[kRows];
   UNROLL for (int m = 0; m < kRows; ++m) even[m] = load<Floats>(sums[m]), odd[m] = load<Floats>(sums[m] + kLanes);
   for (int64_t k = 0; k < depth; k += 2) {
-    if (kPrefetch) __builtin_prefetch(w[k + depth], 0, 2), __builtin_prefetch(w[k + 1 + depth], 0, 2);
+    if (kPrefetch) __builtin_prefetch(ahead + k * kStep), __builtin_prefetch(ahead + (k + 1) * kStep);
     Pairs first = load<Pairs>(w[k]), second = load<Pairs>(w[k + 1]);
     Pairs evens = (first & ~kHigh) | (second << 16), odds = (first >> 16) | (second & kHigh);
     UNROLL for (int m = 0; m < kRows; ++m) {
@@ -102,15 +102,19 @@ INLINE void sum_tile(Operand x, Operand w, int64_t depth, Matrix<float> sums) {
 // Of every kStep columns, `sums` holds the even ones and then the odd ones; `write_sums` puts them in order.
 inline void multiply_add(Operand x, Operand w, int64_t rows, int64_t columns, int64_t depth, Matrix<float> sums) {
   // Few rows wait for memory, which is fastest in few streams. Many rows would wait for loading and storing the sums.
-  const int64_t band = rows <= 4 ? 8 : 32;
+  const int64_t band = rows <= 4 ? 16 : 64;
   for (int64_t k = 0; k < depth; k += band) {
+    const int64_t height = std::min(band, depth - k);
+    int64_t next_row = k + band, next_column = 0;  // The next band is prefetched in the order of its addresses.
     for (int64_t n = 0; n < columns; n += kStep) {
+      const Bf16* ahead = w[next_row] + next_column;
       for (int64_t m = 0; m < rows; m += kSumRows) {
         with_constant<kSumRows>(rows - m, [&](auto count) {
-          if (m == 0) return sum_tile<count, true>(x.from(m, k), w.from(k, n), std::min(band, depth - k), sums.from(m, n));
-          sum_tile<count, false>(x.from(m, k), w.from(k, n), std::min(band, depth - k), sums.from(m, n));
+          if (m == 0) return sum_tile<count, true>(x.from(m, k), w.from(k, n), height, sums.from(m, n), ahead);
+          sum_tile<count, false>(x.from(m, k), w.from(k, n), height, sums.from(m, n), ahead);
         });
       }
+      for (next_column += band * kStep; next_column >= columns; next_column -= columns) ++next_row;
     }
   }
 }
@@ -123,6 +127,6 @@ INLINE void write_sums(const float* sums, int64_t columns, Bf16* out, float scal
 }
 
 // How many rows of `width` stay in a core's own cache while weights stream past them.
-inline int64_t cached_rows(int64_t width) { return std::max<int64_t>((192 << 10) / width / 12, 4) * 12; }
+inline int64_t cached_rows(int64_t width) { return std::max<int64_t>((192 << 10) / width / 24, 2) * 24; }
 
 }  // namespace pagedmoe

@@ -6,6 +6,9 @@
 #include <utility>
 #if defined(__AVX512BF16__)
 #include <immintrin.h>
+constexpr bool kPairInstruction = true;
+#else
+constexpr bool kPairInstruction = false;  // Pairs are split into floats, which takes registers.
 #endif
 
 #define INLINE inline __attribute__((always_inline))
