@@ -30,6 +30,8 @@ class Record(NamedTuple):
     base_model: str
     scales: Mapping[str, float]  # By target.
     settings: Mapping[str, Any]  # By flag.
+    data_fingerprint: str = ""
+    date: str = ""  # The day that the chat template was told, in ISO form.
     format_version: int = FORMAT_VERSION
 
 

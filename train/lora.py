@@ -9,10 +9,25 @@ import numpy as np
 from flax import nnx
 
 from ..kernels.numerics import einsum
-from ..models.adapter import EXPERTS_DOWN, EXPERTS_GATE_UP
+from ..models.adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, layer_targets
 from ..models.decoder import Decoder
+from ..models.layers import Linear, read
 from .factors import Pair, Stacked
 from .settings import LoraSettings
+
+
+@jax.custom_vjp
+def _project(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    """float32 `x @ matrix.T`. Autodiff would widen `matrix` to meet a float32 cotangent, at half the speed or less."""
+    return einsum("ti,oi->to", x, matrix)
+
+
+def _project_back(operands: tuple[jax.Array, jax.Array], d_y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    (x, matrix), d_y = operands, d_y.astype(operands[0].dtype)
+    return einsum("to,oi->ti", d_y, matrix).astype(x.dtype), einsum("to,ti->oi", d_y, x).astype(x.dtype)
+
+
+_project.defvjp(lambda *operands: (_project(*operands), operands), _project_back)
 
 
 class Lora(nnx.Module):
@@ -24,7 +39,7 @@ class Lora(nnx.Module):
         self.keys = nnx.data(keys)  # One for each row of the batch, so that a mask does not depend on other rows.
 
     def dropout_mask(self, tokens: int, dtype: np.dtype) -> jax.Array | None:
-        """Multiplies the input [T, inputs]."""
+        """Ones and zeros [T, inputs]."""
         if self.keys is None:
             return None
         shape = (tokens // len(self.keys), self.factors.a.shape[-1])
@@ -34,8 +49,7 @@ class Lora(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         mask = self.dropout_mask(len(x), x.dtype)
         a, b = (factor.astype(x.dtype) for factor in self.factors)
-        low = einsum("ti,ri->tr", x if mask is None else x * mask, a)
-        return einsum("tr,ro->to", low.astype(x.dtype), b)
+        return _project(_project(x if mask is None else x * mask, a).astype(x.dtype), b.T)
 
 
 class ExpertLora(nnx.Module):
@@ -44,20 +58,39 @@ class ExpertLora(nnx.Module):
         self.down = nnx.data(down)
 
 
+class _TrainingLinear(Linear):
+    """The same values as `linear` with `adapter`, and a faster backward pass."""
+
+    def __init__(self, linear: Linear, adapter: Lora | None) -> None:
+        self.weight, self.bias, self.adapter = linear.weight, linear.bias, nnx.data(adapter)
+        self.place = nnx.data(None)
+
+    def unrounded(self, x: jax.Array) -> jax.Array:
+        if self.place is not None:  # The native kernel has a backward pass of its own.
+            return super().unrounded(x)
+        y = _project(x, read(self.weight))
+        if self.bias is not None:
+            y += read(self.bias)
+        return y if self.adapter is None else y + self.adapter(x)
+
+
 def with_lora(decoder: Decoder, factors: Stacked, lora: LoraSettings, row_keys: jax.Array | None) -> Decoder:
     """A copy of `decoder` that shares its arrays. Dropout is on if there are `row_keys`."""
-    decoder = nnx.clone(decoder)
+    decoder, architecture = nnx.clone(decoder), decoder.architecture
     row_keys = row_keys if lora.lora_dropout else None
     for (module, layers), pairs in zip(decoder.stacks(), factors, strict=True):
         adapters = {}
-        for name, adapted in lora.adapted(decoder.architecture, layers[0]).items():
+        for name, adapted in lora.adapted(architecture, layers[0]).items():
             keys = None if row_keys is None else _target_keys(row_keys, layers, name)
             scale = adapted.scale / (1 if keys is None else 1 - lora.lora_dropout)
             adapters[name] = Lora(Pair(pairs[name].a, pairs[name].b * scale), lora.lora_dropout, keys)
         if module.moe is not None:
-            module.moe.adapter = ExpertLora(adapters.pop(EXPERTS_GATE_UP, None), adapters.pop(EXPERTS_DOWN, None))
-        for name, adapter in adapters.items():
-            functools.reduce(getattr, name.split("."), module).adapter = adapter
+            module.moe.adapter = ExpertLora(adapters.get(EXPERTS_GATE_UP), adapters.get(EXPERTS_DOWN))
+        for name, target in layer_targets(architecture, layers[0]).items():
+            if target.experts is None:
+                *path, last = name.split(".")
+                parent = functools.reduce(getattr, path, module)
+                setattr(parent, last, _TrainingLinear(getattr(parent, last), adapters.get(name)))
     return decoder
 
 

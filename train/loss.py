@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..kernels.backend import Backend
-from ..kernels.numerics import compact
+from ..kernels.numerics import compact, einsum
 from ..models.decoder import Decoder
+from ..models.layers import read
 
 CHUNK_TOKENS = 256  # Enough for the head's product to be bound by arithmetic on every platform.
 
@@ -32,16 +33,14 @@ def _in_chunks(
     chunks = jnp.pad(order, (0, -tokens % size)).reshape(-1, size)
 
     def run_chunk(index: jax.Array, results: tuple[jax.Array, jax.Array | None]) -> tuple[jax.Array, jax.Array | None]:
-        def losses_of(rows: jax.Array) -> jax.Array:
-            logits = decoder.logits(rows)
-            is_target = jnp.arange(logits.shape[1]) == targets[chunks[index], None]
-            return jax.nn.logsumexp(logits, 1) - jnp.where(is_target, logits, 0).sum(1)
-
-        losses, pull_back = jax.vjp(losses_of, hidden[chunks[index]])
-        all_losses, slopes = results
+        (losses, slopes), chunk = results, chunks[index]
+        logits, pull_back = jax.vjp(decoder.logits, hidden[chunk])
+        log_sums = jax.nn.logsumexp(logits, 1)
         if slopes is not None:
-            slopes = slopes.at[index].set(pull_back(jnp.ones(size))[0].astype(jnp.float32))
-        return all_losses.at[index].set(losses), slopes
+            d_logits = jnp.exp(logits - log_sums[:, None]) - (jnp.arange(logits.shape[1]) == targets[chunk, None])
+            slope = pull_back(d_logits)[0] if decoder.native else _pull_back(decoder, logits, d_logits)
+            slopes = slopes.at[index].set(slope.astype(jnp.float32))
+        return losses.at[index].set(log_sums - logits[jnp.arange(size), targets[chunk]]), slopes
 
     # Chunks of prompt and padding are skipped, but not on a GPU, which would ask the host for the loop's length.
     needed = len(chunks) if backend.platform == "gpu" else -(-count // size)
@@ -49,6 +48,14 @@ def _in_chunks(
     results = lax.fori_loop(0, needed, run_chunk, results)
     places = jnp.where(wanted, jnp.cumsum(wanted) - 1, chunks.size)
     return jax.tree.map(lambda part: lax.collapse(part, 0, 2).at[places].get(mode="fill", fill_value=0), results)
+
+
+def _pull_back(decoder: Decoder, logits: jax.Array, d_logits: jax.Array) -> jax.Array:
+    """Through `Decoder.logits`. Autodiff of XLA's product would make a float32 copy of the head."""
+    architecture, head = decoder.architecture, read(decoder.embedding if decoder.head is None else decoder.head)
+    if architecture.logit_cap is not None:
+        d_logits *= 1 - jnp.square(logits / architecture.logit_cap)
+    return einsum("tv,vh->th", d_logits.astype(head.dtype), head) / architecture.logit_divisor
 
 
 def _forward(hidden: jax.Array, *rest: Any) -> tuple[jax.Array, jax.Array]:

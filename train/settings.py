@@ -85,7 +85,8 @@ class LoraSettings:
 class Recipe:
     """With the model and the data, this decides every bit of the result."""
 
-    steps: int
+    steps: int = 0  # 0 until `epochs` has been turned into steps.
+    epochs: float = 3.0
     lora: LoraSettings = dataclasses.field(default_factory=LoraSettings)
     batch_size: int = 2
     micro_batch_size: int | None = None  # Rows in one forward and backward pass; see `micro_rows`.
@@ -98,9 +99,9 @@ class Recipe:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        _require(self, "at least 1", ["steps", "batch_size", "micro_batch_size"], least=1)
-        _require(self, "above 0", ["learning_rate"], least=math.ulp(0))
-        _require(self, "at least 0", ["warmup_steps", "weight_decay", "max_grad_norm", "router_loss"], least=0)
+        _require(self, "at least 1", ["batch_size", "micro_batch_size"], least=1)
+        _require(self, "above 0", ["epochs", "learning_rate"], least=math.ulp(0))
+        _require(self, "at least 0", ["steps", "warmup_steps", "weight_decay", "max_grad_norm", "router_loss"], least=0)
         _require(self, "at least 0 and below 2**32", ["seed"], least=0, below=2**32)
         if self.schedule not in SCHEDULES:
             raise UserError(f"There is no schedule {self.schedule!r}; use {', '.join(SCHEDULES)}")
@@ -118,6 +119,25 @@ class Recipe:
         """For rows of `length` tokens. It changes rounding, so the default must not depend on the memory budget."""
         fitting = [rows for rows in _divisors(self.batch_size) if rows * length <= MICRO_BATCH_TOKENS]
         return self.micro_batch_size or max(fitting, default=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class RunOptions:
+    """Where a run reads and writes, and how often."""
+
+    data: str
+    output_dir: str = ""
+    eval_data: str | None = None
+    adapter: str | None = None  # To start from.
+    eval_every: int = 100
+    checkpoint_every: int = 100
+    checkpoint_minutes: float = 10.0
+    keep_checkpoints: int = 3
+    stop_after: int | None = None
+
+    def __post_init__(self) -> None:
+        _require(self, "at least 0", ["eval_every", "checkpoint_every", "checkpoint_minutes"], least=0)
+        _require(self, "at least 1", ["keep_checkpoints", "stop_after"], least=1)
 
 
 def _divisors(number: int) -> list[int]:

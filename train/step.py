@@ -1,7 +1,7 @@
 """One optimiser step, and evaluation, as pure functions. Compile them with `COMPILER_OPTIONS`."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,12 @@ from jax import lax
 from ..kernels.backend import COMPILER_OPTIONS, Backend
 from ..models.decoder import Decoder
 from ..paging.streaming import ExpertStream
+from .data import Batch
 from .factors import Stacked
 from .forward import forward
 from .lora import with_lora
 from .loss import token_losses
-from .settings import Recipe
-
-if TYPE_CHECKING:
-    from .data import Batch
+from .settings import LoraSettings, Recipe
 
 
 class Frozen(NamedTuple):
@@ -55,26 +53,26 @@ def learning_rate(recipe: Recipe, step: int) -> float:
     return float(decay[recipe.schedule](step - warmup))
 
 
-def batch_losses(
-    factors: Stacked, frozen: Frozen, batch: "Batch", row_keys: jax.Array | None, recipe: Recipe, backend: Backend
+def _losses(
+    factors: Stacked, frozen: Frozen, batch: Batch, row_keys: jax.Array | None, lora: LoraSettings, backend: Backend
 ) -> tuple[jax.Array, jax.Array]:
     """Weighted losses [rows, length], and the balance loss times the count of real tokens."""
-    decoder = with_lora(frozen.decoder, factors, recipe.lora, row_keys)
+    decoder = with_lora(frozen.decoder, factors, lora, row_keys)
     hidden, imbalance = forward(decoder, frozen.stream, batch.tokens, batch.positions, batch.segment_ids, backend)
     losses = token_losses(hidden, frozen.decoder, batch.targets.reshape(-1), batch.weights.reshape(-1) > 0, backend)
     return losses.reshape(batch.weights.shape) * batch.weights, imbalance
 
 
 def gradients(
-    factors: Stacked, frozen: Frozen, batch: "Batch", step: jax.Array, recipe: Recipe, backend: Backend
+    factors: Stacked, frozen: Frozen, batch: Batch, step: jax.Array, recipe: Recipe, backend: Backend
 ) -> tuple[Stacked, tuple[jax.Array, jax.Array]]:
     """Also the two losses. Each is a mean over the whole batch, however that is split."""
     targets, tokens = jnp.maximum(batch.weights.sum(), 1), jnp.maximum((batch.segment_ids != 0).sum(), 1)
     row_keys = jax.random.split(jax.random.fold_in(jax.random.key(recipe.seed), step), len(batch.tokens))
 
     @partial(jax.grad, has_aux=True)
-    def of_part(factors: Stacked, part: tuple["Batch", jax.Array]) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-        losses, imbalance = batch_losses(factors, frozen, *part, recipe, backend)
+    def of_part(factors: Stacked, part: tuple[Batch, jax.Array]) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        losses, imbalance = _losses(factors, frozen, *part, recipe.lora, backend)
         loss, imbalance = losses.sum() / targets, imbalance / tokens
         return loss + recipe.router_loss * imbalance if recipe.router_loss else loss, (loss, imbalance)
 
@@ -82,13 +80,13 @@ def gradients(
     if rows == len(batch.tokens):
         return of_part(factors, (batch, row_keys))
     zeros = jax.tree.map(jnp.zeros_like, (factors, (0.0, 0.0)))
-    parts = _split((batch, row_keys), rows)
+    parts = jax.tree.map(lambda array: array.reshape(-1, rows, *array.shape[1:]), (batch, row_keys))
     return lax.scan(lambda sums, part: (jax.tree.map(jnp.add, sums, of_part(factors, part)), None), zeros, parts)[0]
 
 
 @jax.jit(static_argnames=("recipe", "backend"), donate_argnames="state", compiler_options=COMPILER_OPTIONS)
 def train_step(
-    state: State, frozen: Frozen, batch: "Batch", rate: float, recipe: Recipe, backend: Backend
+    state: State, frozen: Frozen, batch: Batch, rate: float, recipe: Recipe, backend: Backend
 ) -> tuple[State, Metrics]:
     grads: Any
     grads, (loss, router_loss) = gradients(state.factors, frozen, batch, state.step, recipe, backend)
@@ -104,13 +102,7 @@ def train_step(
     return state, Metrics(loss, router_loss, grad_norm, finite)
 
 
-@jax.jit(static_argnames=("recipe", "backend"), compiler_options=COMPILER_OPTIONS)
-def evaluate(factors: Stacked, frozen: Frozen, batch: "Batch", recipe: Recipe, backend: Backend) -> jax.Array:
+@jax.jit(static_argnames=("lora", "backend"), compiler_options=COMPILER_OPTIONS)
+def evaluate(factors: Stacked, frozen: Frozen, batch: Batch, lora: LoraSettings, backend: Backend) -> jax.Array:
     """Weighted losses [rows, length], with no dropout."""
-    parts = _split(batch, recipe.micro_rows(batch.tokens.shape[1]))
-    losses = lax.map(lambda part: batch_losses(factors, frozen, part, None, recipe, backend)[0], parts)
-    return losses.reshape(batch.tokens.shape)
-
-
-def _split[T](by_row: T, rows: int) -> T:
-    return jax.tree.map(lambda array: array.reshape(-1, rows, *array.shape[1:]), by_row)
+    return _losses(factors, frozen, batch, None, lora, backend)[0]

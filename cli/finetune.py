@@ -1,0 +1,165 @@
+"""`pagedmoe finetune`: LoRA on a data file. The same command resumes."""
+
+import contextlib
+import dataclasses
+import logging
+import signal
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from absl import flags
+from tqdm import tqdm
+
+from ..models.model import tree_bytes
+from ..models.source import open_model
+from ..paging.errors import UserError
+from ..train.data import preview
+from ..train.factors import describe_factors
+from ..train.job import Job, prepare
+from ..train.settings import MICRO_BATCH_TOKENS, SCHEDULES, LoraSettings, Recipe, RunOptions
+from .data_flags import data_options, define_data_flags
+from .model_flags import define_model_flags, model_options
+from .parsing import command_flags
+from .progress import ProgressBars
+
+if TYPE_CHECKING:
+    from ..train.trainer import Trainer
+
+FLAGS = command_flags()
+define_model_flags(FLAGS)
+define_data_flags(FLAGS)
+
+
+def _define(define: Any, name: str, summary: str) -> None:
+    """A flag with the default of the setting of its name."""
+    default = next(getattr(part, name) for part in (LoraSettings, Recipe, RunOptions) if hasattr(part, name))
+    define(name, default, summary, flag_values=FLAGS)
+
+
+_define(flags.DEFINE_string, "output_dir", "The run's folder or gs:// URL. A run that is there is resumed.")
+_define(flags.DEFINE_string, "adapter", "A run or a PEFT adapter to start from.")
+flags.DEFINE_bool("dry_run", False, "Show an example with its loss mask, and counts. Train nothing.", flag_values=FLAGS)
+_define(flags.DEFINE_integer, "steps", "Optimiser steps. Without it, --epochs decides.")
+_define(flags.DEFINE_float, "epochs", "Passes over the data, if --steps is not given.")
+_define(flags.DEFINE_integer, "batch_size", "Sequences of --max_length tokens in a step.")
+_define(
+    flags.DEFINE_integer,
+    "micro_batch_size",
+    f"Sequences in one pass; a step accumulates its passes. Default: up to {MICRO_BATCH_TOKENS:,} tokens.",
+)
+_define(flags.DEFINE_list, "lora_targets", "Of attention, mlp, experts, router, q_proj... Default: all but the router.")
+_define(flags.DEFINE_integer, "lora_rank", "The rank of LoRA's factors.")
+_define(flags.DEFINE_integer, "expert_rank", "The rank of each expert's factors. Default: --lora_rank.")
+_define(flags.DEFINE_float, "lora_alpha", "The factors' product is scaled by this over their rank.")
+_define(flags.DEFINE_float, "lora_dropout", "The share of the factors' inputs that is dropped.")
+_define(flags.DEFINE_float, "learning_rate", "AdamW's peak rate.")
+_define(flags.DEFINE_string, "schedule", f"The rate after warm-up: {', '.join(SCHEDULES)}.")
+_define(flags.DEFINE_integer, "warmup_steps", "Default: a tenth of the steps, and at most 100.")
+_define(flags.DEFINE_float, "weight_decay", "AdamW's decay of the factors.")
+_define(flags.DEFINE_float, "max_grad_norm", "Gradients are clipped to this norm; 0 for never.")
+_define(flags.DEFINE_float, "router_loss", "The weight of the router's balance loss.")
+_define(flags.DEFINE_integer, "seed", "For the first factors, the order of the data, and dropout.")
+_define(flags.DEFINE_integer, "eval_every", "Steps between passes over --eval_data; 0 for only the first and last.")
+_define(flags.DEFINE_integer, "checkpoint_every", "Steps between checkpoints; 0 for none by steps.")
+_define(flags.DEFINE_float, "checkpoint_minutes", "The longest time between checkpoints; 0 for no limit.")
+_define(flags.DEFINE_integer, "keep_checkpoints", "Older ones are deleted.")
+_define(flags.DEFINE_integer, "stop_after", "Save and stop after this step, on the schedule of the whole run.")
+
+
+def main() -> int:
+    if not FLAGS.data:
+        raise UserError("There is no data; add --data=FILE, such as examples/chat.jsonl")
+    if not FLAGS.output_dir and not FLAGS.dry_run:
+        raise UserError("There is no folder for the run; add --output_dir=runs/NAME")
+    if FLAGS["steps"].present and FLAGS.steps < 1:
+        raise UserError(f"--steps={FLAGS.steps} would train nothing; use at least 1, or --epochs")
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs the traceback of each error that it raises.
+    targets = None if FLAGS.lora_targets is None else tuple(FLAGS.lora_targets)
+    recipe = _from_flags(Recipe, lora=_from_flags(LoraSettings, lora_targets=targets))
+    options = _from_flags(RunOptions, output_dir="" if FLAGS.dry_run else FLAGS.output_dir)
+    model, data = model_options(FLAGS), data_options(FLAGS)
+    source = open_model(model.model)
+    with tqdm(desc="Reading data", unit=" rows", leave=False, disable=None, delay=1) as bar:
+        job = prepare(source, model, data, recipe, options, bar.update)
+    if FLAGS.dry_run:
+        print(preview(job.examples, source.tokenizer, data), *_overview(job)[1:], sep="\n")
+        return 0
+    if job.first_step >= job.last_step:
+        flag = "--steps" if job.first_step >= job.recipe.steps else "--stop_after"
+        print(f"{options.output_dir} is already at step {job.first_step}. Raise {flag} to train it further.")
+        return 0
+    return _train(job)
+
+
+def _from_flags[T](settings: type[T], **given: Any) -> T:
+    names = [field.name for field in dataclasses.fields(settings) if field.name not in given]  # pyright: ignore[reportArgumentType]
+    return settings(**{name: getattr(FLAGS, name) for name in names}, **given)
+
+
+def _overview(job: Job) -> list[str]:
+    recipe, architecture = job.recipe, job.source.architecture
+    names = dict.fromkeys(name for _, name in recipe.lora.all_adapted(architecture))
+    parameters = tree_bytes(describe_factors(architecture, recipe.lora)) // 4
+    return [
+        f"data      {job.examples.summary}",
+        *([f"eval      {job.eval_examples.summary}"] if job.eval_examples else []),
+        f"adapter   {parameters:,} parameters in {', '.join(names)}",
+        f"steps     {recipe.steps:,} of {recipe.batch_size} x {job.data_options.max_length:,} tokens, "
+        f"{recipe.steps * recipe.batch_size / len(job.examples.sequences):.3g} epochs",
+    ]
+
+
+def _train(job: Job) -> int:
+    from ..train.trainer import Trainer  # Orbax and Optax take seconds, which a refusal need not wait for.
+
+    where = job.options.output_dir
+    with Trainer.open(job, ProgressBars()) as trainer, _caught_signals() as caught:
+        lines = [*_overview(job), f"back end  {trainer.model.backend}", f"memory    {trainer.model.plan}"]
+        print(*lines, *([f"resuming  from step {job.first_step}"] if job.checkpoint else []), sep="\n", file=sys.stderr)
+        figures = _follow(trainer, caught)
+    if trainer.step < job.recipe.steps:
+        saved = f"saved in {where}" if trainer.saved_step else "with nothing to save"
+        print(f"Stopped at step {trainer.step} of {job.recipe.steps}, {saved}. Run the command again to go on.")
+    else:
+        print(f"Trained to step {trainer.step}: {figures}.")
+        print(f"Use it with `pagedmoe serve --adapter={where}`, or `pagedmoe export --checkpoint={where}`.")
+    return 128 + caught[0] if caught and trainer.step < job.last_step else 0
+
+
+def _follow(trainer: "Trainer", caught: list[int]) -> str:
+    """Trains, with a bar on a terminal and a line for each step elsewhere. Returns the last figures."""
+    job, figures, tokens, seconds = trainer.job, {}, 0, 0.0
+    layout = "step {n}/{total} |{bar:20}| {elapsed}<{remaining}{postfix}"
+    with tqdm(total=job.last_step, initial=trainer.step, bar_format=layout, disable=None) as bar:
+        for entry in trainer.train(lambda: bool(caught)):
+            if "eval_loss" in entry:
+                figures["eval"] = f"evaluation loss {entry['eval_loss']:.4f}"
+                tqdm.write(f"step {trainer.step}/{job.last_step}, {figures['eval']}", file=sys.stderr)
+                continue
+            tokens, seconds = tokens + entry["tokens"], seconds + entry["tokens"] / entry["tokens_per_s"]
+            figures["train"] = f"loss {entry['loss']:.4f}, {tokens / seconds:,.0f} tokens/s"
+            bar.set_postfix_str(figures["train"], refresh=False)
+            bar.update()
+            if bar.disable:
+                left = tqdm.format_interval(seconds / (trainer.step - job.first_step) * (job.last_step - trainer.step))
+                print(f"step {trainer.step}/{job.last_step}, {figures['train']}, {left} left", file=sys.stderr)
+    return ", ".join(filter(None, [figures.get("eval"), f"{figures.get('train')} (measured)"]))
+
+
+@contextlib.contextmanager
+def _caught_signals() -> Iterator[list[int]]:
+    """Lists SIGTERM and Ctrl-C instead of stopping. A second Ctrl-C stops at once."""
+    caught: list[int] = []
+
+    def catch(number: int, frame: object) -> None:
+        if caught and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        caught.append(number)
+
+    handlers = {number: signal.signal(number, catch) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield caught
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

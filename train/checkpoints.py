@@ -1,0 +1,72 @@
+"""Saving a run's state in the background, and restoring it. `models/run_folder.py` has the format."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+
+from ..models import run_folder
+from ..models.architecture import Architecture
+from .factors import Pair, Stacked, stack, unstack
+from .step import State
+
+
+class Saver:
+    """At most one save is under way. A checkpoint counts only once it is whole, and only then is an old one deleted."""
+
+    def __init__(self, folder: epath.Path, keep: int) -> None:
+        self._folder = folder
+        options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
+        with self._explained():
+            self._manager = ocp.CheckpointManager(folder / run_folder.CHECKPOINTS, options=options)
+
+    def save(self, record: run_folder.Record, state: State, architecture: Architecture) -> None:
+        """Returns once `state` is on the host."""
+
+        def tree(stacked: Stacked) -> dict[str, Any]:
+            return {
+                run_folder.factors_key(*key): pair._asdict() for key, pair in unstack(stacked, architecture).items()
+            }
+
+        items: Any = {
+            run_folder.RECORD: ocp.args.JsonSave(record._asdict()),
+            run_folder.ADAPTER: ocp.args.PyTreeSave(tree(state.factors)),
+            run_folder.OPTIMISER: ocp.args.PyTreeSave({"mean": tree(state.mean), "square": tree(state.square)}),
+        }
+        with self._explained():
+            self._manager.save(record.step, args=ocp.args.Composite(**items), force=True)
+
+    def check(self) -> None:
+        """Raises if a save has failed, so that a run does not go on for hours unsaved."""
+        with self._explained():
+            self._manager.check_for_errors()
+
+    def wait(self) -> None:
+        """Raises if the last save fails."""
+        with self._explained():
+            self._manager.wait_until_finished()
+
+    def close(self) -> None:
+        with self._explained():
+            self._manager.close()
+
+    def _explained(self) -> Any:
+        fix = "check its free space and your access, then run the same command to resume from the last finished one"
+        return run_folder.explained(f"Cannot save a checkpoint in {self._folder}", fix)
+
+
+def restore(checkpoint: epath.Path, architecture: Architecture, place: Callable[[np.ndarray], jax.Array]) -> State:
+    adapter = run_folder.read_run_adapter(str(checkpoint))
+    adapter.check(architecture)
+    factors = stack({key: Pair(a, b) for key, (a, b, _) in adapter.factors.items()}, architecture, place)
+    moments = run_folder.read_arrays(checkpoint, run_folder.OPTIMISER)
+    mean, square = (
+        stack(
+            {key: Pair(**moments[name][run_folder.factors_key(*key)]) for key in adapter.factors}, architecture, place
+        )
+        for name in ("mean", "square")
+    )
+    return State(place(np.array(run_folder.read_record(checkpoint).step, np.int32)), factors, mean, square)

@@ -1,0 +1,128 @@
+"""Everything that a run needs but the model's weights, read and checked before they load."""
+
+import dataclasses
+import datetime
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+from etils import epath
+
+from ..models import run_folder
+from ..models.adapter_files import read_adapter
+from ..models.loading import ModelOptions
+from ..models.source import ModelSource
+from ..paging.errors import UserError
+from .data import DataOptions, Examples, load_examples
+from .factors import ByLayer, adopt_factors, new_factors
+from .settings import Recipe, RunOptions
+
+# A resumed run may change these, and all of `RunOptions`.
+_MAY_CHANGE = {"steps", "epochs", "micro_batch_size", "device_memory", "host_memory", "resident_experts"}
+# The data's fingerprint covers what these change.
+_IN_FINGERPRINT = {"messages_column", "prompt_column", "completion_column", "text_column", "data_encoding"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    source: ModelSource
+    model_options: ModelOptions
+    data_options: DataOptions
+    recipe: Recipe  # With `steps` set.
+    options: RunOptions
+    examples: Examples
+    eval_examples: Examples | None
+    checkpoint: epath.Path | None  # To resume from.
+
+    @property
+    def folder(self) -> epath.Path:
+        return run_folder.run_path(self.options.output_dir)
+
+    @property
+    def first_step(self) -> int:
+        """The steps done before this command."""
+        return int(self.checkpoint.name) if self.checkpoint else 0
+
+    @property
+    def last_step(self) -> int:
+        return min(self.recipe.steps, self.options.stop_after or self.recipe.steps)
+
+    def settings(self) -> dict[str, Any]:
+        """By flag, so that `--config` can read them."""
+        parts = self.model_options, self.data_options, self.recipe, self.recipe.lora, self.options
+        values = {field.name: getattr(part, field.name) for part in parts for field in dataclasses.fields(part)}
+        del values["lora"], values["epochs"]
+        name, folder, lora = self.source.name, self.source.folder, self.recipe.lora
+        return values | {
+            "model": name if self.source.on_hub or folder is None else os.path.abspath(folder),
+            "lora_targets": lora.lora_targets and sorted(set(lora.lora_targets)),
+            "expert_rank": lora.expert_rank or lora.lora_rank,
+        }
+
+    def record(self, step: int) -> run_folder.Record:
+        adapted, settings = self.recipe.lora.all_adapted(self.source.architecture), self.settings()
+        scales = {name: one.scale for (_, name), one in adapted.items()}
+        date = self.examples.date.isoformat()
+        return run_folder.Record(step, settings["model"], scales, settings, self.examples.fingerprint, date)
+
+    def first_factors(self) -> ByLayer:
+        start = self.source.architecture, self.recipe.lora, self.recipe.seed
+        path = self.options.adapter
+        return adopt_factors(read_adapter(path, self.source), *start) if path else new_factors(*start)
+
+
+def prepare(
+    source: ModelSource,
+    model_options: ModelOptions,
+    data_options: DataOptions,
+    recipe: Recipe,
+    options: RunOptions,
+    on_row: Callable[[], object] = lambda: None,
+) -> Job:
+    """Writes nothing. With no `output_dir`, as in a dry run, there is nothing to resume."""
+    recipe.lora.all_adapted(source.architecture)
+    if data_options.max_length > (positions := source.architecture.max_positions):
+        raise UserError(
+            f"--max_length={data_options.max_length} is more than this model takes; use at most {positions}"
+        )
+    checkpoint = run_folder.last_checkpoint(run_folder.run_path(options.output_dir)) if options.output_dir else None
+    saved = checkpoint and run_folder.read_record(checkpoint)
+    date = datetime.date.fromisoformat(saved.date) if saved else None
+    examples = load_examples(options.data, source.tokenizer, data_options, date, on_row)
+    eval_examples = None
+    if options.eval_data:
+        eval_examples = load_examples(options.eval_data, source.tokenizer, data_options, examples.date, on_row)
+    if not recipe.steps:
+        recipe = dataclasses.replace(
+            recipe, steps=math.ceil(recipe.epochs * len(examples.sequences) / recipe.batch_size)
+        )
+    job = Job(source, model_options, data_options, recipe, options, examples, eval_examples, checkpoint)
+    if saved:
+        _refuse_conflicts(saved, job)
+    return job
+
+
+def _refuse_conflicts(saved: run_folder.Record, job: Job) -> None:
+    now, where = job.record(saved.step), job.options.output_dir
+    free = _MAY_CHANGE | _IN_FINGERPRINT | {field.name for field in dataclasses.fields(RunOptions)}
+    if now.scales.keys() == saved.scales.keys():  # However they are spelt.
+        free.add("lora_targets")
+    changed = [name for name, was in saved.settings.items() if name not in free and now.settings.get(name, was) != was]
+    if changed:
+        was, asked = (" ".join(_flag(name, run.settings[name]) for name in changed) for run in (saved, now))
+        raise UserError(
+            f"{where} holds a run with {was}, but this command has {asked}; "
+            f"use the run's values to resume it, or another --output_dir (with --adapter={where} to start from it)"
+        )
+    if saved.data_fingerprint != now.data_fingerprint:
+        raise UserError(
+            f"{where} holds a run on other examples than those in --data={job.options.data}, or with another chat "
+            f"template; give its data ({saved.settings['data']}, as it was) to resume it, or another --output_dir"
+        )
+
+
+def _flag(name: str, value: Any) -> str:
+    if value is None:
+        return f"no --{name}"
+    return f"--{name}={','.join(value) if isinstance(value, list) else value}"

@@ -1,0 +1,64 @@
+"""What training needs of a device: memory beyond the weights, and kernels for its shapes."""
+
+import dataclasses
+
+import numpy as np
+
+from ..kernels import expert_train, flash_attention, grouped_matmul
+from ..kernels.backend import Backend
+from ..kernels.expert_ffn import block_rows
+from ..models.architecture import Architecture
+from ..models.loading import JobDemand, Target
+from ..models.model import tree_bytes
+from ..paging.budget import Demand
+from .factors import describe_factors
+from .loss import CHUNK_TOKENS
+from .settings import LoraSettings, Recipe
+
+
+def training_target(target: Target, architecture: Architecture, lora: LoraSettings) -> Target:
+    """`target`, on the XLA path and with the reason if a training kernel cannot take this model."""
+    backend, dtype, moe = target.backend, target.dtype, architecture.moe
+    reasons = [
+        flash_attention.unsupported(kind.heads, kind.kv_heads, kind.head_size, dtype, backend)
+        for kind in architecture.attention_kinds
+    ]
+    if moe:
+        reasons.append(expert_train.unsupported(moe.width, architecture.hidden, dtype, backend))
+        for rank in {adapted.rank for adapted in lora.all_adapted(architecture).values() if adapted.target.experts}:
+            reasons += [grouped_matmul.unsupported(rank, n, dtype, backend) for n in (moe.width, architecture.hidden)]
+    reason = next(filter(None, reasons), None)
+    if reason is None:
+        return target
+    reason = "; ".join(filter(None, [f"no training kernel: {reason}", backend.reason]))
+    return dataclasses.replace(target, backend=dataclasses.replace(backend, name="xla", reason=reason))
+
+
+def training_demand(recipe: Recipe, length: int, target: Target) -> JobDemand:
+    """For rows of `length` tokens. The optimiser's share is the factors and Adam's two moments."""
+
+    def add(architecture: Architecture, demand: Demand) -> Demand:
+        factors, rows = tree_bytes(describe_factors(architecture, recipe.lora)), recipe.micro_rows(length)
+        gradients = factors * (2 if rows == recipe.batch_size else 3)
+        scratch = gradients + _activation_bytes(architecture, rows * length, target.dtype, target.backend)
+        return dataclasses.replace(demand, scratch=scratch, optimiser=3 * factors)
+
+    return add
+
+
+def _activation_bytes(architecture: Architecture, tokens: int, dtype: np.dtype, backend: Backend) -> int:
+    """An upper estimate, known before compiling."""
+    hidden, moe, size = architecture.hidden, architecture.moe, dtype.itemsize
+    query_width = max(kind.heads * kind.head_size for kind in architecture.attention_kinds)
+    mlp_width = max(layer.mlp_width or 0 for layer in architecture.layers)
+    kept = (len(architecture.layers) + architecture.sandwich_norms * len(architecture.expert_layers)) * hidden * size
+    # Compilers may copy the matrices of a whole group of layers out of their stacks.
+    group = max(len(segment.pattern) for segment in architecture.segments)
+    matrices = group * (4 * query_width + 3 * mlp_width) * hidden * size
+    layer = tokens * (10 * hidden + 10 * query_width + 5 * mlp_width) * 4
+    if moe:
+        pairs = tokens * moe.top_k
+        rows = pairs + min(moe.experts, pairs) * block_rows(tokens, moe.top_k, moe.experts, backend)
+        layer += rows * (6 * hidden + 10 * moe.width) * size + 3 * moe.width * hidden * 4
+    head = architecture.vocabulary * 3 * min(CHUNK_TOKENS, tokens) * 4
+    return tokens * kept + matrices + layer + head

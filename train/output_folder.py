@@ -1,0 +1,44 @@
+"""Taking `--output_dir` for a run, without harm to what is there."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+
+import filelock
+
+from ..models.peft_config import CONFIG_FILE
+from ..models.run_folder import CHECKPOINTS, SETTINGS_FILE, explained, is_url, last_checkpoint
+from ..paging.errors import UserError
+from .job import Job
+from .log import LOG_FILE
+
+
+@contextlib.contextmanager
+def claimed(job: Job) -> Iterator[None]:
+    """Makes the folder and writes the settings. No other run can use a local folder until this ends."""
+    folder, where = job.folder, job.options.output_dir
+    with contextlib.ExitStack() as stack:
+        with explained(f"Cannot write to --output_dir={where}", "give a folder that you can write to"):
+            if job.checkpoint is None:
+                _refuse_other_files(job)
+            folder.mkdir(parents=True, exist_ok=True)
+            if not is_url(folder):
+                try:
+                    stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+                except filelock.Timeout as error:
+                    raise UserError(
+                        f"Another run is writing to {where}; stop it, or use another --output_dir"
+                    ) from error
+            if last_checkpoint(folder) != job.checkpoint:
+                raise UserError(f"Another run has just saved a checkpoint in {where}; run this command again")
+            (folder / SETTINGS_FILE).write_text(json.dumps(job.settings(), indent=1) + "\n")
+        yield
+
+
+def _refuse_other_files(job: Job) -> None:
+    settings = job.folder / SETTINGS_FILE
+    if settings.exists() and b'"keep_checkpoints"' in settings.read_bytes():
+        return  # A run that ended before its first checkpoint.
+    for name in (SETTINGS_FILE, CHECKPOINTS, LOG_FILE, CONFIG_FILE):
+        if (job.folder / name).exists():
+            raise UserError(f"{job.options.output_dir} holds {name}, but no finetune run; use another --output_dir")
