@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import string
 from collections.abc import Iterator
 
 from ...paging.errors import UserError
@@ -11,12 +12,13 @@ from .options import DataOptions
 from .rows import Row, column_key
 
 _DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"  # For a file of one column, whose writer may have quoted any of them, or none.
 _HEADER_WITHIN = 10  # Rows. A title, or Excel's `sep=;`, may come first.
 
 
 def csv_rows(text: str, name: str, options: DataOptions) -> Iterator[Row]:
     csv.field_size_limit(2**31 - 1)
-    if not text.strip():
+    if not text.strip(f"{string.whitespace}\ufeff"):
         return
     delimiter, place, header = _find_header(text, name, options)
     keys = [column_key(cell) for cell in header]
@@ -24,7 +26,7 @@ def csv_rows(text: str, name: str, options: DataOptions) -> Iterator[Row]:
         raise UserError(f"{name} has two columns named {twice!r}; rename one")
     for line, cells in itertools.islice(_records(text, name, delimiter), place + 1, None):
         where = f"{name}, line {line}"
-        if len(cells) < len(header) or any(cell.strip() for cell in cells[len(header) :]):
+        if len(cells) < len(header) or _filled(cells[len(header) :]):
             # Spreadsheets write every cell, so this is a delimiter or a line break in text without quotes.
             problem = f"the row has {len(cells)} cell(s) but the header has {len(header)}"
             yield Row(where, None, f"{problem}; put text that holds {delimiter!r} or a line break in double quotes")
@@ -37,16 +39,25 @@ def _find_header(text: str, name: str, options: DataOptions) -> tuple[str, int, 
 
     Prose is full of commas, so `csv.Sniffer`, which counts them, guesses wrongly.
     """
+    tables = {
+        delimiter: [cells for _, cells in itertools.islice(_records(text, name, delimiter, False), _HEADER_WITHIN)]
+        for delimiter in _DELIMITERS
+    }
     candidates = [
         (delimiter, place, cells)
-        for delimiter in _DELIMITERS
-        for place, (_, cells) in enumerate(itertools.islice(_records(text, name, delimiter, False), _HEADER_WITHIN))
+        for delimiter, rows in tables.items()
+        for place, cells in enumerate(rows)
+        if all(_filled(title) < max(2, _filled(cells)) for title in rows[:place])
     ]
     candidates.sort(key=lambda candidate: (candidate[1], -len(candidate[2])))
     for delimiter, place, cells in candidates:
         if find_layout({column_key(cell) for cell in cells}, options):
-            return delimiter, place, cells
+            return delimiter if len(cells) > 1 else _NO_DELIMITER, place, cells
     raise UserError(f"{name}, line 1: {unknown_columns(candidates[0][2], options)}")
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
 
 
 def _records(text: str, name: str, delimiter: str, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
@@ -56,7 +67,7 @@ def _records(text: str, name: str, delimiter: str, strict: bool = True) -> Itera
     line = 1
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
+            if _filled(cells):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:

@@ -4,13 +4,13 @@ import codecs
 import gzip
 import json
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
 from etils import epath
 
-from ...models.run_folder import explained
 from ...paging.errors import UserError
 from .csv_rows import csv_rows
 from .json_rows import json_rows
@@ -18,26 +18,30 @@ from .options import DataOptions
 from .rows import Row
 
 _FORMATS = "JSON Lines, JSON, CSV or Parquet"
-_CHECK_ACCESS = "check the path and your access to it"
+_FENCED = re.compile(r"```\w*(\n.*\n)```\s*", re.DOTALL)  # Data that was copied from a chat model's answer.
 
 
 def read_rows(path: str, options: DataOptions) -> Iterator[Row]:
     """`path` is a file, a URL, or a pattern with `*`, whose files are read in order of name."""
-    for file in _find(path):
-        with explained(f"Cannot read {file}", _CHECK_ACCESS):
-            content = file.read_bytes()
-        yield from _parse(content, str(file), options)
+    for name, content in _contents(path):
+        yield from _parse(content, name, options)
 
 
-def _find(name: str) -> list[epath.Path]:
+def _contents(name: str) -> Iterator[tuple[str, bytes]]:
     path = epath.Path(os.path.expanduser(name))
-    with explained(f"Cannot read {name}", _CHECK_ACCESS):
+    try:
         if path.is_dir():
             raise UserError(f"{name} is a folder; give a file, or a quoted pattern such as '{path / 'train*'}'")
         files = [path] if path.exists() else sorted(path.parent.glob(path.name)) if "*" in path.name else []
-    if not files:
-        raise UserError(f"There is no file {name}; give a {_FORMATS} file")
-    return files
+        if not files:
+            raise UserError(f"There is no file {name}; give a {_FORMATS} file, in a folder or a bucket")
+        for file in files:
+            yield str(file), file.read_bytes()
+    except UserError:
+        raise
+    except Exception as error:  # Each file system has its own types.
+        cause = " ".join(str(error).split())[:200]
+        raise UserError(f"Cannot read {name} ({cause}); check the path and your access to it") from error
 
 
 def _parse(content: bytes, name: str, options: DataOptions) -> Iterator[Row]:
@@ -56,8 +60,10 @@ def _parse(content: bytes, name: str, options: DataOptions) -> Iterator[Row]:
     if suffix in ("parquet", "arrow"):
         raise UserError(f"{name} is not a Parquet file; save its data as {_FORMATS}")
     text = _decode(content, name, options.data_encoding)
+    if fenced := _FENCED.fullmatch(text):
+        text = fenced[1]
     if suffix in ("json", "jsonl", "ndjson") or text.lstrip()[:1] in ("{", "["):
-        return json_rows(text, name)
+        return json_rows(text, name, options)
     return csv_rows(text, name, options)
 
 

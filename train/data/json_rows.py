@@ -1,29 +1,48 @@
 """Rows from JSON and JSON Lines. People mix the two names up, so one reader takes both."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from ...paging.errors import UserError
-from .rows import Row
+from .layouts import find_layout
+from .options import DataOptions
+from .rows import Row, column_key
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # Files that were joined keep their byte-order marks.
-_WRAPPER = re.compile(r'\{\s*"(?:data|rows|examples|items|records|train|test|validation)"\s*:\s*(?=\[)', re.IGNORECASE)
-_CONVERSATION = re.compile(r'\[\s*\{\s*"(?:role|from|content|value)"', re.IGNORECASE)
 
 
-def json_rows(text: str, name: str) -> Iterator[Row]:
-    """The file is a series of rows, of arrays of rows, or of objects that hold such an array under one key."""
-    reader = _Reader(text, name)
+def json_rows(text: str, name: str, options: DataOptions) -> Iterator[Row]:
+    """The file is a series of rows or of arrays of rows, or one object that holds such an array."""
+    reader, is_first = _Reader(text, name), True
     while reader.peek():
-        if reader.take(_WRAPPER):
-            yield from reader.array()
-            reader.expect("}")
-        elif reader.peek() == "[" and not reader.sees(_CONVERSATION):
-            yield from reader.array()
+        if reader.peek() == "[":
+            yield from _array_rows(reader)
         else:
-            yield reader.row()
+            row = reader.row()
+            key = _wrapping_key(row.value, options) if is_first and not reader.peek() else None
+            yield from [row] if key is None else _array_rows(_Reader(text, name).enter(key))
+        is_first = False
+
+
+def _array_rows(reader: "_Reader") -> Iterator[Row]:
+    """An array of messages is one conversation."""
+    rows = reader.array()
+    for first in itertools.islice(rows, 1):
+        keys = set(map(column_key, first.value)) if isinstance(first.value, dict) else set()
+        is_message = keys >= {"role", "content"} or keys >= {"from", "value"}
+        yield Row(first.where, [first.value, *(row.value for row in rows)]) if is_message else first
+    yield from rows
+
+
+def _wrapping_key(value: Any, options: DataOptions) -> str | None:
+    """As `data` in {"version": 1, "data": [...]}."""
+    if not isinstance(value, dict) or find_layout(set(map(column_key, value)), options):
+        return None
+    keys = [key for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)]
+    return keys[0] if len(keys) == 1 else None
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -44,16 +63,19 @@ class _Reader:
 
     def peek(self) -> str:
         """The next character that is not space, or none at the end."""
-        self.take(_SPACE)
+        if space := _SPACE.match(self._text, self._position):
+            self._move(space.end())
         return self._text[self._position : self._position + 1]
 
-    def sees(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        return pattern.match(self._text, self._position)
-
-    def take(self, pattern: re.Pattern[str]) -> bool:
-        if match := self.sees(pattern):
-            self._move(match.end())
-        return match is not None
+    def enter(self, key: str) -> "_Reader":
+        """Moves to a value of the object that comes next."""
+        self.expect("{")
+        while self.row().value != key:
+            self.expect(":")
+            self.row()
+            self.expect(",")
+        self.expect(":")
+        return self
 
     def expect(self, character: str) -> None:
         if (found := self.peek()) != character:
@@ -73,6 +95,7 @@ class _Reader:
         self.expect("]")
 
     def row(self) -> Row:
+        self.peek()
         where, start = self._where(), self._position
         try:
             value, end = self._decoder.raw_decode(self._text, start)

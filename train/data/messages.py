@@ -73,7 +73,7 @@ def _read_message(value: Any) -> dict[str, Any]:
         calls = structured(calls, "tool_calls")
         message["tool_calls"] = [_read_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     elif content is None:
-        raise UserError(f"there is no content; its keys are {listed(value)}")
+        raise UserError(f"content is missing or null; the keys are {listed(value)}")
     if "tool_responses" in message:
         raise UserError("tool_responses would be trained as part of the answer; give each as a message of role tool")
     if message.get("weight", 1) not in (0, 1):
