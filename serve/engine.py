@@ -88,7 +88,9 @@ class Engine:
             "logit_bias": params.logit_bias,
             "stop_token_ids": params.stop_token_ids,
         }.items():
-            if outside := [token for token in ids if not 0 <= token < vocabulary]:
+            if outside := [
+                token for token in (min(ids, default=0), max(ids, default=0)) if not 0 <= token < vocabulary
+            ]:
                 raise UserError(f"{name} has the token id {outside[0]}, but ids go from 0 to {vocabulary - 1}")
         wanted = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
         asked = (

@@ -60,6 +60,8 @@ class Service:
             )
         encode, submissions = self.engine.tokenizer.encode, []
         for prompt in prompts:
+            if isinstance(prompt, str) and request.truncate_prompt_tokens is None:
+                self._refuse_if_far_too_long(prompt)
             ids = encode(prompt, add_special_tokens=add_special_tokens) if isinstance(prompt, str) else prompt
             ids = ids[-(request.truncate_prompt_tokens or 0) :]
             self.engine.check(ids, params)
@@ -67,6 +69,18 @@ class Service:
                 seeded = params if params.seed is None else dataclasses.replace(params, seed=params.seed + index)
                 submissions.append(Submission(ids, seeded, new_constraint() if new_constraint else None))
         return submissions
+
+    def _refuse_if_far_too_long(self, text: str) -> None:
+        """Judges by its start. Making a list of millions of ids would hold the GIL, and stall every stream."""
+        limit = self.engine.limits.max_model_len
+        length = 16 * limit
+        while length < len(text):
+            if len(self.engine.tokenizer.encode(text[:length])) > 2 * limit:
+                raise UserError(
+                    f"This model's maximum context length is {limit} tokens, but the prompt has more than twice as "
+                    "many; shorten it"
+                )
+            length *= 2
 
 
 def _sampling_defaults(source: ModelSource) -> Mapping[str, Any]:

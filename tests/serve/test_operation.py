@@ -60,6 +60,7 @@ BAD = [
     (TEXT, {"prompt": [272]}, "272"),
     (TEXT, {"prompt": [[1], [-1]], "echo": True}, "-1"),
     (TEXT, {"prompt": "a" * 2070, "stream": True}, "maximum context length is 2080"),
+    (TEXT, {"prompt": "a" * 100_000}, "more than twice"),
     (TEXT, {"prompt": ["a"] * 3, "n": 128}, "split it"),
     (TEXT, {"n": 129}, "n: "),
     (TEXT, {"temperature": -1}, "temperature"),

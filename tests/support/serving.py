@@ -30,7 +30,8 @@ TEMPLATE = (
     "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}{% for call in m.tool_calls %}"
     "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<end>\n{% endfor %}"
     "{% if add_generation_prompt %}<turn>assistant\n"
-    "{% if enable_thinking is true %}<think>\n{% elif enable_thinking is false %}<think></think>\n{% endif %}{% endif %}"
+    "{% if enable_thinking is true %}<think>\n{% elif enable_thinking is false %}<think></think>\n{% endif %}"
+    "{% endif %}"
 )
 
 
