@@ -1,0 +1,116 @@
+"""Runs a function in a process that has the real TPU or GPU compiler and no accelerator.
+
+A compiler is installed on first use into a folder of its own, so it never changes the user's environment. A process of
+its own lets a compile that hangs or aborts be reported.
+"""
+
+import importlib.metadata
+import importlib.util
+import logging
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import FileLock
+
+from ..models.device import cache_folder
+from ..paging.errors import UserError
+
+type Kind = Literal["gpu", "tpu"]
+
+_WORKER = """
+import pickle, sys
+from pathlib import Path
+from pagedmoe.paging.errors import UserError
+
+function, arguments = pickle.load(sys.stdin.buffer)
+try:
+    result = function(*arguments)
+except UserError as error:
+    result = error
+Path(sys.argv[1]).write_bytes(pickle.dumps(result))
+"""
+
+_log = logging.getLogger(__name__)
+
+
+class CompilerError(Exception):
+    """The compiler's process failed or ran out of time."""
+
+
+def with_compiler[R](kind: Kind, function: Callable[..., R], *arguments: Any, time_limit: float = 900) -> R:
+    """`function(*arguments)`. The function must be importable, and its arguments and result must pickle."""
+    search_path = [*filter(None, sys.path), *map(str, _compiler_folders(kind))]
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(search_path),
+        "JAX_PLATFORMS": "cpu",
+        "JAX_ENABLE_COMPILATION_CACHE": "false",  # A program for an absent device cannot be loaded again.
+        "TPU_SKIP_MDS_QUERY": "1",
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        output = Path(scratch, "result")
+        try:
+            process = subprocess.run(
+                [sys.executable, "-P", "-c", _WORKER, str(output)],
+                input=pickle.dumps((function, arguments)),
+                env=environment | {"TPU_LOG_DIR": scratch},
+                capture_output=True,
+                timeout=time_limit,
+            )
+        except subprocess.TimeoutExpired as error:
+            raise CompilerError(f"The {kind.upper()} compiler did not finish in {time_limit:g} s") from error
+        if not output.exists():
+            log = process.stderr.decode(errors="replace")[-4000:].strip()
+            raise CompilerError(f"The {kind.upper()} compiler's process ended with status {process.returncode}:\n{log}")
+        result = pickle.loads(output.read_bytes())
+    if isinstance(result, UserError):
+        raise result
+    return result
+
+
+def _compiler_folders(kind: Kind) -> list[Path]:
+    """None if this environment has the compiler already."""
+    if importlib.util.find_spec("libtpu" if kind == "tpu" else "jax_cuda13_plugin"):
+        return []
+    version = importlib.metadata.version("jaxlib")
+    folder = cache_folder() / "compilers" / f"{kind}-{version}-{sys.implementation.cache_tag}"
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{folder}.lock"):
+            if not folder.exists():
+                _install(_requirements(kind, version), folder)
+    except OSError as error:
+        raise UserError(
+            f"Cannot install the {kind.upper()} compiler: {error}. PAGEDMOE_CACHE moves its folder"
+        ) from error
+    return [folder]
+
+
+def _requirements(kind: Kind, version: str) -> list[str]:
+    if kind == "tpu":
+        return [next(line for line in importlib.metadata.requires("jax") or () if "libtpu" in line).partition(";")[0]]
+    # Compiling needs none of the libraries that make up most of jax[cuda13].
+    return [f"jax-cuda13-plugin=={version}", "nvidia-cuda-nvcc==13.*", "nvidia-cuda-runtime==13.*", "nvidia-nvvm==13.*"]
+
+
+def _install(requirements: list[str], folder: Path) -> None:
+    if importlib.util.find_spec("pip"):
+        installer = [sys.executable, "-m", "pip", "install", "--no-compile"]
+    elif uv := shutil.which("uv"):
+        installer = [uv, "pip", "install", "--python", sys.executable]
+    else:
+        raise UserError(f"Installing {requirements[0]} needs pip or uv; run `python -m ensurepip`")
+    _log.info("Installing %s into %s, once", requirements[0], folder)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        target = Path(scratch, "packages")
+        process = subprocess.run([*installer, "--target", str(target), *requirements], capture_output=True, text=True)
+        if process.returncode:
+            cause = process.stderr.strip().rpartition("\n")[2]
+            raise UserError(f"Cannot install {requirements[0]} ({cause}); it needs a package index and x86-64 Linux")
+        target.rename(folder)

@@ -1,0 +1,178 @@
+"""Calls of every kernel at a model's own sizes."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from ..kernels import expert_train, grouped_matmul
+from ..kernels.backend import Backend
+from ..kernels.expert_ffn import block_rows, expert_ffn
+from ..kernels.expert_ffn.groups import Groups, group_by_expert
+from ..kernels.expert_train.arrays import Backward, Forward, Inputs
+from ..kernels.flash_attention import flash_attention
+from ..kernels.linear import native_linear
+from ..kernels.miss_copy import Copies, miss_copy
+from ..kernels.miss_copy import reference as miss_copy_reference
+from ..kernels.numerics import einsum, from_storage
+from ..kernels.paged_attention import page_size, paged_attention
+from ..kernels.paged_attention.sequences import Sequences
+from ..models.architecture import Architecture, AttentionSpec
+
+_RANK = 8
+_STREAMS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Random:
+    """Stands for an array of normal values."""
+
+    shape: tuple[int, ...]
+    scale: float = 1.0
+    stored: bool = False  # In `Backend.storage_dtype`.
+    on_host: bool = False
+
+
+class Case(NamedTuple):
+    """`kernel(*arguments)` should equal `reference(*arguments)`. Arguments are `Random`s and index arrays."""
+
+    name: str
+    shape: str
+    kernel: Callable[..., Any]
+    reference: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    donated: tuple[int, ...] = ()
+
+
+def kernel_cases(
+    architecture: Architecture, dtype: DTypeLike, backend: Backend, tokens: int, expert_bytes: float = math.inf
+) -> Iterator[Case]:
+    """A decode step of 16 streams, and a prefill and a training step of `tokens`.
+
+    A layer keeps only as many of its experts as fit `expert_bytes`, but at least two.
+    """
+    for kind in architecture.attention_kinds:
+        yield from _attention_cases(kind, backend, tokens)
+    if moe := architecture.moe:
+        fitting = expert_bytes / (3 * moe.width * architecture.hidden * jnp.dtype(dtype).itemsize)
+        yield from _expert_cases(architecture, int(min(moe.experts, max(fitting, 2))), backend, tokens)
+    if backend.name == "native":
+        hidden = architecture.hidden
+        yield Case(
+            "linear",
+            f"{_STREAMS} tokens, {hidden} x {hidden}",
+            native_linear,
+            lambda x, stack, index: einsum("ti,oi->to", x, from_storage(stack[index])),
+            (Random((_STREAMS, hidden)), Random((2, hidden, hidden), stored=True), np.int32(1)),
+        )
+
+
+def _pair(function: Callable[..., Any], backend: Backend) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    return partial(function, backend=backend), partial(function, backend=Backend("reference", backend.platform))
+
+
+def _attention_cases(kind: AttentionSpec, backend: Backend, tokens: int) -> Iterator[Case]:
+    heads = f"{kind.heads}/{kind.kv_heads} heads of {kind.head_size}" + (
+        f", window {kind.window}" if kind.window else ""
+    )
+    options, rng = {"scale": kind.head_size**-0.5, "window": kind.window}, np.random.default_rng(0)
+    page, longest = page_size(backend), max(tokens, kind.window or 0) + 100
+    steps = {f"{_STREAMS} streams": [1] * _STREAMS, f"prefill of {tokens}": [1, tokens - 1]}
+    for step, queries in steps.items():
+        table = rng.permutation(len(queries) * -(-longest // page)).astype(np.int32).reshape(len(queries), -1)
+        lengths = np.linspace(1, longest, len(queries), dtype=np.int32)
+        sequences = Sequences(*map(np.asarray, (np.cumsum([0, *queries], dtype=np.int32), lengths, table)))  # pyright: ignore[reportArgumentType]
+        cache = Random((2, table.size, 2, page, kind.kv_heads * kind.head_size), stored=True)
+        arguments = Random((sum(queries), kind.heads, kind.head_size)), cache, np.int32(1), sequences
+        yield Case(
+            "paged_attention", f"{step}, {heads}", *_pair(partial(paged_attention, **options), backend), arguments
+        )
+
+    def both_passes(qkv: tuple[jax.Array, ...], d_out: jax.Array, segment_ids: jax.Array, backend: Backend) -> Any:
+        out, pull_back = jax.vjp(
+            lambda q, k, v: flash_attention(q, k, v, segment_ids, backend=backend, **options), *qkv
+        )
+        return out, pull_back(d_out)
+
+    q, kv = (Random((tokens, count, kind.head_size)) for count in (kind.heads, kind.kv_heads))
+    arguments = (q, kv, kv), q, (np.arange(tokens) > tokens // 3).astype(np.int32)
+    yield Case("flash_attention", f"both passes of {tokens}, {heads}", *_pair(both_passes, backend), arguments)
+
+
+def _expert_cases(architecture: Architecture, experts: int, backend: Backend, tokens: int) -> Iterator[Case]:
+    moe, hidden, activation = architecture.moe, architecture.hidden, architecture.activation
+    assert moe is not None
+    rng, top_k = np.random.default_rng(0), max(moe.top_k * experts // moe.experts, 1)
+    weights, table = (
+        Random((experts, 3, moe.width, hidden), hidden**-0.5, True),
+        rng.permutation(experts).astype(np.int32),
+    )
+
+    def routed(count: int) -> tuple[str, Groups, Random, Random]:
+        """Skewed, as real routing is."""
+        ids = np.argsort(rng.gumbel(size=(count, experts)) + rng.normal(size=experts))[:, -top_k:].astype(np.int32)
+        rows = block_rows(count, top_k, experts, backend)
+        groups = jax.device_get(jax.jit(group_by_expert, static_argnums=(1, 2))(ids, experts, rows))
+        shape = f"{count} tokens, {top_k} of {experts} experts of {moe.width} x {hidden}"
+        return shape, groups, *(Random((*groups.row_tokens.shape, size)) for size in (hidden, moe.width))
+
+    def ffn(x: Any, weights: Any, table: Any, groups: Groups, backend: Backend) -> jax.Array:
+        return expert_ffn(x, weights, table, groups, jnp.zeros_like(x), activation=activation, backend=backend)
+
+    def forward(x: Inputs, weights: Any, table: Any, groups: Groups, backend: Backend) -> Forward:
+        results = Forward(*map(jnp.zeros_like, x[:2]))
+        return expert_train.forward(x, weights, table, groups, results, activation=activation, backend=backend)
+
+    def backward(x: Any, weights: Any, table: Any, groups: Groups, backend: Backend) -> Backward:
+        results = Backward(*map(jnp.zeros_like, (x[1], *itertools.repeat(x[2], 4))))
+        return expert_train.backward(*x, weights, table, groups, results, activation=activation, backend=backend)
+
+    def low_rank(rows: jax.Array, factor: jax.Array, groups: Groups, backend: Backend) -> Any:
+        low = grouped_matmul.shrink(rows, factor, groups, backend=backend)
+        used = (groups.block_experts < experts)[:, None, None]
+        expanded = jnp.where(used, grouped_matmul.expand(low, factor, groups, backend=backend), 0)
+        return expanded, grouped_matmul.outer(low, rows, groups, backend=backend)
+
+    def on_blocks(name: str, function: Any, shape: str, groups: Groups, operands: Any) -> Case:
+        kernel, reference = _pair(function, backend)
+        return Case(name, shape, kernel, partial(_block_by_block, reference), (operands, weights, table, groups))
+
+    shape, groups, wide, _ = routed(_STREAMS)
+    yield on_blocks("expert_ffn", ffn, shape, groups, wide)
+    shape, groups, wide, narrow = routed(tokens)
+    inputs: Any = Inputs._make((wide, narrow, narrow))
+    yield on_blocks("expert_ffn", ffn, shape, groups, wide)
+    yield on_blocks("expert_forward", forward, shape, groups, inputs)
+    yield on_blocks("expert_backward", backward, shape, groups, (inputs, wide, narrow))
+    factor = Random((experts, _RANK, hidden))
+    yield Case("grouped_matmul", f"{shape}, rank {_RANK}", *_pair(low_rank, backend), (wide, factor, groups))
+    copies = Copies._make((table, table[::-1], np.int32(experts // 2)))
+    yield Case(
+        "miss_copy",
+        f"{experts // 2} experts of {moe.width} x {hidden}",
+        partial(miss_copy, backend=backend),
+        lambda pool, slots, copies: miss_copy_reference.miss_copy(
+            jax.device_put(pool, jax.memory.Space.Device), slots, *copies
+        ),
+        (dataclasses.replace(weights, on_host=True), weights, copies),
+        donated=(1,),
+    )
+
+
+def _block_by_block(reference: Callable[..., Any], operands: Any, weights: Any, table: Any, groups: Groups) -> Any:
+    """A reference gathers an expert for every block, which at real sizes fits memory only one block at a time."""
+
+    def one_block(block: Any) -> Any:
+        its_operands, expert = jax.tree.map(lambda x: x[None], block)
+        return jax.tree.map(
+            lambda x: x[0], reference(its_operands, weights, table, groups._replace(block_experts=expert))
+        )
+
+    return jax.lax.map(one_block, (operands, groups.block_experts))

@@ -1,0 +1,6 @@
+# One NVIDIA H100 SXM.
+kind: gpu
+generation: "9.0"
+compiler_target: H100
+devices: 1
+device_memory: 80GB
