@@ -1,6 +1,7 @@
 """Writing data files, and showing what is trained."""
 
 import datetime
+import itertools
 import json
 
 from pagedmoe.train.data import DataOptions, load_examples
@@ -24,7 +25,7 @@ def marked(examples, tokenizer):
         edges = [0, *(at for at in range(1, len(ids)) if trained[at] != trained[at - 1]), len(ids)]
         pieces = [
             tokenizer.decode(ids[start:end].tolist(), skip_special_tokens=False)
-            for start, end in zip(edges, edges[1:], strict=False)
+            for start, end in itertools.pairwise(edges)
         ]
         assert not trained[0]
         texts.append("".join(f"«{piece}»" if number % 2 else piece for number, piece in enumerate(pieces)))

@@ -47,13 +47,17 @@ MIXTRAL_TOOLS = _LAST_USER + (
 )
 
 # A turn ends with another token than EOS, and content is trimmed. The generation prompt has an empty thought that
-# finished turns lack. A tool's result lies inside the model's turn, after a token that stops generation.
+# finished turns lack. A tool's result lies inside the model's turn, after a token that stops generation and before the
+# content that came with the call; that turn is closed unless the model goes on.
 GEMMA4 = (
-    "{{ bos_token }}{% for m in messages %}{% if m.role == 'tool' %}{{ m.content }};{% else %}"
-    "{% if loop.first or loop.previtem.role != 'tool' %}"
+    "{{ bos_token }}{% for m in messages if m.role != 'tool' %}"
+    "{% set later = messages[messages.index(m) + 1 :] if m.tool_calls %}"
+    "{% if loop.first or not loop.previtem.tool_calls %}"
     "<turn>{{ 'model' if m.role == 'assistant' else m.role }}\n{% endif %}"
-    "{{ m.content | trim }}" + _CALLS + "{{ '<eos>' if m.tool_calls else '<end>\\n' }}{% endif %}{% endfor %}"
-    "{% if add_generation_prompt and messages[-1].role != 'tool' %}<turn>model\n<turn>thought{% endif %}"
+    f"{_CALLS}"
+    "{% if later %}<eos>{{ later[0].content }};{% endif %}{{ m.content | trim }}"
+    "{% if not m.tool_calls or (later and loop.last and m.content) %}<end>\n{% elif not later %}<eos>{% endif %}"
+    "{% endfor %}{% if add_generation_prompt and messages[-1].role != 'tool' %}<turn>model\n<turn>thought{% endif %}"
 )
 
 

@@ -6,11 +6,9 @@ import gzip
 import io
 import json
 
-import fsspec
 import pyarrow
 import pyarrow.parquet
 import pytest
-from etils.epath import backend
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,6 +18,7 @@ from pagedmoe.paging.errors import UserError
 from pagedmoe.train.data import DataOptions, load_examples
 from pagedmoe.train.data.files import read_rows
 from support import templates
+from support.bucket import mock_bucket
 from support.data_files import load, marked, write_jsonl
 
 PAIRS = [{"prompt": "Grüß, dich; du", "completion": 'Say "hi"\nthen go'}, {"prompt": "6 * 7?", "completion": "42"}]
@@ -187,11 +186,7 @@ def test_patterns_folders_and_missing_files(tmp_path, tokenizer):
 
 
 def test_a_url_is_read_through_its_file_system(monkeypatch, tokenizer):
-    class Bucket(fsspec.get_filesystem_class("memory")):
-        store = {}  # noqa: RUF012
-
-    monkeypatch.setattr(backend.fsspec_backend, "_get_filesystem", lambda name: Bucket())
-    Bucket().pipe("gs://bucket/data.csv", CSV.encode())
+    mock_bucket(monkeypatch).pipe("gs://bucket/data.csv", CSV.encode())
     assert marked(load("gs://bucket/data.csv", tokenizer), tokenizer) == EXPECTED
 
 
@@ -231,9 +226,8 @@ def test_whatever_python_writes_is_read_back(tmp_path_factory, cells, delimiter,
         assert [row.value for row in read_rows(str(path), DataOptions())] == rows
 
 
-KEYS = st.sampled_from(
-    ["messages", "prompt", "completion", "text", "role", "content", "tool_calls", "function", "name", "arguments", "type", "weight", "history", "tools"]
-)
+ROW_KEYS = ["messages", "prompt", "completion", "text", "history", "tools"]
+KEYS = st.sampled_from([*ROW_KEYS, "role", "content", "weight", "tool_calls", "function", "name", "arguments", "type"])
 VALUES = st.recursive(
     st.none() | st.integers() | st.sampled_from(["", "user", "assistant", "text", "[1]"]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=4),

@@ -82,6 +82,12 @@ CASES = {
         '<bos><turn>user\nSum?<end>\n<turn>model\n«call:add{"x": 1}<eos>»2;«Two<end>»\n'
         "<turn>user\nTa<end>\n<turn>model\n«Bye<end>»\n",
     ),
+    "gemma4, a turn that goes on after a tool": (
+        templates.GEMMA4,
+        {"messages": chat("u:A", answer("Wait.", tool_calls=[CALL]), "t:2", "a:Two", "u:Ta", "a:Bye")},
+        '<bos><turn>user\nA<end>\n<turn>model\n«call:add{"x": 1}<eos>»2;Wait.«Two<end>»\n'
+        "<turn>user\nTa<end>\n<turn>model\n«Bye<end>»\n",
+    ),
     "weight 0, and a stop token in an answer": (
         templates.MIXTRAL,
         {"messages": chat("u:A", answer("B", weight=0), "u:C", "a:D<eos>E")},

@@ -14,6 +14,7 @@ import numpy as np
 
 from ...models.tokenizer import Tokenizer
 from ...paging.errors import UserError
+from .alignment import end_of, last_control, shared_length
 from .layouts import Chat, Text, is_trained
 
 _PROBE = "\ue000"  # A private-use character, which stands for an answer.
@@ -45,7 +46,7 @@ class Encoder:
         text, bos = example.prompt + example.completion, self._tokenizer.special_tokens.get("bos_token")
         add_bos = not (bos and text.startswith(bos))
         ids = self._tokenizer.encode(text, add_special_tokens=add_bos)
-        start = _shared(self._tokenizer.encode(example.prompt, add_special_tokens=add_bos), ids)
+        start = shared_length(self._tokenizer.encode(example.prompt, add_special_tokens=add_bos), ids)
         if self._eos is not None and self._tokenizer.stop_ids.isdisjoint(self._ids(text.rstrip()[-64:])[-1:]):
             ids.append(self._eos)
         return ids, [(start, len(ids))]
@@ -59,10 +60,10 @@ class Encoder:
             if not is_trained(message):
                 continue
             # Comparing ids, not text, puts a token that straddles the boundary inside the answer.
-            start = _shared(self._ids(self._before(chat, index, text)), ids)
+            start = shared_length(self._ids(self._before(chat, index, text)), ids)
             end = len(ids)
             if index + 1 < len(chat.messages):
-                end = _shared(self._ids(text[: self._locate(chat, index + 1, text)]), ids)
+                end = shared_length(self._ids(text[: self._locate(chat, index + 1, text)]), ids)
             end = next((at + 1 for at in reversed(range(start, end)) if ids[at] in self._tokenizer.stop_ids), end)
             if not (spans[-1][1] if spans else 0) <= start < end:
                 raise UserError(f"message {index + 1} cannot be found in what the chat template writes; remove it")
@@ -79,7 +80,7 @@ class Encoder:
         prompt = self._render(chat, earlier, prompt=True)
         if text.startswith(prompt):
             return prompt
-        header = prompt[_shared(prompt, self._render(chat, earlier)) :]
+        header = prompt[shared_length(prompt, self._render(chat, earlier)) :]
         return text[: self._locate(chat, index, text)] + header
 
     def _locate(self, chat: Chat, count: int, text: str) -> int:
@@ -87,15 +88,12 @@ class Encoder:
         part = self._render(chat, chat.messages[:count])
         if text.startswith(part):
             return len(part)
-        # The template rewrites history: Qwen3 drops earlier reasoning, and Mistral moves the system message.
-        # The control token that closes the part is still written the same number of times before that point.
-        control = max(self._controls, key=part.rfind, default=None)
-        if control is None or control not in part or text.count(control) < part.count(control):
-            raise UserError(f"the end of message {count} cannot be found in what the chat template writes; remove it")
-        if control in json.dumps(chat.messages[:count], ensure_ascii=False, default=str):
+        control = last_control(part, self._controls)
+        if control and control in json.dumps(chat.messages[:count], ensure_ascii=False, default=str):
             raise UserError(f"a message holds the control token {control}, which the template adds itself; remove it")
-        rest = text.split(control, part.count(control))[-1]
-        return len(text) - len(rest) + _shared(part.rpartition(control)[2], rest)
+        if (end := end_of(part, text, self._controls)) is None:
+            raise UserError(f"the end of message {count} cannot be found in what the chat template writes; remove it")
+        return end
 
     def _check_answer(self, message: dict[str, Any], index: int, ids: list[int]) -> None:
         calls = message.get("tool_calls", ())
@@ -114,11 +112,3 @@ class Encoder:
 
     def _ids(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False)
-
-
-def _shared(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """The length of the common prefix."""
-    length = min(len(first), len(second))
-    if first[:length] == second[:length]:
-        return length
-    return next(at for at in range(length) if first[at] != second[at])
