@@ -83,6 +83,7 @@ def load_examples(
     date: datetime.date | None = None,
     on_row: Callable[[], object] = lambda: None,
 ) -> Examples:
+    """`date` is as in `Examples`, by default today. `on_row` is called for each row, to show progress."""
     date = date or datetime.date.today()
     encoder, limit = Encoder(tokenizer, date), options.max_length
     digest = hashlib.sha256(json.dumps([tokenizer.size, tokenizer.template and tokenizer.template.sources]).encode())
