@@ -18,6 +18,14 @@ _BACKLOG = 2048
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients and proxies keep an idle connection, so they never reuse a closed one.
 
 
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        _log.info("Stopping once the open requests have ended; Ctrl-C does not wait for them")
+        await super().shutdown(sockets)
+        if self.force_exit:  # uvicorn would log a traceback for each request that is cut off.
+            logging.getLogger("uvicorn.error").disabled = True
+
+
 def bind(host: str, port: int) -> socket.socket:
     """Takes the address before the model is loaded, to fail early. Connections are refused until `serve`."""
     try:
@@ -42,7 +50,7 @@ def serve(service: Service, listener: socket.socket) -> None:
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
-    server = uvicorn.Server(config)
+    server = _Server(config)
     # uvicorn raises the signal again once it has drained, which by default would make the exit look like a crash.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     try:
