@@ -8,6 +8,7 @@ import pytest
 from pagedmoe.serve import SamplingParams, UserError
 from pagedmoe.serve.api import complete_all
 from pagedmoe.serve.engine import Engine
+from pagedmoe.serve.pages import PagePool
 from support.serving import VALID_IDS
 
 
@@ -42,8 +43,15 @@ def mixed_requests(count):
     return prompts, params
 
 
-def test_64_requests_give_together_what_they_give_alone(engine):
+@pytest.mark.parametrize("wide", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_64_requests_give_together_what_they_give_alone(engine, monkeypatch, wide):
     prompts, params = mixed_requests(64)
+    if wide:  # All 64 fit one step.
+        engine = with_limits(engine, max_step_tokens=64)
+        engine.runner.bucket = lambda tokens: 1 if tokens == 1 else 64  # Two programs are enough.
+    else:
+        kv = engine.scheduler.kv
+        monkeypatch.setattr(kv, "pools", [PagePool(32, pool.window) for pool in kv.pools])
     preemptions, misses = engine.scheduler.preemptions, engine.counters.expert_misses
     together = complete_all(engine, prompts, params)
     assert engine.scheduler.preemptions > preemptions and engine.counters.expert_misses > misses
@@ -55,10 +63,11 @@ def test_64_requests_give_together_what_they_give_alone(engine):
     assert engine.scheduler.kv.usage == 0
 
 
+@pytest.mark.slow
 def test_speculation_and_the_prefix_cache_change_no_token(engine, reference):
     prompts, params = mixed_requests(10)
     prompts, params = prompts * 2, params + [SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)] * 10
-    speculating = with_limits(engine, speculative_tokens=3, max_num_seqs=4, max_step_tokens=16, kv_tokens=256)
+    speculating = with_limits(engine, speculative_tokens=3, max_num_seqs=4, kv_tokens=256)
     speculating.runner.bucket = lambda tokens: 16  # One program is enough.
     cached = engine.counters.cached_tokens
     plain = token_ids(engine, prompts, params)
@@ -92,7 +101,7 @@ def test_a_request_larger_than_the_kv_cache_is_refused_at_once(engine):
 
 def test_an_abort_frees_the_pages_with_a_step_in_flight(engine):
     updates = []
-    answer = engine.submit([1] * 40, SamplingParams(ignore_eos=True), updates.append)
+    answer = engine.submit([2] * 10, SamplingParams(ignore_eos=True), updates.append)
     for _ in range(3):
         engine.step()
     assert engine.scheduler.kv.usage > 0

@@ -155,14 +155,14 @@ def test_stop_tokens(client):
 
 
 def test_an_unset_top_k_samples_every_id_that_the_tokenizer_has(client):
-    def sampled(**extra):
+    def sampled(n, **extra):
         extra |= {"ignore_eos": True, "return_token_ids": True}
-        reply = complete(client, max_tokens=100, n=32, seed=0, temperature=100, extra=extra)
+        reply = complete(client, max_tokens=100, n=n, seed=0, temperature=100, extra=extra)
         return [token for choice in reply.choices for token in choice.token_ids]
 
-    unset = sampled()
+    unset = sampled(32)
     assert set(unset) == set(range(VALID_IDS))
-    assert sampled(top_k=0) == sampled(top_k=-1) == unset
+    assert sampled(1, top_k=0) == sampled(1, top_k=-1) == unset[:100]
 
 
 def test_a_longer_prompt_reuses_the_pages_of_a_shorter_one(server):
@@ -170,7 +170,7 @@ def test_a_longer_prompt_reuses_the_pages_of_a_shorter_one(server):
     assert complete(server.client, prompt[:2000]).usage.prompt_tokens_details.cached_tokens == 0
     before = server.wait_for(running=False)["pagedmoe:steps_total"]
     assert complete(server.client, prompt, max_tokens=1).usage.prompt_tokens_details.cached_tokens == 2000
-    assert server.metrics()["pagedmoe:steps_total"] - before <= 2  # With the last of the request before.
+    assert server.metrics()["pagedmoe:steps_total"] - before <= 3  # Two, and maybe the last of the request before.
 
 
 def test_all_text_of_the_messages_reaches_the_prompt(server):

@@ -165,7 +165,7 @@ def test_a_disconnect_ends_the_request_and_frees_its_pages(server, stream):
 
 def test_a_full_queue_refuses_with_429_and_recovers(server):
     server.wait_for(running=False)
-    with send_and_hold(server, ENDLESS | {"prompt": ["a"] * 5, "n": 64}):  # 64 run, and 256 wait.
+    with send_and_hold(server, ENDLESS | {"prompt": ["a"] * 5, "n": 64}):  # The batch of 64, and 256 more.
         server.wait_for(running=True)
         with pytest.raises(openai.RateLimitError):
             server.client.completions.create(model="tiny", prompt="a")

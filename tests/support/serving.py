@@ -23,7 +23,7 @@ SETTINGS = {
     "resident_experts": 0.5,
     "max_model_len": 2080,
     "kv_cache_tokens": 2112,
-    "max_num_batched_tokens": 64,
+    "max_num_batched_tokens": 16,
 }
 TEMPLATE = (
     "{{ bos_token }}{% if tools %}<turn>tools\n{{ tools | tojson }}<end>\n{% endif %}"
