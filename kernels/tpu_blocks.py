@@ -74,8 +74,13 @@ def choose_tile(counts: Counts, block: int, width: int, hidden: int, dtype: DTyp
     return None
 
 
-def map_blocks(compute: Compute, inputs: Blocks, weights: jax.Array, work: Work, results: Blocks, name: str) -> Blocks:
-    """Updates `results` in place for the blocks of `work`, with `weights` [S, matrices, F, H]."""
+def map_blocks(
+    compute: Compute, inputs: Blocks, weights: jax.Array, work: Work, results: Blocks, name: str, *, keep: bool = True
+) -> Blocks:
+    """Computes the blocks of `work` with `weights` [S, matrices, F, H].
+
+    With `keep`, `results` are updated in place. Without, they only give shapes, and other blocks are left undefined.
+    """
     _, matrices, width, hidden = weights.shape
     block = jax.tree.leaves(inputs)[0].shape[1]
     counts = Counts(len(inputs.hidden) + len(results.hidden), len(inputs.width) + len(results.width), matrices)
@@ -97,6 +102,7 @@ def map_blocks(compute: Compute, inputs: Blocks, weights: jax.Array, work: Work,
             [pltpu.VMEM((*count, tile.rows, tile.width), dtype) for _ in side.width],
         )
 
+    kept = results if keep else Blocks()
     first_result = len(jax.tree.leaves((work, inputs, weights)))
     results = pl.pallas_call(
         functools.partial(_kernel, compute=compute, tile=tile),
@@ -104,7 +110,7 @@ def map_blocks(compute: Compute, inputs: Blocks, weights: jax.Array, work: Work,
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
             grid=(CORES,),
-            in_specs=jax.tree.map(lambda _: IN_HBM, [inputs, weights, results]),
+            in_specs=jax.tree.map(lambda _: IN_HBM, [inputs, weights, kept]),
             out_specs=jax.tree.map(lambda _: IN_HBM, [results]),
             scratch_shapes=[
                 buffers(inputs, 2),
@@ -114,10 +120,10 @@ def map_blocks(compute: Compute, inputs: Blocks, weights: jax.Array, work: Work,
                 [pltpu.SemaphoreType.DMA((2,))] * 5,
             ],
         ),
-        input_output_aliases={first_result + index: index for index in range(len(jax.tree.leaves(results)))},
+        input_output_aliases={first_result + index: index for index in range(len(jax.tree.leaves(kept)))},
         compiler_params=compiler_params("parallel"),
         name=name,
-    )(work._replace(size=jnp.reshape(work.size, 1)), inputs, weights, results)[0]
+    )(work._replace(size=jnp.reshape(work.size, 1)), inputs, weights, kept)[0]
     return results._replace(
         width=[x.swapaxes(1, 2).reshape(-1, block, width) if x.ndim == 4 else x for x in results.width]
     )

@@ -1,5 +1,6 @@
 """What the TPU kernels share: the chip's geometry, matrix products and the online softmax."""
 
+import math
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -22,6 +23,9 @@ SUBLANES = 16  # Rows in a register of bfloat16, and in two of float32.
 # and the rest of the limit is for what the compiler spills.
 VMEM_BUDGET = 46 << 20
 _VMEM_LIMIT = 60 << 20
+
+# The chip raises 2 to a power, so attention keeps scores in base 2 and multiplies each once, not twice.
+LOG2_E = math.log2(math.e)
 
 IN_HBM = pl.BlockSpec(memory_space=pl.ANY)
 
@@ -76,10 +80,10 @@ class Softmax(NamedTuple):
             ref[at] = jnp.full(ref.at[at].shape, value, jnp.float32)
 
     def add(self, at: Any, scores: jax.Array, values: jax.Array) -> None:
-        """Takes in `scores` [rows, keys], `MASKED` where hidden, and finite `values` [keys, D]."""
+        """Takes in `scores` [rows, keys] in base 2, `MASKED` where hidden, and finite `values` [keys, D]."""
         old_peak = self.peak[at]
         peak = jnp.maximum(old_peak, scores.max(1, keepdims=True))
-        weights, decay = jnp.exp(scores - widen(peak, scores.shape[1])), jnp.exp(old_peak - peak)
+        weights, decay = jnp.exp2(scores - widen(peak, scores.shape[1])), jnp.exp2(old_peak - peak)
         self.peak[at] = peak
         self.denominator[at] = self.denominator[at] * decay + weights.sum(1, keepdims=True)
         kept = self.numerator[at] * widen(decay, values.shape[1])

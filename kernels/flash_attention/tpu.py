@@ -18,6 +18,7 @@ from jax.typing import DTypeLike
 from ..online_softmax import MASKED, rows_by_kv_head, rows_by_token
 from ..tpu_common import (
     LANES,
+    LOG2_E,
     VMEM_BUDGET,
     Ref,
     Softmax,
@@ -110,7 +111,7 @@ def backward(
     tokens, _, head_size = q.shape
     plan = _plan(q, k, first_keys)
     mean_d_weights = (out.astype(jnp.float32) * d_out).sum(-1)  # What the softmax's gradient subtracts from each row.
-    statistics = plan.to_rows(jnp.stack([log_sums.T, mean_d_weights], axis=-1)).swapaxes(1, 2)
+    statistics = plan.to_rows(jnp.stack([log_sums.T * LOG2_E, mean_d_weights], axis=-1)).swapaxes(1, 2)
     q, k, v, d_out = map(plan.to_rows, (q, k, v, d_out))
     rows, keys = _Side([q, d_out], [plan.bounds, statistics]), _Side([k, v])
     total = pltpu.VMEM((plan.tile, head_size), jnp.float32)
@@ -217,8 +218,8 @@ def _store_columns(vectors: Ref, columns: Ref) -> None:
 
 
 def _scores(a: jax.Array, b: jax.Array, scale: float, first: jax.Array, last: jax.Array, key_axis: int) -> jax.Array:
-    """`a @ b^T` scaled, and masked outside keys `first` to `last` of the tile."""
-    scores = matmul(a, b, "nt") * scale
+    """`a @ b^T` scaled, in base 2, and masked outside keys `first` to `last` of the tile."""
+    scores = matmul(a, b, "nt") * (scale * LOG2_E)
     keys = lax.broadcasted_iota(jnp.int32, scores.shape, key_axis)
     return jnp.where((first <= keys) & (keys <= last), scores, MASKED)
 
@@ -241,7 +242,7 @@ def _forward_kernel(
     @pl.when(step.closes)
     def _close() -> None:
         out[...] = softmax.result(...).astype(out.dtype)
-        log_sums[...] = (softmax.peak[...] + jnp.log(softmax.denominator[...])).T[:1]
+        log_sums[...] = (softmax.peak[...] / LOG2_E + jnp.log(softmax.denominator[...])).T[:1]
 
 
 def _query_gradient_kernel(
@@ -259,7 +260,7 @@ def _query_gradient_kernel(
     def _meet() -> None:
         first, last = (widen(bound - step.passing, k.shape[0]) for bound in bounds[...])
         log_sums, mean_d_weights = (widen(column, k.shape[0]) for column in statistics[...])
-        weights = jnp.exp(_scores(q[...], k[...], scale, first, last, key_axis=1) - log_sums)
+        weights = jnp.exp2(_scores(q[...], k[...], scale, first, last, key_axis=1) - log_sums)
         d_scores = weights * (matmul(d_out[...], v[...], "nt") - mean_d_weights)
         total[...] += matmul(d_scores.astype(k.dtype), k[...])
 
@@ -281,7 +282,7 @@ def _key_gradient_kernel(
     @pl.when(step.meets)
     def _meet() -> None:
         bounds, statistics = rows.vectors[0][...] - step.held, rows.vectors[1][...]
-        weights = jnp.exp(_scores(k[...], q[...], scale, bounds[:1], bounds[1:], key_axis=0) - statistics[:1])
+        weights = jnp.exp2(_scores(k[...], q[...], scale, bounds[:1], bounds[1:], key_axis=0) - statistics[:1])
         d_scores = weights * (matmul(v[...], d_out[...], "nt") - statistics[1:])
         v_total[...] += matmul(weights.astype(v.dtype), d_out[...])
         k_total[...] += matmul(d_scores.astype(k.dtype), q[...])

@@ -5,7 +5,6 @@ To `map_blocks`, a factor is an expert of one matrix whose width is the rank.
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
@@ -23,18 +22,20 @@ def shrink(rows: jax.Array, factor: jax.Array, block_experts: jax.Array) -> jax.
     def compute(tiles: Blocks, factor: Ref) -> Blocks:
         return Blocks(width=[matmul(tiles.hidden[0], factor[0], "nt")])
 
-    low = Blocks(width=[lax.empty((*rows.shape[:2], factor.shape[1]), rows.dtype)])
+    low = Blocks(width=[jnp.empty((*rows.shape[:2], factor.shape[1]), rows.dtype)])
     work = _used_blocks(block_experts, len(factor))
-    return map_blocks(compute, Blocks([rows]), factor[:, None], work, low, "pagedmoe_lora_shrink").width[0]
+    low = map_blocks(compute, Blocks([rows]), factor[:, None], work, low, "pagedmoe_lora_shrink", keep=False)
+    return low.width[0]
 
 
 def expand(low: jax.Array, factor: jax.Array, block_experts: jax.Array) -> jax.Array:
     def compute(tiles: Blocks, factor: Ref) -> Blocks:
         return Blocks([matmul(tiles.width[0], factor[0])])
 
-    rows = Blocks([lax.empty((*low.shape[:2], factor.shape[2]), low.dtype)])
+    rows = Blocks([jnp.empty((*low.shape[:2], factor.shape[2]), low.dtype)])
     work = _used_blocks(block_experts, len(factor))
-    return map_blocks(compute, Blocks(width=[low]), factor[:, None], work, rows, "pagedmoe_lora_expand").hidden[0]
+    rows = map_blocks(compute, Blocks(width=[low]), factor[:, None], work, rows, "pagedmoe_lora_expand", keep=False)
+    return rows.hidden[0]
 
 
 def outer(low: jax.Array, rows: jax.Array, block_experts: jax.Array, experts: int) -> jax.Array:

@@ -23,6 +23,7 @@ from ..tpu_common import (
     CORES,
     IN_HBM,
     LANES,
+    LOG2_E,
     SUBLANES,
     VMEM_BUDGET,
     Ref,
@@ -228,7 +229,7 @@ def _attend(
             visible = distance >= 0 if window is None else (distance >= 0) & (distance < window * group)
             for part in range(together):
                 head, mine = index * together + part, slice(part * head_size, (part + 1) * head_size)
-                scores = matmul(q[head, at], keys[:, mine], "nt") * scale
+                scores = matmul(q[head, at], keys[:, mine], "nt") * (scale * LOG2_E)
                 softmax.add((head, at), jnp.where(visible, scores, MASKED), values[:, mine])
 
         @pl.when(last)
