@@ -62,7 +62,8 @@ def _gpu_description(name: str) -> str:
     path = Path(spec.origin).with_name("xla_cuda_plugin.so")
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as plugin:
         texts = [text.decode() for text in re.findall(rb"gpu_device_info \{[^\0]*", plugin)]
-    for text in texts:
-        if re.search(f'device_description_str: "[^"]*{re.escape(name)}', text):
-            return text
-    raise ValueError(f"the CUDA plugin describes no GPU named {name}")
+    named = [text for text in texts if re.search(f'device_description_str: "[^"]*{re.escape(name)}', text)]
+    if not named:
+        raise ValueError(f"the CUDA plugin describes no GPU named {name}")
+    # The name also matches PCIe cards and MIG slices.
+    return max(named, key=lambda text: int(re.findall(r"memory_bandwidth: (\d+)", text)[0]))
