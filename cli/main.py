@@ -4,6 +4,7 @@ A command is a module with its own `FLAGS` and a `main()`. Only the one that is 
 """
 
 import importlib
+import io
 import logging
 import os
 import sys
@@ -29,6 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands = "".join(f"  {command:10}{summary}\n" for command, summary in _COMMANDS.items())
         print(f"Usage: pagedmoe COMMAND --flag=value\n\n{commands}\n`pagedmoe COMMAND --help` lists a command's flags.")
         return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model writes characters that the locale may lack.
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(message)s")
     logging.getLogger("pagedmoe").setLevel(logging.INFO)
     try:

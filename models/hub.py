@@ -18,6 +18,8 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "processor_config.json",  # These two only to be copied into a merged model.
+    "preprocessor_config.json",
     INDEX_FILE,
 ]
 

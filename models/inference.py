@@ -93,7 +93,7 @@ class _PagedRuntime:
             return expert_ffn(rows, weights, table, groups, out, activation=activation, backend=backend)
 
         cache: Any = caches.experts
-        usage = Usage(expert_ids, groups.sizes)
+        usage = Usage(expert_ids, groups.sizes, routing.logits)
         out, cache, added = self.store.run(cache, layer, usage, compute, jnp.zeros_like(rows), backend)
         traffic = jax.tree.map(jnp.add, traffic, added)
         return combine(out, routing.gates, groups), (caches._replace(experts=cache), traffic)

@@ -12,6 +12,7 @@ class Usage(NamedTuple):
 
     expert_ids: jax.Array  # [T, K], with E for a padding token.
     sizes: jax.Array  # [E] rows of each expert.
+    logits: jax.Array  # [T, E] float32, the router's scores. Those of padding tokens mean nothing.
 
 
 class Policy(Protocol):

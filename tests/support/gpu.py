@@ -6,11 +6,11 @@ from unittest import mock
 import jax
 import pytest
 from jax._src import callback, effects
-from jax._src.interpreters import mlir
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pagedmoe.kernels.backend import Backend
+from support.interpreters import with_host_operands
 
 GPU = Backend("pallas-gpu", "gpu", miss_copy="kernel")
 
@@ -34,19 +34,13 @@ def interpreted():
 @contextlib.contextmanager
 def _pinned_host_operands():
     """Lets the interpreter read a pool in pinned host memory, as a GPU does."""
-    lower, is_global = mlir.lower_jaxpr_to_fun, gpu_callbacks.is_gmem_memory_space
-
-    def lower_with_effects(context, name, jaxpr, ordered, **options):
-        # When it infers the memory kinds of results, JAX forgets the token of the interpreter's ordered callbacks.
-        if ordered:
-            options["propagated_out_mem_kinds"] = None
-        return lower(context, name, jaxpr, ordered, **options)
+    is_global = gpu_callbacks.is_gmem_memory_space
 
     def is_global_or_host(space):
         return space == jax.memory.Space.Host or is_global(space)
 
     with (
-        mock.patch.object(mlir, "lower_jaxpr_to_fun", lower_with_effects),
+        with_host_operands(),
         mock.patch.object(gpu_callbacks, "is_gmem_memory_space", is_global_or_host),
     ):
         yield

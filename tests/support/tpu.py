@@ -9,6 +9,7 @@ from jax._src.pallas.mosaic.interpret import interpret_pallas_call as interprete
 from jax.experimental.pallas import tpu as pltpu
 
 from pagedmoe.kernels.backend import Backend
+from support.interpreters import with_host_operands
 
 TPU = Backend("pallas-tpu", "tpu")
 
@@ -40,7 +41,7 @@ def interpreted(*, cores=1, dma="on_wait"):
     )
     try:
         with mock.patch.object(interpreter, "RaceDetectionState", keep_detector):
-            with pltpu.force_tpu_interpret_mode(params):
+            with pltpu.force_tpu_interpret_mode(params), with_host_operands():
                 yield
             jax.effects_barrier()
     finally:

@@ -1,0 +1,126 @@
+import http.server
+import json
+import os
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+from pagedmoe.cli.main import main
+from support.stepping import Stepper, load
+from support.tiny import write_tiny_model
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("model"), "mixtral")
+
+
+def arguments(folder, *more):
+    return ["generate", f"--model={folder}", "--dtype=float32", "--prompt=Hi", "--raw", "--max_tokens=6", *more]
+
+
+def generate(capsys, folder, *more):
+    assert main(arguments(folder, "--json", *more)) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_json_holds_the_greedy_tokens_and_the_traffic_of_decoding(folder, capsys):
+    result = generate(capsys, folder, "--resident_experts=0.5")
+    stepper = Stepper(load(folder))
+    logits = stepper.feed([256, *b"Hi"], bucket=16)[-1]
+    for token, logprob in zip(result["token_ids"], result["logprobs"], strict=True):
+        assert token == logits[:260].argmax()
+        assert logprob == pytest.approx(logits[token] - np.log(np.exp(logits).sum()), abs=1e-5)
+        logits = stepper.feed([token])[0]
+    paging = result["paging"]
+    assert paging["hits"] + paging["misses"] == 5 * 2 * 2  # Decode steps, layers, experts of a token.
+    assert paging["bytes_copied"] == paging["misses"] * 3 * 24 * 32 * 4 > 0
+    assert result["backend"] == "xla on cpu"
+    assert min(result["prefill_tokens_per_s"], result["decode_tokens_per_s"]) > 0
+
+    assert main(arguments(folder, "--resident_experts=0.5")) == 0
+    streamed = capsys.readouterr()
+    assert streamed.out == result["text"] + "\n"
+    assert all(words in streamed.err for words in ("tokens/s", "hit rate", "copied", "xla on cpu"))
+
+
+def test_every_end_token_stops(folder, capsys, tmp_path):
+    tokens = generate(capsys, folder, "--resident_experts=0.5")["token_ids"]
+    (write_tiny_model(tmp_path, "mixtral") / "generation_config.json").write_text(
+        f'{{"eos_token_id": [257, {tokens[2]}]}}'
+    )
+    assert generate(capsys, tmp_path, "--resident_experts=0.5")["token_ids"] == tokens[: tokens.index(tokens[2]) + 1]
+
+
+def test_the_command_line_wins_over_a_config_file(folder, capsys, tmp_path):
+    (tmp_path / "flags.yaml").write_text("max_tokens: 2\nresident_experts: 0.5\n")
+    result = generate(capsys, folder, f"--config={tmp_path / 'flags.yaml'}")
+    assert len(result["token_ids"]) == 6
+    assert result["paging"]["misses"] > 0
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--resident_experts=0", "--resident_experts=0.3"),
+        ("--resident_experts=50", "fraction"),
+        ("--device_memory=10KB", "--device_memory="),
+        ("--device_memory=lots", "24GiB"),
+        ("--max_token=3", "did you mean max_tokens"),
+        ("--temperature=-1", "temperature"),
+        ("--dtype=int4", "bfloat16"),
+        ("--config=missing.yaml", "missing.yaml"),
+        ("--model=./missing", "not a folder"),
+        ("--model=mixtral-8x7b", "memory"),
+    ],
+)
+def test_a_mistake_gets_one_line(flag, words, folder, capsys):
+    assert main(arguments(folder, "--host_memory=1GiB", "--device_memory=1GiB", flag)) == 1
+    output = capsys.readouterr()
+    assert (output.out, output.err.count("\n")) == ("", 1)
+    assert words in output.err
+
+
+def in_new_process(arguments, **environment):
+    command = [sys.executable, "-P", "-m", "pagedmoe.cli.main", *arguments]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+
+@pytest.mark.slow
+def test_a_second_run_compiles_nothing(folder, tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    runs = [
+        in_new_process(arguments(folder), PAGEDMOE_CACHE=str(tmp_path), JAX_DEBUG_LOG_MODULES="jax._src.compiler")
+        for _ in range(2)
+    ]
+    assert runs[0].stdout == runs[1].stdout != ""
+    assert ["CACHE MISS" in run.stderr for run in runs] == [True, False]
+    assert "cache hit" in runs[1].stderr
+
+
+class RefusingHub(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(401)
+        self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    do_HEAD = do_GET
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "offline", "advice"),
+    [("a/gated", "0", "accept its terms"), ("a/misspelt", "0", "check the spelling"), ("a/b", "1", "HF_HUB_OFFLINE")],
+)
+def test_a_hub_model_out_of_reach_gets_one_line(model, offline, advice, tmp_path):
+    with http.server.HTTPServer(("127.0.0.1", 0), RefusingHub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        endpoint = f"http://127.0.0.1:{hub.server_port}"
+        result = in_new_process(arguments(model), HF_ENDPOINT=endpoint, HF_HOME=str(tmp_path), HF_HUB_OFFLINE=offline)
+        hub.shutdown()
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1), result.stderr
+    assert advice in result.stderr

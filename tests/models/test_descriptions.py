@@ -1,0 +1,22 @@
+"""`configs/models` against the parameter counts that the models are known by."""
+
+import numpy as np
+import pytest
+
+from pagedmoe.configs import config_names
+from pagedmoe.models.model import weight_demand
+from pagedmoe.models.source import open_model
+
+BILLIONS = {
+    "gemma4-26b-a4b": 25.2,
+    "gemma4-31b": 30.7,
+    "granite-3.1-1b-a400m": 1.3,
+    "mixtral-8x7b": 46.7,
+    "qwen3-30b-a3b": 30.5,
+}
+
+
+@pytest.mark.parametrize("name", config_names("models"))
+def test_parameter_count(name):
+    demand = weight_demand(open_model(name).architecture, np.dtype(np.uint8))
+    assert round((demand.weights + demand.all_experts) / 1e9, 1) == BILLIONS[name]

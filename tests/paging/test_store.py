@@ -1,0 +1,85 @@
+"""The pager's index arithmetic against plain Python, and its effect on a model."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pagedmoe.kernels.backend import Backend
+from pagedmoe.paging.budget import Demand, MemoryPlan
+from pagedmoe.paging.buffers import Memories
+from pagedmoe.paging.policy import Usage
+from pagedmoe.paging.store import fill_store, store_spec
+from support.stepping import Stepper, load, prefill_then_decode
+from support.tiny import PROMPT, write_tiny_model
+
+LAYERS, EXPERTS, BACKEND = 2, 6, Backend("xla", "cpu")
+
+
+@functools.cache
+def numbered_store(slots):
+    """An expert's one weight is its number in the pool."""
+    plan, memories = MemoryPlan(Demand(LAYERS, EXPERTS, 4, 0), slots, paged=True), Memories.of(jax.devices()[0])
+    experts = np.arange(LAYERS * EXPERTS, dtype=np.float32).reshape(-1, 1, 1, 1)
+    store = fill_store(store_spec((1, 1, 1), experts.dtype, plan, memories), experts, BACKEND)
+    return store, store.new_cache(plan, memories), plan.quotas
+
+
+@jax.jit
+def visit(store, cache, layer, expert_ids):
+    def compute(weights, table, seen):
+        return seen + jnp.where(table >= 0, 100 + weights[table].ravel(), 0)
+
+    usage = Usage(
+        expert_ids, (expert_ids.reshape(-1, 1) == jnp.arange(EXPERTS)).sum(0), jnp.zeros((len(expert_ids), EXPERTS))
+    )
+    return store.run(cache, layer, usage, compute, jnp.zeros(EXPERTS), BACKEND)
+
+
+def steps(tokens):
+    return st.lists(
+        st.tuples(st.integers(0, LAYERS - 1), st.lists(st.integers(0, EXPERTS), min_size=tokens, max_size=tokens))
+    )
+
+
+@given(st.sampled_from([2, 7]), steps(tokens=5))
+def test_each_needed_expert_is_computed_once_with_its_own_weights(slots, steps):
+    store, cache, quotas = numbered_store(slots)
+    for layer, ids in steps:
+        needed, before = set(ids) - {EXPERTS}, np.asarray(cache.owners)
+        seen, cache, traffic = visit(store, cache, layer, np.array(ids, np.int32)[:, None])
+        assert seen.tolist() == [100 + layer * EXPERTS + e if e in needed else 0 for e in range(EXPERTS)]
+        assert (traffic.hits, traffic.misses) == (len(needed & set(before[layer])), len(needed - set(before[layer])))
+        assert (cache.owners[layer, quotas[layer] :] == -1).all()
+        assert (cache.owners[1 - layer] == before[1 - layer]).all()
+
+
+@given(steps(tokens=1))
+def test_the_least_recently_used_expert_is_evicted(steps):
+    store, cache, quotas = numbered_store(7)
+    recent = [[] for _ in range(LAYERS)]
+    for layer, (expert,) in steps:
+        _, cache, _ = visit(store, cache, layer, np.array([[expert]], np.int32))
+        if expert < EXPERTS:
+            recent[layer] = [expert, *(other for other in recent[layer] if other != expert)][: quotas[layer]]
+        assert set(cache.owners[layer].tolist()) - {-1} == set(recent[layer])
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("granite", "bfloat16"), ("kernel_sized", "bfloat16"), ("mixtral", "float32")]
+)
+def test_logits_are_identical_with_one_slot_in_a_layer(name, dtype, tmp_path):
+    folder = write_tiny_model(tmp_path, name)
+    resident = load(folder, dtype=dtype)
+    paged = load(folder, dtype=dtype, resident_experts=1 / resident.architecture.moe.experts)
+    assert set(paged.plan.quotas) == {1}
+    assert paged.experts.pool.sharding.memory_kind == "pinned_host"
+    np.testing.assert_array_equal(prefill_then_decode(paged, PROMPT), prefill_then_decode(resident, PROMPT))
+
+    cold = Stepper(paged)
+    cold.feed(PROMPT[:16])
+    assert 2 < cold.traffic[0].misses <= paged.experts.pool.shape[0]

@@ -1,0 +1,20 @@
+"""What both of Pallas's interpreters need to run inside a whole step."""
+
+import contextlib
+from unittest import mock
+
+from jax._src.interpreters import mlir
+
+
+@contextlib.contextmanager
+def with_host_operands():
+    """When it infers the memory kinds of results, JAX forgets the token of an interpreter's ordered callbacks."""
+    lower = mlir.lower_jaxpr_to_fun
+
+    def lower_with_effects(context, name, jaxpr, ordered, **options):
+        if ordered:
+            options["propagated_out_mem_kinds"] = None
+        return lower(context, name, jaxpr, ordered, **options)
+
+    with mock.patch.object(mlir, "lower_jaxpr_to_fun", lower_with_effects):
+        yield
