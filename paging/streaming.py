@@ -52,7 +52,8 @@ class ExpertStream:
             return lax.fori_loop(0, waves, lambda wave, results: compute_wave(wave, fetch(wave), results), results)
 
         def advance(wave: jax.Array, carry: tuple[jax.Array, R]) -> tuple[jax.Array, R]:
-            return fetch(wave + 1), compute_wave(wave, *carry)
+            # Holding on to this wave's buffer stops the compiler from making one buffer of the two, with no overlap.
+            return lax.optimization_barrier((fetch(wave + 1), compute_wave(wave, *carry), carry[0]))[:2]
 
         return compute_wave(waves - 1, *lax.fori_loop(0, waves - 1, advance, (fetch(0), results)))
 

@@ -60,10 +60,17 @@ class _Rows:
         return jnp.empty_like(self.inputs.rows), jnp.empty_like(self.no_shift)
 
 
+def _once_ready(operand: jax.Array, fixed: Fixed) -> tuple[jax.Array, Fixed]:
+    """Ties the layer's number to `operand`. The compiler would else fetch for several layers at once, in new buffers."""
+    operand, layer = lax.optimization_barrier((operand, fixed.layer))
+    return operand, fixed._replace(layer=layer)
+
+
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))
 def mix_experts(trained: Trained, fixed: Fixed, width: int, activation: Activation, backend: Backend) -> jax.Array:
     """[T, H]: the outputs of each token's experts, weighted by its gates."""
-    rows = _Rows(trained, fixed, width, backend)
+    x, fixed = _once_ready(trained.x, fixed)
+    rows = _Rows(trained._replace(x=x), fixed, width, backend)
 
     def compute(weights: jax.Array, table: jax.Array, results: Forward) -> Forward:
         return expert_train.forward(
@@ -84,7 +91,7 @@ def _backward(
     width: int, activation: Activation, backend: Backend, saved: tuple[Trained, Fixed], d_mixed: jax.Array
 ) -> tuple[Trained, None]:
     """Cotangents of rows leave out their gate until the end, so the gate's own gradient needs no expert's output."""
-    trained, fixed = saved
+    trained, (d_mixed, fixed) = saved[0], _once_ready(d_mixed, saved[1])
     groups, rows = fixed.groups, _Rows(trained, fixed, width, backend)
     d_out, d_inner_shift = dispatch(d_mixed, groups), rows.no_shift
     d_down_low = None
