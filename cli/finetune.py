@@ -68,28 +68,36 @@ _define(flags.DEFINE_integer, "stop_after", "Save and stop after this step, on t
 
 
 def main() -> int:
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs the traceback of each error that it raises.
+    job = job_from_flags()
+    if FLAGS.dry_run:
+        print(preview(job.examples, job.source.tokenizer, job.data_options), *_overview(job)[1:], sep="\n")
+        return 0
+    if job.first_step >= job.last_step:
+        flag = "--steps" if job.first_step >= job.recipe.steps else "--stop_after"
+        print(f"{job.options.output_dir} is already at step {job.first_step}. Raise {flag} to train it further.")
+        return 0
+    return _train(job)
+
+
+def job_from_flags() -> Job:
     if not FLAGS.data:
         raise UserError("There is no data; add --data=FILE, such as examples/chat.jsonl")
     if not FLAGS.output_dir and not FLAGS.dry_run:
         raise UserError("There is no folder for the run; add --output_dir=runs/NAME")
-    if FLAGS["steps"].present and FLAGS.steps < 1:
-        raise UserError(f"--steps={FLAGS.steps} would train nothing; use at least 1, or --epochs")
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs the traceback of each error that it raises.
-    targets = None if FLAGS.lora_targets is None else tuple(FLAGS.lora_targets)
-    recipe = _from_flags(Recipe, lora=_from_flags(LoraSettings, lora_targets=targets))
+    recipe = recipe_from_flags()
     options = _from_flags(RunOptions, output_dir="" if FLAGS.dry_run else FLAGS.output_dir)
     model, data = model_options(FLAGS), data_options(FLAGS)
     source = open_model(model.model)
     with tqdm(desc="Reading data", unit=" rows", leave=False, disable=None, delay=1) as bar:
-        job = prepare(source, model, data, recipe, options, bar.update)
-    if FLAGS.dry_run:
-        print(preview(job.examples, source.tokenizer, data), *_overview(job)[1:], sep="\n")
-        return 0
-    if job.first_step >= job.last_step:
-        flag = "--steps" if job.first_step >= job.recipe.steps else "--stop_after"
-        print(f"{options.output_dir} is already at step {job.first_step}. Raise {flag} to train it further.")
-        return 0
-    return _train(job)
+        return prepare(source, model, data, recipe, options, bar.update)
+
+
+def recipe_from_flags() -> Recipe:
+    if FLAGS["steps"].present and FLAGS.steps < 1:
+        raise UserError(f"--steps={FLAGS.steps} would train nothing; use at least 1, or --epochs")
+    targets = None if FLAGS.lora_targets is None else tuple(FLAGS.lora_targets)
+    return _from_flags(Recipe, lora=_from_flags(LoraSettings, lora_targets=targets))
 
 
 def _from_flags[T](settings: type[T], **given: Any) -> T:

@@ -20,9 +20,10 @@ from .data import batches
 from .factors import stack
 from .job import Job
 from .log import Entry, Log
+from .lowering import lower_step
 from .memory import training_demand, training_target
 from .output_folder import claimed
-from .step import Frozen, State, evaluate, learning_rate, train_step
+from .step import Frozen, State, evaluate, learning_rate
 
 
 class Trainer:
@@ -40,7 +41,7 @@ class Trainer:
         self._frozen = Frozen(model.decoder, stream)
         self._batches = batches(job.examples, job.data_options, job.recipe.batch_size, job.recipe.seed)
         progress("Compiling", 0, 1)
-        self._step = train_step.lower(state, self._frozen, self._batches[0], 0.0, job.recipe, model.backend).compile()
+        self._step = lower_step(model, job.recipe, job.data_options.max_length).compile()
         progress("Compiling", 1, 1)
 
     @classmethod
@@ -86,7 +87,7 @@ class Trainer:
 
     def _take_step(self) -> Entry:
         start, batch, rate = time.perf_counter(), self._batches[self.step], learning_rate(self.job.recipe, self.step)
-        self._state, metrics = self._step(self._state, self._frozen, batch, rate)
+        self._state, metrics = self._step(self._state, self._frozen, batch, np.float32(rate))
         loss, router_loss, grad_norm, finite = (value.item() for value in jax.device_get(metrics))
         if not finite:
             kept = f"the checkpoint of step {self.saved_step} is unharmed" if self.saved_step else "nothing was saved"
