@@ -1,0 +1,54 @@
+"""Packing on the host, a strip at a time, so that NumPy works within a core's own cache."""
+
+import numpy as np
+
+from . import layout
+from .layout import CAPACITY, MANTISSA_BITS, QUARTER, RECORD_COLUMNS, RECORD_ROWS, STRIP, WINDOW
+
+_MANY = 16  # Exceptions in a row, beyond which its base is worth a search.
+
+
+def pack(bits: np.ndarray) -> np.ndarray | None:
+    """From an expert's bits [3, F, H]."""
+    _, width, hidden = bits.shape
+    packed = np.zeros(layout.packed_shape(width, hidden), layout.DTYPE)
+    for matrix, out in zip(bits, packed, strict=True):
+        for index, strip in enumerate(matrix.reshape(-1, STRIP, hidden)):
+            top, left = layout.record_start(index, width, hidden)
+            words = out[layout.code_rows(index * STRIP) :][: layout.PACKED_STRIP]
+            if not _pack_strip(strip, words, out[top : top + RECORD_ROWS, left : left + RECORD_COLUMNS]):
+                return None
+    return packed
+
+
+def _pack_strip(strip: np.ndarray, words: np.ndarray, record: np.ndarray) -> bool:
+    # The window ends at the row's largest exponent, since ever fewer weights have each smaller one.
+    bases = np.maximum((strip & 0x7F80).max(1) >> MANTISSA_BITS, WINDOW - 1) - (WINDOW - 1)
+    codes, rows, columns = _encode(strip, bases)
+    if (crowded := np.flatnonzero(np.bincount(rows) > _MANY)).size:
+        bases[crowded] = [_fullest_window(strip[row]) for row in crowded]
+        codes, rows, columns = _encode(strip, bases)
+    if len(rows) > CAPACITY:
+        return False
+    np.concatenate(layout.join_codes(list(codes.reshape(4, QUARTER, -1))), out=words)
+    exceptions = np.zeros((3, CAPACITY), layout.DTYPE)
+    exceptions[:, : len(rows)] = rows, columns, strip[rows, columns]
+    record[layout.BASES, :STRIP] = bases << MANTISSA_BITS
+    record[layout.COUNT, 0] = len(rows)
+    record[layout.ROWS :] = exceptions.reshape(-1, RECORD_COLUMNS)
+    return True
+
+
+def _encode(strip: np.ndarray, bases: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The codes, and the rows and columns of the exceptions."""
+    offsets = (bases << MANTISSA_BITS)[:, None]
+    outside = (strip & 0x7FFF) - offsets >= WINDOW << MANTISSA_BITS  # An exponent below the base wraps around.
+    rows, columns = np.divmod(np.flatnonzero(outside), strip.shape[1])
+    codes = strip - offsets
+    codes[rows, columns] = 0
+    return codes, rows, columns
+
+
+def _fullest_window(row: np.ndarray) -> int:
+    counts = np.bincount(row >> MANTISSA_BITS & 0xFF, minlength=256)
+    return int(np.convolve(counts, np.ones(WINDOW, int), "valid").argmax())

@@ -1,0 +1,16 @@
+"""Unpacking at its plainest: every item, whatever the size."""
+
+import jax
+from jax.typing import DTypeLike
+
+from ..numerics import to_storage
+from .decode import decode
+from .layout import Packed
+
+
+def unsupported(width: int, hidden: int) -> str | None:
+    return None
+
+
+def unpack(packed: Packed, sources: jax.Array, size: jax.Array, dtype: DTypeLike) -> jax.Array:
+    return to_storage(jax.vmap(lambda expert: decode(expert, packed.width))(packed.array[sources]), dtype)
