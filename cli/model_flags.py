@@ -5,6 +5,7 @@ from absl import flags
 from ..models.loading import DTYPES, ModelOptions
 from ..models.source import DEFAULT_MODEL
 from ..paging.errors import UserError
+from ..paging.policy_names import DEFAULT_POLICY, POLICY_FORMS
 from ..paging.sizes import parse_size
 
 
@@ -20,6 +21,9 @@ def define_model_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_float(
         "resident_experts", None, "The share of experts in device memory. Default: all that fit.", flag_values=values
     )
+    flags.DEFINE_string(
+        "paging_policy", DEFAULT_POLICY, f"Which expert is evicted: {POLICY_FORMS}.", flag_values=values
+    )
     flags.DEFINE_bool("random_weights", False, "Use random weights, and download none.", flag_values=values)
 
 
@@ -31,6 +35,7 @@ def model_options(values: flags.FlagValues) -> ModelOptions:
         host_memory=_size(values, "host_memory"),
         resident_experts=values.resident_experts,
         random_weights=values.random_weights,
+        paging_policy=values.paging_policy,
     )
 
 

@@ -11,6 +11,8 @@ from ..kernels.backend import Backend
 from ..paging.budget import Demand, Limits, plan_memory
 from ..paging.buffers import Memories
 from ..paging.errors import UserError
+from ..paging.policy import Policy
+from ..paging.policy_names import DEFAULT_POLICY, load_policy
 from ..paging.probe import working_miss_copy
 from .architecture import Architecture
 from .device import check_pinned_limit, choose_backend, generation_of, memory_limits, open_device
@@ -34,6 +36,7 @@ class ModelOptions:
     host_memory: int | None = None
     resident_experts: float | None = None
     random_weights: bool = False
+    paging_policy: str = DEFAULT_POLICY
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
@@ -48,21 +51,24 @@ class Target:
     backend: Backend
     memories: Memories
     limits: Limits
+    policy: Policy | None = None  # None for the default.
 
     def describe(self, architecture: Architecture, job: JobDemand) -> Model:
         """Plans the memory, or raises an error with flag values that fit."""
         plan = plan_memory(job(architecture, weight_demand(architecture, self.dtype)), self.limits)
-        return describe_model(architecture, self.dtype, self.backend, plan, self.memories)
+        return describe_model(architecture, self.dtype, self.backend, plan, self.memories, self.policy)
 
 
 def local_target(architecture: Architecture, options: ModelOptions) -> Target:
+    moe = architecture.moe
+    sizes = (len(architecture.expert_layers), moe.experts, moe.top_k) if moe else (0, 0, 0)
     device: Any = open_device(budgeted=options.device_memory is not None)
     dtype, memories = jnp.dtype(options.dtype), Memories.of(device)
     backend = choose_backend(device.platform, generation_of(device), architecture, dtype)
     if device.platform == "gpu" and architecture.moe:
         backend = working_miss_copy(backend, memories)
     limits = memory_limits(device, options.device_memory, options.host_memory, options.resident_experts)
-    return Target(dtype, backend, memories, limits)
+    return Target(dtype, backend, memories, limits, load_policy(options.paging_policy, *sizes))
 
 
 def load_model(

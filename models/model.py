@@ -13,6 +13,7 @@ from flax import nnx
 from ..kernels.backend import Backend
 from ..paging.budget import Demand, MemoryPlan
 from ..paging.buffers import Memories, Piece, assemble
+from ..paging.policy import Policy
 from ..paging.store import ExpertStore, fill_store, store_spec
 from .architecture import Architecture
 from .checkpoint import Checkpoint
@@ -61,11 +62,16 @@ def weight_demand(architecture: Architecture, dtype: np.dtype) -> Demand:
 
 
 def describe_model(
-    architecture: Architecture, dtype: np.dtype, backend: Backend, plan: MemoryPlan, memories: Memories
+    architecture: Architecture,
+    dtype: np.dtype,
+    backend: Backend,
+    plan: MemoryPlan,
+    memories: Memories,
+    policy: Policy | None = None,
 ) -> Model:
     """Enough to compile with, on devices that need not exist."""
     storage, moe = backend.storage_dtype(dtype), architecture.moe
-    experts = store_spec((3, moe.width, architecture.hidden), storage, plan, memories) if moe else None
+    experts = store_spec((3, moe.width, architecture.hidden), storage, plan, memories, policy) if moe else None
     decoder = Decoder(architecture, storage, memories.device, native=backend.name == "native")
     return Model(decoder, experts, jnp.dtype(dtype), backend, plan, memories)
 

@@ -1,3 +1,17 @@
 """Expert paging: the host pool, the device slots, eviction policies and the memory budget."""
 
-__all__: list[str] = []
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .policy import Policy, Usage
+
+__all__ = ["Policy", "Usage"]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports JAX late: `pagedmoe --help` and the budget do without it."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from . import policy
+
+    return getattr(policy, name)

@@ -4,10 +4,14 @@ A layer's slots are numbered from zero here. Its `owners` [E] lists the expert i
 entries from the layer's quota on stay -1.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+
+from .policy import Usage
 
 
 class Wave(NamedTuple):
@@ -26,18 +30,66 @@ def slot_table(owners: jax.Array) -> jax.Array:
     return jnp.where(owners == index[:, None], index, -1).max(1)
 
 
-def plan_wave(owners: jax.Array, quota: jax.Array, pending: jax.Array, priority: jax.Array) -> Wave:
-    """Gives slots to as many of the `pending` [E] experts as `quota` allows.
+def plan_wave(owners: jax.Array, quota: jax.Array, pending: jax.Array, priority: jax.Array, most: jax.Array) -> Wave:
+    """Gives slots to as many of the `pending` [E] experts as `quota` allows, with at `most` that many copies.
 
     A pending expert is never evicted, so over a step's waves each is copied at most once. When the misses do not all
     fit, those of highest `priority` come last, and so stay.
     """
     index = jnp.arange(len(owners), dtype=jnp.int32)
+    priority = jnp.nan_to_num(priority.astype(jnp.float32))  # Whatever a policy says, it sorts between the infinities.
     missing = pending & (slot_table(owners) < 0)
     evictable = (index < quota) & ((owners < 0) | ~pending[owners])
     worth = jnp.where(owners < 0, -jnp.inf, priority[owners])
     keys = jnp.stack([jnp.where(missing, priority, jnp.inf), jnp.where(evictable, worth, jnp.inf)])
     incoming, victims = jnp.argsort(keys, stable=True).astype(jnp.int32)
-    copies = jnp.minimum(missing.sum(dtype=jnp.int32), evictable.sum(dtype=jnp.int32))
+    copies = jnp.minimum(missing.sum(dtype=jnp.int32), evictable.sum(dtype=jnp.int32)).clip(max=most)
     owners = owners.at[jnp.where(index < copies, victims, len(owners))].set(incoming, mode="drop")
     return Wave(owners, jnp.where(pending, slot_table(owners), -1), incoming, victims, copies)
+
+
+def run_waves[C](
+    owners: jax.Array,
+    quota: jax.Array,
+    least_quota: int,
+    usage: Usage,
+    priority: Callable[[], jax.Array],
+    visit: Callable[[Wave, C], C],
+    carry: C,
+    *,
+    branch: bool,
+) -> tuple[C, jax.Array, jax.Array]:
+    """Folds `visit` over waves that hold each expert of `usage` once. Returns that, the owners and the misses.
+
+    With `branch`, a step without a miss asks for no `priority` and plans nothing, and no wave is empty. Without it the
+    control flow is fixed, since a GPU's branches wait for the host; an empty wave copies and computes nothing.
+    """
+    experts, needed = len(owners), usage.sizes > 0
+    misses = (needed & (slot_table(owners) < 0)).sum(dtype=jnp.int32)
+    # A step that needs more experts than it has slots would flush them if each wave filled them all. So it gets a
+    # spare wave and spreads its misses evenly: they pass through the slots of least worth, and the others stay.
+    full_waves = -(-min(experts, usage.expert_ids.size) // least_quota)
+    waves = full_waves + (full_waves > 1)
+    most = jnp.where(needed.sum() > quota, -(-misses // full_waves), experts)
+    ranks = priority if branch else (lambda known=priority(): known)
+
+    def plan(owners: jax.Array, pending: jax.Array) -> Wave:
+        return plan_wave(owners, quota, pending, ranks(), most)
+
+    def all_hits(owners: jax.Array, pending: jax.Array) -> Wave:
+        nothing = jnp.zeros_like(owners)
+        return Wave(owners, jnp.where(pending, slot_table(owners), -1), nothing, nothing, jnp.int32(0))
+
+    def run_wave(state: tuple[C, jax.Array, jax.Array]) -> tuple[C, jax.Array, jax.Array]:
+        carry, owners, pending = state
+        wave = lax.cond(misses > 0, plan, all_hits, owners, pending) if branch else plan(owners, pending)
+        return visit(wave, carry), wave.owners, pending & (wave.table < 0)
+
+    state: Any = carry, owners, needed
+    if waves == 1:
+        state = run_wave(state)
+    elif branch:
+        state = lax.while_loop(lambda state: state[2].any(), run_wave, state)
+    else:
+        state = lax.fori_loop(0, waves, lambda _, state: run_wave(state), state)
+    return state[0], state[1], misses

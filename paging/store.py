@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from ..kernels.backend import Backend
 from ..kernels.miss_copy import Copies, miss_copy
 from ..kernels.miss_copy.host import HostPool
 from .budget import MemoryPlan
 from .buffers import Memories, Piece, allocator, assemble
-from .policy import LeastRecentlyUsed, Policy, Usage
-from .slots import plan_wave
+from .policy import Policy, Usage
+from .policy_successors import Successors
+from .slots import Wave, run_waves
 
 # (weights [S, 3, F, H], table [E], results so far) -> results that include the experts with a slot in the table.
 type Compute[R] = Callable[[jax.Array, jax.Array, R], R]
@@ -66,7 +66,7 @@ class PagedExperts:
 
     pool: jax.Array | HostPool  # [L * E, 3, F, H]
     least_quota: int = dataclasses.field(metadata={"static": True})  # No layer has fewer slots.
-    policy: Policy = dataclasses.field(default=LeastRecentlyUsed(), metadata={"static": True})
+    policy: Policy = dataclasses.field(metadata={"static": True})
 
     def cache_spec(self, plan: MemoryPlan, memories: Memories) -> SlotCache:
         """The shapes of `new_cache`."""
@@ -82,46 +82,51 @@ class PagedExperts:
 
     def _empty_tables(self, plan: MemoryPlan) -> tuple[jax.Array, jax.Array, Any]:
         layers, experts = plan.demand.layers, plan.demand.experts
-        policy_state = jax.vmap(lambda: self.policy.init(experts), axis_size=layers)()
+        policy_state = jax.tree.map(jnp.asarray, self.policy.init(layers, experts))
         return jnp.full((layers, experts), -1, jnp.int32), jnp.array(plan.quotas, jnp.int32), policy_state
 
     def run[R](
         self, cache: SlotCache, layer: jax.Array, usage: Usage, compute: Compute[R], results: R, backend: Backend
     ) -> tuple[R, SlotCache, Traffic]:
         """Calls `compute` in waves until it has seen each expert in `usage` once."""
-        experts, needed = len(usage.sizes), usage.sizes > 0
         state = self.policy.observe(jax.tree.map(lambda part: part[layer], cache.policy_state), usage)
-        priority = self.policy.priority(state)
         first_slot = jnp.where(jnp.arange(len(cache.quotas)) < layer, cache.quotas, 0).sum()
 
-        def run_wave(_: Any, carry: tuple[R, jax.Array, jax.Array, jax.Array, jax.Array]) -> Any:
-            results, slots, owners, pending, misses = carry
-            wave = plan_wave(owners, cache.quotas[layer], pending, priority)
-            copies = Copies(layer * experts + wave.incoming, first_slot + wave.victims, wave.copies)
+        def visit(wave: Wave, carry: tuple[R, jax.Array]) -> tuple[R, jax.Array]:
+            results, slots = carry
+            copies = Copies(layer * len(usage.sizes) + wave.incoming, first_slot + wave.victims, wave.copies)
             slots = miss_copy(self.pool, slots, copies, backend=backend)
-            results = compute(slots, jnp.where(wave.table >= 0, first_slot + wave.table, -1), results)
-            return results, slots, wave.owners, pending & (wave.table < 0), misses + wave.copies
+            return compute(slots, jnp.where(wave.table >= 0, first_slot + wave.table, -1), results), slots
 
-        # Every wave but the last computes a full quota, so this bounds the count. A loop of fixed length needs no
-        # word from the host on a GPU, and a wave with nothing pending copies and computes nothing.
-        waves = -(-min(experts, usage.expert_ids.size) // self.least_quota)
-        carry = results, cache.slots, cache.owners[layer], needed, jnp.int32(0)
-        results, slots, owners, _, misses = lax.fori_loop(0, waves, run_wave, carry, unroll=waves == 1)
+        (results, slots), owners, misses = run_waves(
+            cache.owners[layer],
+            cache.quotas[layer],
+            self.least_quota,
+            usage,
+            lambda: self.policy.priority(state),
+            visit,
+            (results, cache.slots),
+            branch=backend.platform != "gpu",
+        )
         policy_state = jax.tree.map(lambda whole, part: whole.at[layer].set(part), cache.policy_state, state)
         cache = SlotCache(slots, cache.owners.at[layer].set(owners), cache.quotas, policy_state)
-        return results, cache, Traffic(needed.sum(dtype=jnp.int32) - misses, misses)
+        return results, cache, Traffic((usage.sizes > 0).sum(dtype=jnp.int32) - misses, misses)
 
 
 type ExpertStore = ResidentExperts | PagedExperts
 
 
 def store_spec(
-    expert_shape: tuple[int, ...], storage_dtype: np.dtype, plan: MemoryPlan, memories: Memories
+    expert_shape: tuple[int, ...],
+    storage_dtype: np.dtype,
+    plan: MemoryPlan,
+    memories: Memories,
+    policy: Policy | None = None,
 ) -> ExpertStore:
     """A store whose array is only described."""
     shape = (plan.demand.layers * plan.demand.experts, *expert_shape)
     spec: Any = jax.ShapeDtypeStruct(shape, storage_dtype, sharding=memories.host if plan.paged else memories.device)
-    return PagedExperts(spec, min(plan.quotas)) if plan.paged else ResidentExperts(spec)
+    return PagedExperts(spec, min(plan.quotas), policy or Successors()) if plan.paged else ResidentExperts(spec)
 
 
 def fill_store(store: ExpertStore, experts: Iterable[np.ndarray], backend: Backend) -> ExpertStore:

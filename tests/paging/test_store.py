@@ -13,6 +13,7 @@ from pagedmoe.kernels.backend import Backend
 from pagedmoe.paging.budget import Demand, MemoryPlan
 from pagedmoe.paging.buffers import Memories
 from pagedmoe.paging.policy import Usage
+from pagedmoe.paging.policy_lru import LeastRecentlyUsed
 from pagedmoe.paging.store import fill_store, store_spec
 from support.stepping import Stepper, load, prefill_then_decode
 from support.tiny import PROMPT, write_tiny_model
@@ -25,7 +26,7 @@ def numbered_store(slots):
     """An expert's one weight is its number in the pool."""
     plan, memories = MemoryPlan(Demand(LAYERS, EXPERTS, 4, 0), slots, paged=True), Memories.of(jax.devices()[0])
     experts = np.arange(LAYERS * EXPERTS, dtype=np.float32).reshape(-1, 1, 1, 1)
-    store = fill_store(store_spec((1, 1, 1), experts.dtype, plan, memories), experts, BACKEND)
+    store = fill_store(store_spec((1, 1, 1), experts.dtype, plan, memories, LeastRecentlyUsed()), experts, BACKEND)
     return store, store.new_cache(plan, memories), plan.quotas
 
 

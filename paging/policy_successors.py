@@ -1,0 +1,66 @@
+"""The default policy: keep the experts that came next when the router last scored a token like this one."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .policy import Usage
+
+
+class History(NamedTuple):
+    """A layer's latest N tokens, newest first."""
+
+    scores: jax.Array  # [N, E] The router's logits, centred and of length one, so that no model's scale matters.
+    chosen: jax.Array  # [N, E]
+    stride: jax.Array  # [] Tokens from the last step. In a steady batch, a sequence's tokens are this far apart.
+
+
+@dataclasses.dataclass(frozen=True)
+class Successors:
+    """Each remembered token votes for the experts that it chose.
+
+    Its vote is large if it came soon after a token whose scores resemble the newest token's. Where nothing resembles
+    it, a small vote for being recent decides, which makes this a decayed count of uses.
+    """
+
+    history: int = 256  # Tokens remembered.
+    intake: int = 64  # A step adds only this many, its last, so that a prefill does not flush the history.
+    sharpness: float = 16.0  # Resemblance is exp(sharpness * (cosine - 1)).
+    horizon: int = 6  # How many successors of a token inherit its resemblance...
+    discount: float = 0.6  # ...each this much less than the one before.
+    recent_vote: float = 0.01
+    decay: float = 0.97  # Of that vote, in a step.
+
+    def init(self, layers: int, experts: int) -> History:
+        shape = (layers, self.history, experts)
+        return History(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, bool), jnp.ones(layers, jnp.int32))
+
+    def observe(self, state: History, usage: Usage) -> History:
+        rows = min(len(usage.logits), self.intake)
+        added = jnp.minimum(usage.tokens, rows)
+
+        def newest_first(step: jax.Array) -> jax.Array:
+            return lax.dynamic_slice_in_dim(step, usage.tokens - added, rows)[::-1]
+
+        def push(new: jax.Array, old: jax.Array) -> jax.Array:
+            return lax.dynamic_slice_in_dim(jnp.concatenate([new, old]), rows - added, self.history)
+
+        scores = newest_first(usage.logits)
+        scores -= scores.mean(1, keepdims=True)
+        scores *= lax.rsqrt(jnp.square(scores).sum(1, keepdims=True) + 1e-30)
+        return History(
+            push(scores, state.scores), push(newest_first(usage.chosen), state.chosen), jnp.maximum(added, 1)
+        )
+
+    def priority(self, state: History) -> jax.Array:
+        age = jnp.arange(self.history)
+        cosine = (state.scores * state.scores[age % state.stride]).sum(1)  # With the newest of its own sequence.
+        resemblance = jnp.pad(jnp.exp(self.sharpness * (cosine - 1)), (0, self.horizon * self.intake))
+        votes = self.recent_vote * self.decay ** (age // state.stride)
+        for later in range(self.horizon):
+            inherited = lax.dynamic_slice_in_dim(resemblance, (later + 1) * state.stride, self.history)
+            votes += self.discount**later * inherited
+        return jnp.where(state.chosen, votes[:, None], 0).sum(0)
