@@ -13,12 +13,14 @@ from ..paging.sizes import format_size
 from ..serve.engine import Engine
 from ..serve.limits import EngineOptions
 from ..serve.request import SamplingParams, Token, Update
+from .adapter_flags import with_base_model
 from .model_flags import define_model_flags, model_options
 from .parsing import command_flags
 from .progress import ProgressBars
 
 FLAGS = command_flags()
 define_model_flags(FLAGS)
+flags.DEFINE_string("adapter", None, "A finetune run's folder, or a PEFT adapter.", flag_values=FLAGS)
 flags.DEFINE_string("prompt", None, "The user's message. `-` reads it from standard input.", flag_values=FLAGS)
 flags.DEFINE_bool("raw", False, "Continue the prompt as it is, with no chat template.", flag_values=FLAGS)
 flags.DEFINE_integer("max_tokens", 256, "The most tokens to generate.", lower_bound=1, flag_values=FLAGS)
@@ -35,7 +37,8 @@ def main() -> None:
         raise UserError('There is no prompt; add --prompt="..."')
     names = ("max_tokens", "temperature", "top_k", "top_p", "seed", "ignore_eos")
     params = SamplingParams(**{name: getattr(FLAGS, name) for name in names})
-    options, progress = model_options(FLAGS), ProgressBars()
+    adapters = {} if FLAGS.adapter is None else {FLAGS.adapter: FLAGS.adapter}
+    options, progress = with_base_model(model_options(FLAGS), FLAGS, list(adapters)), ProgressBars()
     source = open_model(options.model)
     text = sys.stdin.read() if FLAGS.prompt == "-" else FLAGS.prompt
     prompt = (
@@ -51,7 +54,7 @@ def main() -> None:
     # Rounding the length up lets runs with similar prompts share compiled programs.
     rounded = min(1 << (length - 1).bit_length(), positions)
     engine_options = EngineOptions(max_model_len=rounded, max_num_seqs=1, prefix_caching=False)
-    engine = Engine.load(source, options, engine_options, progress)
+    engine = Engine.load(source, options, engine_options, progress, adapters)
     chunk = engine.limits.max_step_tokens
     engine.runner.warm_up(progress, [1, min(len(prompt), chunk), len(prompt) % chunk or chunk])
     result = _run(engine, prompt, dataclasses.replace(params, max_tokens=length - len(prompt)))
@@ -73,7 +76,7 @@ def _run(engine: Engine, prompt: list[int], params: SamplingParams) -> dict:
             print(update.text, end="", flush=True)
 
     start = time.perf_counter()
-    engine.submit(prompt, params, listen)
+    engine.submit(prompt, params, listen, adapter=FLAGS.adapter)
     while engine.busy:
         engine.step()
     if updates[-1].error:

@@ -15,6 +15,7 @@ from ..serve.engine import Engine
 from ..serve.http.server import bind, serve
 from ..serve.http.service import ServerOptions, Service
 from ..serve.limits import EngineOptions
+from .adapter_flags import named_adapters, with_base_model
 from .model_flags import define_model_flags, model_options
 from .parsing import command_flags
 from .progress import ProgressBars
@@ -23,6 +24,9 @@ _log = logging.getLogger(__name__)
 
 FLAGS = command_flags()
 define_model_flags(FLAGS)
+flags.DEFINE_multi_string(
+    "adapter", [], "A run or PEFT adapter to serve too, as PATH or NAME=PATH. Repeatable.", flag_values=FLAGS
+)
 flags.DEFINE_string("host", "127.0.0.1", "The address to listen on; 0.0.0.0 for all.", flag_values=FLAGS)
 flags.DEFINE_integer("port", 8000, "0 takes a free one.", lower_bound=0, upper_bound=65535, flag_values=FLAGS)
 flags.DEFINE_string("api_key", None, "The key that clients must send. Default: $PAGEDMOE_API_KEY.", flag_values=FLAGS)
@@ -48,13 +52,14 @@ flags.DEFINE_bool("prefix_caching", True, "Reuse the KV of prompts that begin al
 
 
 def main() -> int:
-    options, server_options = model_options(FLAGS), _server_options()
+    adapters, server_options = named_adapters(FLAGS.adapter), _server_options()
+    options = with_base_model(model_options(FLAGS), FLAGS, list(adapters.values()))
     engine_options = EngineOptions(
         **{field.name: getattr(FLAGS, field.name) for field in dataclasses.fields(EngineOptions)}
     )
     with bind(FLAGS.host, FLAGS.port) as listener:
         source, progress = open_model(options.model), _progress()
-        engine = Engine.load(source, options, engine_options, progress)
+        engine = Engine.load(source, options, engine_options, progress, adapters)
         service = Service(engine, source, server_options)
         engine.runner.warm_up(progress)
         _log.info(_summary(service))

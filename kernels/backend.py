@@ -42,6 +42,11 @@ class Backend:
         name = f"xla with native {self.instruction_set} kernels" if self.name == "native" else self.name
         return f"{name} on {self.platform}" + (f" ({self.reason})" if self.reason else "")
 
+    def fall_back(self, reason: str) -> "Backend":
+        """The XLA path, for a job that needs a kernel which this back end lacks."""
+        miss_copy = "loop" if self.name == "native" else self.miss_copy
+        return Backend("xla", self.platform, miss_copy, "; ".join(filter(None, [reason, self.reason])))
+
     def module(self, op: str) -> ModuleType:
         """This back end's implementation of the op in package `op`. Pallas is slow to import, so it loads late."""
         if self.name == "native" and importlib.util.find_spec(f"{op}.native") is None:

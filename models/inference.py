@@ -14,6 +14,7 @@ from ..kernels.paged_attention import page_size, paged_attention, write_kv
 from ..kernels.paged_attention.sequences import Sequences, locate_tokens
 from ..paging.policy import Usage
 from ..paging.store import ExpertStore, SlotCache, Traffic
+from .adapter_bank import Bank, ExpertAdapters, with_adapters
 from .architecture import Architecture, AttentionSpec
 from .decoder import Decoder
 from .layers import Routing
@@ -21,12 +22,13 @@ from .model import Model
 
 
 class Batch(NamedTuple):
-    """The tokens of a step. See `Sequences` for the last three."""
+    """The tokens of a step. See `Sequences` for the three after the first."""
 
     tokens: Any  # [T]
     query_starts: Any  # [R + 1]
     kv_lengths: Any  # [R]
     page_tables: tuple[Any, ...]  # [R, pages], for each of `Architecture.attention_kinds`.
+    adapters: Any = None  # [R] each sequence's index in the bank of adapters, if there is one.
 
 
 class Caches(NamedTuple):
@@ -80,7 +82,7 @@ class _PagedRuntime:
         return out, (caches._replace(kv=tuple(kv)), traffic)
 
     def mix_experts(
-        self, state: _State, layer: jax.Array, x: jax.Array, routing: Routing, adapter: Any
+        self, state: _State, layer: jax.Array, x: jax.Array, routing: Routing, adapter: ExpertAdapters | None
     ) -> tuple[jax.Array, _State]:
         caches, traffic = state
         moe, activation, backend = self.architecture.moe, self.architecture.activation, self.backend
@@ -89,22 +91,33 @@ class _PagedRuntime:
         groups = group_by_expert(expert_ids, moe.experts, block_rows(len(x), moe.top_k, moe.experts, backend))
         rows = dispatch(x, groups)
 
-        def compute(weights: jax.Array, table: jax.Array, out: jax.Array) -> jax.Array:
+        def plain(weights: jax.Array, table: jax.Array, out: jax.Array) -> jax.Array:
             return expert_ffn(rows, weights, table, groups, out, activation=activation, backend=backend)
 
+        compute, out = (
+            adapter.start(rows, groups, moe.width, activation, backend) if adapter else (plain, jnp.zeros_like(rows))
+        )
         cache: Any = caches.experts
         usage = Usage(expert_ids, groups.sizes, routing.logits)
-        out, cache, added = self.store.run(cache, layer, usage, compute, jnp.zeros_like(rows), backend)
+        out, cache, added = self.store.run(cache, layer, usage, compute, out, backend)
+        rows = adapter.finish(out, groups, backend) if adapter else out
         traffic = jax.tree.map(jnp.add, traffic, added)
-        return combine(out, routing.gates, groups), (caches._replace(experts=cache), traffic)
+        return combine(rows, routing.gates, groups), (caches._replace(experts=cache), traffic)
 
 
 def forward(
-    decoder: Decoder, store: ExpertStore | None, caches: Caches, batch: Batch, backend: Backend
+    decoder: Decoder,
+    store: ExpertStore | None,
+    caches: Caches,
+    batch: Batch,
+    backend: Backend,
+    bank: Bank | None = None,
 ) -> tuple[jax.Array, Caches, Traffic]:
     """Final hidden states [T, H]. Compile it with `COMPILER_OPTIONS`."""
     sequences = [Sequences(batch.query_starts, batch.kv_lengths, table) for table in batch.page_tables]
-    _, positions, real = locate_tokens(sequences[0], len(batch.tokens))
+    owners, positions, real = locate_tokens(sequences[0], len(batch.tokens))
+    if bank is not None:
+        decoder = with_adapters(decoder, bank, batch.adapters[owners])
     runtime = _PagedRuntime(decoder.architecture, store, sequences, real, backend)
     hidden, (caches, traffic) = decoder(batch.tokens, positions, runtime, (caches, Traffic(jnp.int32(0), jnp.int32(0))))
     return hidden, caches, traffic

@@ -46,6 +46,7 @@ class LLM:
         self,
         model: str | os.PathLike[str] = DEFAULT_MODEL,
         *,
+        adapters: Mapping[str, str | os.PathLike[str]] | None = None,
         dtype: str = "bfloat16",
         device_memory: int | str | None = None,
         host_memory: int | str | None = None,
@@ -72,7 +73,8 @@ class LLM:
             speculative_tokens=speculative_tokens,
             prefix_caching=prefix_caching,
         )
-        self._engine = Engine.load(open_model(model_options.model), model_options, options)
+        paths = {name: os.fspath(path) for name, path in (adapters or {}).items()}
+        self._engine = Engine.load(open_model(model_options.model), model_options, options, adapters=paths)
 
     @property
     def backend(self) -> str:
@@ -80,16 +82,23 @@ class LLM:
         return str(self._engine.model.backend)
 
     def generate(
-        self, prompts: str | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+        self,
+        prompts: str | Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        adapter: str | Sequence[str | None] | None = None,
     ) -> list[Completion]:
-        """Answers the prompts in one continuous batch. `params` is for all of them, or one for each."""
+        """Answers the prompts in one continuous batch. `params` and `adapter` are for all of them, or one for each."""
         encoded = [self._encode(prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(encoded)
         if len(each) != len(encoded):
             raise UserError(
                 f"There are {len(encoded)} prompts but {len(each)} SamplingParams; give one, or one for each"
             )
-        return complete_all(self._engine, encoded, each)
+        adapters = [adapter] * len(encoded) if adapter is None or isinstance(adapter, str) else adapter
+        if len(adapters) != len(encoded):
+            raise UserError(f"There are {len(encoded)} prompts but {len(adapters)} adapters; give one, or one for each")
+        return complete_all(self._engine, encoded, each, adapters)
 
     def _encode(self, prompt: Any) -> list[int]:
         tokenizer = self._engine.tokenizer
@@ -106,13 +115,18 @@ class LLM:
 
 
 def complete_all(
-    engine: Engine, prompts: Sequence[Sequence[int]], params: Sequence[SamplingParams]
+    engine: Engine,
+    prompts: Sequence[Sequence[int]],
+    params: Sequence[SamplingParams],
+    adapters: Sequence[str | None] | None = None,
 ) -> list[Completion]:
     updates: list[list[Update]] = [[] for _ in prompts]
     answers = []
     try:
-        for prompt, its_params, its_updates in zip(prompts, params, updates, strict=True):
-            answers.append(engine.submit(prompt, its_params, its_updates.append))
+        for prompt, its_params, its_updates, adapter in zip(
+            prompts, params, updates, adapters or [None] * len(prompts), strict=True
+        ):
+            answers.append(engine.submit(prompt, its_params, its_updates.append, adapter=adapter))
         while engine.busy:
             engine.step()
     finally:  # After a refused prompt or Ctrl-C, the next call starts with an empty queue.

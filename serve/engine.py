@@ -2,14 +2,15 @@
 
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 
 from ..kernels.paged_attention import page_size
+from ..models.adapter_bank import BASE, Bank, adapter_target, stack_adapters
 from ..models.architecture import Architecture
 from ..models.loading import ModelOptions, load_model, local_target
-from ..models.model import Model, Progress, no_progress
+from ..models.model import Model, Progress, no_progress, tree_bytes
 from ..models.source import ModelSource
 from ..models.tokenizer import Tokenizer
 from ..paging.budget import Demand
@@ -43,7 +44,16 @@ class Counters:
 class Engine:
     """Only `check` may be called from another thread than the one that calls `step`."""
 
-    def __init__(self, model: Model, tokenizer: Tokenizer, limits: EngineLimits) -> None:
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        limits: EngineLimits,
+        adapters: Sequence[str] = (),
+        bank: Bank | None = None,
+    ) -> None:
+        """`adapters` names those in the `bank`."""
+        self.adapters = list(adapters)
         self.model = model
         self.tokenizer = tokenizer
         self.vocabulary = Vocabulary(tokenizer)
@@ -55,23 +65,37 @@ class Engine:
             [PagePool(size, kind.window) for size, kind in sizes], page_size(model.backend), limits.prefix_caching
         )
         self.scheduler = Scheduler(kv, limits.max_num_seqs, limits.max_step_tokens)
-        self.runner = Runner(Programs(model, limits, min(tokenizer.size, architecture.vocabulary)))
+        self.runner = Runner(Programs(model, limits, min(tokenizer.size, architecture.vocabulary), bank))
         self._answers: dict[Job, Answer] = {}
         self._in_flight: Launch | None = None
 
     @classmethod
     def load(
-        cls, source: ModelSource, model_options: ModelOptions, options: EngineOptions, progress: Progress = no_progress
+        cls,
+        source: ModelSource,
+        model_options: ModelOptions,
+        options: EngineOptions,
+        progress: Progress = no_progress,
+        adapters: Mapping[str, str] | None = None,
     ) -> "Engine":
+        """`adapters` are paths by name."""
         tokenizer, target = source.tokenizer, local_target(source.architecture, model_options)
         resolved: list[EngineLimits] = []
+        bank = None
+        if adapters:
+            from ..models.adapter_files import read_adapter
+
+            read = [read_adapter(path, source) for path in adapters.values()]
+            target = adapter_target(target, read, source.architecture)
+            bank = stack_adapters(read, source.architecture, target.dtype, target.backend)
 
         def job(architecture: Architecture, weights: Demand) -> Demand:
+            weights = dataclasses.replace(weights, weights=weights.weights + tree_bytes(bank))
             resolved.append(resolve_limits(options, architecture, weights, target))
             return resolved[-1].demand(architecture, weights, target)
 
         model = load_model(source, target, job, model_options, progress)
-        return cls(model, tokenizer, resolved[-1])
+        return cls(model, tokenizer, resolved[-1], list(adapters or ()), jax.device_put(bank, target.memories.device))
 
     @property
     def busy(self) -> bool:
@@ -103,11 +127,21 @@ class Engine:
         return min(limits.max_model_len, limits.kv_tokens) if params.max_tokens is None else len(prompt) + wanted
 
     def submit(
-        self, prompt: Sequence[int], params: SamplingParams, listener: Listener, constraint: Constraint | None = None
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        listener: Listener,
+        constraint: Constraint | None = None,
+        adapter: str | None = None,
     ) -> Answer:
         """Queues a request. `step` calls `listener` with each update."""
+        if adapter is not None and adapter not in self.adapters:
+            raise UserError(
+                f"There is no adapter {adapter!r}; the loaded ones are {', '.join(self.adapters) or 'none'}"
+            )
+        index = BASE if adapter is None else self.adapters.index(adapter)
         # A cached prefix has no logits, so a prompt that is to be scored is computed whole.
-        job = self.scheduler.add(prompt, self.check(prompt, params), reuse_prefix=params.prompt_logprobs is None)
+        job = self.scheduler.add(prompt, self.check(prompt, params), params.prompt_logprobs is None, index)
         self._answers[job] = answer = Answer(job, params, self.vocabulary, listener, constraint)
         return answer
 

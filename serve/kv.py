@@ -17,6 +17,7 @@ class PageTable:
 @dataclasses.dataclass
 class Holding:
     tables: list[PageTable]
+    root: bytes = b""  # Begins the names of its pages. Only sequences with the same root share pages.
     names: list[bytes] = dataclasses.field(default_factory=list)  # Of its full pages, as far as they were needed.
     published: int = 0  # Pages offered to the prefix cache.
 
@@ -32,8 +33,8 @@ class KvManager:
         """The share of pages held, in the fullest pool."""
         return max(1 - pool.free / pool.size for pool in self.pools)
 
-    def new_holding(self) -> Holding:
-        return Holding([PageTable() for _ in self.pools])
+    def new_holding(self, root: bytes = b"") -> Holding:
+        return Holding([PageTable() for _ in self.pools], root)
 
     def admit(self, holding: Holding, tokens: Sequence[int], chunk: int, reuse: bool) -> int | None:
         """Gives an empty holding the longest cached prefix of `tokens`, and returns its length.
@@ -107,7 +108,7 @@ class KvManager:
     def _name_pages(self, holding: Holding, tokens: Sequence[int], count: int) -> None:
         for index in range(len(holding.names), count):
             page_tokens = tokens[index * self.page_size : (index + 1) * self.page_size]
-            holding.names.append(chain_hash(holding.names[-1] if index else b"", page_tokens))
+            holding.names.append(chain_hash(holding.names[-1] if index else holding.root, page_tokens))
 
     def _first_visible(self, pool: PagePool, position: int) -> int:
         return 0 if pool.window is None else max(position - pool.window + 1, 0) // self.page_size

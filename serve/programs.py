@@ -11,6 +11,7 @@ from jax import lax
 
 from ..kernels.backend import COMPILER_OPTIONS, Backend
 from ..kernels.paged_attention import page_size
+from ..models.adapter_bank import BASE, Bank
 from ..models.decoder import Decoder
 from ..models.inference import Batch, Caches, describe_caches, forward
 from ..models.model import Model
@@ -41,6 +42,7 @@ class Programs:
     model: Model
     limits: EngineLimits
     valid_ids: int
+    bank: Bank | None = None
 
     @property
     def state_spec(self) -> DeviceState:
@@ -75,15 +77,17 @@ class Programs:
             wants_alternatives=rows(dtype=bool),
             allowed=rows(-(-architecture.vocabulary // 32), value=-1),
         )
-        batch = Batch(np.zeros(bucket, np.int32), np.zeros(sequences + 1, np.int32), rows(), tables)
+        batch = Batch(np.zeros(bucket, np.int32), np.zeros(sequences + 1, np.int32), rows(), tables, rows(value=BASE))
         return StepInput(batch, rows(1 + limits.speculative_tokens), settings)
 
     def compile_step(self, bucket: int) -> jax.stages.Compiled:
-        """(decoder, experts, state, `StepInput`) -> (state, `StepOutput`, hidden states for `compile_scoring`)."""
+        """(decoder, experts, bank, state, `StepInput`) -> (state, `StepOutput`, hidden states for `compile_scoring`)."""
         model = self.model
         step = partial(_step, backend=model.backend, valid_ids=self.valid_ids, hidden_rows=self._hidden_rows)
         inputs = self._on_device(self.blank_input(bucket))
-        return _compile(step, model.decoder, model.experts, self.state_spec, inputs, donated=(2,))
+        return _compile(
+            step, model.decoder, model.experts, self._on_device(self.bank), self.state_spec, inputs, donated=(3,)
+        )
 
     def compile_scoring(self) -> jax.stages.Compiled:
         """(decoder, hidden states, first row, tokens [SCORED_ROWS]) -> their `Scores` from that row on."""
@@ -113,6 +117,7 @@ def _compile(function: Any, *arguments: Any, donated: tuple[int, ...] = ()) -> j
 def _step(
     decoder: Decoder,
     store: ExpertStore | None,
+    bank: Bank | None,
     state: DeviceState,
     inputs: StepInput,
     *,
@@ -122,7 +127,7 @@ def _step(
 ) -> tuple[DeviceState, StepOutput, jax.Array]:
     tokens = inputs.batch.tokens
     tokens = jnp.where(tokens < 0, state.sampler.last_tokens.at[-1 - tokens].get(mode="clip"), tokens)
-    hidden, caches, traffic = forward(decoder, store, state.caches, inputs.batch._replace(tokens=tokens), backend)
+    hidden, caches, traffic = forward(decoder, store, state.caches, inputs.batch._replace(tokens=tokens), backend, bank)
     with jax.named_scope("sampler"):
         logits = decoder.logits(hidden[inputs.logit_tokens.ravel()]).reshape(*inputs.logit_tokens.shape, -1)
         scores, emitted, sampler = sample(logits, inputs.settings, state.sampler, valid_ids)

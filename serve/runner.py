@@ -70,7 +70,7 @@ class Runner:
 
     def _run(self, inputs: StepInput) -> tuple[StepOutput, jax.Array]:
         program, model = self._step_program(len(inputs.batch.tokens)), self._model
-        self._state, output, hidden = program(model.decoder, model.experts, self._state, inputs)
+        self._state, output, hidden = program(model.decoder, model.experts, self._programs.bank, self._state, inputs)
         return output, hidden
 
     def _run_blank(self, bucket: int) -> None:
@@ -123,6 +123,7 @@ def _fill_tokens(inputs: StepInput, row: int, chunk: Chunk) -> None:
     batch.tokens[first:last] = [*job.tokens[chunk.start : chunk.end], *chunk.drafts] or -1 - (job.lane or 0)
     batch.query_starts[row + 1 :] = last
     batch.kv_lengths[row] = chunk.end
+    batch.adapters[row] = job.adapter
     for pages, table in zip(batch.page_tables, job.holding.tables, strict=True):
         pages[row, : len(table.pages)] = table.pages
 

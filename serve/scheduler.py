@@ -16,6 +16,7 @@ class Job:
     max_length: int  # Of prompt and answer together.
     holding: Holding
     reuse_prefix: bool = True
+    adapter: int = -1  # Its index, or -1 for none.
     drafts: Sequence[int] = ()  # Guesses at the next tokens, to verify in its next step.
     computed: int = 0  # Positions whose KV is written once the scheduled steps have run.
     pending: int = 0  # Tokens that scheduled steps will add.
@@ -45,9 +46,10 @@ class Scheduler:
         self.preemptions = 0
         self._free_lanes = list(range(max_sequences))
 
-    def add(self, prompt: Sequence[int], max_length: int, reuse_prefix: bool = True) -> Job:
+    def add(self, prompt: Sequence[int], max_length: int, reuse_prefix: bool = True, adapter: int = -1) -> Job:
         """The job must fit the KV cache when it is alone there."""
-        job = Job(list(prompt), max_length, self.kv.new_holding(), reuse_prefix)
+        holding = self.kv.new_holding(adapter.to_bytes(32, signed=True))  # An adapter changes keys and values.
+        job = Job(list(prompt), max_length, holding, reuse_prefix, adapter)
         self.waiting.append(job)
         return job
 

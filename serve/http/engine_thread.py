@@ -25,6 +25,7 @@ class Submission(NamedTuple):
     prompt: Sequence[int]
     params: SamplingParams
     constraint: Constraint | None
+    adapter: str | None = None
 
 
 class Generation:
@@ -117,9 +118,9 @@ class EngineThread:
         return command is not None
 
     def _submit(self, generation: Generation, submissions: Sequence[Submission]) -> None:
-        for index, (prompt, params, constraint) in enumerate(submissions):
+        for index, (prompt, params, constraint, adapter) in enumerate(submissions):
             listener = functools.partial(self._listen, generation, index)
-            generation.answers.append(self._engine.submit(prompt, params, listener, constraint))
+            generation.answers.append(self._engine.submit(prompt, params, listener, constraint, adapter))
 
     def _listen(self, generation: Generation, index: int, update: Update) -> None:
         self._made.append((generation, index, update))

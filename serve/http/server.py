@@ -62,7 +62,12 @@ def serve(service: Service, listener: socket.socket) -> None:
     async def run() -> None:
         service.thread.start()
         try:
-            _log.info("Serving %s at http://%s:%d", service.models.names[0], f"[{host}]" if ":" in host else host, port)
+            _log.info(
+                "Serving %s at http://%s:%d",
+                ", ".join(service.models.names),
+                f"[{host}]" if ":" in host else host,
+                port,
+            )
             await server.serve([listener])
         finally:
             service.thread.stop()

@@ -35,9 +35,9 @@ class Service:
         self.engine = engine
         self.options = options
         self.models = ServedModels(
-            options.served_model_names or [source.name], source.name, engine.limits.max_model_len
+            options.served_model_names or [source.name], source.name, engine.limits.max_model_len, engine.adapters
         )
-        self.metrics = Metrics(engine, self.models.names[0])
+        self.metrics = Metrics(engine, self.models.base)
         self.thread = EngineThread(engine, self.metrics, options.max_queued_requests)
         self.grammars = Grammars(engine.vocabulary, min(engine.tokenizer.size, engine.model.architecture.vocabulary))
         self.tool_format = find_tool_format(engine.vocabulary)
@@ -59,6 +59,7 @@ class Service:
                 f"(--max_queued_requests) hold {self.thread.capacity}; split it"
             )
         encode, submissions = self.engine.tokenizer.encode, []
+        adapter = self.models.adapter(request.model)
         for prompt in prompts:
             if isinstance(prompt, str) and request.truncate_prompt_tokens is None:
                 self._refuse_if_far_too_long(prompt)
@@ -67,7 +68,7 @@ class Service:
             self.engine.check(ids, params)
             for index in range(request.n):
                 seeded = params if params.seed is None else dataclasses.replace(params, seed=params.seed + index)
-                submissions.append(Submission(ids, seeded, new_constraint() if new_constraint else None))
+                submissions.append(Submission(ids, seeded, new_constraint() if new_constraint else None, adapter))
         return submissions
 
     def _refuse_if_far_too_long(self, text: str) -> None:

@@ -20,15 +20,16 @@ def load(folder, backend=None, dtype="float32", **options):
 
 
 @jax.jit(static_argnums=4, donate_argnums=2, compiler_options=COMPILER_OPTIONS)
-def _step(decoder, store, caches, batch, backend):
-    hidden, caches, traffic = forward(decoder, store, caches, batch, backend)
+def _step(decoder, store, caches, batch, backend, bank):
+    hidden, caches, traffic = forward(decoder, store, caches, batch, backend, bank)
     return decoder.logits(hidden), caches, traffic
 
 
 class Stepper:
-    def __init__(self, model, max_tokens=64):
+    def __init__(self, model, max_tokens=64, bank=None, adapter=-1):
         pages, kinds = -(-max_tokens // page_size(model.backend)), len(model.architecture.attention_kinds)
         self.model, self.length, self.traffic = model, 0, []
+        self.bank, self.adapters = bank, np.array([adapter], np.int32)
         self.caches = new_caches(model, [pages] * kinds)
         self.tables = (np.arange(pages, dtype=np.int32)[None, ::-1],) * kinds
 
@@ -36,9 +37,11 @@ class Stepper:
         """The logits of `tokens`, from one step padded to `bucket` tokens."""
         self.length += len(tokens)
         padded = np.pad(np.array(tokens, np.int32), (0, (bucket or len(tokens)) - len(tokens)))
-        batch = Batch(padded, np.array([0, len(tokens)], np.int32), np.array([self.length], np.int32), self.tables)
+        batch = Batch(
+            padded, np.array([0, len(tokens)], np.int32), np.array([self.length], np.int32), self.tables, self.adapters
+        )
         model = self.model
-        logits, self.caches, traffic = _step(model.decoder, model.experts, self.caches, batch, model.backend)
+        logits, self.caches, traffic = _step(model.decoder, model.experts, self.caches, batch, model.backend, self.bank)
         self.traffic.append(jax.device_get(traffic))
         return np.asarray(logits)[: len(tokens)]
 
