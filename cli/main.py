@@ -19,6 +19,7 @@ _COMMANDS = {
     "finetune": "Train a LoRA adapter.",
     "export": "Write a run as a PEFT adapter or a merged model.",
     "check": "Check and time the kernels on this device, or compile them for another.",
+    "replay": "Replay a routing trace: each paging policy's miss rate against memory.",
 }
 _HELP = {"help", "-h", "-help", "--help"}
 

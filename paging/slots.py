@@ -31,7 +31,7 @@ def slot_table(owners: jax.Array) -> jax.Array:
 
 
 def plan_wave(owners: jax.Array, quota: jax.Array, pending: jax.Array, priority: jax.Array, most: jax.Array) -> Wave:
-    """Gives slots to as many of the `pending` [E] experts as `quota` allows, with at `most` that many copies.
+    """Gives slots to as many of the `pending` [E] experts as `quota` allows, with no more than `most` copies.
 
     A pending expert is never evicted, so over a step's waves each is copied at most once. When the misses do not all
     fit, those of highest `priority` come last, and so stay.
@@ -66,15 +66,15 @@ def run_waves[C](
     """
     experts, needed = len(owners), usage.sizes > 0
     misses = (needed & (slot_table(owners) < 0)).sum(dtype=jnp.int32)
-    # A step that needs more experts than it has slots would flush them if each wave filled them all. So it gets a
-    # spare wave and spreads its misses evenly: they pass through the slots of least worth, and the others stay.
-    full_waves = -(-min(experts, usage.expert_ids.size) // least_quota)
-    waves = full_waves + (full_waves > 1)
-    most = jnp.where(needed.sum() > quota, -(-misses // full_waves), experts)
-    ranks = priority if branch else (lambda known=priority(): known)
+    # A step that needs more experts than it has slots would flush them if each wave filled them all. So it spreads its
+    # misses evenly, with one wave to spare: they pass through the slots of least worth, and the others stay.
+    full_waves = -(-needed.sum(dtype=jnp.int32) // quota)
+    most = -(-misses // jnp.maximum(full_waves, 1))
+    most_full_waves = -(-min(experts, usage.expert_ids.size) // least_quota)
+    known = None if branch else priority()
 
     def plan(owners: jax.Array, pending: jax.Array) -> Wave:
-        return plan_wave(owners, quota, pending, ranks(), most)
+        return plan_wave(owners, quota, pending, priority() if known is None else known, most)
 
     def all_hits(owners: jax.Array, pending: jax.Array) -> Wave:
         nothing = jnp.zeros_like(owners)
@@ -86,10 +86,10 @@ def run_waves[C](
         return visit(wave, carry), wave.owners, pending & (wave.table < 0)
 
     state: Any = carry, owners, needed
-    if waves == 1:
+    if most_full_waves == 1:
         state = run_wave(state)
     elif branch:
         state = lax.while_loop(lambda state: state[2].any(), run_wave, state)
     else:
-        state = lax.fori_loop(0, waves, lambda _, state: run_wave(state), state)
+        state = lax.fori_loop(0, most_full_waves + 1, lambda _, state: run_wave(state), state)
     return state[0], state[1], misses

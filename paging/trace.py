@@ -38,6 +38,7 @@ class Trace:
     model: str
     layers: int
     experts: int
+    top_k: int
     steps: list[Step]
 
     def decode_uses(self) -> np.ndarray:
@@ -95,7 +96,7 @@ def read_trace(path: str | os.PathLike[str]) -> Trace:
     for index, (ids, _, _) in enumerate(steps):
         if ids.shape[::2] != (layers, choices) or not ids.size or ids.max() >= experts:
             raise UserError(f"The routing trace {path} is damaged at step {index}; record it again")
-    return Trace(model, layers, experts, steps)
+    return Trace(model, layers, experts, choices, steps)
 
 
 def _read_header(line: bytes, path: str | os.PathLike[str]) -> tuple[str, int]:
