@@ -14,12 +14,15 @@ from ..serve.engine import Engine
 from ..serve.limits import EngineOptions
 from ..serve.request import SamplingParams, Token, Update
 from .adapter_flags import with_base_model
+from .memory_table import memory_table
 from .model_flags import define_model_flags, model_options
+from .paging_flags import define_paging_flags
 from .parsing import command_flags
 from .progress import ProgressBars
 
 FLAGS = command_flags()
 define_model_flags(FLAGS)
+define_paging_flags(FLAGS)
 flags.DEFINE_string("adapter", None, "A finetune run's folder, or a PEFT adapter.", flag_values=FLAGS)
 flags.DEFINE_string("prompt", None, "The user's message. `-` reads it from standard input.", flag_values=FLAGS)
 flags.DEFINE_bool("raw", False, "Continue the prompt as it is, with no chat template.", flag_values=FLAGS)
@@ -53,8 +56,16 @@ def main() -> None:
 
     # Rounding the length up lets runs with similar prompts share compiled programs.
     rounded = min(1 << (length - 1).bit_length(), positions)
-    engine_options = EngineOptions(max_model_len=rounded, max_num_seqs=1, prefix_caching=False)
+    engine_options = EngineOptions(
+        max_model_len=rounded,
+        kv_cache_tokens=rounded,
+        max_num_seqs=1,
+        prefix_caching=False,
+        paging_mode=FLAGS.paging_mode,
+        routing_trace=FLAGS.routing_trace,
+    )
     engine = Engine.load(source, options, engine_options, progress, adapters)
+    print(memory_table([engine.model], engine.limits), end="\n\n", file=sys.stderr)
     chunk = engine.limits.max_step_tokens
     engine.runner.warm_up(progress, [1, min(len(prompt), chunk), len(prompt) % chunk or chunk])
     result = _run(engine, prompt, dataclasses.replace(params, max_tokens=length - len(prompt)))
@@ -105,12 +116,11 @@ def _summary(engine: Engine, prompt_tokens: int, result: dict) -> str:
         f"\nspeed     prefill {result['prefill_tokens_per_s']:.1f} tokens/s ({prompt_tokens} tokens), "
         f"decode {result['decode_tokens_per_s']:.1f} tokens/s ({len(result['token_ids'])} tokens), measured",
         f"back end  {result['backend']}",
-        f"memory    {plan}",
     ]
     if uses := paging["hits"] + paging["misses"]:
         lines.insert(
             1,
-            f"experts   {plan.slots} of {plan.demand.layers * plan.demand.experts} resident; in decode, "
+            f"paging    {plan.slots} of {plan.demand.count} experts resident; in decode, "
             f"hit rate {paging['hits'] / uses:.1%} and {format_size(paging['bytes_copied'])} copied",
         )
     if result["finish_reason"] == "length":

@@ -1,5 +1,7 @@
 """The flags of every command that runs a model."""
 
+from typing import Any
+
 from absl import flags
 
 from ..models.loading import DTYPES, ModelOptions
@@ -7,6 +9,12 @@ from ..models.source import DEFAULT_MODEL
 from ..paging.errors import UserError
 from ..paging.policy_names import DEFAULT_POLICY, POLICY_FORMS
 from ..paging.sizes import parse_size
+
+
+class _Switch(flags.BooleanParser):
+    def parse(self, argument: Any) -> Any:
+        words = {"on": True, "off": False, "auto": None}
+        return words[argument] if argument in words else super().parse(argument)
 
 
 def define_model_flags(values: flags.FlagValues) -> None:
@@ -24,6 +32,8 @@ def define_model_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "paging_policy", DEFAULT_POLICY, f"Which expert is evicted: {POLICY_FORMS}.", flag_values=values
     )
+    packing = "Store experts losslessly in about 12 bits a weight: on, off or auto. Default: where it pays."
+    flags.DEFINE(_Switch(), "pack_experts", None, packing, values, flags.ArgumentSerializer(), boolean=True)
     flags.DEFINE_bool("random_weights", False, "Use random weights, and download none.", flag_values=values)
 
 
@@ -36,6 +46,7 @@ def model_options(values: flags.FlagValues) -> ModelOptions:
         resident_experts=values.resident_experts,
         random_weights=values.random_weights,
         paging_policy=values.paging_policy,
+        pack_experts=values.pack_experts,
     )
 
 

@@ -16,7 +16,9 @@ from ..serve.http.server import bind, serve
 from ..serve.http.service import ServerOptions, Service
 from ..serve.limits import EngineOptions
 from .adapter_flags import named_adapters, with_base_model
+from .memory_table import memory_table
 from .model_flags import define_model_flags, model_options
+from .paging_flags import define_paging_flags
 from .parsing import command_flags
 from .progress import ProgressBars
 
@@ -24,6 +26,7 @@ _log = logging.getLogger(__name__)
 
 FLAGS = command_flags()
 define_model_flags(FLAGS)
+define_paging_flags(FLAGS)
 flags.DEFINE_multi_string(
     "adapter", [], "A run or PEFT adapter to serve too, as PATH or NAME=PATH. Repeatable.", flag_values=FLAGS
 )
@@ -48,15 +51,18 @@ flags.DEFINE_integer(
 )
 flags.DEFINE_integer("kv_cache_tokens", None, "The size of the KV cache. Default: what fits.", flag_values=FLAGS)
 flags.DEFINE_integer("speculative_tokens", 0, "Tokens to draft by prompt lookup in each step.", flag_values=FLAGS)
+flags.DEFINE_integer(
+    "memory_splits", 3, "How many splits between slots and KV to compile and move between.", flag_values=FLAGS
+)
+flags.DEFINE_string("host_link_speed", "25GB", "Bytes a second from the host, for choosing a split.", flag_values=FLAGS)
 flags.DEFINE_bool("prefix_caching", True, "Reuse the KV of prompts that begin alike.", flag_values=FLAGS)
 
 
 def main() -> int:
     adapters, server_options = named_adapters(FLAGS.adapter), _server_options()
     options = with_base_model(model_options(FLAGS), FLAGS, list(adapters.values()))
-    engine_options = EngineOptions(
-        **{field.name: getattr(FLAGS, field.name) for field in dataclasses.fields(EngineOptions)}
-    )
+    given = {field.name: getattr(FLAGS, field.name) for field in dataclasses.fields(EngineOptions)}
+    engine_options = EngineOptions(**given | {"host_link_speed": _size("host_link_speed")})
     with bind(FLAGS.host, FLAGS.port) as listener:
         source, progress = open_model(options.model), _progress()
         engine = Engine.load(source, options, engine_options, progress, adapters)
@@ -71,18 +77,21 @@ def _server_options() -> ServerOptions:
     api_key = os.environ.get("PAGEDMOE_API_KEY") if FLAGS.api_key is None else FLAGS.api_key
     if api_key == "":
         raise UserError("The API key is empty; give a key, or leave out --api_key and PAGEDMOE_API_KEY")
-    try:
-        max_body_bytes = parse_size(FLAGS.max_body_size)
-    except UserError as error:
-        raise UserError(f"--max_body_size: {error}") from error
     return ServerOptions(
         served_model_names=FLAGS.served_model_name,
         api_key=api_key,
         allowed_origins=FLAGS.allowed_origins,
-        max_body_bytes=max_body_bytes,
+        max_body_bytes=_size("max_body_size"),
         max_queued_requests=FLAGS.max_queued_requests,
         generation_config=FLAGS.generation_config,
     )
+
+
+def _size(name: str) -> int:
+    try:
+        return parse_size(getattr(FLAGS, name))
+    except UserError as error:
+        raise UserError(f"--{name}: {error}") from error
 
 
 def _progress() -> Progress:
@@ -101,7 +110,7 @@ def _summary(service: Service) -> str:
     model, limits = service.engine.model, service.engine.limits
     lines = [
         f"back end  {model.backend}",
-        f"memory    {model.plan}",
+        memory_table([split.model for split in service.engine.runner.splits], limits),
         f"limits    {limits.max_model_len} tokens a request, {limits.kv_tokens} in the KV cache; "
         f"{limits.max_num_seqs} answers and {limits.max_step_tokens} tokens a step",
     ]

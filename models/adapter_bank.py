@@ -67,8 +67,8 @@ def adapter_target(target: Target, adapters: Sequence[Adapter], architecture: Ar
         filter(None, [expert_train.unsupported(moe.width, architecture.hidden, dtype, backend), *reasons]), None
     )
     if reason is None:
-        return target
-    return dataclasses.replace(target, backend=backend.fall_back(f"no adapter kernel: {reason}"))
+        return dataclasses.replace(target, adapts_experts=True)
+    return dataclasses.replace(target, adapts_experts=True, backend=backend.fall_back(f"no adapter kernel: {reason}"))
 
 
 class _Chosen(nnx.Module):

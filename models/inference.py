@@ -2,16 +2,19 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from ..kernels import packing
 from ..kernels.backend import Backend
 from ..kernels.expert_ffn import block_rows, expert_ffn
 from ..kernels.expert_ffn.groups import combine, dispatch, group_by_expert
 from ..kernels.paged_attention import page_size, paged_attention, write_kv
 from ..kernels.paged_attention.sequences import Sequences, locate_tokens
+from ..paging.layer_stream import LayerStream, run_streamed, start_stream
 from ..paging.policy import Usage
 from ..paging.store import ExpertStore, SlotCache, Traffic
 from .adapter_bank import Bank, ExpertAdapters, with_adapters
@@ -38,7 +41,21 @@ class Caches(NamedTuple):
     experts: SlotCache | None
 
 
-type _State = tuple[Caches, Traffic]
+class Activity(NamedTuple):
+    """What a step did with its experts. Hits and misses count an expert once for each layer."""
+
+    hits: Any
+    misses: Any
+    copies: Any  # More than the misses if the step streamed.
+    sizes: Any  # [L, E] the tokens that chose each expert.
+    expert_ids: Any = None  # [L, T, K] and...
+    logits: Any = None  # ...[L, T, E], if routing is recorded.
+
+
+class _State(NamedTuple):
+    kv: tuple[jax.Array, ...]
+    experts: Any  # The `SlotCache`, in a `LayerStream` if the step streams.
+    activity: Activity
 
 
 def kv_shapes(architecture: Architecture, pages: Sequence[int], backend: Backend) -> list[tuple[int, ...]]:
@@ -72,19 +89,17 @@ class _PagedRuntime:
     def attend(
         self, state: _State, kind: AttentionSpec, layer: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array
     ) -> tuple[jax.Array, _State]:
-        caches, traffic = state
         index = self.architecture.attention_kinds.index(kind)
-        kv, sequences = list(caches.kv), self.sequences[index]
+        kv, sequences = list(state.kv), self.sequences[index]
         kv[index] = write_kv(kv[index], layer, k, v, sequences)
         out = paged_attention(
             q, kv[index], layer, sequences, scale=kind.scale, window=kind.window, backend=self.backend
         )
-        return out, (caches._replace(kv=tuple(kv)), traffic)
+        return out, state._replace(kv=tuple(kv))
 
     def mix_experts(
         self, state: _State, layer: jax.Array, x: jax.Array, routing: Routing, adapter: ExpertAdapters | None
     ) -> tuple[jax.Array, _State]:
-        caches, traffic = state
         moe, activation, backend = self.architecture.moe, self.architecture.activation, self.backend
         assert moe is not None and self.store is not None
         expert_ids = jnp.where(self.real[:, None], routing.expert_ids, moe.experts)
@@ -97,12 +112,18 @@ class _PagedRuntime:
         compute, out = (
             adapter.start(rows, groups, moe.width, activation, backend) if adapter else (plain, jnp.zeros_like(rows))
         )
-        cache: Any = caches.experts
         usage = Usage(expert_ids, groups.sizes, routing.logits)
-        out, cache, added = self.store.run(cache, layer, usage, compute, out, backend)
+        paged = usage
+        if self.store.packing is not None:
+            fused, most = adapter is None and packing.fuses(backend), min(expert_ids.size, moe.experts)
+            rest, compute, out = self.store.packing.adapt(layer, usage.sizes > 0, compute, out, backend, most, fused)
+            paged = usage._replace(sizes=usage.sizes * rest)
+        run: Any = partial(run_streamed, self.store) if isinstance(state.experts, LayerStream) else self.store.run
+        out, cache, traffic = run(state.experts, layer, paged, compute, out, backend)
         rows = adapter.finish(out, groups, backend) if adapter else out
-        traffic = jax.tree.map(jnp.add, traffic, added)
-        return combine(rows, routing.gates, groups), (caches._replace(experts=cache), traffic)
+        return combine(rows, routing.gates, groups), _State(
+            state.kv, cache, _noted(state.activity, layer, usage, traffic)
+        )
 
 
 def forward(
@@ -112,12 +133,39 @@ def forward(
     batch: Batch,
     backend: Backend,
     bank: Bank | None = None,
-) -> tuple[jax.Array, Caches, Traffic]:
+    *,
+    streaming: bool = False,
+    record_routing: bool = False,
+) -> tuple[jax.Array, Caches, Activity]:
     """Final hidden states [T, H]. Compile it with `COMPILER_OPTIONS`."""
     sequences = [Sequences(batch.query_starts, batch.kv_lengths, table) for table in batch.page_tables]
     owners, positions, real = locate_tokens(sequences[0], len(batch.tokens))
     if bank is not None:
         decoder = with_adapters(decoder, bank, batch.adapters[owners])
     runtime = _PagedRuntime(decoder.architecture, store, sequences, real, backend)
-    hidden, (caches, traffic) = decoder(batch.tokens, positions, runtime, (caches, Traffic(jnp.int32(0), jnp.int32(0))))
-    return hidden, caches, traffic
+    experts: Any = start_stream(caches.experts) if streaming and caches.experts else caches.experts
+    state = _State(caches.kv, experts, _no_activity(decoder.architecture, len(real) if record_routing else None))
+    hidden, (kv, experts, activity) = decoder(batch.tokens, positions, runtime, state)
+    if isinstance(experts, LayerStream):
+        return hidden, Caches(kv, experts.cache), activity._replace(copies=experts.copies)
+    return hidden, Caches(kv, experts), activity._replace(copies=activity.misses)
+
+
+def _no_activity(architecture: Architecture, recorded_tokens: int | None) -> Activity:
+    layers, moe, zero = len(architecture.expert_layers), architecture.moe, jnp.int32(0)
+    activity = Activity(zero, zero, zero, jnp.zeros((layers, moe.experts if moe else 0), jnp.int32))
+    if moe is None or recorded_tokens is None:
+        return activity
+    ids = jnp.zeros((layers, recorded_tokens, moe.top_k), jnp.int32)
+    return activity._replace(expert_ids=ids, logits=jnp.zeros((layers, recorded_tokens, moe.experts)))
+
+
+def _noted(activity: Activity, layer: jax.Array, usage: Usage, traffic: Traffic) -> Activity:
+    if activity.logits is not None:
+        ids, logits = activity.expert_ids.at[layer].set(usage.expert_ids), activity.logits.at[layer].set(usage.logits)
+        activity = activity._replace(expert_ids=ids, logits=logits)
+    hits, misses = (
+        activity.hits + (usage.sizes > 0).sum(dtype=jnp.int32) - traffic.misses,
+        activity.misses + traffic.misses,
+    )
+    return activity._replace(hits=hits, misses=misses, sizes=activity.sizes.at[layer].set(usage.sizes))

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from ..kernels import packing
 from ..kernels.backend import Backend
 from ..paging.budget import Demand, MemoryPlan
 from ..paging.buffers import Memories, Piece, assemble
+from ..paging.packed import Packing, pack_all, unpacked_at_once
 from ..paging.policy import Policy
-from ..paging.store import ExpertStore, fill_store, store_spec
+from ..paging.store import ExpertStore, PagedExperts, fill_store, store_spec
 from .architecture import Architecture
 from .checkpoint import Checkpoint
 from .decoder import Decoder, named_parameters
@@ -45,6 +47,14 @@ class Model:
     def architecture(self) -> Architecture:
         return self.decoder.architecture
 
+    def with_plan(self, plan: MemoryPlan) -> "Model":
+        """The same weights with another number of slots."""
+        paged = isinstance(self.experts, PagedExperts)
+        store = (
+            dataclasses.replace(self.experts, least_quota=min(plan.quotas)) if paged and self.experts else self.experts
+        )
+        return dataclasses.replace(self, plan=plan, experts=store)
+
 
 def tree_bytes(tree: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
@@ -61,6 +71,19 @@ def weight_demand(architecture: Architecture, dtype: np.dtype) -> Demand:
     )
 
 
+def packed_demand(weights: Demand, architecture: Architecture, fused: bool, raw_experts: int = 0) -> Demand:
+    """`weights` with the experts packed, but for `raw_experts` that do not pack. See `Packing.adapt` for `fused`."""
+    assert architecture.moe is not None
+    size = math.prod(packing.packed_shape(architecture.moe.width, architecture.hidden)) * packing.PACKED_DTYPE.itemsize
+    return dataclasses.replace(
+        weights,
+        expert_bytes=size,
+        unpacked_bytes=weights.expert_bytes,
+        raw_experts=raw_experts,
+        scratch=0 if fused else unpacked_at_once(weights.experts) * weights.expert_bytes,
+    )
+
+
 def describe_model(
     architecture: Architecture,
     dtype: np.dtype,
@@ -71,16 +94,28 @@ def describe_model(
 ) -> Model:
     """Enough to compile with, on devices that need not exist."""
     storage, moe = backend.storage_dtype(dtype), architecture.moe
-    experts = store_spec((3, moe.width, architecture.hidden), storage, plan, memories, policy) if moe else None
+    experts = None
+    if moe and plan.demand.unpacked_bytes:
+        sizes = moe.width, architecture.hidden
+        experts = store_spec(
+            packing.packed_shape(*sizes), packing.PACKED_DTYPE, plan, memories, policy, Packing(None, None, *sizes)
+        )
+    elif moe:
+        experts = store_spec((3, moe.width, architecture.hidden), storage, plan, memories, policy)
     decoder = Decoder(architecture, storage, memories.device, native=backend.name == "native")
     return Model(decoder, experts, jnp.dtype(dtype), backend, plan, memories)
 
 
-def load_weights(described: Model, weights: Checkpoint | RandomWeights, progress: Progress = no_progress) -> Model:
-    """Reads every weight straight to its place. Beyond the plan's weights, the device holds one piece of scratch."""
+def load_weights(
+    described: Model, weights: Checkpoint | RandomWeights, progress: Progress = no_progress
+) -> tuple[Model, dict[int, np.ndarray]]:
+    """Reads every weight straight to its place. Beyond the plan's weights, the device holds one piece of scratch.
+
+    Also returns the experts that did not pack, for `with_raw_experts`.
+    """
     architecture, dtype, demand = described.architecture, described.dtype, described.plan.demand
     piece_bytes = min(_PIECE_BYTES, demand.scratch or _PIECE_BYTES)
-    done, total = 0, demand.weights + demand.all_experts
+    done, total = 0, tree_bytes(described.decoder) + weight_demand(architecture, dtype).all_experts
 
     def counted(values: np.ndarray) -> np.ndarray:
         nonlocal done
@@ -113,8 +148,25 @@ def load_weights(described: Model, weights: Checkpoint | RandomWeights, progress
         for path, parameter in named_parameters(module):
             spec = parameter.get_value()
             parameter.set_value(assemble(spec, stacked_pieces(layers, path, spec.shape[1:])))
-    store = described.experts and fill_store(described.experts, experts(), described.backend)
-    return dataclasses.replace(described, decoder=decoder, experts=store)
+    raw: dict[int, np.ndarray] = {}
+    stored = pack_all(experts(), raw) if demand.unpacked_bytes else experts()
+    store = described.experts and fill_store(described.experts, stored, described.backend)
+    return dataclasses.replace(described, decoder=decoder, experts=store), raw
+
+
+def with_raw_experts(model: Model, raw: dict[int, np.ndarray], plan: MemoryPlan) -> Model:
+    """Puts the experts that did not pack on the device, under a `plan` that has room for them."""
+    store, device = model.experts, model.memories.device
+    assert store is not None and store.packing is not None
+    table = np.full(plan.demand.count, -1, np.int32)
+    table[list(raw)] = range(len(raw))
+    shape = len(raw), 3, store.packing.width, store.packing.hidden
+    spec = jax.ShapeDtypeStruct(shape, model.backend.storage_dtype(model.dtype), sharding=device)
+    array = assemble(spec, (Piece((index, 0, 0, 0), expert[None]) for index, expert in enumerate(raw.values())))
+    packed = dataclasses.replace(
+        store.packing, raw=array, raw_table=jax.device_put(table.reshape(plan.demand.layers, -1), device)
+    )
+    return dataclasses.replace(model, experts=dataclasses.replace(store, packing=packed)).with_plan(plan)
 
 
 def _stack_expert(matrices: list[np.ndarray], dtype: np.dtype) -> np.ndarray:

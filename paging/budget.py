@@ -1,5 +1,6 @@
 """How many slots fit the memory budgets. Plain arithmetic, done before anything is loaded."""
 
+import bisect
 import dataclasses
 import math
 
@@ -18,14 +19,29 @@ class Demand:
     kv: int = 0
     scratch: int = 0
     optimiser: int = 0
+    unpacked_bytes: int | None = None  # Of one expert, if they are stored packed.
+    raw_experts: int = 0  # Those that do not pack. They stay on the device, beside the slots.
 
     @property
     def fixed(self) -> int:
-        return self.weights + self.kv + self.scratch + self.optimiser
+        return self.weights + self.raw_bytes + self.kv + self.scratch + self.optimiser
 
     @property
     def all_experts(self) -> int:
-        return self.layers * self.experts * self.expert_bytes
+        return self.count * self.expert_bytes
+
+    @property
+    def raw_bytes(self) -> int:
+        return self.raw_experts * (self.unpacked_bytes or 0)
+
+    @property
+    def count(self) -> int:
+        return self.layers * self.experts
+
+    def slots_for(self, fraction: float) -> int:
+        """Those in that share of the experts' bytes before packing."""
+        gain = self.unpacked_bytes / self.expert_bytes if self.unpacked_bytes else 1
+        return min(math.floor((fraction * self.count - self.raw_experts) * gain + 1e-9), self.count)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +85,7 @@ class MemoryPlan:
     def __str__(self) -> str:
         demand = self.demand
         parts = {
-            "weights": demand.weights,
+            "weights": demand.weights + demand.raw_bytes,
             "slots": self.slot_bytes,
             "KV": demand.kv,
             "scratch": demand.scratch,
@@ -81,10 +97,10 @@ class MemoryPlan:
 
 def plan_memory(demand: Demand, limits: Limits) -> MemoryPlan:
     """The plan that `limits` asks for, or an error with flag values that fit."""
-    total, fraction = demand.layers * demand.experts, limits.resident_experts
+    fraction = limits.resident_experts
     if fraction is not None and not 0 <= fraction <= 1:
         raise UserError(f"--resident_experts={fraction:g} is not a fraction: use a value above 0 and at most 1")
-    slots = _most_slots(demand, limits) if fraction is None else math.floor(fraction * total + 1e-9)
+    slots = _most_slots(demand, limits) if fraction is None else demand.slots_for(fraction)
     plan = _with_slots(demand, slots)
     if fraction is not None and slots < demand.layers:
         raise UserError(
@@ -104,11 +120,11 @@ def plan_memory(demand: Demand, limits: Limits) -> MemoryPlan:
 
 def _with_slots(demand: Demand, slots: int) -> MemoryPlan:
     slots = max(slots, demand.layers)
-    return MemoryPlan(demand, slots, paged=slots < demand.layers * demand.experts)
+    return MemoryPlan(demand, slots, paged=slots < demand.count)
 
 
 def _most_slots(demand: Demand, limits: Limits) -> int:
-    total = demand.layers * demand.experts
+    total = demand.count
     if total == 0 or _with_slots(demand, total).fits(limits):
         return total
     room = limits.device if limits.combined is None else min(limits.device, limits.combined - demand.all_experts)
@@ -117,9 +133,8 @@ def _most_slots(demand: Demand, limits: Limits) -> int:
 
 def _fraction(plan: MemoryPlan) -> str:
     """The shortest `--resident_experts` that gives the plan's slots."""
-    total = plan.demand.layers * plan.demand.experts
-    scale = 10 ** len(str(total))
-    return f"{-(-plan.slots * scale // total) / scale:g}"
+    demand, scale = plan.demand, 10 ** len(str(plan.demand.count))
+    return f"{bisect.bisect_left(range(scale + 1), plan.slots, key=lambda n: demand.slots_for(n / scale)) / scale:g}"
 
 
 def _fixes(plan: MemoryPlan, limits: Limits, verb: str) -> str:
@@ -130,7 +145,7 @@ def _fixes(plan: MemoryPlan, limits: Limits, verb: str) -> str:
     fixes = [f"{verb} at least {flags}"]
     if demand.layers:
         best = _with_slots(demand, _most_slots(demand, limits))
-        resident = _with_slots(demand, demand.layers * demand.experts)
+        resident = _with_slots(demand, demand.count)
         if best.fits(limits):
             fixes.append(f"--resident_experts={_fraction(best)} fits as it is")
         elif plan.paged:

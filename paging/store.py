@@ -1,7 +1,7 @@
 """Where a model's experts are, and running a computation over those that a step needs."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,12 +13,10 @@ from ..kernels.miss_copy import Copies, miss_copy
 from ..kernels.miss_copy.host import HostPool
 from .budget import MemoryPlan
 from .buffers import Memories, Piece, allocator, assemble
+from .packed import Compute, Packing
 from .policy import Policy, Usage
 from .policy_successors import Successors
 from .slots import Wave, run_waves
-
-# (weights [S, 3, F, H], table [E], results so far) -> results that include the experts with a slot in the table.
-type Compute[R] = Callable[[jax.Array, jax.Array, R], R]
 
 
 class SlotCache(NamedTuple):
@@ -43,6 +41,7 @@ class ResidentExperts:
     """Every expert is in device memory: the table is the identity and there is no cache."""
 
     weights: jax.Array  # [L * E, 3, F, H]
+    packing: Packing | None = None  # If set, the last axes of the store's arrays are those of a packed expert.
 
     def cache_spec(self, plan: MemoryPlan, memories: Memories) -> None:
         return None
@@ -67,6 +66,7 @@ class PagedExperts:
     pool: jax.Array | HostPool  # [L * E, 3, F, H]
     least_quota: int = dataclasses.field(metadata={"static": True})  # No layer has fewer slots.
     policy: Policy = dataclasses.field(metadata={"static": True})
+    packing: Packing | None = None
 
     def cache_spec(self, plan: MemoryPlan, memories: Memories) -> SlotCache:
         """The shapes of `new_cache`."""
@@ -122,11 +122,16 @@ def store_spec(
     plan: MemoryPlan,
     memories: Memories,
     policy: Policy | None = None,
+    packing: Packing | None = None,
 ) -> ExpertStore:
     """A store whose array is only described."""
-    shape = (plan.demand.layers * plan.demand.experts, *expert_shape)
+    shape = (plan.demand.count, *expert_shape)
     spec: Any = jax.ShapeDtypeStruct(shape, storage_dtype, sharding=memories.host if plan.paged else memories.device)
-    return PagedExperts(spec, min(plan.quotas), policy or Successors()) if plan.paged else ResidentExperts(spec)
+    return (
+        PagedExperts(spec, min(plan.quotas), policy or Successors(), packing)
+        if plan.paged
+        else ResidentExperts(spec, packing)
+    )
 
 
 def fill_store(store: ExpertStore, experts: Iterable[np.ndarray], backend: Backend) -> ExpertStore:

@@ -9,6 +9,7 @@ from typing import Any
 from ..models.loading import ModelOptions
 from ..models.source import DEFAULT_MODEL, open_model
 from ..paging.errors import UserError
+from ..paging.policy_names import DEFAULT_POLICY
 from ..paging.sizes import parse_size
 from .engine import Engine
 from .limits import EngineOptions
@@ -51,6 +52,10 @@ class LLM:
         device_memory: int | str | None = None,
         host_memory: int | str | None = None,
         resident_experts: float | None = None,
+        pack_experts: bool | None = None,
+        paging_policy: str = DEFAULT_POLICY,
+        paging_mode: str = "auto",
+        memory_splits: int = 3,
         max_model_len: int | None = None,
         max_num_seqs: int = 64,
         max_num_batched_tokens: int | None = None,
@@ -64,6 +69,8 @@ class LLM:
             device_memory=_bytes(device_memory),
             host_memory=_bytes(host_memory),
             resident_experts=resident_experts,
+            pack_experts=pack_experts,
+            paging_policy=paging_policy,
         )
         options = EngineOptions(
             max_model_len=max_model_len,
@@ -72,6 +79,8 @@ class LLM:
             kv_cache_tokens=kv_cache_tokens,
             speculative_tokens=speculative_tokens,
             prefix_caching=prefix_caching,
+            paging_mode=paging_mode,
+            memory_splits=memory_splits,
         )
         paths = {name: os.fspath(path) for name, path in (adapters or {}).items()}
         self._engine = Engine.load(open_model(model_options.model), model_options, options, adapters=paths)

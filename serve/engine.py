@@ -1,6 +1,7 @@
 """The generation engine: one thread's loop of scheduling, launching and collecting steps."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Mapping, Sequence
 
@@ -8,21 +9,23 @@ import jax
 
 from ..kernels.paged_attention import page_size
 from ..models.adapter_bank import BASE, Bank, adapter_target, stack_adapters
-from ..models.architecture import Architecture
+from ..models.inference import Activity
 from ..models.loading import ModelOptions, load_model, local_target
 from ..models.model import Model, Progress, no_progress, tree_bytes
 from ..models.source import ModelSource
 from ..models.tokenizer import Tokenizer
-from ..paging.budget import Demand
 from ..paging.errors import UserError
+from ..paging.trace import TraceWriter
 from .answer import Answer
 from .kv import KvManager
-from .limits import EngineLimits, EngineOptions, resolve_limits
+from .limits import EngineLimits, EngineOptions, plan_engine
 from .pages import PagePool
+from .paging_mode import ModeSwitch
 from .programs import Programs
 from .request import Constraint, Listener, SamplingParams, Token
 from .runner import Launch, Runner, read_tokens
 from .scheduler import Chunk, Job, Scheduler
+from .split_costs import new_controller
 from .vocabulary import Vocabulary
 
 
@@ -39,6 +42,7 @@ class Counters:
     expert_hits: int = 0
     expert_misses: int = 0
     expert_bytes_copied: int = 0
+    split_moves: int = 0
 
 
 class Engine:
@@ -51,6 +55,7 @@ class Engine:
         limits: EngineLimits,
         adapters: Sequence[str] = (),
         bank: Bank | None = None,
+        trace: TraceWriter | None = None,
     ) -> None:
         """`adapters` names those in the `bank`."""
         self.adapters = list(adapters)
@@ -60,12 +65,18 @@ class Engine:
         self.limits = limits
         self.counters = Counters()
         architecture = model.architecture
-        sizes = zip(limits.pages(architecture, model.backend), architecture.attention_kinds, strict=True)
+        valid_ids = min(tokenizer.size, architecture.vocabulary)
+        self.runner = Runner(Programs(model, limits, valid_ids, bank, record_routing=trace is not None))
+        sizes = zip(self.runner.splits[0].pages, architecture.attention_kinds, strict=True)
         kv = KvManager(
             [PagePool(size, kind.window) for size, kind in sizes], page_size(model.backend), limits.prefix_caching
         )
         self.scheduler = Scheduler(kv, limits.max_num_seqs, limits.max_step_tokens)
-        self.runner = Runner(Programs(model, limits, min(tokenizer.size, architecture.vocabulary), bank))
+        self.modes = ModeSwitch(limits.paging_mode, architecture.moe)
+        self.controller = new_controller(self.runner.splits, self.scheduler)
+        self._trace = trace
+        if limits.paging_mode != "cache":
+            self._count_copies(model.plan.slots)
         self._answers: dict[Job, Answer] = {}
         self._in_flight: Launch | None = None
 
@@ -80,8 +91,12 @@ class Engine:
     ) -> "Engine":
         """`adapters` are paths by name."""
         tokenizer, target = source.tokenizer, local_target(source.architecture, model_options)
-        resolved: list[EngineLimits] = []
-        bank = None
+        target = dataclasses.replace(target, pack_experts=model_options.pack_experts)
+        bank, trace, moe = None, None, source.architecture.moe
+        if options.routing_trace is not None:
+            if moe is None:
+                raise UserError(f"{source.name} has no experts, so there is no routing for --routing_trace to record")
+            trace = TraceWriter(options.routing_trace, source.name, moe.experts)
         if adapters:
             from ..models.adapter_files import read_adapter
 
@@ -89,13 +104,9 @@ class Engine:
             target = adapter_target(target, read, source.architecture)
             bank = stack_adapters(read, source.architecture, target.dtype, target.backend)
 
-        def job(architecture: Architecture, weights: Demand) -> Demand:
-            weights = dataclasses.replace(weights, weights=weights.weights + tree_bytes(bank))
-            resolved.append(resolve_limits(options, architecture, weights, target))
-            return resolved[-1].demand(architecture, weights, target)
-
-        model = load_model(source, target, job, model_options, progress)
-        return cls(model, tokenizer, resolved[-1], list(adapters or ()), jax.device_put(bank, target.memories.device))
+        load = functools.partial(load_model, source, options=model_options, progress=progress)
+        model, limits = plan_engine(target, options, load, more_weights=tree_bytes(bank))
+        return cls(model, tokenizer, limits, list(adapters or ()), jax.device_put(bank, target.memories.device), trace)
 
     @property
     def busy(self) -> bool:
@@ -143,12 +154,16 @@ class Engine:
         # A cached prefix has no logits, so a prompt that is to be scored is computed whole.
         job = self.scheduler.add(prompt, self.check(prompt, params), params.prompt_logprobs is None, index)
         self._answers[job] = answer = Answer(job, params, self.vocabulary, listener, constraint)
+        if self.controller:
+            self.controller.arrived(job)
         return answer
 
     def abort(self, answer: Answer) -> None:
         """Frees the request's pages now, if it has not ended. Its listener is not called again."""
         if self._answers.pop(answer.job, None):
             self.scheduler.remove(answer.job)
+            if self.controller:
+                self.controller.ended(answer.job)
 
     def step(self) -> None:
         """Launches the next step, then collects the one before, so that the device never waits for the host.
@@ -157,22 +172,48 @@ class Engine:
         """
         if self.limits.speculative_tokens or any(self._answers[job].constraint for job in self.scheduler.running):
             self._collect()
+        if self.controller:
+            self._move(self.controller.choose(self.runner.split, streaming=self.modes.last == "stream"))
         parts = [(chunk, self._answers[chunk.job]) for chunk in self.scheduler.schedule()]
         for _, answer in parts:
             answer.started_at = answer.started_at or time.monotonic()
-        launch = self.runner.launch(parts) if parts else None
+        bucket = self.runner.bucket(sum(chunk.end - chunk.start for chunk, _ in parts))
+        launch = self.runner.launch(parts, bucket, self.modes.choose(bucket)) if parts else None
         self._collect()
         self._in_flight = launch
+
+    def _move(self, split: int) -> None:
+        """Running answers keep their pages, so the KV cache shrinks only once they fit."""
+        kv, pages = self.scheduler.kv, self.runner.splits[split].pages
+        if split != self.runner.split and kv.could_shrink_to(pages):
+            self.runner.move(split, kv.resize(pages, [job.holding for job in self.scheduler.running]))
+            self.counters.split_moves += 1
+            if self.limits.paging_mode != "cache":
+                self._count_copies(self.runner.model.plan.slots)
+
+    def _count_copies(self, experts: int) -> None:
+        self.counters.expert_bytes_copied += experts * self.model.plan.demand.expert_bytes
+
+    def _observe(self, launch: Launch, activity: Activity) -> None:
+        self.counters.steps += 1
+        self.counters.expert_hits += int(activity.hits)
+        self.counters.expert_misses += int(activity.misses)
+        self._count_copies(int(activity.copies))
+        decoding = all(chunk.start >= answer.prompt_length for chunk, answer in launch.parts)
+        if activity.sizes.size:
+            self.modes.observe(launch.bucket, float((activity.sizes > 0).mean()))
+        if self.controller:
+            self.controller.observe(activity.sizes, sum(chunk.samples for chunk, _ in launch.parts), decoding)
+        if self._trace:
+            tokens = sum(chunk.end - chunk.start for chunk, _ in launch.parts)
+            self._trace.add(activity.expert_ids[:, :tokens], activity.logits[:, :tokens], decoding)
 
     def _collect(self) -> None:
         launch, self._in_flight = self._in_flight, None
         if launch is None:
             return
-        output, counters = jax.device_get(launch.output), self.counters
-        counters.steps += 1
-        counters.expert_hits += int(output.traffic.hits)
-        counters.expert_misses += int(output.traffic.misses)
-        counters.expert_bytes_copied = counters.expert_misses * self.model.plan.demand.expert_bytes
+        output = jax.device_get(launch.output)
+        self._observe(launch, output.activity)
         for answer, count, scores in launch.prompt_scores:
             answer.prompt_logprobs += read_tokens(jax.device_get(scores), slice(count), answer.params.prompt_logprobs)
         for row, (chunk, answer) in enumerate(launch.parts):

@@ -90,6 +90,23 @@ class KvManager:
                 pool.release(page)
         holding.tables, holding.published = [PageTable() for _ in self.pools], 0
 
+    def could_shrink_to(self, sizes: Sequence[int]) -> bool:
+        return all(pool.size - pool.free <= size for pool, size in zip(self.pools, sizes, strict=True))
+
+    def resize(self, sizes: Sequence[int], holdings: Sequence[Holding]) -> list[list[int]]:
+        """`PagePool.resize` for each pool, given all who hold pages."""
+        kept = [pool.resize(size) for pool, size in zip(self.pools, sizes, strict=True)]
+        for index, old_numbers in enumerate(kept):
+            numbers = {old: new for new, old in enumerate(old_numbers)}
+            for table in (holding.tables[index] for holding in holdings):
+                table.pages = [0] * table.first + [numbers[page] for page in table.pages[table.first :]]
+        return kept
+
+    def page_names(self, holding: Holding, tokens: Sequence[int]) -> list[bytes]:
+        """Of all the full pages of `tokens`."""
+        self._name_pages(holding, tokens, len(tokens) // self.page_size)
+        return holding.names
+
     def _match(self, holding: Holding, tokens: Sequence[int], limit: int) -> int:
         """The most pages, up to `limit`, after which every pool still has all that the next token sees."""
         if not self.prefix_caching:

@@ -3,21 +3,28 @@
 import bisect
 import dataclasses
 import math
+from collections.abc import Callable
+
+import numpy as np
 
 from ..kernels.backend import Backend
 from ..kernels.paged_attention import page_size
 from ..models.architecture import Architecture
 from ..models.inference import kv_shapes
-from ..models.loading import Target
+from ..models.loading import JobDemand, Target
+from ..models.model import Model
 from ..models.scratch import scratch_bytes
 from ..paging.budget import Demand, Limits
 from ..paging.errors import UserError
+from ..paging.layer_stream import wave_size
+from .paging_mode import MODES
 
 SCORED_ROWS = 16  # Prompt tokens whose logits exist at once.
 
 _LEAST_KV_TOKENS = 4096
 _MOST_CPU_KV_BYTES = 2 * 2**30  # A CPU shares its memory with everything else.
 _PAGED_KV_SHARE = 0.15
+_MOST_STREAM_SHARE = 0.1  # Of the memory for slots, that `auto` gives to the buffers of streaming.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,12 +37,18 @@ class EngineOptions:
     kv_cache_tokens: int | None = None
     speculative_tokens: int = 0
     prefix_caching: bool = True
+    paging_mode: str = "auto"
+    memory_splits: int = 3
+    host_link_speed: int = 25 * 10**9  # Bytes a second.
+    routing_trace: str | None = None
 
     def __post_init__(self) -> None:
         least = {"max_model_len": 2, "max_num_seqs": 1, "max_num_batched_tokens": 1, "kv_cache_tokens": 2}
-        for name, low in (least | {"speculative_tokens": 0}).items():
+        for name, low in (least | {"speculative_tokens": 0, "memory_splits": 1, "host_link_speed": 1}).items():
             if (value := getattr(self, name)) is not None and value < low:
                 raise UserError(f"--{name} is {value}, but must be at least {low}")
+        if self.paging_mode not in MODES:
+            raise UserError(f"--paging_mode is {self.paging_mode!r}, but must be one of {', '.join(MODES)}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +59,16 @@ class EngineLimits:
     kv_tokens: int  # The KV cache holds this many, in any mix of sequences.
     speculative_tokens: int
     prefix_caching: bool
+    paging_mode: str = "cache"
+    smaller_splits: tuple[int, ...] = ()  # What the KV cache may shrink to, ascending, to leave more for slots.
+    host_link_speed: int = EngineOptions.host_link_speed
+
+    @property
+    def splits(self) -> tuple[int, ...]:
+        return *self.smaller_splits, self.kv_tokens
+
+    def at_split(self, kv_tokens: int) -> "EngineLimits":
+        return dataclasses.replace(self, kv_tokens=kv_tokens, smaller_splits=())
 
     @property
     def buckets(self) -> tuple[int, ...]:
@@ -67,19 +90,41 @@ class EngineLimits:
             for kind in architecture.attention_kinds
         ]
 
+    def kv_bytes(self, architecture: Architecture, backend: Backend, dtype: np.dtype) -> int:
+        return sum(map(math.prod, kv_shapes(architecture, self.pages(architecture, backend), backend))) * dtype.itemsize
+
     def demand(self, architecture: Architecture, weights: Demand, target: Target) -> Demand:
+        """At the split with the least KV."""
         backend, itemsize = target.backend, target.dtype.itemsize
-        kv = sum(map(math.prod, kv_shapes(architecture, self.pages(architecture, backend), backend))) * itemsize
+        kv = self.at_split(self.splits[0]).kv_bytes(architecture, backend, target.dtype)
         rows = self.sequences(self.max_step_tokens) * (1 + self.speculative_tokens)
         # The sampler has two tables with a row for each lane, and a few copies of the logits.
         logit_rows = 2 * self.max_num_seqs + max(6 * rows, 2 * SCORED_ROWS)
         scratch = max(scratch_bytes(architecture, itemsize, backend, tokens, logit_rows) for tokens in self.buckets)
-        return dataclasses.replace(weights, kv=kv, scratch=scratch)
+        return dataclasses.replace(
+            weights, kv=kv, scratch=weights.scratch + scratch + (self.paging_mode != "cache") * _stream_bytes(weights)
+        )
 
 
 def default_step_tokens(backend: Backend) -> int:
     """A longer prefill chunk copies each expert less often, but stalls the streams that are decoding."""
     return 512 if backend.platform == "cpu" else 2048
+
+
+def plan_engine(
+    target: Target, options: EngineOptions, make_model: Callable[[Target, JobDemand], Model], more_weights: int = 0
+) -> tuple[Model, EngineLimits]:
+    """The model that `make_model` loads or describes, and the limits that its memory plan was made for."""
+    resolved: dict[Demand, EngineLimits] = {}  # Several plans are weighed, with and without packing.
+
+    def job(architecture: Architecture, weights: Demand) -> Demand:
+        weights = dataclasses.replace(weights, weights=weights.weights + more_weights)
+        limits = resolve_limits(options, architecture, weights, target)
+        resolved[demand := limits.demand(architecture, weights, target)] = limits
+        return demand
+
+    model = make_model(target, job)
+    return model, resolved[model.plan.demand]
 
 
 def resolve_limits(options: EngineOptions, architecture: Architecture, weights: Demand, target: Target) -> EngineLimits:
@@ -95,6 +140,7 @@ def resolve_limits(options: EngineOptions, architecture: Architecture, weights: 
         kv_tokens=options.kv_cache_tokens or options.max_model_len or min(length, _LEAST_KV_TOKENS),
         speculative_tokens=options.speculative_tokens,
         prefix_caching=options.prefix_caching,
+        host_link_speed=options.host_link_speed,
     )
 
     def demand(limits: EngineLimits) -> Demand:
@@ -105,20 +151,74 @@ def resolve_limits(options: EngineOptions, architecture: Architecture, weights: 
         sizes = [size for size in reversed(limits.buckets) if size >= 16]
         shorter = [dataclasses.replace(limits, max_step_tokens=size) for size in sizes]
         limits = next((choice for choice in shorter if _spare(demand(choice), target.limits) >= 0), shorter[-1])
+    limits = dataclasses.replace(limits, paging_mode=_paging_mode(options, demand(limits), target))
     if options.kv_cache_tokens is None:
-        least, step = limits, page_size(target.backend)
-        useful = range(least.kv_tokens + step, least.max_num_seqs * length + 1, step)
-        most = demand(least).kv + _spare(demand(least), target.limits)
-        count = bisect.bisect(useful, most, key=lambda tokens: demand(dataclasses.replace(least, kv_tokens=tokens)).kv)
-        limits = dataclasses.replace(least, kv_tokens=least.kv_tokens + count * step)
+        least, step = demand(limits), page_size(target.backend)
+
+        def kv_bytes(tokens: int) -> int:
+            return limits.at_split(tokens).kv_bytes(architecture, target.backend, target.dtype)
+
+        def tokens_in(size: float) -> int:
+            return step * bisect.bisect(range(step, limits.max_num_seqs * length + step, step), size, key=kv_bytes)
+
+        room = _room(least, target.limits)
+        if options.memory_splits > 1 and target.limits.resident_experts is None and 0 < room < least.all_experts:
+            splits = _splits(options.memory_splits, limits.kv_tokens, least, room, tokens_in, kv_bytes)
+        else:
+            splits = [max(limits.kv_tokens, tokens_in(least.kv + _spare(least, target.limits)))]
+        limits = dataclasses.replace(limits, kv_tokens=splits[-1], smaller_splits=tuple(splits[:-1]))
     return dataclasses.replace(limits, max_model_len=options.max_model_len or min(length, limits.kv_tokens))
+
+
+def _splits(
+    count: int,
+    least_tokens: int,
+    least: Demand,
+    room: int,
+    tokens_in: Callable[[float], int],
+    kv_bytes: Callable[[int], int],
+) -> list[int]:
+    """Up to `count` sizes of KV cache, the largest at least `least_tokens`, at which the experts are still paged.
+
+    A move frees the slots and then holds two caches at once, so any two fit the memory of one and its slots.
+    """
+    shared = least.kv + room - least.expert_bytes  # Rounding down to whole slots may leave this much unused.
+    weights = [(index + 1) ** 2 for index in range(count)]
+    most = min(shared * weights[-1] / sum(weights[-2:]), shared - least.layers * least.expert_bytes)
+    top = max(tokens_in(most), least_tokens)
+    smaller = {tokens_in(kv_bytes(top) * weight / weights[-1]) for weight in weights[:-1]}
+    usable = (size for size in smaller if 0 < size < top and least.kv + room - least.all_experts < kv_bytes(size))
+    return [*sorted(size for size in usable if kv_bytes(size) + kv_bytes(top) <= shared), top]
+
+
+def _paging_mode(options: EngineOptions, demand: Demand, target: Target) -> str:
+    """Only a TPU overlaps copies with kernels: a GPU runs both in one stream, and a CPU on the same cores."""
+    room, share = _room(demand, target.limits), target.limits.resident_experts
+    if not demand.layers or (room >= demand.all_experts if share is None else demand.slots_for(share) >= demand.count):
+        return "cache"
+    spare = room - demand.layers * demand.expert_bytes if share is None else _spare(demand, target.limits)
+    pays = target.backend.platform == "tpu" and _stream_bytes(demand) <= min(spare, _MOST_STREAM_SHARE * room)
+    return "cache" if options.paging_mode == "auto" and not pays else options.paging_mode
+
+
+def _stream_bytes(demand: Demand) -> int:
+    """Two buffers, and the pieces of one on their way into it."""
+    return 3 * wave_size(demand.experts) * demand.expert_bytes
+
+
+def _room(demand: Demand, limits: Limits) -> int:
+    """Device bytes that are left for slots."""
+    room = min(limits.device, limits.combined or limits.device) - demand.fixed
+    if limits.combined is None or room >= demand.all_experts:
+        return room
+    return min(room, limits.combined - demand.all_experts - demand.fixed)
 
 
 def _spare(demand: Demand, limits: Limits) -> int:
     """Bytes for more KV: what the experts leave, or a small share if they are paged anyway. Negative if none fit."""
-    room, share = min(limits.device, limits.combined or limits.device) - demand.fixed, limits.resident_experts
+    room, share = _room(demand, limits), limits.resident_experts
     if share is not None and 0 <= share <= 1:
-        spare = room - math.ceil(share * demand.all_experts)
+        spare = room - demand.slots_for(share) * demand.expert_bytes
     elif room >= demand.all_experts:
         spare = room - demand.all_experts
     else:

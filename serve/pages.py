@@ -29,6 +29,22 @@ class PagePool:
     def is_free(self, page: int) -> bool:
         return page in self._free
 
+    def resize(self, size: int) -> list[int]:
+        """Renumbers the pages for a pool of `size`, which must hold those in use. Returns each kept page's old number.
+
+        Of the free pages that can be found, it keeps the most recently used.
+        """
+        held = [page for page, references in enumerate(self._references) if references]
+        assert len(held) <= size, f"{len(held)} pages are in use"
+        cached = [page for page in self._free if page in self._name_of]
+        kept = held + cached[max(len(held) + len(cached) - size, 0) :]
+        self.size = size
+        self._references = [self._references[page] for page in held] + [0] * (size - len(held))
+        self._free = OrderedDict.fromkeys([*range(len(kept), size), *range(len(held), len(kept))])
+        self._name_of = {new: self._name_of[old] for new, old in enumerate(kept) if old in self._name_of}
+        self._page_of = {name: page for page, name in self._name_of.items()}
+        return kept
+
     def take(self) -> int:
         page, _ = self._free.popitem(last=False)
         if page in self._name_of:

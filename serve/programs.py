@@ -9,15 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..kernels.backend import COMPILER_OPTIONS, Backend
+from ..kernels.backend import COMPILER_OPTIONS
 from ..kernels.paged_attention import page_size
 from ..models.adapter_bank import BASE, Bank
 from ..models.decoder import Decoder
-from ..models.inference import Batch, Caches, describe_caches, forward
+from ..models.inference import Activity, Batch, Caches, describe_caches, forward
 from ..models.model import Model
-from ..paging.store import ExpertStore, Traffic
+from ..paging.layer_stream import fill_slots
+from ..paging.store import ExpertStore, PagedExperts, SlotCache
 from .limits import SCORED_ROWS, EngineLimits
+from .paging_mode import Mode
 from .sampler import SamplerState, Scores, Settings, describe_state, load_lane, sample, score
+from .splits import model_at, move_pages
 
 
 class StepInput(NamedTuple):
@@ -29,7 +32,7 @@ class StepInput(NamedTuple):
 class StepOutput(NamedTuple):
     scores: Scores
     emitted: Any
-    traffic: Traffic
+    activity: Activity
 
 
 class DeviceState(NamedTuple):
@@ -43,11 +46,21 @@ class Programs:
     limits: EngineLimits
     valid_ids: int
     bank: Bank | None = None
+    record_routing: bool = False
+
+    def at_split(self, kv_tokens: int) -> "Programs":
+        """Only the programs of one split have the shapes to compile with."""
+        model = model_at(self.model, self.limits, kv_tokens)
+        return dataclasses.replace(self, model=model, limits=self.limits.at_split(kv_tokens))
+
+    @property
+    def pages(self) -> list[int]:
+        return self.limits.pages(self.model.architecture, self.model.backend)
 
     @property
     def state_spec(self) -> DeviceState:
         model, architecture = self.model, self.model.architecture
-        caches = describe_caches(model, self.limits.pages(architecture, model.backend))
+        caches = describe_caches(model, self.pages)
         return DeviceState(
             caches, describe_state(self.limits.max_num_seqs, architecture.vocabulary, model.memories.device)
         )
@@ -80,14 +93,32 @@ class Programs:
         batch = Batch(np.zeros(bucket, np.int32), np.zeros(sequences + 1, np.int32), rows(), tables, rows(value=BASE))
         return StepInput(batch, rows(1 + limits.speculative_tokens), settings)
 
-    def compile_step(self, bucket: int) -> jax.stages.Compiled:
-        """(decoder, experts, bank, state, `StepInput`) -> (state, `StepOutput`, hidden states for `compile_scoring`)."""
+    def compile_step(self, bucket: int, mode: Mode = "cache") -> jax.stages.Compiled:
+        """(decoder, experts, bank, state, `StepInput`) -> (state, `StepOutput`, hidden states to score)."""
         model = self.model
-        step = partial(_step, backend=model.backend, valid_ids=self.valid_ids, hidden_rows=self._hidden_rows)
+        run = partial(forward, backend=model.backend, streaming=mode == "stream", record_routing=self.record_routing)
+        step = partial(_step, run=run, valid_ids=self.valid_ids, hidden_rows=self._hidden_rows)
         inputs = self._on_device(self.blank_input(bucket))
         return _compile(
             step, model.decoder, model.experts, self._on_device(self.bank), self.state_spec, inputs, donated=(3,)
         )
+
+    def compile_page_move(self, before: "Programs") -> jax.stages.Compiled:
+        """`move_pages`, from the split of `before` to this one."""
+        sources, counts = [np.zeros(size, np.int32) for size in self.pages], [np.int32(0)] * len(self.pages)
+        return _compile(move_pages, before.state_spec.caches.kv, *self._on_device((sources, counts)))
+
+    def compile_new_slots(self) -> jax.stages.Compiled:
+        """(experts, a policy's state) -> a `SlotCache` with that state. It is full if steps may stream."""
+        model, spec = self.model, self.state_spec.caches.experts
+        assert spec is not None
+
+        def new_slots(store: PagedExperts, policy_state: Any) -> SlotCache:
+            owners, quotas = jnp.full(spec.owners.shape, -1, jnp.int32), jnp.array(model.plan.quotas, jnp.int32)
+            cache = SlotCache(lax.empty(spec.slots.shape, spec.slots.dtype), owners, quotas, policy_state)
+            return cache if self.limits.paging_mode == "cache" else fill_slots(store, cache, model.backend)
+
+        return jax.jit(new_slots, out_shardings=model.memories.device).lower(model.experts, spec.policy_state).compile()
 
     def compile_scoring(self) -> jax.stages.Compiled:
         """(decoder, hidden states, first row, tokens [SCORED_ROWS]) -> their `Scores` from that row on."""
@@ -121,18 +152,18 @@ def _step(
     state: DeviceState,
     inputs: StepInput,
     *,
-    backend: Backend,
+    run: Any,
     valid_ids: int,
     hidden_rows: int,
 ) -> tuple[DeviceState, StepOutput, jax.Array]:
     tokens = inputs.batch.tokens
     tokens = jnp.where(tokens < 0, state.sampler.last_tokens.at[-1 - tokens].get(mode="clip"), tokens)
-    hidden, caches, traffic = forward(decoder, store, state.caches, inputs.batch._replace(tokens=tokens), backend, bank)
+    hidden, caches, activity = run(decoder, store, state.caches, inputs.batch._replace(tokens=tokens), bank=bank)
     with jax.named_scope("sampler"):
         logits = decoder.logits(hidden[inputs.logit_tokens.ravel()]).reshape(*inputs.logit_tokens.shape, -1)
         scores, emitted, sampler = sample(logits, inputs.settings, state.sampler, valid_ids)
     hidden = jnp.pad(hidden, ((0, hidden_rows - len(hidden)), (0, 0)))
-    return DeviceState(caches, sampler), StepOutput(scores, emitted, traffic), hidden
+    return DeviceState(caches, sampler), StepOutput(scores, emitted, activity), hidden
 
 
 def _score_prompt(

@@ -40,6 +40,7 @@ class Scheduler:
 
     def __init__(self, kv: KvManager, max_sequences: int, max_step_tokens: int) -> None:
         self.kv = kv
+        self.max_sequences = max_sequences
         self.max_step_tokens = max_step_tokens
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []

@@ -103,11 +103,16 @@ class _EngineCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         scheduler, counters = self._engine.scheduler, self._engine.counters
+        plan, streaming = self._engine.runner.model.plan, self._engine.modes.last == "stream"
         gauges = {
             "vllm:num_requests_running": ("Answers in the batch.", len(scheduler.running)),
             "vllm:num_requests_waiting": ("Answers in the queue.", len(scheduler.waiting)),
             "vllm:kv_cache_usage_perc": ("The share of KV pages in use, from 0 to 1.", scheduler.kv.usage),
             "vllm:gpu_cache_usage_perc": ("The older name of vllm:kv_cache_usage_perc.", scheduler.kv.usage),
+            "pagedmoe:expert_slots": ("Experts that the device has room for.", plan.slots),
+            "pagedmoe:expert_slot_bytes": ("Device memory for expert slots.", plan.slot_bytes),
+            "pagedmoe:kv_cache_bytes": ("Device memory for KV pages.", plan.demand.kv),
+            "pagedmoe:streaming": ("1 if the last step streamed experts, 0 if it cached them.", streaming),
         }
         totals = {
             "vllm:prompt_tokens": ("Prompt tokens, cached or not.", counters.prompt_tokens),
@@ -121,6 +126,7 @@ class _EngineCollector(Collector):
             "pagedmoe:expert_hits": ("Experts that a step needed and found in a slot.", counters.expert_hits),
             "pagedmoe:expert_misses": ("Experts that a step had to copy.", counters.expert_misses),
             "pagedmoe:expert_copied_bytes": ("Bytes copied from the pool to slots.", counters.expert_bytes_copied),
+            "pagedmoe:split_moves": ("Moves of memory between slots and KV pages.", counters.split_moves),
         }
         for family, values in ((GaugeMetricFamily, gauges), (CounterMetricFamily, totals)):
             for name, (meaning, value) in values.items():

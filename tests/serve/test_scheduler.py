@@ -30,6 +30,15 @@ class Device:
     def __init__(self, pools):
         self.pools, self.kv, self.last_tokens = pools, {}, {}
 
+    def move(self, kept):
+        places = (
+            (kind, new, old, at)
+            for kind, pages in enumerate(kept)
+            for new, old in enumerate(pages)
+            for at in range(PAGE)
+        )
+        self.kv = {(kind, new, at): self.kv.get((kind, old, at)) for kind, new, old, at in places}
+
     def run(self, chunks):
         fed, results = [], []
         for job, start, end, drafts, _, _ in chunks:
@@ -78,10 +87,13 @@ requests = st.tuples(
     step_tokens=st.integers(1, 20),
     drafts=st.sampled_from([0, 0, 3]),
     caching=st.booleans(),
+    resizes=st.dictionaries(st.integers(0, 30), st.integers(LONGEST // PAGE, 20)),  # Pages, by step.
 )
-def test_every_job_reads_its_own_kv_and_ends(requests, windows, pages, lanes, step_tokens, drafts, caching):
-    sliding = [window and min(pages, lanes * (-(-window // PAGE) + 2) + step_tokens // PAGE) for window in windows]
-    pools = [PagePool(size or pages, window) for size, window in zip(sliding, windows, strict=True)]
+def test_every_job_reads_its_own_kv_and_ends(requests, windows, pages, lanes, step_tokens, drafts, caching, resizes):
+    def sizes(pages):
+        return [min(pages, lanes * (-(-w // PAGE) + 2) + step_tokens // PAGE) if w else pages for w in windows]
+
+    pools = [PagePool(size, window) for size, window in zip(sizes(pages), windows, strict=True)]
     scheduler, device = Scheduler(KvManager(pools, PAGE, caching), lanes, step_tokens), Device(pools)
     live, in_flight = {}, []
 
@@ -108,6 +120,8 @@ def test_every_job_reads_its_own_kv_and_ends(requests, windows, pages, lanes, st
             scheduler.remove(job)
         if drafts:
             collect()
+        if step in resizes and scheduler.kv.could_shrink_to(sizes(resizes[step])):
+            device.move(scheduler.kv.resize(sizes(resizes[step]), [job.holding for job in scheduler.running]))
         chunks = scheduler.schedule()
         assert sum(chunk.end - chunk.start for chunk in chunks) <= step_tokens
         assert len({chunk.job.lane for chunk in chunks}) == len(chunks) <= lanes
@@ -129,6 +143,16 @@ def test_a_pool_gives_up_unnamed_pages_first_and_then_the_longest_unused():
     pool.release(unnamed)
     assert [pool.take(), pool.take()] == [unnamed, old]
     assert (pool.find(b"old"), pool.find(b"new")) == (None, new)
+
+
+def test_a_shrinking_pool_keeps_the_most_recently_used_prefixes():
+    pool = PagePool(4)
+    old, new, held = (pool.take() for _ in range(3))
+    for page, name in ((old, b"old"), (new, b"new")):
+        pool.publish(page, name)
+        pool.release(page)
+    assert pool.resize(2) == [held, new]
+    assert (pool.find(b"old"), pool.find(b"new"), pool.free) == (None, 1, 1)
 
 
 def test_prompt_lookup_continues_the_latest_repeat():

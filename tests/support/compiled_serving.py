@@ -1,28 +1,40 @@
 """The serving step of a real-size model, compiled for a device that is not here. Runs under `with_compiler`."""
 
+import dataclasses
+
 import jax
 import numpy as np
 
-from pagedmoe.models.model import tree_bytes, weight_demand
+from pagedmoe.models.model import tree_bytes
 from pagedmoe.models.source import open_model
 from pagedmoe.paging.budget import Limits
 from pagedmoe.paging.buffers import allocator, writer
-from pagedmoe.serve.limits import EngineOptions, resolve_limits
+from pagedmoe.serve.limits import EngineOptions, plan_engine
+from pagedmoe.serve.paging_mode import bucket_modes
 from pagedmoe.serve.programs import Programs
 from support.compilers import report
 
 
-def compile_serving(platform, name, device_memory, **options):
+def compile_serving(platform, name, device_memory, pack_experts=None, **options):
     architecture = open_model(name).architecture
     target = platform.target(architecture, "bfloat16", Limits(device_memory, host=2**40))
-    limits = resolve_limits(EngineOptions(**options), architecture, weight_demand(architecture, target.dtype), target)
-    model = target.describe(architecture, lambda architecture, weights: limits.demand(architecture, weights, target))
-    programs, pool = Programs(model, limits, architecture.vocabulary), model.experts.pool
+    model, limits = plan_engine(
+        dataclasses.replace(target, pack_experts=pack_experts),
+        EngineOptions(**options),
+        lambda target, job: target.describe(architecture, job),
+    )
+    programs = Programs(model, limits, architecture.vocabulary).at_split(limits.splits[len(limits.splits) // 2])
+    model, pool = programs.model, model.experts.pool
+    modes = {
+        bucket: bucket_modes(limits.paging_mode, bucket, architecture.moe)[-1] for bucket in (1, limits.max_step_tokens)
+    }
+    steps = {bucket: programs.compile_step(bucket, mode) for bucket, mode in modes.items()}
     return {
+        "streaming_text": next((steps[bucket].as_text() for bucket, mode in modes.items() if mode == "stream"), None),
         "backend": model.backend,
         "plan": model.plan,
         "kv": [tree_bytes(cache) for cache in programs.state_spec.caches.kv],
-        "steps": {bucket: report(programs.compile_step(bucket)) for bucket in (1, limits.max_step_tokens)},
+        "steps": {bucket: report(step) for bucket, step in steps.items()},
         # JAX refuses a result in host memory from an absent GPU, which lists no memory kinds.
         "loading": _compile_loading(pool, target.memories.device) if platform.kind == "tpu" else [],
     }

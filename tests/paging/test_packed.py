@@ -1,0 +1,75 @@
+"""Packing as a storage format of a whole model."""
+
+import numpy as np
+import pytest
+
+from pagedmoe.kernels.backend import Backend
+from pagedmoe.paging.errors import UserError
+from support.stepping import Stepper, load
+from support.tiny import PROMPT, seeded_tensor, tiny_model, write_checkpoint
+
+WIDTH, HIDDEN = 256, 512
+EXPERT_BYTES = 3 * WIDTH * HIDDEN * 2
+
+
+def write_model(folder, wild_experts=()):
+    """Two layers of four experts. The exponents of a wild one are spread too widely to pack."""
+    config, tensors = tiny_model("kernel_sized")
+    rng, sizes = np.random.default_rng(0), {128: HIDDEN, 64: WIDTH}
+    for name, tensor in tensors.items():
+        shape = [sizes.get(size, size) for size in tensor.shape]
+        if ".k_proj" in name or ".v_proj" in name:
+            shape[0] = 128
+        tensors[name] = seeded_tensor(name, shape)
+        if ".experts." in name:
+            wild = any(f"layers.{layer}." in name and f"experts.{expert}." in name for layer, expert in wild_experts)
+            tensors[name] = (rng.normal(size=shape) / 16 * 2.0 ** -rng.integers(1 + 40 * wild, size=shape)).astype(
+                np.float32
+            )
+    return write_checkpoint(folder, config | {"hidden_size": HIDDEN, "intermediate_size": WIDTH}, tensors)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"), wild_experts=[(1, 2)])
+
+
+@pytest.mark.parametrize(
+    "backend", [None, pytest.param(Backend("xla", "cpu"), marks=pytest.mark.slow)], ids=["best", "xla"]
+)
+def test_logits_are_identical_with_an_expert_that_does_not_pack(folder, backend):
+    def logits(**options):
+        model = load(folder, backend, "bfloat16", **options)
+        return model.plan, Stepper(model).feed(PROMPT[:16])
+
+    _, expected = logits()
+    plan, actual = logits(pack_experts=True, resident_experts=0.5)
+    assert (plan.paged, plan.demand.raw_experts) == (True, 1)
+    assert plan.slot_bytes + plan.demand.raw_bytes <= 4 * EXPERT_BYTES
+    np.testing.assert_array_equal(actual, expected)
+    plan, actual = logits(pack_experts=True)
+    assert not plan.paged
+    np.testing.assert_array_equal(actual, expected)
+
+
+def test_by_default_it_is_used_only_where_it_helps(tmp_path):
+    def plan(**options):
+        return load(write_model(tmp_path), Backend("xla", "cpu"), "bfloat16", **options).plan
+
+    assert not plan().demand.unpacked_bytes
+    assert not plan(resident_experts=0.5).demand.unpacked_bytes
+    assert plan(resident_experts=0.5, host_memory=7 * EXPERT_BYTES).host_bytes <= 7 * EXPERT_BYTES
+    assert plan(resident_experts=0.5, pack_experts=True).slots == 5
+    with pytest.raises(UserError, match="host memory"):
+        plan(resident_experts=0.5, host_memory=7 * EXPERT_BYTES, pack_experts=False)
+
+
+def test_a_model_that_mostly_does_not_pack_is_loaded_as_it_is(tmp_path):
+    folder = write_model(tmp_path, wild_experts=[(layer, expert) for layer in range(2) for expert in range(3)])
+    plan = load(folder, dtype="bfloat16", resident_experts=0.5, pack_experts=True).plan
+    assert (plan.slots, plan.demand.expert_bytes) == (4, EXPERT_BYTES)
+
+
+def test_float32_is_refused_by_name(folder):
+    with pytest.raises(UserError, match="float32"):
+        load(folder, pack_experts=True)

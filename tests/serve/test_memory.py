@@ -1,0 +1,104 @@
+"""Moving memory between slots and KV, and streaming, in the real engine."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+from pagedmoe.models.loading import ModelOptions
+from pagedmoe.models.model import tree_bytes
+from pagedmoe.models.source import open_model
+from pagedmoe.paging.trace import read_trace
+from pagedmoe.serve import SamplingParams
+from pagedmoe.serve.api import complete_all
+from pagedmoe.serve.engine import Engine
+from pagedmoe.serve.limits import EngineOptions
+from support.tiny import PROMPT, seeded_tensor, tiny_model, write_checkpoint
+
+EXPERTS = 32
+SIZES = {"max_model_len": 128, "max_num_seqs": 8, "max_num_batched_tokens": 16}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """The tiny Gemma, with enough experts that they weigh as much as its KV."""
+    config, tensors = tiny_model("gemma4")
+    config["text_config"]["num_experts"] = EXPERTS
+    wider = {name: seeded_tensor(name, (EXPERTS, *x.shape[1:])) for name, x in tensors.items() if len(x) == 6}
+    return open_model(str(write_checkpoint(tmp_path_factory.mktemp("model"), config, tensors | wider)))
+
+
+def new_engine(source, model_options, **options):
+    engine = Engine.load(source, ModelOptions(dtype="float32", **model_options), EngineOptions(**SIZES, **options))
+    engine.runner.bucket = lambda tokens: 16  # One program is enough.
+    return engine
+
+
+@pytest.fixture(scope="module")
+def resident(source):
+    return new_engine(source, {})
+
+
+def answers(engine, count, max_tokens, first=0):
+    prompts = [[index, *PROMPT[index:]] for index in range(first, first + count)]
+    params = [SamplingParams(max_tokens=max_tokens, seed=index, ignore_eos=True) for index in range(count)]
+    return [completion.tokens for completion in complete_all(engine, prompts, params)]
+
+
+def assert_same_tokens(actual, expected):
+    """The batches differ, so the last bits of a log-probability may."""
+    actual, expected = (np.array([[token[:2] for token in tokens] for tokens in each]) for each in (actual, expected))
+    np.testing.assert_allclose(actual, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_the_split_follows_the_load_within_the_budget_and_changes_no_answer(source, resident, monkeypatch, caplog):
+    demand = resident.model.plan.demand
+    budget = demand.weights + demand.scratch + demand.all_experts * 9 // 10
+    engine = new_engine(source, {"device_memory": budget}, host_link_speed=10**9)
+    engine.runner.warm_up(lambda *_: None, [16])
+    runner, others = (
+        engine.runner,
+        {id(array) for array in jax.live_arrays()} - set(map(id, jax.tree.leaves(engine.runner._state.caches))),
+    )
+    plans = [split.model.plan for split in runner.splits]
+    assert len(plans) == 3 and all(plan.device_bytes <= budget for plan in plans)
+    peaks = []
+
+    def measured(find_program):
+        def run(key, *arguments):
+            result = find_program(*key)(*arguments)
+            peaks.append(tree_bytes([x for x in jax.live_arrays() if x.ndim >= 4 and id(x) not in others]))
+            return result
+
+        return lambda *key: lambda *arguments: run(key, *arguments)
+
+    for name in ("_move_program", "_slots_program"):
+        monkeypatch.setattr(runner, name, measured(getattr(runner, name)))
+    phases = [(1, 20, 35), (8, 60, 1), (1, 30, 30)]
+    expected, splits = [answers(resident, *phase) for phase in phases], []
+    with jax.log_compiles():
+        for phase, its_answers in zip(phases, expected, strict=True):
+            assert_same_tokens(answers(engine, *phase), its_answers)
+            splits.append(runner.split)
+    assert "Compiling" not in caplog.text
+    assert splits[0] == splits[2] < splits[1]
+    assert engine.counters.split_moves >= 2 and engine.scheduler.kv.usage == 0
+    assert plans[0].slot_bytes < max(peaks) <= budget - demand.weights - demand.scratch
+
+
+def test_streaming_changes_no_answer_and_leaves_the_slots_alone(source, resident, tmp_path):
+    engine = new_engine(source, {"resident_experts": 0.25}, paging_mode="stream", routing_trace=str(tmp_path / "trace"))
+    owners = np.asarray(engine.runner._state.caches.experts.owners)
+    assert answers(engine, 3, 8, first=20) == answers(resident, 3, 8, first=20)
+    np.testing.assert_array_equal(engine.runner._state.caches.experts.owners, owners)
+
+    steps, counters = read_trace(tmp_path / "trace").steps, dataclasses.replace(engine.counters)
+    assert (len(steps), steps[0].decoding, steps[-1].decoding) == (counters.steps, False, True)
+    cached = (owners[:, :, None] == np.arange(EXPERTS)).any(1)
+    assert cached.sum() == engine.model.plan.slots
+    assert counters.expert_misses == sum((step.needed() & ~cached).sum() for step in steps)
+    assert counters.expert_hits == sum((step.needed() & cached).sum() for step in steps)
+    assert counters.expert_bytes_copied > counters.expert_misses * engine.model.plan.demand.expert_bytes
+    np.testing.assert_array_equal(steps[0].expert_ids[..., 0], steps[0].logits.argmax(-1))
