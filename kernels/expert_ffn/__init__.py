@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from ..backend import Backend
 from ..numerics import Activation
+from ..packing import Packed, fuses
 from .groups import Groups
 from .work import list_work
 
@@ -29,7 +30,7 @@ def unsupported(width: int, hidden: int, dtype: DTypeLike, backend: Backend) -> 
 
 def expert_ffn(
     rows: jax.Array,
-    weights: jax.Array,
+    weights: jax.Array | Packed,
     table: jax.Array,
     groups: Groups,
     out: jax.Array,
@@ -44,7 +45,8 @@ def expert_ffn(
 
     Args:
       rows: [B, M, H], from `dispatch`.
-      weights: [S, 3, F, H], the slots of all layers. Only those in use are read.
+      weights: [S, 3, F, H], the slots of all layers. Only those in use are read. Where `packing.fuses`, they may
+        be `Packed`, and the result has the same bits.
       table: [E], each expert's slot, or -1 to leave its blocks alone.
       groups: The grouping that `rows` follows.
       out: [B, M, H], updated in place.
@@ -54,6 +56,10 @@ def expert_ffn(
     """
     if weights.shape[1] != 3 or weights.shape[3] != rows.shape[2] or out.shape != rows.shape:
         raise ValueError(f"rows {rows.shape}, weights {weights.shape} and out {out.shape} do not fit together")
+    if isinstance(weights, Packed):
+        weights.check()
+        if not fuses(backend):
+            raise ValueError(f"the {backend.name} expert kernel does not take packed weights; unpack them first")
     with jax.named_scope("expert_ffn"):
         work = list_work(groups.block_experts, table)
         return backend.module(__name__).expert_ffn(rows, weights, work, out, activation=activation)

@@ -5,6 +5,7 @@ from jax.typing import DTypeLike
 
 from .. import native
 from ..numerics import Activation
+from ..packing import Packed
 from . import cpu
 from .work import Work
 
@@ -17,6 +18,9 @@ def unsupported(width: int, hidden: int, dtype: DTypeLike) -> str | None:
     return native.unsupported(dtype, width, hidden)
 
 
-def expert_ffn(rows: jax.Array, weights: jax.Array, work: Work, out: jax.Array, *, activation: Activation) -> jax.Array:
+def expert_ffn(
+    rows: jax.Array, weights: jax.Array | Packed, work: Work, out: jax.Array, *, activation: Activation
+) -> jax.Array:
     inner = jax.ShapeDtypeStruct((*rows.shape[:2], weights.shape[2]), rows.dtype)
-    return native.call("expert_ffn", (weights, *work, rows), [out], [inner], gelu=activation == "gelu_tanh")[0]
+    name, array = ("packed_expert_ffn", weights.array) if isinstance(weights, Packed) else ("expert_ffn", weights)
+    return native.call(name, (array, *work, rows), [out], [inner], gelu=activation == "gelu_tanh")[0]

@@ -5,6 +5,7 @@
 #include <initializer_list>
 
 #include "calls.h"
+#include "packed.h"
 
 namespace pagedmoe {
 
@@ -18,25 +19,36 @@ struct Activation {
 };
 
 // Adjacent rows of one expert. Those from `live` on are zeros in every input, as padding is, and so in every result.
-struct Run {
+template <typename Weights>
+struct RunOf {
   int64_t first, rows, live;
-  Operand gate, up, down;
+  Weights gate, up, down;
 };
 
-class Runs {
+// `Weights` is `Operand` or `PackedOperand`.
+template <typename Weights>
+class RunsOf {
  public:
-  Runs(ffi::ThreadPool& pool, const Values& weights, const Indices& blocks, const Indices& slots, const Indices& size,
-       std::initializer_list<Values> inputs)
-      : width(weights.dimensions()[2]), hidden(weights.dimensions()[3]), pool_(pool) {
+  using Run = RunOf<Weights>;
+  static constexpr bool kPacked = std::is_same_v<Weights, PackedOperand>;
+
+  // Packed weights need their `width`, which their shape does not show.
+  RunsOf(ffi::ThreadPool& pool, const Values& weights, const Indices& blocks, const Indices& slots, const Indices& size,
+         std::initializer_list<Values> inputs, int64_t width = 0)
+      : width(kPacked ? width : weights.dimensions()[2]), hidden(weights.dimensions()[3]), pool_(pool) {
     const int64_t block_rows = inputs.begin()->dimensions()[1];
     for (int64_t item = 0; item < *size.typed_data(); ++item) {
       int64_t first = blocks.typed_data()[item] * block_rows;
-      Operand gate = as_rows(weights).from(slots.typed_data()[item] * 3 * width);
+      auto matrix = [&](int index) -> Weights {
+        Operand stored = as_rows(weights).from((slots.typed_data()[item] * 3 + index) * weights.dimensions()[2]);
+        if constexpr (kPacked) return {stored.data, width, hidden};
+        else return stored;
+      };
       Run* last = runs_.empty() ? nullptr : &runs_.back();
-      if (last && last->gate.data == gate.data && last->first + last->rows == first && last->rows < cached_rows(hidden)) {
+      if (last && last->gate.data == matrix(0).data && last->first + last->rows == first && last->rows < cached_rows(hidden)) {
         last->rows += block_rows;
       } else {
-        runs_.push_back({first, block_rows, 0, gate, gate.from(width), gate.from(2 * width)});
+        runs_.push_back({first, block_rows, 0, matrix(0), matrix(1), matrix(2)});
       }
     }
     for (Run& run : runs_) {
@@ -51,7 +63,8 @@ class Runs {
   // Calls `task(run, first column, columns)` over the F columns of every run.
   template <typename Task>
   void across_width(const Task& task) {
-    across(width, piece_size(width, pieces(), 32, 256), task);
+    const int64_t piece = piece_size(width, pieces(), 32, 256);
+    across(width, kPacked ? divide_up(piece, kStrip) * kStrip : piece, task);
   }
 
   // Sets the runs' rows of `out` [rows, H] to the sums that `add(run, first column, columns, sums)` makes.
@@ -81,10 +94,14 @@ class Runs {
   std::vector<Run> runs_;
 };
 
+using Run = RunOf<Operand>;
+using Runs = RunsOf<Operand>;
+
 // The forward pass. `shifts` is null, or what LoRA adds to the gate and up products.
-inline void run_forward(Runs& runs, Activation activation, Operand rows, const Operand* shifts, Matrix<Bf16> inner,
-                        Matrix<Bf16> out) {
-  runs.across_width([&](const Run& run, int64_t at, int64_t columns) {
+template <typename Weights>
+void run_forward(RunsOf<Weights>& runs, Activation activation, Operand rows, const Operand* shifts, Matrix<Bf16> inner,
+                 Matrix<Bf16> out) {
+  runs.across_width([&](const auto& run, int64_t at, int64_t columns) {
     Matrix<float> gates = scratch<float>(2 * run.rows, columns), ups = gates.from(run.rows);
     multiply_transposed(rows.from(run.first), run.gate.from(at), run.live, columns, runs.hidden, gates);
     multiply_transposed(rows.from(run.first), run.up.from(at), run.live, columns, runs.hidden, ups);
@@ -96,7 +113,7 @@ inline void run_forward(Runs& runs, Activation activation, Operand rows, const O
       }
     }
   });
-  runs.across_hidden(out, [&](const Run& run, int64_t at, int64_t columns, Matrix<float> sums) {
+  runs.across_hidden(out, [&](const auto& run, int64_t at, int64_t columns, Matrix<float> sums) {
     multiply_add(inner.from(run.first), run.down.from(0, at), run.live, columns, runs.width, sums);
   });
 }

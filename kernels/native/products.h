@@ -24,8 +24,8 @@ struct Matrix {
 };
 using Operand = Matrix<const Bf16>;
 
-// Zeros that belong to the calling thread, until it next asks for the same type.
-template <typename T>
+// Zeros that belong to the calling thread, until it next asks for the same type and purpose.
+template <typename T, typename Purpose = void>
 Matrix<T> scratch(int64_t rows, int64_t columns) {
   thread_local std::vector<T> memory;
   int64_t stride = columns + 64 / sizeof(T);  // Rows a power of two apart would share cache sets.
@@ -42,19 +42,17 @@ INLINE void with_constant(int64_t count, Function function) {
 
 constexpr int kDotRows = kPairInstruction ? 6 : kRegisters / 8, kDotColumns = 4;
 
-template <int kRows, bool kPrefetch>
-INLINE void dot_tile(Operand x, Operand w, int64_t columns, int64_t depth, Matrix<float> out) {
+// `fetch(k, weights)` gives each column's kStep weights from k on.
+template <int kRows, typename Fetch>
+INLINE void dot_tile(Operand x, int64_t columns, int64_t depth, Matrix<float> out, Fetch fetch) {
   Floats sums[kRows * kDotColumns] = {};
-  const Bf16* weights[kDotColumns];
-  UNROLL for (int n = 0; n < kDotColumns; ++n) weights[n] = w[n < columns ? n : 0];
   for (int64_t k = 0; k < depth; k += kStep) {
-    Pairs inputs[kRows];
+    Pairs inputs[kRows], weights[kDotColumns];
+    fetch(k, weights);
     UNROLL for (int m = 0; m < kRows; ++m) inputs[m] = load<Pairs>(x[m] + k);
     UNROLL for (int n = 0; n < kDotColumns; ++n) {
-      if (kPrefetch) __builtin_prefetch(w[kDotColumns] + k * kDotColumns + n * kStep);
-      Pairs weight = load<Pairs>(weights[n] + k);
       UNROLL for (int m = 0; m < kRows; ++m) {
-        sums[m * kDotColumns + n] = dot_pairs(sums[m * kDotColumns + n], inputs[m], weight);
+        sums[m * kDotColumns + n] = dot_pairs(sums[m * kDotColumns + n], inputs[m], weights[n]);
       }
     }
   }
@@ -65,6 +63,18 @@ INLINE void dot_tile(Operand x, Operand w, int64_t columns, int64_t depth, Matri
       if (n < columns) out[m][n] = sums[at / kLanes][at % kLanes];
     }
   }
+}
+
+template <int kRows, bool kPrefetch>
+INLINE void dot_tile(Operand x, Operand w, int64_t columns, int64_t depth, Matrix<float> out) {
+  const Bf16* starts[kDotColumns];
+  UNROLL for (int n = 0; n < kDotColumns; ++n) starts[n] = w[n < columns ? n : 0];
+  dot_tile<kRows>(x, columns, depth, out, [&](int64_t k, Pairs* weights) INLINE_LAMBDA {
+    UNROLL for (int n = 0; n < kDotColumns; ++n) {
+      if (kPrefetch) __builtin_prefetch(w[kDotColumns] + k * kDotColumns + n * kStep);
+      weights[n] = load<Pairs>(starts[n] + k);
+    }
+  });
 }
 
 // out[rows, columns] = x[rows, depth] @ w[columns, depth]^T
@@ -82,20 +92,30 @@ inline void multiply_transposed(Operand x, Operand w, int64_t rows, int64_t colu
 
 constexpr int kSumRows = kRegisters == 32 ? 8 : 4;
 
-template <int kRows, bool kPrefetch>
-INLINE void sum_tile(Operand x, Operand w, int64_t depth, Matrix<float> sums, const Bf16* ahead) {
+// `fetch(k)` gives kStep weights of row k. `depth` is a multiple of kUnrolled.
+template <int kRows, int kUnrolled, typename Fetch>
+INLINE void sum_tile(Operand x, int64_t depth, Matrix<float> sums, Fetch fetch) {
   Floats even[kRows], odd[kRows];
   UNROLL for (int m = 0; m < kRows; ++m) even[m] = load<Floats>(sums[m]), odd[m] = load<Floats>(sums[m] + kLanes);
-  for (int64_t k = 0; k < depth; k += 2) {
-    if (kPrefetch) __builtin_prefetch(ahead + k * kStep), __builtin_prefetch(ahead + (k + 1) * kStep);
-    Pairs first = load<Pairs>(w[k]), second = load<Pairs>(w[k + 1]);
-    Pairs evens = (first & ~kHigh) | (second << 16), odds = (first >> 16) | (second & kHigh);
-    UNROLL for (int m = 0; m < kRows; ++m) {
-      Pairs input = Pairs{} + load<uint32_t>(x[m] + k);
-      even[m] = dot_pairs(even[m], evens, input), odd[m] = dot_pairs(odd[m], odds, input);
+  for (int64_t k = 0; k < depth; k += kUnrolled) {
+    UNROLL for (int i = 0; i < kUnrolled; i += 2) {
+      Pairs first = fetch(k + i), second = fetch(k + i + 1);
+      Pairs evens = (first & ~kHigh) | (second << 16), odds = (first >> 16) | (second & kHigh);
+      UNROLL for (int m = 0; m < kRows; ++m) {
+        Pairs input = Pairs{} + load<uint32_t>(x[m] + k + i);
+        even[m] = dot_pairs(even[m], evens, input), odd[m] = dot_pairs(odd[m], odds, input);
+      }
     }
   }
   UNROLL for (int m = 0; m < kRows; ++m) store(sums[m], even[m]), store(sums[m] + kLanes, odd[m]);
+}
+
+template <int kRows, bool kPrefetch>
+INLINE void sum_tile(Operand x, Operand w, int64_t depth, Matrix<float> sums, const Bf16* ahead) {
+  sum_tile<kRows, 2>(x, depth, sums, [&](int64_t k) INLINE_LAMBDA {
+    if (kPrefetch) __builtin_prefetch(ahead + k * kStep);
+    return load<Pairs>(w[k]);
+  });
 }
 
 // sums[rows, columns] += x[rows, depth] @ w[depth, columns], for an even depth.

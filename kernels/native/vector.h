@@ -12,6 +12,7 @@ constexpr bool kPairInstruction = false;  // Pairs are split into floats, which 
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
 
 namespace pagedmoe {

@@ -25,7 +25,7 @@ def unsupported(width: int, hidden: int, dtype: DTypeLike, backend: Backend) -> 
 
 def fuses(backend: Backend) -> bool:
     """Whether the back end's `expert_ffn` takes `Packed` weights."""
-    return False
+    return backend.name == "native"
 
 
 def pack(expert: np.ndarray) -> np.ndarray | None:
