@@ -124,14 +124,19 @@ def _train(job: Job) -> int:
     where = job.options.output_dir
     with Trainer.open(job, ProgressBars()) as trainer, _caught_signals() as caught:
         lines = [*_overview(job), f"back end  {trainer.model.backend}", f"memory    {trainer.model.plan}"]
-        print(*lines, *([f"resuming  from step {job.first_step}"] if job.checkpoint else []), sep="\n", file=sys.stderr)
+        if job.saved:
+            before = job.saved.settings["steps"]
+            change = f"; the schedule now spans {job.recipe.steps:,} steps, not {before:,}"
+            lines.append(f"resuming  from step {job.first_step}{change * (before != job.recipe.steps)}")
+        print(*lines, sep="\n", file=sys.stderr)
         figures = _follow(trainer, caught)
     if trainer.step < job.recipe.steps:
         saved = f"saved in {where}" if trainer.saved_step else "with nothing to save"
-        print(f"Stopped at step {trainer.step} of {job.recipe.steps}, {saved}. Run the command again to go on.")
+        again = "again" if trainer.step < job.last_step else "without --stop_after"
+        print(f"Stopped at step {trainer.step} of {job.recipe.steps}, {saved}. Run the command {again} to go on.")
     else:
         print(f"Trained to step {trainer.step}: {figures}.")
-        print(f"Use it with `pagedmoe serve --adapter={where}`, or `pagedmoe export --checkpoint={where}`.")
+        print(f"Give --adapter={where} to generate or serve, or --checkpoint={where} to export.")
     return 128 + caught[0] if caught and trainer.step < job.last_step else 0
 
 

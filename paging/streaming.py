@@ -17,7 +17,9 @@ from ..kernels.miss_copy import Copies, miss_copy
 from ..kernels.miss_copy.host import HostPool
 from .budget import MemoryPlan
 from .buffers import Memories, allocator
-from .store import Compute, ExpertStore, ResidentExperts
+from .packed import Compute
+from .store import ExpertStore, ResidentExperts
+from .waves import fetch_experts, overlapped
 
 _LEAST_WAVES = 8  # For a whole layer. The last wave's arithmetic overlaps no copy, so it should be a small share.
 _WAVE_COST = 0.25  # Starting a wave, counted in copies of an expert.
@@ -42,7 +44,8 @@ class ExpertStream:
         waves = (self.experts - self.kept) // self.wave
 
         def fetch(wave: Any) -> jax.Array:
-            return _fetch(self.pool, layer * self.experts + self.kept + wave * self.wave, self.wave, backend)
+            first = layer * self.experts + self.kept + wave * self.wave
+            return fetch_experts(self.pool, first + index[: self.wave], backend, adjacent=True)
 
         def compute_wave(wave: Any, buffer: jax.Array, results: R) -> R:
             slots = index - self.kept - wave * self.wave
@@ -51,21 +54,8 @@ class ExpertStream:
         if backend.platform == "cpu":  # The same cores copy and compute, so a second buffer would gain nothing.
             return lax.fori_loop(0, waves, lambda wave, results: compute_wave(wave, fetch(wave), results), results)
 
-        def advance(wave: jax.Array, carry: tuple[jax.Array, R]) -> tuple[jax.Array, R]:
-            # Holding on to this wave's buffer stops the compiler from making one buffer of the two, with no overlap.
-            return lax.optimization_barrier((fetch(wave + 1), compute_wave(wave, *carry), carry[0]))[:2]
-
-        return compute_wave(waves - 1, *lax.fori_loop(0, waves - 1, advance, (fetch(0), results)))
-
-
-def _fetch(pool: Any, first: jax.Array, count: int, backend: Backend) -> jax.Array:
-    if backend.miss_copy == "loop":  # One slice: the compiler overlaps that with a kernel, but never a loop.
-        with jax.named_scope("stream_experts"):
-            experts = lax.dynamic_slice_in_dim(pool, first, count, allow_negative_indices=False)
-            return jax.device_put(experts, jax.memory.Space.Device)
-    slots = jnp.arange(count, dtype=jnp.int32)
-    buffer = lax.empty((count, *pool.shape[1:]), pool.dtype)
-    return miss_copy(pool, buffer, Copies(first + slots, slots, jnp.int32(count)), backend=backend)
+        buffer, results = overlapped(waves - 1, lambda wave: fetch(wave + 1), compute_wave, fetch(0), results)
+        return compute_wave(waves - 1, buffer, results)
 
 
 def divide_slots(plan: MemoryPlan) -> tuple[int, int]:
@@ -82,6 +72,7 @@ def divide_slots(plan: MemoryPlan) -> tuple[int, int]:
 
 def describe_stream(store: ExpertStore, plan: MemoryPlan, memories: Memories) -> ExpertStream:
     """The stream of a store, with any array that the store lacks only described."""
+    assert store.packing is None, "the training kernels take no packed weights"
     experts = plan.demand.experts
     if isinstance(store, ResidentExperts):
         return ExpertStream(store.weights, None, experts, kept=experts, wave=0)
@@ -98,5 +89,6 @@ def open_stream(store: ExpertStore, plan: MemoryPlan, memories: Memories, backen
         return stream
     slots = jnp.arange(len(stream.resident), dtype=jnp.int32)
     copies = Copies(slots // stream.kept * stream.experts + slots % stream.kept, slots, jnp.int32(len(slots)))
+    spec: Any = stream.resident
     fill = jax.jit(partial(miss_copy, backend=backend), donate_argnums=1, out_shardings=memories.device)
-    return dataclasses.replace(stream, resident=fill(stream.pool, allocator(stream.resident)(), copies))
+    return dataclasses.replace(stream, resident=fill(stream.pool, allocator(spec)(), copies))

@@ -61,7 +61,7 @@ class _Rows:
 
 
 def _once_ready(operand: jax.Array, fixed: Fixed) -> tuple[jax.Array, Fixed]:
-    """Ties the layer's number to `operand`. The compiler would else fetch for several layers at once, in new buffers."""
+    """Ties the layer's number to `operand`, or the compiler fetches for several layers at once, into more buffers."""
     operand, layer = lax.optimization_barrier((operand, fixed.layer))
     return operand, fixed._replace(layer=layer)
 

@@ -18,6 +18,7 @@ from ..models.architecture import Architecture, AttentionSpec
 from ..models.decoder import Decoder
 from ..models.layers import Routing
 from ..paging.streaming import ExpertStream
+from .data import Batch
 from .experts import Fixed, Trained, mix_experts
 from .lora import ExpertLora
 
@@ -48,7 +49,7 @@ class _TrainingRuntime:
         expert_ids = jnp.where(self.real.reshape(-1, 1), routing.expert_ids, moe.experts)
         groups = group_by_expert(expert_ids, moe.experts, block_rows(len(x), moe.top_k, moe.experts, backend))
         loras = adapter.gate_up, adapter.down
-        trained = Trained(x, routing.gates, *(lora and lora.factors for lora in loras))
+        trained = Trained(x, routing.gates, *(lora and lora.scaled() for lora in loras))
         fixed = Fixed(self.stream, layer, groups, *(lora and lora.dropout_mask(len(x), x.dtype) for lora in loras))
         mixed = mix_experts(trained, fixed, moe.width, self.architecture.activation, backend)
         # Where a norm follows, its gradient needs this. Computing it again would fetch the experts a third time.
@@ -77,14 +78,10 @@ def _keep(x: jax.Array, storage: np.dtype) -> jax.Array:
 
 
 def forward(
-    decoder: Decoder,
-    stream: ExpertStream | None,
-    tokens: jax.Array,
-    positions: jax.Array,
-    segment_ids: jax.Array,
-    backend: Backend,
+    decoder: Decoder, stream: ExpertStream | None, batch: Batch, backend: Backend
 ) -> tuple[jax.Array, jax.Array]:
-    """From arrays [rows, length]: hidden states [T, H], and the balance loss times the count of real tokens."""
+    """Hidden states [T, H] of all rows, and the balance loss times the count of real tokens."""
+    tokens, positions, segment_ids = map(jnp.asarray, (batch.tokens, batch.positions, batch.segment_ids))
     real = segment_ids != 0
     # A new segment opens with each row, each example and each padding token, which thus attends only to itself.
     opens = jnp.pad(segment_ids[:, 1:] != segment_ids[:, :-1], ((0, 0), (1, 0)), constant_values=True) | ~real

@@ -18,8 +18,9 @@ from .data import DataOptions, Examples, load_examples
 from .factors import ByLayer, adopt_factors, new_factors
 from .settings import Recipe, RunOptions
 
-# A resumed run may change these, and all of `RunOptions`.
-_MAY_CHANGE = {"steps", "epochs", "micro_batch_size", "device_memory", "host_memory", "resident_experts"}
+# A resumed run may change these, all of `RunOptions`, and of `ModelOptions` all but the weights.
+_MAY_CHANGE = {"steps", "micro_batch_size"}
+_WEIGHTS = {"model", "dtype", "random_weights"}
 # The data's fingerprint covers what these change.
 _IN_FINGERPRINT = {"messages_column", "prompt_column", "completion_column", "text_column", "data_encoding"}
 
@@ -34,6 +35,7 @@ class Job:
     examples: Examples
     eval_examples: Examples | None
     checkpoint: epath.Path | None  # To resume from.
+    saved: run_folder.Record | None  # Its record.
 
     @property
     def folder(self) -> epath.Path:
@@ -42,7 +44,7 @@ class Job:
     @property
     def first_step(self) -> int:
         """The steps done before this command."""
-        return int(self.checkpoint.name) if self.checkpoint else 0
+        return self.saved.step if self.saved else 0
 
     @property
     def last_step(self) -> int:
@@ -82,12 +84,14 @@ def prepare(
 ) -> Job:
     """Writes nothing. With no `output_dir`, as in a dry run, there is nothing to resume."""
     recipe.lora.all_adapted(source.architecture)
+    if model_options.pack_experts:
+        raise UserError("The training kernels do not read packed experts; leave out --pack_experts")
     if data_options.max_length > (positions := source.architecture.max_positions):
         raise UserError(
             f"--max_length={data_options.max_length} is more than this model takes; use at most {positions}"
         )
     checkpoint = run_folder.last_checkpoint(run_folder.run_path(options.output_dir)) if options.output_dir else None
-    saved = checkpoint and run_folder.read_record(checkpoint)
+    saved = run_folder.read_record(checkpoint) if checkpoint else None
     date = datetime.date.fromisoformat(saved.date) if saved else None
     examples = load_examples(options.data, source.tokenizer, data_options, date, on_row)
     eval_examples = None
@@ -97,7 +101,7 @@ def prepare(
         recipe = dataclasses.replace(
             recipe, steps=math.ceil(recipe.epochs * len(examples.sequences) / recipe.batch_size)
         )
-    job = Job(source, model_options, data_options, recipe, options, examples, eval_examples, checkpoint)
+    job = Job(source, model_options, data_options, recipe, options, examples, eval_examples, checkpoint, saved)
     if saved:
         _refuse_conflicts(saved, job)
     return job
@@ -105,9 +109,12 @@ def prepare(
 
 def _refuse_conflicts(saved: run_folder.Record, job: Job) -> None:
     now, where = job.record(saved.step), job.options.output_dir
-    free = _MAY_CHANGE | _IN_FINGERPRINT | {field.name for field in dataclasses.fields(RunOptions)}
+    free = {field.name for options in (ModelOptions, RunOptions) for field in dataclasses.fields(options)} - _WEIGHTS
+    free |= _MAY_CHANGE | _IN_FINGERPRINT
     if now.scales.keys() == saved.scales.keys():  # However they are spelt.
         free.add("lora_targets")
+    if job.options.adapter and epath.Path(job.options.adapter).name != epath.Path(saved.settings["adapter"] or "").name:
+        free.remove("adapter")  # Resuming would silently ignore it.
     changed = [name for name, was in saved.settings.items() if name not in free and now.settings.get(name, was) != was]
     if changed:
         was, asked = (" ".join(_flag(name, run.settings[name]) for name in changed) for run in (saved, now))

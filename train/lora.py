@@ -31,12 +31,14 @@ _project.defvjp(lambda *operands: (_project(*operands), operands), _project_back
 
 
 class Lora(nnx.Module):
-    """One target's factors, with the scale folded into B."""
-
-    def __init__(self, factors: Pair, dropout: float, keys: jax.Array | None) -> None:
+    def __init__(self, factors: Pair, scale: float, dropout: float, keys: jax.Array | None) -> None:
         self.factors = nnx.data(factors)
-        self.dropout = dropout
+        self.scale, self.dropout = scale, dropout
         self.keys = nnx.data(keys)  # One for each row of the batch, so that a mask does not depend on other rows.
+
+    def scaled(self) -> Pair:
+        """With the scale, and dropout's correction, in B. Done a layer at a time, this copies little."""
+        return Pair(self.factors.a, self.factors.b * (self.scale / (1 if self.keys is None else 1 - self.dropout)))
 
     def dropout_mask(self, tokens: int, dtype: np.dtype) -> jax.Array | None:
         """Ones and zeros [T, inputs]."""
@@ -48,7 +50,7 @@ class Lora(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         mask = self.dropout_mask(len(x), x.dtype)
-        a, b = (factor.astype(x.dtype) for factor in self.factors)
+        a, b = (factor.astype(x.dtype) for factor in self.scaled())
         return _project(_project(x if mask is None else x * mask, a).astype(x.dtype), b.T)
 
 
@@ -82,8 +84,7 @@ def with_lora(decoder: Decoder, factors: Stacked, lora: LoraSettings, row_keys: 
         adapters = {}
         for name, adapted in lora.adapted(architecture, layers[0]).items():
             keys = None if row_keys is None else _target_keys(row_keys, layers, name)
-            scale = adapted.scale / (1 if keys is None else 1 - lora.lora_dropout)
-            adapters[name] = Lora(Pair(pairs[name].a, pairs[name].b * scale), lora.lora_dropout, keys)
+            adapters[name] = Lora(pairs[name], adapted.scale, lora.lora_dropout, keys)
         if module.moe is not None:
             module.moe.adapter = ExpertLora(adapters.get(EXPERTS_GATE_UP), adapters.get(EXPERTS_DOWN))
         for name, target in layer_targets(architecture, layers[0]).items():

@@ -17,7 +17,8 @@ from .settings import LoraSettings, Recipe
 
 
 def training_target(target: Target, architecture: Architecture, lora: LoraSettings) -> Target:
-    """`target`, on the XLA path and with the reason if a training kernel cannot take this model."""
+    """`target` with unpacked experts, and on the XLA path with the reason if a kernel cannot train this model."""
+    target = dataclasses.replace(target, pack_experts=False)
     backend, dtype, moe = target.backend, target.dtype, architecture.moe
     reasons = [
         flash_attention.unsupported(kind.heads, kind.kv_heads, kind.head_size, dtype, backend)
@@ -39,7 +40,7 @@ def training_demand(recipe: Recipe, length: int, target: Target) -> JobDemand:
 
     def add(architecture: Architecture, demand: Demand) -> Demand:
         factors, rows = tree_bytes(describe_factors(architecture, recipe.lora)), recipe.micro_rows(length)
-        gradients = factors * (2 if rows == recipe.batch_size else 3)
+        gradients = factors * (1 if rows == recipe.batch_size else 2)  # Accumulation keeps a sum too.
         scratch = gradients + _activation_bytes(architecture, rows * length, target.dtype, target.backend)
         return dataclasses.replace(demand, scratch=scratch, optimiser=3 * factors)
 

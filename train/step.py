@@ -45,7 +45,7 @@ def learning_rate(recipe: Recipe, step: int) -> float:
     warmup, peak = recipe.warmup, recipe.learning_rate
     if step < warmup:
         return peak * (step + 1) / (warmup + 1)
-    decay = {
+    decay: dict[str, Any] = {
         "cosine": optax.cosine_decay_schedule(peak, recipe.steps - warmup),
         "linear": optax.linear_schedule(peak, 0, recipe.steps - warmup),
         "constant": optax.constant_schedule(peak),
@@ -58,7 +58,7 @@ def _losses(
 ) -> tuple[jax.Array, jax.Array]:
     """Weighted losses [rows, length], and the balance loss times the count of real tokens."""
     decoder = with_lora(frozen.decoder, factors, lora, row_keys)
-    hidden, imbalance = forward(decoder, frozen.stream, batch.tokens, batch.positions, batch.segment_ids, backend)
+    hidden, imbalance = forward(decoder, frozen.stream, batch, backend)
     losses = token_losses(hidden, frozen.decoder, batch.targets.reshape(-1), batch.weights.reshape(-1) > 0, backend)
     return losses.reshape(batch.weights.shape) * batch.weights, imbalance
 

@@ -39,7 +39,7 @@ class Trainer:
         self._state, self._saver, self._log, self._progress = state, saver, log, progress
         stream = model.experts and open_stream(model.experts, model.plan, model.memories, model.backend)
         self._frozen = Frozen(model.decoder, stream)
-        self._batches = batches(job.examples, job.data_options, job.recipe.batch_size, job.recipe.seed)
+        self._batches: Any = batches(job.examples, job.data_options, job.recipe.batch_size, job.recipe.seed)
         progress("Compiling", 0, 1)
         self._step = lower_step(model, job.recipe, job.data_options.max_length).compile()
         progress("Compiling", 1, 1)

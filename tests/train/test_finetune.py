@@ -224,6 +224,7 @@ def test_a_run_starts_from_an_adapter_of_lower_rank_and_another_scale(project, t
         ("--lora_targets=attention", "with no --lora_targets, but this command has --lora_targets=attention"),
         ("--nopacking", "--packing=True"),
         ("--seed=1", "--seed=0"),
+        ("--adapter=run", "with no --adapter"),
         ("--data=other.jsonl", "other examples"),
     ],
 )
@@ -261,6 +262,7 @@ def test_a_damaged_or_newer_checkpoint_is_named(project, partial_run, no_loading
         ("--eval_data=absent.jsonl", "absent.jsonl"),
         ("--device_memory=200KB", "optimiser state"),
         ("--resident_experts=0", "--resident_experts=0.13"),
+        ("--pack_experts", "leave out --pack_experts"),
         ("--output_dir=", "--output_dir=runs/NAME"),
     ],
 )

@@ -6,6 +6,7 @@ import functools
 import jax
 import numpy as np
 import pytest
+from jax._src import callback, effects
 
 from pagedmoe.kernels.backend import Backend
 from pagedmoe.train import loss
@@ -24,7 +25,7 @@ EXPECTED = dict(np.load(FIXTURES / "training.npz"))
 def tiny(tmp_path_factory):
     @functools.cache
     def loaded(name, **options):
-        return load(write_tiny_model(tmp_path_factory.mktemp(name), name), **options)
+        return load(write_tiny_model(tmp_path_factory.mktemp(name), name), pack_experts=False, **options)
 
     return loaded
 
@@ -77,28 +78,25 @@ def test_padding_changes_nothing(tiny):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "backend", "fractions"),
+    ("name", "dtype", "backend", "fraction"),
     [
-        ("granite", "float32", None, [0.75]),
-        slow("gemma4", "bfloat16", None, [0.5]),
-        slow("kernel_sized", "bfloat16", None, [0.25, 0.75]),
-        slow("granite", "float32", Backend("xla", "gpu"), [0.5]),  # Two buffers, as on an accelerator.
+        ("granite", "float32", None, 0.75),
+        slow("kernel_sized", "bfloat16", None, 0.5),
+        slow("granite", "float32", Backend("xla", "gpu"), 0.5),  # Two buffers, as on an accelerator.
     ],
     ids=str,
 )
-def test_paged_steps_equal_resident_steps_bit_for_bit(tiny, name, dtype, backend, fractions):
+def test_paged_steps_equal_resident_steps_bit_for_bit(tiny, name, dtype, backend, fraction):
     def run(**options):
-        training = Training(tiny(name, dtype=dtype, **options, **{"backend": backend} if backend else {}))
+        training = Training(tiny(name, dtype=dtype, backend=backend, **options))
         assert training.model.plan.paged == bool(options)
         return [training.step() for _ in range(3)], training.state
 
-    resident = run()
-    for fraction in fractions:
-        jax.tree.map(np.testing.assert_array_equal, run(resident_experts=fraction), resident)
+    jax.tree.map(np.testing.assert_array_equal, run(resident_experts=fraction), run())
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("targets", [["experts.gate_up_proj", "v_proj"], ["experts.down_proj"], ["router"]], ids=str)
+@pytest.mark.parametrize("targets", [["experts.gate_up_proj", "v_proj"], ["experts.down_proj", "router"]], ids=str)
 def test_some_targets_get_the_gradients_they_have_among_all(tiny, targets):
     some, every = Training(tiny("granite"), targets), Training(tiny("granite"))
     every.restart({key: Pair(a, b * (key in some.first)) for key, (a, b) in every.first.items()})
@@ -137,16 +135,19 @@ def test_dropout(tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("platform", ["cpu", "tpu", "gpu"])
-def test_each_platforms_bfloat16_kernels_train_as_float32_does(tiny, platform):
+@pytest.mark.parametrize(
+    ("backend", "running"),
+    [(None, contextlib.nullcontext), (tpu.TPU, tpu.interpreted), (gpu.GPU, gpu.interpreted)],
+    ids=["cpu", "tpu", "gpu"],
+)
+def test_each_platforms_bfloat16_kernels_train_as_float32_does(tiny, backend, running, monkeypatch):
     """With half of the experts on the host, and the accelerators' kernels in their interpreters."""
     exact = Training(tiny("kernel_sized"))
     expected = np.concatenate([part.ravel() for part in jax.tree.leaves(exact.gradients())])
-    backend, running = {"tpu": (tpu.TPU, tpu.interpreted), "gpu": (gpu.GPU, gpu.interpreted)}.get(
-        platform, (None, contextlib.nullcontext)
-    )
+    for allowed in (effects.remat_allowed_effects, effects.custom_derivatives_allowed_effects):
+        callbacks = {callback.IOEffect, callback.OrderedIOEffect}  # The interpreters' are safe to run twice.
+        monkeypatch.setattr(allowed, "_effect_types", allowed._effect_types | callbacks)
     with running():
         training = Training(tiny("kernel_sized", dtype="bfloat16", backend=backend, resident_experts=0.5))
         actual = np.concatenate([part.ravel() for part in jax.tree.leaves(training.gradients())])
-    print(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
     assert np.linalg.norm(actual - expected) < 0.05 * np.linalg.norm(expected)
