@@ -1,0 +1,76 @@
+"""Settings, and the recipes in `configs/recipes`."""
+
+import math
+from importlib import resources
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pagedmoe.cli import finetune
+from pagedmoe.cli.parsing import parse_flags
+from pagedmoe.configs import config_names
+from pagedmoe.kernels import expert_train, flash_attention, grouped_matmul
+from pagedmoe.kernels.backend import Backend
+from pagedmoe.models.loading import Target
+from pagedmoe.models.model import weight_demand
+from pagedmoe.models.source import open_model
+from pagedmoe.paging.budget import Limits, plan_memory
+from pagedmoe.train.memory import training_demand, training_target
+from pagedmoe.train.settings import LoraSettings, Recipe
+from pagedmoe.train.step import learning_rate
+
+BF16 = jnp.dtype(jnp.bfloat16)
+TPU, OLDER_GPU = Backend("pallas-tpu", "tpu"), Backend("xla", "gpu")
+# The back end and the device memory that each recipe's comment promises.
+PROMISES = {
+    "gemma4-26b-a4b": (TPU, 16e9),
+    "gemma4-31b": (TPU, 95e9),
+    "granite-3.1-1b-a400m": (Backend("xla", "cpu"), 6e9),
+    "mixtral-8x7b": (OLDER_GPU, 22 * 2**30),
+    "qwen3-30b-a3b": (OLDER_GPU, 22 * 2**30),
+}
+
+
+@pytest.mark.parametrize("name", config_names("recipes"))
+def test_a_recipe_parses_and_fits_the_device_it_names(name):
+    parse_flags(finetune.FLAGS, [f"--config={resources.files('pagedmoe.configs') / 'recipes' / name}.yaml"])
+    (backend, memory), recipe, architecture = (
+        PROMISES[name],
+        finetune.recipe_from_flags(),
+        open_model(name).architecture,
+    )
+    recipe.lora.all_adapted(architecture)
+    add = training_demand(recipe, finetune.FLAGS.max_length, Target(BF16, backend, None, None))
+    plan_memory(add(architecture, weight_demand(architecture, BF16)), Limits(int(memory), host=2**40))
+
+
+def test_the_plan_counts_the_factors_and_both_moments():
+    architecture = open_model("granite-3.1-1b-a400m").architecture
+    demand = training_demand(Recipe(), 512, Target(BF16, TPU, None, None))(
+        architecture, weight_demand(architecture, BF16)
+    )
+    assert demand.optimiser == 3 * 4 * 23_396_352  # PEFT's count of trainable parameters.
+
+
+@pytest.mark.parametrize("op", [expert_train, flash_attention, grouped_matmul])
+def test_a_kernel_that_cannot_train_a_model_gives_way_to_xla_and_says_why(op, monkeypatch):
+    architecture, target = open_model("qwen3-30b-a3b").architecture, Target(BF16, TPU, None, None)
+    assert training_target(target, architecture, LoraSettings()).backend == TPU
+    monkeypatch.setattr(op, "unsupported", lambda *_: "too wide")
+    backend = training_target(target, architecture, LoraSettings()).backend
+    assert str(backend) == "xla on tpu (no training kernel: too wide)"
+
+
+@pytest.mark.parametrize(
+    ("recipe", "shares"),
+    [
+        (Recipe(steps=1), [1]),
+        (Recipe(steps=20), [1 / 3, 2 / 3, *((1 + math.cos(math.pi * n / 18)) / 2 for n in range(18))]),
+        (Recipe(steps=5, warmup_steps=1, schedule="linear"), [0.5, 1, 0.75, 0.5, 0.25]),
+        (Recipe(steps=2, warmup_steps=3, schedule="constant"), [0.25, 0.5]),
+    ],
+)
+def test_the_rate_warms_up_and_decays(recipe, shares):
+    rates = [learning_rate(recipe, step) for step in range(recipe.steps)]
+    np.testing.assert_allclose(rates, np.multiply(shares, recipe.learning_rate), rtol=1e-4)
