@@ -59,7 +59,8 @@ class Successors:
         age = jnp.arange(self.history)
         scores, chosen = (jnp.roll(part, -state.newest, 0) for part in (state.scores, state.chosen))
         cosine = (scores * scores[age % state.stride]).sum(1)  # With the newest token of its own sequence.
-        resemblance = jnp.pad(jnp.exp(self.sharpness * (cosine - 1)), (0, self.horizon * self.intake))
+        resemblance = jnp.where(chosen.any(1), jnp.exp(self.sharpness * (cosine - 1)), 0)
+        resemblance = jnp.pad(resemblance, (0, self.horizon * self.intake))
         votes = self.recent_vote * self.decay ** (age // state.stride)
         for later in range(self.horizon):
             inherited = lax.dynamic_slice_in_dim(resemblance, (later + 1) * state.stride, self.history)
