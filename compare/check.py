@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..kernels import packing
 from ..kernels.backend import COMPILER_OPTIONS
 from ..kernels.numerics import from_storage
 from ..models.architecture import Architecture
@@ -80,8 +81,9 @@ def _attempt(case: Case, model: str, target: Target, basis: str) -> KernelResult
         difference, seconds = _measure(case, kernel, target)
     except Exception as error:  # Compilers and drivers refuse in many ways, and the other kernels are still wanted.
         return dataclasses.replace(result, error=f"{type(error).__name__}: {str(error)[:1000]}")
-    ok = difference <= _TOLERANCE[target.dtype.name]
-    error = None if ok else f"it differs from its reference by {difference:.2g} of the largest value"
+    ok = difference <= (0 if case.exact else _TOLERANCE[target.dtype.name])
+    measure = "of its values" if case.exact else "of the largest value"
+    error = None if ok else f"it differs from its reference by {difference:.2g} {measure}"
     finite = difference if math.isfinite(difference) else None
     return dataclasses.replace(result, ok=ok, error=error, relative_error=finite, seconds=seconds)
 
@@ -97,7 +99,7 @@ def _measure(case: Case, kernel: jax.stages.Compiled, target: Target) -> tuple[f
         seconds.append(time.perf_counter() - start)
         for index in case.donated:
             arguments[index] = actual
-    differences = jax.tree.leaves(jax.tree.map(_relative_error, actual, expected))
+    differences = jax.tree.leaves(jax.tree.map(_share_changed if case.exact else _relative_error, actual, expected))
     return float(np.max(differences)), statistics.median(seconds[1:])
 
 
@@ -107,11 +109,22 @@ def _relative_error(actual: jax.Array, expected: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(actual).all(), jnp.abs(actual - expected).max() / jnp.abs(expected).max(), jnp.inf)
 
 
+@jax.jit
+def _share_changed(actual: jax.Array, expected: jax.Array) -> jax.Array:
+    bits = jnp.dtype(f"uint{8 * actual.dtype.itemsize}")
+    return (actual.view(bits) != expected.view(bits)).mean()
+
+
 def _describe(argument: Any, target: Target) -> jax.ShapeDtypeStruct:
     if not isinstance(argument, Random):
         return jax.ShapeDtypeStruct(argument.shape, argument.dtype, sharding=target.memories.device)
     dtype = target.backend.storage_dtype(target.dtype) if argument.stored else target.dtype
     memory = target.memories.host if argument.on_host else target.memories.device
+    if argument.packed:
+        count, _, width, hidden = argument.shape
+        return jax.ShapeDtypeStruct(
+            (count, *packing.packed_shape(width, hidden)), packing.PACKED_DTYPE, sharding=memory
+        )
     return jax.ShapeDtypeStruct(argument.shape, dtype, sharding=memory)
 
 
@@ -119,5 +132,6 @@ def _draw(argument: Any, target: Target, rng: np.random.Generator) -> jax.Array:
     spec = _describe(argument, target)
     if isinstance(argument, Random):  # Drawing billions of normals is slow, so a stock of prime length repeats.
         stock = (rng.standard_normal(1_000_003, np.float32) * argument.scale).astype(target.dtype)
-        argument = np.resize(stock.view(spec.dtype), spec.shape)
+        values = np.resize(stock, argument.shape)
+        argument = np.array([packing.pack(expert) for expert in values]) if argument.packed else values.view(spec.dtype)
     return jax.device_put(argument, spec.sharding)

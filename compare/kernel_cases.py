@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from ..kernels import expert_train, grouped_matmul
+from ..kernels import expert_train, grouped_matmul, packing
 from ..kernels.backend import Backend
 from ..kernels.expert_ffn import block_rows, expert_ffn
 from ..kernels.expert_ffn.groups import Groups, group_by_expert
@@ -38,6 +38,7 @@ class Random:
     scale: float = 1.0
     stored: bool = False  # In `Backend.storage_dtype`.
     on_host: bool = False
+    packed: bool = False  # Experts [S, 3, F, H], given as `packing.pack` makes them.
 
 
 class Case(NamedTuple):
@@ -49,6 +50,7 @@ class Case(NamedTuple):
     reference: Callable[..., Any]
     arguments: tuple[Any, ...]
     donated: tuple[int, ...] = ()
+    exact: bool = False  # Every bit must agree.
 
 
 def kernel_cases(
@@ -62,7 +64,7 @@ def kernel_cases(
         yield from _attention_cases(kind, backend, tokens)
     if moe := architecture.moe:
         fitting = expert_bytes / (3 * moe.width * architecture.hidden * jnp.dtype(dtype).itemsize)
-        yield from _expert_cases(architecture, int(min(moe.experts, max(fitting, 2))), backend, tokens)
+        yield from _expert_cases(architecture, int(min(moe.experts, max(fitting, 2))), dtype, backend, tokens)
     if backend.name == "native":
         hidden = architecture.hidden
         yield Case(
@@ -106,7 +108,9 @@ def _attention_cases(kind: AttentionSpec, backend: Backend, tokens: int) -> Iter
     yield Case("flash_attention", f"both passes of {tokens}, {heads}", *_pair(both_passes, backend), arguments)
 
 
-def _expert_cases(architecture: Architecture, experts: int, backend: Backend, tokens: int) -> Iterator[Case]:
+def _expert_cases(
+    architecture: Architecture, experts: int, dtype: DTypeLike, backend: Backend, tokens: int
+) -> Iterator[Case]:
     moe, hidden, activation = architecture.moe, architecture.hidden, architecture.activation
     assert moe is not None
     rng, top_k = np.random.default_rng(0), max(moe.top_k * experts // moe.experts, 1)
@@ -144,26 +148,47 @@ def _expert_cases(architecture: Architecture, experts: int, backend: Backend, to
         kernel, reference = _pair(function, backend)
         return Case(name, shape, kernel, partial(_block_by_block, reference), (operands, weights, table, groups))
 
-    shape, groups, wide, _ = routed(_STREAMS)
-    yield on_blocks("expert_ffn", ffn, shape, groups, wide)
+    packs = packing.unsupported(moe.width, hidden, dtype, backend) is None
+    packed = dataclasses.replace(weights, packed=True)
+    unpack = partial(packing.unpack, width=moe.width, hidden=hidden)
+
+    def packed_ffn(x: Any, packed: jax.Array, table: Any, groups: Groups) -> jax.Array:
+        return ffn(x, packing.Packed(packed, moe.width, hidden), table, groups, backend)
+
+    def unpack_then_ffn(x: Any, packed: jax.Array, table: Any, groups: Groups) -> jax.Array:
+        weights = unpack(packed, jnp.arange(experts), jnp.int32(experts), backend=Backend("xla", backend.platform))
+        return ffn(x, weights, table, groups, backend)
+
+    def serving(shape: str, groups: Groups, wide: Random) -> Iterator[Case]:
+        yield on_blocks("expert_ffn", ffn, shape, groups, wide)
+        if packs and packing.fuses(backend):
+            arguments = wide, packed, table, groups
+            yield Case("packed_ffn", shape, packed_ffn, unpack_then_ffn, arguments, exact=True)
+
+    yield from serving(*routed(_STREAMS)[:3])
     shape, groups, wide, narrow = routed(tokens)
     inputs: Any = Inputs._make((wide, narrow, narrow))
-    yield on_blocks("expert_ffn", ffn, shape, groups, wide)
+    yield from serving(shape, groups, wide)
     yield on_blocks("expert_forward", forward, shape, groups, inputs)
     yield on_blocks("expert_backward", backward, shape, groups, (inputs, wide, narrow))
     factor = Random((experts, _RANK, hidden))
     yield Case("grouped_matmul", f"{shape}, rank {_RANK}", *_pair(low_rank, backend), (wide, factor, groups))
     copies = Copies._make((table, table[::-1], np.int32(experts // 2)))
-    yield Case(
-        "miss_copy",
-        f"{experts // 2} experts of {moe.width} x {hidden}",
-        partial(miss_copy, backend=backend),
-        lambda pool, slots, copies: miss_copy_reference.miss_copy(
-            jax.device_put(pool, jax.memory.Space.Device), slots, *copies
-        ),
-        (dataclasses.replace(weights, on_host=True), weights, copies),
-        donated=(1,),
-    )
+    for slots in (weights, packed) if packs else (weights,):
+        yield Case(
+            "miss_copy",
+            f"{experts // 2} {'packed ' * slots.packed}experts of {moe.width} x {hidden}",
+            partial(miss_copy, backend=backend),
+            lambda pool, slots, copies: miss_copy_reference.miss_copy(
+                jax.device_put(pool, jax.memory.Space.Device), slots, *copies
+            ),
+            (dataclasses.replace(slots, on_host=True), slots, copies),
+            donated=(1,),
+            exact=True,
+        )
+    if packs:
+        arguments = packed, table[:2], np.int32(2)
+        yield Case("unpack", f"2 experts of {moe.width} x {hidden}", *_pair(unpack, backend), arguments, exact=True)
 
 
 def _block_by_block(reference: Callable[..., Any], operands: Any, weights: Any, table: Any, groups: Groups) -> Any:

@@ -68,9 +68,17 @@ def count_stages(fixed_bytes: int, stage_bytes: int) -> int:
 
 
 def launch(
-    body: Callable[..., None], name: str, grid: dict[str, int], out_type: Any = (), scratch: Sequence[Any] = ()
+    body: Callable[..., None],
+    name: str,
+    grid: dict[str, int],
+    out_type: Any = (),
+    scratch: Sequence[Any] = (),
+    **options: Any,
 ) -> Callable[..., Any]:
-    """The kernel `pagedmoe_<name>`. `body` takes references to the inputs, the outputs and the scratch."""
+    """The kernel `pagedmoe_<name>`. `body` takes references to the inputs, the outputs and the scratch.
+
+    `options` are for the compiler.
+    """
     return plgpu.kernel(
         body,
         out_type=out_type,
@@ -78,7 +86,7 @@ def launch(
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
         kernel_name=f"pagedmoe_{name}",
-        compiler_params=plgpu.CompilerParams(approx_math=True),
+        compiler_params=plgpu.CompilerParams(approx_math=True, **options),
     )
 
 

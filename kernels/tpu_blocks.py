@@ -16,6 +16,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from .expert_ffn.work import Work
+from .packing import Packed
 from .tpu_common import (
     CORES,
     IN_HBM,
@@ -27,6 +28,7 @@ from .tpu_common import (
     round_up,
     unsupported_dtype,
 )
+from .tpu_packed import PackedStream, Records
 
 
 class Blocks(NamedTuple):
@@ -75,16 +77,27 @@ def choose_tile(counts: Counts, block: int, width: int, hidden: int, dtype: DTyp
 
 
 def map_blocks(
-    compute: Compute, inputs: Blocks, weights: jax.Array, work: Work, results: Blocks, name: str, *, keep: bool = True
+    compute: Compute,
+    inputs: Blocks,
+    weights: jax.Array | Packed,
+    work: Work,
+    results: Blocks,
+    name: str,
+    *,
+    keep: bool = True,
 ) -> Blocks:
     """Computes the blocks of `work` with `weights` [S, matrices, F, H].
 
     With `keep`, `results` are updated in place. Without, they only give shapes, and other blocks are left undefined.
+    `Packed` weights come in the same tiles as others, decoded, but typed as uint16.
     """
+    packed = isinstance(weights, Packed)
+    stored = weights.array if packed else weights
+    dtype = jnp.bfloat16 if packed else stored.dtype
     _, matrices, width, hidden = weights.shape
     block = jax.tree.leaves(inputs)[0].shape[1]
     counts = Counts(len(inputs.hidden) + len(results.hidden), len(inputs.width) + len(results.width), matrices)
-    tile = choose_tile(counts, block, width, hidden, weights.dtype)
+    tile = choose_tile(counts, block, width, hidden, dtype)
     if tile is None:
         raise ValueError(f"no tile of {block} rows and weights {weights.shape} fits in VMEM")
     parts = width // tile.width
@@ -96,7 +109,7 @@ def map_blocks(
             for side in (inputs, results)
         )
 
-    def buffers(side: Blocks, *count: int, dtype: DTypeLike = weights.dtype) -> Blocks:
+    def buffers(side: Blocks, *count: int, dtype: DTypeLike = dtype) -> Blocks:
         return Blocks(
             [pltpu.VMEM((*count, tile.rows, hidden), dtype) for _ in side.hidden],
             [pltpu.VMEM((*count, tile.rows, tile.width), dtype) for _ in side.width],
@@ -105,16 +118,17 @@ def map_blocks(
     kept = results if keep else Blocks()
     first_result = len(jax.tree.leaves((work, inputs, weights)))
     results = pl.pallas_call(
-        functools.partial(_kernel, compute=compute, tile=tile),
+        functools.partial(_kernel, compute=compute, tile=tile, width=width),
         out_shape=[jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), results)],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
             grid=(CORES,),
-            in_specs=jax.tree.map(lambda _: IN_HBM, [inputs, weights, kept]),
+            in_specs=jax.tree.map(lambda _: IN_HBM, [inputs, stored, kept]),
             out_specs=jax.tree.map(lambda _: IN_HBM, [results]),
             scratch_shapes=[
                 buffers(inputs, 2),
-                pltpu.VMEM((2, matrices, tile.width, hidden), weights.dtype),
+                pltpu.VMEM((2, matrices, tile.width, hidden), stored.dtype),
+                Records.scratch(tile.width) if packed else None,
                 buffers(results, 2),
                 buffers(results, dtype=jnp.float32).hidden if parts > 1 else [],
                 [pltpu.SemaphoreType.DMA((2,))] * 5,
@@ -123,7 +137,7 @@ def map_blocks(
         input_output_aliases={first_result + index: index for index in range(len(jax.tree.leaves(kept)))},
         compiler_params=compiler_params("parallel"),
         name=name,
-    )(work._replace(size=jnp.reshape(work.size, 1)), inputs, weights, kept)[0]
+    )(work._replace(size=jnp.reshape(work.size, 1)), inputs, stored, kept)[0]
     return results._replace(
         width=[x.swapaxes(1, 2).reshape(-1, block, width) if x.ndim == 4 else x for x in results.width]
     )
@@ -188,16 +202,18 @@ def _kernel(
     results: Blocks,
     input_buffers: Blocks,
     weight_buffers: Ref,
+    records: Records | None,
     result_buffers: Blocks,
     totals: Sequence[Ref],
     semaphores: Sequence[Ref],
     *,
     compute: Compute,
     tile: Tile,
+    width: int,
 ) -> None:
     """A *strip* is a tile of the rows of one item. A *step* computes one strip with one part of the width."""
     block = jax.tree.leaves(inputs)[0].shape[-2]
-    strips, parts = block // tile.rows, weights.shape[2] // tile.width
+    strips, parts = block // tile.rows, width // tile.width
     first, end = (lax.div(work.size[0] * strips * (pl.program_id(0) + i), CORES) for i in range(2))
 
     def piece(index: jax.Array, count: int, size: int) -> Any:
@@ -219,12 +235,18 @@ def _kernel(
     def weight_view(array: Ref, step: jax.Array) -> Ref:
         return array.at[slot_of(step), :, piece(step, parts, tile.width)]
 
+    def locate(step: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return slot_of(step), lax.rem(step, parts)
+
     steps = first * parts, end * parts
     hidden_in = _Stream(inputs.hidden, input_buffers.hidden, semaphores[0], hidden_view, first, end)
     hidden_out = _Stream(results.hidden, result_buffers.hidden, semaphores[1], hidden_view, first, end)
     width_in = _Stream(inputs.width, input_buffers.width, semaphores[2], width_view, *steps)
     width_out = _Stream(results.width, result_buffers.width, semaphores[3], width_view, *steps)
-    weights_in = _Stream([weights], [weight_buffers], semaphores[4], weight_view, *steps)
+    if records is None:
+        weights_in = _Stream([weights], [weight_buffers], semaphores[4], weight_view, *steps)
+    else:
+        weights_in = PackedStream(weights, width, weight_buffers, records, semaphores[4], locate, steps[1])
 
     def next_weights(step: jax.Array) -> jax.Array:
         """The first later step with other weights. An expert that fits in VMEM whole stays for all its blocks."""

@@ -22,6 +22,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 
 DTYPE = np.dtype(np.uint16)
 
@@ -83,7 +84,8 @@ def packed_shape(width: int, hidden: int) -> tuple[int, int, int]:
 def record_start(strip: Any, width: int, hidden: int) -> tuple[Any, Any]:
     """The row and the column of a packed matrix at which a strip's record begins."""
     in_band = hidden // RECORD_COLUMNS
-    return code_rows(width) + strip // in_band * RECORD_ROWS, strip % in_band * RECORD_COLUMNS
+    band = strip // in_band if isinstance(strip, int) else lax.div(strip, in_band)  # A kernel need not mend the sign.
+    return code_rows(width) + band * RECORD_ROWS, (strip - band * in_band) * RECORD_COLUMNS
 
 
 def split_codes(words: Sequence[Any]) -> list[Any]:
