@@ -16,6 +16,7 @@ def replay(capsys, trace, *more):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_a_replay_counts_what_the_engine_counted(tmp_path, capsys):
     folder, trace = write_tiny_model(tmp_path, "mixtral"), tmp_path / "trace"
     flags = ["--dtype=float32", "--prompt=Hi", "--raw", "--max_tokens=24", "--ignore_eos", "--json"]
