@@ -1,5 +1,6 @@
 """A layer's experts under LoRA, with a backward pass that fetches the frozen weights again instead of keeping them."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from ..kernels import expert_train, grouped_matmul
 from ..kernels.backend import Backend
 from ..kernels.expert_ffn.groups import Groups, combine, dispatch
 from ..kernels.expert_train.arrays import Backward, Forward, Inputs
-from ..kernels.numerics import Activation
+from ..kernels.numerics import Activation, from_storage, to_storage
 from ..paging.streaming import ExpertStream
 from .factors import Pair
 
@@ -60,6 +61,22 @@ class _Rows:
         return jnp.empty_like(self.inputs.rows), jnp.empty_like(self.no_shift)
 
 
+def _run[R](
+    kernel: Callable[..., R], operands: tuple, results: R, fixed: Fixed, activation: Activation, backend: Backend
+) -> R:
+    """Arrays cross the loop over waves in their storage type. A CPU would otherwise convert them all in each wave."""
+
+    def stored(tree: Any) -> Any:
+        return jax.tree.map(lambda array: to_storage(array, backend.storage_dtype(array.dtype)), tree)
+
+    def compute(weights: jax.Array, table: jax.Array, results: R) -> R:
+        values, results = jax.tree.map(from_storage, (stored_operands, results))
+        return stored(kernel(*values, weights, table, fixed.groups, results, activation=activation, backend=backend))
+
+    stored_operands = stored(operands)
+    return jax.tree.map(from_storage, fixed.stream.run(fixed.layer, compute, stored(results), backend))
+
+
 def _once_ready(operand: jax.Array, fixed: Fixed) -> tuple[jax.Array, Fixed]:
     """Ties the layer's number to `operand`, or the compiler fetches for several layers at once, into more buffers."""
     operand, layer = lax.optimization_barrier((operand, fixed.layer))
@@ -72,12 +89,7 @@ def mix_experts(trained: Trained, fixed: Fixed, width: int, activation: Activati
     x, fixed = _once_ready(trained.x, fixed)
     rows = _Rows(trained._replace(x=x), fixed, width, backend)
 
-    def compute(weights: jax.Array, table: jax.Array, results: Forward) -> Forward:
-        return expert_train.forward(
-            rows.inputs, weights, table, fixed.groups, results, activation=activation, backend=backend
-        )
-
-    out, inner = fixed.stream.run(fixed.layer, compute, Forward(*rows.empty()), backend)
+    out, inner = _run(expert_train.forward, (rows.inputs,), Forward(*rows.empty()), fixed, activation, backend)
     if rows.down is not None:
         out += rows.expand(rows.shrink(rows.drop(inner, fixed.down_mask), rows.down.a), rows.down.b)
     return combine(out, trained.gates, fixed.groups)
@@ -99,13 +111,9 @@ def _backward(
         d_down_low = rows.shrink(d_out, rows.down.b)
         d_inner_shift = rows.drop(rows.expand(d_down_low, rows.down.a), fixed.down_mask)
 
-    def compute(weights: jax.Array, table: jax.Array, results: Backward) -> Backward:
-        return expert_train.backward(
-            rows.inputs, d_out, d_inner_shift, weights, table, groups, results, activation=activation, backend=backend
-        )
-
     wide, narrow = rows.empty()
-    back = fixed.stream.run(fixed.layer, compute, Backward(wide, narrow, narrow, narrow, narrow), backend)
+    results = Backward(wide, narrow, narrow, narrow, narrow)
+    back = _run(expert_train.backward, (rows.inputs, d_out, d_inner_shift), results, fixed, activation, backend)
     d_row_gates = (back.d_inner.astype(jnp.float32) * back.inner).sum(-1)
     d_gates = d_row_gates.reshape(-1).at[groups.pair_rows].get(mode="fill", fill_value=0)
     row_gates = jnp.zeros(d_row_gates.size).at[groups.pair_rows].set(trained.gates, mode="drop")
