@@ -1,0 +1,48 @@
+"""Compiles a training step for a device that is not here, and sets the compiler's memory report beside the plan.
+
+    python benchmarks/finetune_memory.py PLATFORM FINETUNE_FLAGS
+
+PLATFORM is a name in configs/platforms, or gpu-24gb. --model should be a name in configs/models.
+"""
+
+import sys
+
+from pagedmoe.cli import finetune
+from pagedmoe.cli.model_flags import model_options
+from pagedmoe.cli.parsing import parse_flags
+from pagedmoe.compare.compilers import with_compiler
+from pagedmoe.compare.platforms import Platform, read_platform
+from pagedmoe.models.source import open_model
+from pagedmoe.paging.budget import Limits
+from pagedmoe.paging.sizes import format_size
+from pagedmoe.train.lowering import lower_step
+from pagedmoe.train.memory import training_demand, training_target
+
+# The RTX A6000 has the RTX 3090's architecture. The driver and the CUDA context take the rest of 24 GiB.
+GPU_24GB = Platform("gpu-24gb", "gpu", "8.6", "A6000", devices=1, device_memory=22 * 2**30)
+
+
+def measure(platform: Platform, flags: list[str]) -> str:
+    parse_flags(finetune.FLAGS, flags)
+    options, recipe, length = model_options(finetune.FLAGS), finetune.recipe_from_flags(), finetune.FLAGS.max_length
+    architecture = open_model(options.model).architecture
+    limits = Limits(options.device_memory or platform.device_memory, 2**62, options.resident_experts)
+    target = training_target(platform.target(architecture, options.dtype, limits), architecture, recipe.lora)
+    model = target.describe(architecture, training_demand(recipe, length, target))
+    memory = lower_step(model, recipe, length).compile().memory_analysis()
+    arguments = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    temporaries, code = memory.temp_size_in_bytes, memory.generated_code_size_in_bytes
+    return (
+        f"back end  {model.backend}\nplan      {model.plan}\n"
+        f"compiled  device {format_size(arguments + temporaries + code)} (arguments {format_size(arguments)}, "
+        f"temporaries {format_size(temporaries)}, code {format_size(code)}), "
+        f"host {format_size(memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes)}"
+    )
+
+
+if __name__ == "__main__":
+    import finetune_memory  # The compiler's process finds `measure` by this name.
+
+    name, *flags = sys.argv[1:]
+    platform = GPU_24GB if name == GPU_24GB.name else read_platform(name)
+    print(with_compiler(platform.kind, finetune_memory.measure, platform, flags, time_limit=3600))
