@@ -125,7 +125,8 @@ def _expert_cases(
         rows = block_rows(count, top_k, experts, backend)
         groups = jax.device_get(jax.jit(group_by_expert, static_argnums=(1, 2))(ids, experts, rows))
         shape = f"{count} tokens, {top_k} of {experts} experts of {moe.width} x {hidden}"
-        return shape, groups, *(Random((*groups.row_tokens.shape, size)) for size in (hidden, moe.width))
+        wide, narrow = (Random((*groups.row_tokens.shape, size)) for size in (hidden, moe.width))
+        return shape, groups, wide, narrow
 
     def ffn(x: Any, weights: Any, table: Any, groups: Groups, backend: Backend) -> jax.Array:
         return expert_ffn(x, weights, table, groups, jnp.zeros_like(x), activation=activation, backend=backend)
@@ -135,8 +136,11 @@ def _expert_cases(
         return expert_train.forward(x, weights, table, groups, results, activation=activation, backend=backend)
 
     def backward(x: Any, weights: Any, table: Any, groups: Groups, backend: Backend) -> Backward:
-        results = Backward(*map(jnp.zeros_like, (x[1], *itertools.repeat(x[2], 4))))
-        return expert_train.backward(*x, weights, table, groups, results, activation=activation, backend=backend)
+        inputs, d_out, d_inner = x
+        results = Backward(*map(jnp.zeros_like, (d_out, *itertools.repeat(d_inner, 4))))
+        return expert_train.backward(
+            inputs, d_out, d_inner, weights, table, groups, results, activation=activation, backend=backend
+        )
 
     def low_rank(rows: jax.Array, factor: jax.Array, groups: Groups, backend: Backend) -> Any:
         low = grouped_matmul.shrink(rows, factor, groups, backend=backend)

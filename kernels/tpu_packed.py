@@ -31,8 +31,8 @@ class Records(NamedTuple):
     @staticmethod
     def scratch(tile_width: int) -> "Records":
         shape = tile_width // STRIP, 3, RECORD_ROWS, RECORD_COLUMNS
-        wide = (memory(shape, jnp.int32) for memory in (pltpu.VMEM, pltpu.SMEM))
-        return Records(pltpu.VMEM((2, *shape), layout.DTYPE), *wide, pltpu.SemaphoreType.DMA)
+        widened, scalars = (memory(shape, jnp.int32) for memory in (pltpu.VMEM, pltpu.SMEM))
+        return Records(pltpu.VMEM((2, *shape), layout.DTYPE), widened, scalars, pltpu.SemaphoreType.DMA)
 
 
 class PackedStream(NamedTuple):
@@ -53,7 +53,7 @@ class PackedStream(NamedTuple):
         """Leaves the tile's weights in `out`, or else their bits in the buffer."""
         self._for_copies(index, buffer, lambda copy: copy.wait())
         words, records = self.buffers.at[buffer], self.records
-        out = words if out is None else out
+        weights: Ref = words if out is None else out
         strips = records.widened.shape[0]
 
         records.widened[...] = records.arrived[buffer].astype(jnp.int32)
@@ -63,14 +63,14 @@ class PackedStream(NamedTuple):
         @pl.loop(0, strips)
         def _decode(strip: jax.Array) -> None:
             for matrix in range(3):
-                _decode_strip(words.at[matrix], records.widened.at[strip, matrix], strip, out.at[matrix])
+                _decode_strip(words.at[matrix], records.widened.at[strip, matrix], strip, weights.at[matrix])
 
         to_scalars.wait()
 
         @pl.loop(0, strips)
         def _patch(strip: jax.Array) -> None:
             for matrix in range(3):
-                _patch_strip(records.scalars, strip, matrix, out)
+                _patch_strip(records.scalars, strip, matrix, weights)
 
     def _for_copies(self, index: jax.Array, buffer: Any, action: Callable[[Any], None]) -> None:
         strips, (slot, part) = self.records.widened.shape[0], self.locate(index)
