@@ -43,8 +43,8 @@ class Packing:
     ) -> tuple[jax.Array, Compute[R], R]:
         """Computes the raw experts among those `needed` [E], of which there are at `most` that many.
 
-        Returns the others, a `compute` for packed weights, and the results so far. If `fused`, the given `compute` takes
-        `Packed` weights itself.
+        Returns the others, a `compute` for packed weights, and the results so far. If `fused`, the given `compute`
+        takes `Packed` weights itself.
         """
         if self.raw is not None and self.raw_table is not None:
             results = compute(self.raw, self.raw_table[layer], results)

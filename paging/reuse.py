@@ -6,7 +6,7 @@ _HALF_LIFE_STEPS = 64
 
 
 class ExpertReuse:
-    """Decayed counts of reuse distances: an expert at distance d would be a hit for an LRU cache of more than d slots."""
+    """Decayed counts of reuse distances: an expert at distance d is a hit for an LRU cache of more than d slots."""
 
     def __init__(self, layers: int, experts: int, top_k: int) -> None:
         self._last_use = np.zeros((layers, experts))

@@ -44,7 +44,7 @@ class SplitController:
         self._steps = 0
         self._wanted: int | None = None
         self._generated = 1.0
-        self._prefilled = np.zeros(len(splits))  # The tokens that each split would have prefilled lately.
+        self._prefilled = np.zeros(len(splits))  # The tokens that each split would have prefilled again lately.
         self._written = 0  # Tokens of KV so far. It is the clock that a conversation's pages age by.
         self._ended: OrderedDict[bytes, int] = OrderedDict()  # By the name of its last full page.
 
@@ -52,7 +52,7 @@ class SplitController:
         names, size = self._scheduler.kv.page_names(job.holding, job.tokens), self._scheduler.kv.page_size
         known = next((count for count in range(len(names), 0, -1) if names[count - 1] in self._ended), 0)
         distance = self._written - self._ended[names[known - 1]] + known * size if known else 0
-        self._prefilled += [len(job.tokens) - known * size * (distance <= split.kv_tokens) for split in self.splits]
+        self._prefilled += [known * size * (distance > split.kv_tokens) for split in self.splits]
         self._written += len(job.tokens)
 
     def ended(self, job: Job) -> None:

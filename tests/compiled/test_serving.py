@@ -1,5 +1,6 @@
 """Whole paged steps of real-size models, sampler included, through the real compilers."""
 
+import re
 from functools import partial
 
 import pytest
@@ -13,22 +14,35 @@ pytestmark = pytest.mark.compiler
 KERNELS = {"tpu": ("paged_attention", "expert_ffn"), "gpu": ("paged_attention", "expert_ffn", "miss_copy")}
 
 
-@pytest.mark.parametrize("model", ["gemma4-26b-a4b", "mixtral-8x7b"])
+def copies_in_flight(text):
+    """For each expert kernel in the body of the scan over layers, the copies from the pool that span it."""
+    (body,) = [part for part in re.split(r"\n(?=%|ENTRY)", text) if re.search(r"%pagedmoe_paged_attention\S* = ", part)]
+    in_flight, counts = 0, []
+    for line in body.splitlines():
+        in_flight += ("dynamic-slice-start(" in line) - ("dynamic-slice-done(" in line)
+        counts += [in_flight] * line.lstrip().startswith("%pagedmoe_expert_ffn")
+    return counts
+
+
+@pytest.mark.parametrize(("model", "packed"), [("gemma4-26b-a4b", False), ("mixtral-8x7b", True)])
 @pytest.mark.parametrize(("name", "device_memory"), [("tpu-v5e-1", 16 * 10**9), ("gpu-h100-1", 24 * 10**9)])
-def test_decode_and_prefill_fit_with_the_pool_on_the_host(name, device_memory, model):
+def test_decode_and_prefill_fit_with_the_pool_on_the_host(name, device_memory, model, packed):
     platform = read_platform(name)
-    compile_steps = partial(compile_serving, max_num_seqs=4, max_model_len=8192)
+    compile_steps = partial(compile_serving, pack_experts=packed, max_num_seqs=4, max_model_len=8192)
     result = with_compiler(platform.kind, compile_steps, platform, model, device_memory)
     plan = result["plan"]
     assert plan.paged
     assert list(result["steps"]) == [1, 2048]
     for step in result["steps"].values():
         assert all(f"pagedmoe_{kernel}" in " ".join(step.custom_calls) for kernel in KERNELS[platform.kind])
+        assert not packed or any("pack" in call for call in step.custom_calls if call.startswith("pagedmoe_"))
         assert (step.host_arguments, step.host_temporaries) == (plan.host_bytes, 0)
         assert step.device_temporaries < min(plan.slot_bytes, plan.demand.kv) / 2
         assert step.device <= plan.device_bytes <= device_memory
     # A prefill's activations outweigh a small cache, and so could hide a copy of it. A decode step's do not.
     assert result["steps"][1].device_temporaries < min(result["kv"]) / 2
+    if (platform.kind, packed) == ("tpu", False):  # There a prefill streams. The text is in the order of the schedule.
+        assert min(copies_in_flight(result["streaming_text"])) > 0
     for program in result["loading"]:
         assert program.device < 1.01 * plan.demand.expert_bytes
         assert program.host_temporaries <= plan.demand.expert_bytes

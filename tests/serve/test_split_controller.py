@@ -55,8 +55,6 @@ def test_conversations_that_return_count_as_kv_demand():
             controller.observe(np.zeros((1, 32), int), 1, decoding=False)
             controller.ended(job)
             scheduler.remove(job)
-        for _ in range(2000 * (turn == 0)):  # The first turns, which no cache could save, fade.
-            controller.observe(np.zeros((1, 32), int), 0, decoding=False)
     scheduler.add([0] * 900, 1000)
     assert settled(controller) == 1
 
