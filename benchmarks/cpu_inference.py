@@ -86,9 +86,8 @@ def measure_memory(resident_experts: float) -> None:
     first_token = time.perf_counter() - start
     summary = process.stderr.read().decode()
     peak = os.wait4(process.pid, 0)[2].ru_maxrss * 1024
-    print(
-        f"\n--resident_experts={resident_experts}: peak {format_size(peak)}, first token after {first_token:.1f} s{summary}"
-    )
+    print(f"--resident_experts={resident_experts}: peak {format_size(peak)}, first token after {first_token:.1f} s")
+    print(summary)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ _COLUMNS = ("weights", "slots", "KV", "scratch", "device", "host pool", "experts
 
 def memory_table(splits: Sequence[Model], limits: EngineLimits) -> str:
     """A row for each split between slots and KV."""
-    rows = [("memory", *_COLUMNS)]
+    rows: list[tuple[str, ...]] = [("memory", *_COLUMNS)]
     for index, (model, kv_tokens) in enumerate(zip(splits, limits.splits, strict=True), 1):
         plan, demand = model.plan, model.plan.demand
         sizes = (

@@ -62,7 +62,8 @@ def main() -> int:
     adapters, server_options = named_adapters(FLAGS.adapter), _server_options()
     options = with_base_model(model_options(FLAGS), FLAGS, list(adapters.values()))
     given = {field.name: getattr(FLAGS, field.name) for field in dataclasses.fields(EngineOptions)}
-    engine_options = EngineOptions(**given | {"host_link_speed": _size("host_link_speed")})
+    given["host_link_speed"] = _size("host_link_speed")
+    engine_options = EngineOptions(**given)
     with bind(FLAGS.host, FLAGS.port) as listener:
         source, progress = open_model(options.model), _progress()
         engine = Engine.load(source, options, engine_options, progress, adapters)

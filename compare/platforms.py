@@ -38,4 +38,5 @@ def read_platform(name: str) -> Platform:
     if name not in (names := config_names("platforms")):
         raise UserError(f"There is no platform {name!r}; use {', '.join(names)}")
     values = read_config("platforms", name)
-    return Platform(name, **values | {"device_memory": parse_size(values["device_memory"])})
+    values["device_memory"] = parse_size(values["device_memory"])
+    return Platform(name, **values)

@@ -98,7 +98,7 @@ class ExpertAdapters(nnx.Module):
 
     def start(
         self, rows: jax.Array, groups: Groups, width: int, activation: Activation, backend: Backend
-    ) -> tuple[Any, Forward]:
+    ) -> tuple[Any, Any]:
         """The `Compute` of the frozen experts, and the results that it starts from."""
         zeros = jnp.zeros((*rows.shape[:2], width), rows.dtype)
         shifts = (zeros, zeros) if self.gate_up is None else self.gate_up.of_experts(rows, groups, backend, parts=2)

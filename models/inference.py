@@ -118,7 +118,8 @@ class _PagedRuntime:
             fused, most = adapter is None and packing.fuses(backend), min(expert_ids.size, moe.experts)
             rest, compute, out = self.store.packing.adapt(layer, usage.sizes > 0, compute, out, backend, most, fused)
             paged = usage._replace(sizes=usage.sizes * rest)
-        run: Any = partial(run_streamed, self.store) if isinstance(state.experts, LayerStream) else self.store.run
+        store: Any = self.store
+        run = partial(run_streamed, store) if isinstance(state.experts, LayerStream) else store.run
         out, cache, traffic = run(state.experts, layer, paged, compute, out, backend)
         rows = adapter.finish(out, groups, backend) if adapter else out
         return combine(rows, routing.gates, groups), _State(

@@ -112,7 +112,7 @@ def local_target(architecture: Architecture, options: ModelOptions) -> Target:
     if device.platform == "gpu" and architecture.moe:
         backend = working_miss_copy(backend, memories)
     limits = memory_limits(device, options.device_memory, options.host_memory, options.resident_experts)
-    return Target(dtype, backend, memories, limits, load_policy(options.paging_policy, *sizes))
+    return Target(dtype, backend, memories, limits, load_policy(options.paging_policy, *sizes), options.pack_experts)
 
 
 def load_model(

@@ -91,7 +91,6 @@ class Engine:
     ) -> "Engine":
         """`adapters` are paths by name."""
         tokenizer, target = source.tokenizer, local_target(source.architecture, model_options)
-        target = dataclasses.replace(target, pack_experts=model_options.pack_experts)
         bank, trace, moe = None, None, source.architecture.moe
         if options.routing_trace is not None:
             if moe is None:

@@ -64,7 +64,9 @@ class Runner:
         """Compiles the steps of these sizes, or else every program. What is not compiled here is on first use."""
         limits, moe, splits = self._programs.limits, self.model.architecture.moe, range(len(self.splits))
         buckets = sorted({self.bucket(tokens) for tokens in step_tokens or limits.buckets})
-        steps = [(bucket, mode) for bucket in buckets for mode in bucket_modes(limits.paging_mode, bucket, moe)]
+        steps: list[tuple[int, Mode]] = [
+            (bucket, mode) for bucket in buckets for mode in bucket_modes(limits.paging_mode, bucket, moe)
+        ]
         tasks: list[Any] = [partial(self._step_program, split, *step) for split in splits for step in steps]
         if step_tokens is None:
             tasks += [self._scoring_program, self._lane_program]

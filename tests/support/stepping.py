@@ -15,7 +15,7 @@ from pagedmoe.models.source import open_model
 def load(folder, backend=None, dtype="float32", **options):
     source, options = open_model(str(folder)), ModelOptions(dtype=dtype, **options)
     target = local_target(source.architecture, options)
-    target = dataclasses.replace(target, backend=backend or target.backend, pack_experts=options.pack_experts)
+    target = dataclasses.replace(target, backend=backend or target.backend)
     return load_model(source, target, lambda architecture, demand: demand, options)
 
 
