@@ -60,6 +60,6 @@ def _activation_bytes(architecture: Architecture, tokens: int, dtype: np.dtype, 
     if moe:
         pairs = tokens * moe.top_k
         rows = pairs + min(moe.experts, pairs) * block_rows(tokens, moe.top_k, moe.experts, backend)
-        layer += rows * (6 * hidden + 10 * moe.width) * size + 3 * moe.width * hidden * 4
+        layer += rows * (8 * hidden + 10 * moe.width) * size + 3 * moe.width * hidden * 4
     head = architecture.vocabulary * 3 * min(CHUNK_TOKENS, tokens) * 4
     return tokens * kept + matrices + layer + head
