@@ -69,6 +69,7 @@ class Target:
     policy: Policy | None = None  # None for the default.
     pack_experts: bool | None = False  # As in `ModelOptions`.
     adapts_experts: bool = False  # The kernels for LoRA on experts take no packed weights.
+    packs_for_speed: bool = True  # If not, the default packs only a model that would not fit otherwise.
 
     def describe(self, architecture: Architecture, job: JobDemand, raw_experts: int = 0) -> Model:
         """Plans the memory, or raises an error with flag values that fit. `raw_experts` are known not to pack."""
@@ -96,7 +97,7 @@ class Target:
         if plain is None:
             return plan(packed)
         # A miss costs an accelerator far more than unpacking does. A CPU gains only if its kernel unpacks as it reads.
-        if plain.paged and (fused or self.backend.platform != "cpu"):
+        if self.packs_for_speed and plain.paged and (fused or self.backend.platform != "cpu"):
             with contextlib.suppress(UserError):
                 if (smaller := plan(packed)).slots >= plain.slots:
                     return smaller

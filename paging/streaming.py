@@ -17,7 +17,7 @@ from ..kernels.miss_copy import Copies, miss_copy
 from ..kernels.miss_copy.host import HostPool
 from .budget import MemoryPlan
 from .buffers import Memories, allocator
-from .packed import Compute
+from .packed import Compute, Packing
 from .store import ExpertStore, ResidentExperts
 from .waves import fetch_experts, overlapped
 
@@ -33,10 +33,13 @@ class ExpertStream:
     experts: int = dataclasses.field(metadata={"static": True})
     kept: int = dataclasses.field(metadata={"static": True})  # Of each layer.
     wave: int = dataclasses.field(metadata={"static": True})  # Experts in a buffer. It divides `experts - kept`.
+    packing: Packing | None = None
 
     def run[R](self, layer: jax.Array, compute: Compute[R], results: R, backend: Backend) -> R:
         """Calls `compute` until it has seen each expert of the layer once, in order."""
         index = jnp.arange(self.experts, dtype=jnp.int32)
+        if self.packing is not None:
+            _, compute, results = self.packing.adapt(layer, index >= 0, compute, results, backend, self.experts)
         if self.resident is not None:
             results = compute(self.resident, jnp.where(index < self.kept, layer * self.kept + index, -1), results)
         if self.pool is None:
@@ -72,14 +75,13 @@ def divide_slots(plan: MemoryPlan) -> tuple[int, int]:
 
 def describe_stream(store: ExpertStore, plan: MemoryPlan, memories: Memories) -> ExpertStream:
     """The stream of a store, with any array that the store lacks only described."""
-    assert store.packing is None, "the training kernels take no packed weights"
     experts = plan.demand.experts
     if isinstance(store, ResidentExperts):
-        return ExpertStream(store.weights, None, experts, kept=experts, wave=0)
+        return ExpertStream(store.weights, None, experts, kept=experts, wave=0, packing=store.packing)
     kept, wave = divide_slots(plan)
     shape = (plan.demand.layers * kept, *store.pool.shape[1:])
     resident: Any = jax.ShapeDtypeStruct(shape, store.pool.dtype, sharding=memories.device) if kept else None
-    return ExpertStream(resident, store.pool, experts, kept, wave)
+    return ExpertStream(resident, store.pool, experts, kept, wave, store.packing)
 
 
 def open_stream(store: ExpertStore, plan: MemoryPlan, memories: Memories, backend: Backend) -> ExpertStream:

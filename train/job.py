@@ -84,8 +84,6 @@ def prepare(
 ) -> Job:
     """Writes nothing. With no `output_dir`, as in a dry run, there is nothing to resume."""
     recipe.lora.all_adapted(source.architecture)
-    if model_options.pack_experts:
-        raise UserError("The training kernels do not read packed experts; leave out --pack_experts")
     if data_options.max_length > (positions := source.architecture.max_positions):
         raise UserError(
             f"--max_length={data_options.max_length} is more than this model takes; use at most {positions}"

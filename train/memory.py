@@ -17,8 +17,9 @@ from .settings import LoraSettings, Recipe
 
 
 def training_target(target: Target, architecture: Architecture, lora: LoraSettings) -> Target:
-    """`target` with unpacked experts, and on the XLA path with the reason if a kernel cannot train this model."""
-    target = dataclasses.replace(target, pack_experts=False)
+    """`target`, on the XLA path and with the reason if a kernel cannot train this model."""
+    # A step's arithmetic can hide its copies, but never the unpacking.
+    target = dataclasses.replace(target, adapts_experts=True, packs_for_speed=False)
     backend, dtype, moe = target.backend, target.dtype, architecture.moe
     reasons = [
         flash_attention.unsupported(kind.heads, kind.kv_heads, kind.head_size, dtype, backend)
@@ -31,8 +32,7 @@ def training_target(target: Target, architecture: Architecture, lora: LoraSettin
     reason = next(filter(None, reasons), None)
     if reason is None:
         return target
-    reason = "; ".join(filter(None, [f"no training kernel: {reason}", backend.reason]))
-    return dataclasses.replace(target, backend=dataclasses.replace(backend, name="xla", reason=reason))
+    return dataclasses.replace(target, backend=backend.fall_back(f"no training kernel: {reason}"))
 
 
 def training_demand(recipe: Recipe, length: int, target: Target) -> JobDemand:
@@ -42,7 +42,7 @@ def training_demand(recipe: Recipe, length: int, target: Target) -> JobDemand:
         factors, rows = tree_bytes(describe_factors(architecture, recipe.lora)), recipe.micro_rows(length)
         gradients = factors * (1 if rows == recipe.batch_size else 2)  # Accumulation keeps a sum too.
         scratch = gradients + _activation_bytes(architecture, rows * length, target.dtype, target.backend)
-        return dataclasses.replace(demand, scratch=scratch, optimiser=3 * factors)
+        return dataclasses.replace(demand, scratch=demand.scratch + scratch, optimiser=3 * factors)
 
     return add
 

@@ -1,5 +1,6 @@
 """Packing as a storage format of a whole model."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -7,6 +8,7 @@ from pagedmoe.kernels.backend import Backend
 from pagedmoe.paging.errors import UserError
 from support.stepping import Stepper, load
 from support.tiny import PROMPT, seeded_tensor, tiny_model, write_checkpoint
+from support.training import Training
 
 WIDTH, HIDDEN = 256, 512
 EXPERT_BYTES = 3 * WIDTH * HIDDEN * 2
@@ -50,6 +52,14 @@ def test_logits_are_identical_with_an_expert_that_does_not_pack(folder, backend)
     plan, actual = logits(pack_experts=True)
     assert not plan.paged
     np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.slow
+def test_a_training_step_is_identical(folder):
+    def gradients(**options):
+        return Training(load(folder, dtype="bfloat16", **options), ["experts"]).gradients()
+
+    jax.tree.map(np.testing.assert_array_equal, gradients(pack_experts=True, resident_experts=0.5), gradients())
 
 
 def test_by_default_it_is_used_only_where_it_helps(tmp_path):

@@ -262,7 +262,7 @@ def test_a_damaged_or_newer_checkpoint_is_named(project, partial_run, no_loading
         ("--eval_data=absent.jsonl", "absent.jsonl"),
         ("--device_memory=200KB", "optimiser state"),
         ("--resident_experts=0", "--resident_experts=0.13"),
-        ("--pack_experts", "leave out --pack_experts"),
+        ("--pack_experts", "cannot be packed"),
         ("--output_dir=", "--output_dir=runs/NAME"),
     ],
 )
