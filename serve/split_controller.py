@@ -16,7 +16,7 @@ from .scheduler import Job, Scheduler
 
 _INTERVAL_STEPS = 4
 _PAYBACK_STEPS = 64  # A move refills the slots, and must earn that back in this many steps.
-_LOOKAHEAD_TOKENS = 32  # An answer is given room to grow by this many.
+_LOOKAHEAD_TOKENS = 64  # An answer is given room to grow by this many, and taken to end after twice as many.
 _DECAY = 0.5 ** (1 / 256)  # For each step.
 _REMEMBERED_CONVERSATIONS = 4096
 
@@ -86,17 +86,26 @@ class SplitController:
         size = scheduler.kv.page_size
         totals = np.cumsum([-(-length // size) * size for length in lengths])
         batches = [max(int(np.searchsorted(totals, split.kv_tokens, "right")), 1) for split in self.splits]
-        seconds = [self._token_seconds(index, batch, streaming) for index, batch in enumerate(batches)]
+        seconds = [self._token_seconds(index, jobs, batch, streaming) for index, batch in enumerate(batches)]
         best = min(range(floor, len(self.splits)), key=seconds.__getitem__)
         saved = (seconds[current] - seconds[best]) * batches[best] * _PAYBACK_STEPS
         before, self._wanted = self._wanted, best if saved > self.splits[best].slots * self._costs.copy else None
         return best if current < floor or before == self._wanted == best else current
 
-    def _token_seconds(self, index: int, batch: int, streaming: bool) -> float:
+    def _token_seconds(self, index: int, jobs: Sequence[Job], batch: int, streaming: bool) -> float:
         costs, slots, chunk = self._costs, self.splits[index].slots, self._scheduler.max_step_tokens
 
         def step_seconds(tokens: int) -> float:
             parts = costs.step + self._reuse.needed(tokens) * costs.read, self._reuse.misses(tokens, slots) * costs.copy
             return max(parts) if streaming and tokens > 1 else sum(parts)
 
-        return step_seconds(batch) / batch + self._prefilled[index] / self._generated * step_seconds(chunk) / chunk
+        # Prompts that fit now share their steps. Each later one turns a decode step into a prefill of its own.
+        decode, unread = step_seconds(batch), [max(len(job.tokens) - job.computed, 0) for job in jobs]
+        prefill = sum(unread[:batch]) * step_seconds(chunk) / chunk
+        later = [tokens for tokens in unread[batch:] if tokens]
+        if later:
+            mean = sum(later) // len(later)
+            prefill += len(later) * (max(mean / chunk, 1) * step_seconds(min(mean + batch, chunk)) - decode)
+        ahead = sum(min(job.max_length - len(job.tokens), 2 * _LOOKAHEAD_TOKENS) for job in jobs)
+        again = self._prefilled[index] / self._generated * step_seconds(chunk) / chunk
+        return decode / batch + prefill / max(ahead, 1) + again
