@@ -109,8 +109,8 @@ class ExpertAdapters(nnx.Module):
 
         return compute, Forward(jnp.zeros_like(rows), zeros)
 
-    def finish(self, results: Forward, groups: Groups, backend: Backend) -> jax.Array:
-        """The experts' outputs [B, M, H]."""
+    def finish(self, results: Any, groups: Groups, backend: Backend) -> jax.Array:
+        """The experts' outputs [B, M, H], from the results of the `Compute` of `start`."""
         return (
             results.out
             if self.down is None
