@@ -28,18 +28,21 @@ def copies_in_flight(text):
 @pytest.mark.parametrize(("name", "device_memory"), [("tpu-v5e-1", 16 * 10**9), ("gpu-h100-1", 24 * 10**9)])
 def test_decode_and_prefill_fit_with_the_pool_on_the_host(name, device_memory, model, packed):
     platform = read_platform(name)
-    compile_steps = partial(compile_serving, pack_experts=packed, max_num_seqs=4, max_model_len=8192)
+    # The KV cache is larger than a prefill's activations, so that a copy of it would show.
+    sizes = {"max_num_seqs": 16, "max_model_len": 8192, "kv_cache_tokens": 16384}
+    compile_steps = partial(compile_serving, pack_experts=packed, **sizes)
     result = with_compiler(platform.kind, compile_steps, platform, model, device_memory)
     plan = result["plan"]
-    assert plan.paged
+    assert plan.paged and bool(plan.demand.unpacked_bytes) == packed
     assert list(result["steps"]) == [1, 2048]
     for step in result["steps"].values():
         assert all(f"pagedmoe_{kernel}" in " ".join(step.custom_calls) for kernel in KERNELS[platform.kind])
-        assert not packed or any("pack" in call for call in step.custom_calls if call.startswith("pagedmoe_"))
+        # The TPU's expert kernel unpacks by itself.
+        assert ("pagedmoe_unpack" in step.custom_calls) == (packed and platform.kind == "gpu")
         assert (step.host_arguments, step.host_temporaries) == (plan.host_bytes, 0)
         assert step.device_temporaries < min(plan.slot_bytes, plan.demand.kv) / 2
         assert step.device <= plan.device_bytes <= device_memory
-    # A prefill's activations outweigh a small cache, and so could hide a copy of it. A decode step's do not.
+    # A prefill's activations could hide a copy of the global layers' small cache. A decode step's cannot.
     assert result["steps"][1].device_temporaries < min(result["kv"]) / 2
     if (platform.kind, packed) == ("tpu", False):  # There a prefill streams. The text is in the order of the schedule.
         assert min(copies_in_flight(result["streaming_text"])) > 0

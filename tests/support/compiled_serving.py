@@ -23,8 +23,8 @@ def compile_serving(platform, name, device_memory, pack_experts=None, **options)
         EngineOptions(**options),
         lambda target, job: target.describe(architecture, job),
     )
-    programs = Programs(model, limits, architecture.vocabulary).at_split(limits.splits[len(limits.splits) // 2])
-    model, pool = programs.model, model.experts.pool
+    programs = Programs(model, limits, architecture.vocabulary)
+    pool = model.experts.pool
     modes = {
         bucket: bucket_modes(limits.paging_mode, bucket, architecture.moe)[-1] for bucket in (1, limits.max_step_tokens)
     }
