@@ -76,9 +76,11 @@ def with_compiler[R](kind: Kind, function: Callable[..., R], *arguments: Any, ti
 
 def _compiler_folders(kind: Kind) -> list[Path]:
     """None if this environment has the compiler already."""
+    version = importlib.metadata.version("jaxlib")
+    if kind == "gpu" and version.startswith("0.11."):  # Its CUDA plugin carries no descriptions of GPUs.
+        raise UserError(f"Compiling for a GPU that is not here needs JAX 0.12 or newer, not {version}; upgrade jax")
     if importlib.util.find_spec("libtpu" if kind == "tpu" else "jax_cuda13_plugin"):
         return []
-    version = importlib.metadata.version("jaxlib")
     folder = cache_folder() / "compilers" / f"{kind}-{version}-{sys.implementation.cache_tag}"
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
