@@ -22,9 +22,9 @@ SIZES = {"max_model_len": 128, "max_num_seqs": 8, "max_num_batched_tokens": 16}
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    """The tiny Gemma, with enough experts that they weigh as much as its KV."""
+    """The tiny Gemma with Granite's routing: its experts weigh as much as its KV, and misses pay for a move."""
     config, tensors = tiny_model("gemma4")
-    config["text_config"]["num_experts"] = EXPERTS
+    config["text_config"] |= {"num_experts": EXPERTS, "top_k_experts": 8}
     wider = {name: seeded_tensor(name, (EXPERTS, *x.shape[1:])) for name, x in tensors.items() if len(x) == 6}
     return open_model(str(write_checkpoint(tmp_path_factory.mktemp("model"), config, tensors | wider)))
 
@@ -58,10 +58,10 @@ def test_the_split_follows_the_load_within_the_budget_and_changes_no_answer(sour
     budget = demand.weights + demand.scratch + demand.all_experts * 9 // 10
     engine = new_engine(source, {"device_memory": budget}, host_link_speed=10**9)
     engine.runner.warm_up(lambda *_: None, [16])
-    runner, others = (
-        engine.runner,
-        {id(array) for array in jax.live_arrays()} - set(map(id, jax.tree.leaves(engine.runner._state.caches))),
-    )
+    phases = [(1, 20, 35), (8, 60, 1), (1, 30, 30)]
+    expected, splits = [answers(resident, *phase) for phase in phases], []
+    runner, own = engine.runner, set(map(id, jax.tree.leaves(engine.runner._state.caches)))
+    others = {id(array): array for array in jax.live_arrays() if id(array) not in own}  # Held, so no id is reused.
     plans = [split.model.plan for split in runner.splits]
     assert len(plans) == 3 and all(plan.device_bytes <= budget for plan in plans)
     peaks = []
@@ -76,8 +76,6 @@ def test_the_split_follows_the_load_within_the_budget_and_changes_no_answer(sour
 
     for name in ("_move_program", "_slots_program"):
         monkeypatch.setattr(runner, name, measured(getattr(runner, name)))
-    phases = [(1, 20, 35), (8, 60, 1), (1, 30, 30)]
-    expected, splits = [answers(resident, *phase) for phase in phases], []
     with jax.log_compiles():
         for phase, its_answers in zip(phases, expected, strict=True):
             assert_same_tokens(answers(engine, *phase), its_answers)
