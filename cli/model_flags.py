@@ -6,9 +6,8 @@ from absl import flags
 
 from ..models.loading import DTYPES, ModelOptions
 from ..models.source import DEFAULT_MODEL
-from ..paging.errors import UserError
 from ..paging.policy_names import DEFAULT_POLICY, POLICY_FORMS
-from ..paging.sizes import parse_size
+from .parsing import flag_size
 
 
 class _Switch(flags.BooleanParser):
@@ -51,8 +50,4 @@ def model_options(values: flags.FlagValues) -> ModelOptions:
 
 
 def _size(values: flags.FlagValues, name: str) -> int | None:
-    text = getattr(values, name)
-    try:
-        return None if text is None else parse_size(text)
-    except UserError as error:
-        raise UserError(f"--{name}: {error}") from error
+    return None if getattr(values, name) is None else flag_size(values, name)

@@ -10,7 +10,6 @@ from absl import flags
 from ..models.model import Progress
 from ..models.source import open_model
 from ..paging.errors import UserError
-from ..paging.sizes import parse_size
 from ..serve.engine import Engine
 from ..serve.http.server import bind, serve
 from ..serve.http.service import ServerOptions, Service
@@ -19,7 +18,7 @@ from .adapter_flags import named_adapters, with_base_model
 from .memory_table import memory_table
 from .model_flags import define_model_flags, model_options
 from .paging_flags import define_paging_flags
-from .parsing import command_flags
+from .parsing import command_flags, flag_size
 from .progress import ProgressBars
 
 _log = logging.getLogger(__name__)
@@ -62,7 +61,7 @@ def main() -> int:
     adapters, server_options = named_adapters(FLAGS.adapter), _server_options()
     options = with_base_model(model_options(FLAGS), FLAGS, list(adapters.values()))
     given = {field.name: getattr(FLAGS, field.name) for field in dataclasses.fields(EngineOptions)}
-    given["host_link_speed"] = _size("host_link_speed")
+    given["host_link_speed"] = flag_size(FLAGS, "host_link_speed")
     engine_options = EngineOptions(**given)
     with bind(FLAGS.host, FLAGS.port) as listener:
         source, progress = open_model(options.model), _progress()
@@ -82,17 +81,10 @@ def _server_options() -> ServerOptions:
         served_model_names=FLAGS.served_model_name,
         api_key=api_key,
         allowed_origins=FLAGS.allowed_origins,
-        max_body_bytes=_size("max_body_size"),
+        max_body_bytes=flag_size(FLAGS, "max_body_size"),
         max_queued_requests=FLAGS.max_queued_requests,
         generation_config=FLAGS.generation_config,
     )
-
-
-def _size(name: str) -> int:
-    try:
-        return parse_size(getattr(FLAGS, name))
-    except UserError as error:
-        raise UserError(f"--{name}: {error}") from error
 
 
 def _progress() -> Progress:

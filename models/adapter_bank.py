@@ -37,7 +37,7 @@ type Bank = list[dict[str, Ranks]]  # For each of `Decoder.stacks`, by target, w
 def stack_adapters(adapters: Sequence[Adapter], architecture: Architecture, dtype: np.dtype, backend: Backend) -> Bank:
     """On the host. Where a layer has a lower rank than the others of its stack, or none, zeros fill in."""
     bank: Bank = []
-    for layers in (segment.layers(place) for segment in architecture.segments for place in range(len(segment.pattern))):
+    for layers in architecture.stacked_layers:
         bank.append({})
         for name, matrix in layer_targets(architecture, layers[0]).items():
             found = [[adapter.factors.get((layer, name)) for layer in layers] for adapter in adapters]

@@ -95,3 +95,8 @@ class Architecture:
             segments.append(best)
             first += best.repeats * len(best.pattern)
         return tuple(segments)
+
+    @property
+    def stacked_layers(self) -> list[range]:
+        """The layers of each of `Decoder.stacks`."""
+        return [segment.layers(place) for segment in self.segments for place in range(len(segment.pattern))]

@@ -73,17 +73,14 @@ def run_streamed[R](
     )
 
     def compute_rest(_: Any, buffer: Buffer, results: R) -> R:
-        table = jnp.where(resident >= 0, _first_slot(cache, layer) + resident, -1)
+        table = jnp.where(resident >= 0, cache.first_slot(layer) + resident, -1)
         return compute(cache.slots, table, compute_wave(None, buffer, results))
 
     following = jnp.minimum(layer + 1, layers - 1)
     absent = compact(slot_table(cache.owners[following]) < 0)
     ahead, results = overlapped(1, lambda _: fetch(following, *absent, 0), compute_rest, last, results)
 
-    state = store.policy.observe(jax.tree.map(lambda part: part[layer], cache.policy_state), usage)
-    cache = cache._replace(
-        policy_state=jax.tree.map(lambda whole, part: whole.at[layer].set(part), cache.policy_state, state)
-    )
+    cache = cache.with_layer_state(layer, store.policy.observe(cache.layer_state(layer), usage))
     hits = (needed & (resident >= 0)).sum(dtype=jnp.int32)
     stream = LayerStream(cache, ahead, stream.copies + (waves + 1) * wave)
     return results, stream, Traffic(hits, needed.sum(dtype=jnp.int32) - hits)
@@ -95,9 +92,9 @@ def fill_slots(store: PagedExperts, cache: SlotCache, backend: Backend) -> SlotC
     index = jnp.arange(experts, dtype=jnp.int32)
 
     def fill_layer(slots: jax.Array, layer: jax.Array) -> tuple[jax.Array, jax.Array]:
-        priority = store.policy.priority(jax.tree.map(lambda part: part[layer], cache.policy_state))
+        priority = store.policy.priority(cache.layer_state(layer))
         best, quota = jnp.argsort(-priority, stable=True).astype(jnp.int32), cache.quotas[layer]
-        copies = Copies(layer * experts + best, _first_slot(cache, layer) + index, quota)
+        copies = Copies(layer * experts + best, cache.first_slot(layer) + index, quota)
         return miss_copy(store.pool, slots, copies, backend=backend), jnp.where(index < quota, best, -1)
 
     slots, owners = lax.scan(fill_layer, cache.slots, jnp.arange(layers, dtype=jnp.int32))
@@ -107,7 +104,3 @@ def fill_slots(store: PagedExperts, cache: SlotCache, backend: Backend) -> SlotC
 def _table(buffer: Buffer, experts: int) -> jax.Array:
     places = jnp.arange(len(buffer.experts), dtype=jnp.int32)
     return jnp.where(buffer.experts == jnp.arange(experts)[:, None], places, -1).max(1)
-
-
-def _first_slot(cache: SlotCache, layer: jax.Array) -> jax.Array:
-    return jnp.where(jnp.arange(len(cache.quotas)) < layer, cache.quotas, 0).sum()

@@ -27,6 +27,18 @@ class SlotCache(NamedTuple):
     quotas: jax.Array  # [L] A layer's slots follow those of the layer before.
     policy_state: Any  # With a leading axis L.
 
+    def first_slot(self, layer: jax.Array) -> jax.Array:
+        return jnp.where(jnp.arange(len(self.quotas)) < layer, self.quotas, 0).sum()
+
+    def layer_state(self, layer: jax.Array) -> Any:
+        """One layer's part of `policy_state`."""
+        return jax.tree.map(lambda part: part[layer], self.policy_state)
+
+    def with_layer_state(self, layer: jax.Array, state: Any) -> "SlotCache":
+        return self._replace(
+            policy_state=jax.tree.map(lambda whole, part: whole.at[layer].set(part), self.policy_state, state)
+        )
+
 
 class Traffic(NamedTuple):
     """Experts that were needed, counted once for each layer and step."""
@@ -89,8 +101,8 @@ class PagedExperts:
         self, cache: SlotCache, layer: jax.Array, usage: Usage, compute: Compute[R], results: R, backend: Backend
     ) -> tuple[R, SlotCache, Traffic]:
         """Calls `compute` in waves until it has seen each expert in `usage` once."""
-        state = self.policy.observe(jax.tree.map(lambda part: part[layer], cache.policy_state), usage)
-        first_slot = jnp.where(jnp.arange(len(cache.quotas)) < layer, cache.quotas, 0).sum()
+        state = self.policy.observe(cache.layer_state(layer), usage)
+        first_slot = cache.first_slot(layer)
 
         def visit(wave: Wave, carry: tuple[R, jax.Array]) -> tuple[R, jax.Array]:
             results, slots = carry
@@ -108,8 +120,7 @@ class PagedExperts:
             (results, cache.slots),
             branch=backend.platform != "gpu",
         )
-        policy_state = jax.tree.map(lambda whole, part: whole.at[layer].set(part), cache.policy_state, state)
-        cache = SlotCache(slots, cache.owners.at[layer].set(owners), cache.quotas, policy_state)
+        cache = cache.with_layer_state(layer, state)._replace(slots=slots, owners=cache.owners.at[layer].set(owners))
         return results, cache, Traffic((usage.sizes > 0).sum(dtype=jnp.int32) - misses, misses)
 
 

@@ -24,10 +24,6 @@ type Stacked = list[dict[str, Pair]]  # For each of `Decoder.stacks`, by target,
 type ByLayer = Mapping[tuple[int, str], Pair]
 
 
-def stacked_layers(architecture: Architecture) -> list[range]:
-    return [segment.layers(place) for segment in architecture.segments for place in range(len(segment.pattern))]
-
-
 def describe_factors(architecture: Architecture, lora: LoraSettings, sharding: Any = None) -> Stacked:
     def describe(count: int, shapes: tuple[tuple[int, ...], ...]) -> Pair:
         return Pair(*(jax.ShapeDtypeStruct((count, *shape), np.float32, sharding=sharding) for shape in shapes))
@@ -37,7 +33,7 @@ def describe_factors(architecture: Architecture, lora: LoraSettings, sharding: A
             name: describe(len(layers), adapted.target.shapes(adapted.rank))
             for name, adapted in lora.adapted(architecture, layers[0]).items()
         }
-        for layers in stacked_layers(architecture)
+        for layers in architecture.stacked_layers
     ]
 
 
@@ -49,7 +45,7 @@ def stack(factors: ByLayer, architecture: Architecture, place: Callable[[np.ndar
             for first, name in factors
             if first == layers[0]
         }
-        for layers in stacked_layers(architecture)
+        for layers in architecture.stacked_layers
     ]
 
 
@@ -57,7 +53,7 @@ def unstack(stacked: Stacked, architecture: Architecture) -> ByLayer:
     """On the host."""
     return {
         (layer, name): Pair(pair.a[index], pair.b[index])
-        for layers, pairs in zip(stacked_layers(architecture), jax.device_get(stacked), strict=True)
+        for layers, pairs in zip(architecture.stacked_layers, jax.device_get(stacked), strict=True)
         for name, pair in pairs.items()
         for index, layer in enumerate(layers)
     }
