@@ -183,8 +183,10 @@ class Engine:
 
     def _move(self, split: int) -> None:
         """Running answers keep their pages, so the KV cache shrinks only once they fit."""
+        if split == self.runner.split:
+            return
         kv, pages = self.scheduler.kv, self.runner.splits[split].pages
-        if split != self.runner.split and kv.could_shrink_to(pages):
+        if kv.could_shrink_to(pages):
             self.runner.move(split, kv.resize(pages, [job.holding for job in self.scheduler.running]))
             self.counters.split_moves += 1
             if self.limits.paging_mode != "cache":
