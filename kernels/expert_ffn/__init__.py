@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from ..backend import Backend
 from ..numerics import Activation
 from ..packing import Packed, fuses
+from ..quantised import Quantised
 from .groups import Groups
 from .work import list_work
 
@@ -32,18 +33,27 @@ def unsupported(width: int, hidden: int, dtype: DTypeLike, backend: Backend) -> 
     return backend.module(__name__).unsupported(width, hidden, dtype)
 
 
-def check_weights(weights: jax.Array | Packed, hidden: int, backend: Backend) -> None:
+def unsupported_quantised(width: int, hidden: int, dtype: DTypeLike, bits: int, backend: Backend) -> str | None:
+    """Why the back end cannot run them quantised, given that it can otherwise. Only Pallas kernels have limits."""
+    return (
+        backend.module(__name__).unsupported_quantised(width, hidden, dtype, bits)
+        if backend.is_pallas(__name__)
+        else None
+    )
+
+
+def check_weights(weights: jax.Array | Packed | Quantised, hidden: int, backend: Backend) -> None:
     if weights.shape[1] != 3 or weights.shape[3] != hidden:
         raise ValueError(f"rows of {hidden} and weights {weights.shape} do not fit together")
-    if isinstance(weights, Packed):
+    if isinstance(weights, Packed | Quantised):
         weights.check()
-        if not fuses(backend):
-            raise ValueError(f"the {backend.name} expert kernel does not take packed weights; unpack them first")
+    if isinstance(weights, Packed) and not fuses(backend):
+        raise ValueError(f"the {backend.name} expert kernel does not take packed weights; unpack them first")
 
 
 def expert_ffn(
     rows: jax.Array,
-    weights: jax.Array | Packed,
+    weights: jax.Array | Packed | Quantised,
     table: jax.Array,
     groups: Groups,
     out: jax.Array,
@@ -58,8 +68,8 @@ def expert_ffn(
 
     Args:
       rows: [B, M, H], from `dispatch`.
-      weights: [S, 3, F, H], the slots of all layers. Only those in use are read. Where `packing.fuses`, they may
-        be `Packed`, and the result has the same bits.
+      weights: [S, 3, F, H], the slots of all layers. Only those in use are read. They may be `Quantised`, or
+        `Packed` where `packing.fuses`.
       table: [E], each expert's slot, or -1 to leave its blocks alone.
       groups: The grouping that `rows` follows.
       out: [B, M, H], updated in place.

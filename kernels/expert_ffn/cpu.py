@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 
 from ..numerics import Activation
 from .block import ffn_block
-from .loops import one_by_one
+from .loops import Weights, one_by_one
 from .work import Work
 
 
@@ -23,5 +23,5 @@ def unsupported(width: int, hidden: int, dtype: DTypeLike) -> str | None:
     return None
 
 
-def expert_ffn(rows: jax.Array, weights: jax.Array, work: Work, out: jax.Array, *, activation: Activation) -> jax.Array:
+def expert_ffn(rows: jax.Array, weights: Weights, work: Work, out: jax.Array, *, activation: Activation) -> jax.Array:
     return one_by_one(partial(ffn_block, activation=activation), rows, weights, work, out)

@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 
 from ..numerics import Activation
 from .block import ffn_block
-from .loops import all_at_once
+from .loops import Weights, all_at_once
 from .work import Work
 
 
@@ -19,5 +19,5 @@ def unsupported(width: int, hidden: int, dtype: DTypeLike) -> str | None:
     return None
 
 
-def expert_ffn(rows: jax.Array, weights: jax.Array, work: Work, out: jax.Array, *, activation: Activation) -> jax.Array:
+def expert_ffn(rows: jax.Array, weights: Weights, work: Work, out: jax.Array, *, activation: Activation) -> jax.Array:
     return all_at_once(partial(ffn_block, activation=activation), rows, weights, work, out)

@@ -21,6 +21,7 @@ from ..backend import Backend
 from ..expert_ffn.groups import Groups
 from ..expert_ffn.work import list_work
 from ..numerics import Activation
+from ..quantised import Quantised
 from .arrays import Backward, Forward, Inputs
 
 __all__: list[str] = []
@@ -31,9 +32,18 @@ def unsupported(width: int, hidden: int, dtype: DTypeLike, backend: Backend) -> 
     return backend.module(__name__).unsupported(width, hidden, dtype)
 
 
+def unsupported_quantised(width: int, hidden: int, dtype: DTypeLike, bits: int, backend: Backend) -> str | None:
+    """As in `expert_ffn`."""
+    return (
+        backend.module(__name__).unsupported_quantised(width, hidden, dtype, bits)
+        if backend.is_pallas(__name__)
+        else None
+    )
+
+
 def forward(
     inputs: Inputs,
-    weights: jax.Array,
+    weights: jax.Array | Quantised,
     table: jax.Array,
     groups: Groups,
     results: Forward,
@@ -53,7 +63,7 @@ def backward(
     inputs: Inputs,
     d_out: jax.Array,
     d_inner_shift: jax.Array,
-    weights: jax.Array,
+    weights: jax.Array | Quantised,
     table: jax.Array,
     groups: Groups,
     results: Backward,

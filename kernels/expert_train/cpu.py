@@ -5,7 +5,7 @@ from functools import partial
 import jax
 from jax.typing import DTypeLike
 
-from ..expert_ffn.loops import one_by_one
+from ..expert_ffn.loops import Weights, one_by_one
 from ..expert_ffn.work import Work
 from ..numerics import Activation
 from .arrays import Backward, Forward, Inputs
@@ -16,7 +16,7 @@ def unsupported(width: int, hidden: int, dtype: DTypeLike) -> str | None:
     return None
 
 
-def forward(inputs: Inputs, weights: jax.Array, work: Work, results: Forward, *, activation: Activation) -> Forward:
+def forward(inputs: Inputs, weights: Weights, work: Work, results: Forward, *, activation: Activation) -> Forward:
     return one_by_one(partial(forward_block, activation=activation), inputs, weights, work, results)
 
 
@@ -24,7 +24,7 @@ def backward(
     inputs: Inputs,
     d_out: jax.Array,
     d_inner_shift: jax.Array,
-    weights: jax.Array,
+    weights: Weights,
     work: Work,
     results: Backward,
     *,
