@@ -11,11 +11,12 @@ static ffi::Error expert_ffn(ffi::ThreadPool pool, bool gelu, Values weights, In
   return ffi::Error::Success();
 }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_expert_ffn, expert_ffn<Operand>,
-                              bind_experts().Arg<Values>().Arg<Values>().Ret<Values>().Ret<Values>());
+static auto bind_ffn() { return bind_experts().Arg<Values>().Arg<Values>().Ret<Values>().Ret<Values>(); }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_packed_expert_ffn, expert_ffn<PackedOperand>,
-                              bind_experts().Arg<Values>().Arg<Values>().Ret<Values>().Ret<Values>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_expert_ffn, expert_ffn<Operand>, bind_ffn());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_packed_expert_ffn, expert_ffn<PackedOperand>, bind_ffn());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_int8_expert_ffn, expert_ffn<QuantisedOperand<8>>, bind_ffn());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_int4_expert_ffn, expert_ffn<QuantisedOperand<4>>, bind_ffn());
 
 typedef Bf16 Eight __attribute__((vector_size(16)));
 

@@ -6,6 +6,7 @@ from jax.typing import DTypeLike
 from .. import native
 from ..numerics import Activation
 from ..packing import Packed
+from ..quantised import Quantised
 from . import cpu
 from .work import Work
 
@@ -18,9 +19,16 @@ def unsupported(width: int, hidden: int, dtype: DTypeLike) -> str | None:
     return native.unsupported(dtype, width, hidden)
 
 
+def kernel_for(name: str, weights: jax.Array | Packed | Quantised) -> tuple[str, jax.Array]:
+    """The name of the kernel that reads the format of `weights`, and their array."""
+    if isinstance(weights, Quantised):
+        return f"int{weights.bits}_{name}", weights.array
+    return (f"packed_{name}", weights.array) if isinstance(weights, Packed) else (name, weights)
+
+
 def expert_ffn(
-    rows: jax.Array, weights: jax.Array | Packed, work: Work, out: jax.Array, *, activation: Activation
+    rows: jax.Array, weights: jax.Array | Packed | Quantised, work: Work, out: jax.Array, *, activation: Activation
 ) -> jax.Array:
     inner = jax.ShapeDtypeStruct((*rows.shape[:2], weights.shape[2]), rows.dtype)
-    name, array = ("packed_expert_ffn", weights.array) if isinstance(weights, Packed) else ("expert_ffn", weights)
+    name, array = kernel_for("expert_ffn", weights)
     return native.call(name, (array, *work, rows), [out], [inner], gelu=activation == "gelu_tanh")[0]

@@ -3,23 +3,26 @@
 namespace pagedmoe {
 
 // The remaining arguments are the results' earlier values, which the results alias.
+template <typename Weights>
 static ffi::Error expert_forward(ffi::ThreadPool pool, bool gelu, Values weights, Indices blocks, Indices slots,
                                  Indices size, Values rows, Values gate_shift, Values up_shift, ffi::RemainingArgs,
                                  ffi::Result<Values> out, ffi::Result<Values> inner) {
-  Runs runs(pool, weights, blocks, slots, size, {rows, gate_shift, up_shift});
+  RunsOf<Weights> runs(pool, weights, blocks, slots, size, {rows, gate_shift, up_shift}, inner->dimensions()[2]);
   const Operand shifts[] = {as_rows(gate_shift), as_rows(up_shift)};
   run_forward(runs, Activation(gelu), as_rows(rows), shifts, as_rows(*inner), as_rows(*out));
   return ffi::Error::Success();
 }
 
+template <typename Weights>
 static ffi::Error expert_backward(ffi::ThreadPool pool, bool gelu, Values weights, Indices blocks, Indices slots,
                                   Indices size, Values rows, Values gate_shift, Values up_shift, Values d_out,
                                   Values d_inner_shift, ffi::RemainingArgs, ffi::Result<Values> d_rows,
                                   ffi::Result<Values> d_gate, ffi::Result<Values> d_up, ffi::Result<Values> inner,
                                   ffi::Result<Values> d_inner) {
-  Runs runs(pool, weights, blocks, slots, size, {rows, gate_shift, up_shift, d_out, d_inner_shift});
+  RunsOf<Weights> runs(pool, weights, blocks, slots, size, {rows, gate_shift, up_shift, d_out, d_inner_shift},
+                       inner->dimensions()[2]);
   const Activation activation(gelu);
-  runs.across_width([&](const Run& run, int64_t at, int64_t columns) {
+  runs.across_width([&](const auto& run, int64_t at, int64_t columns) {
     Matrix<float> gates = scratch<float>(3 * run.rows, columns), ups = gates.from(run.rows), pulled = ups.from(run.rows);
     multiply_transposed(as_rows(rows).from(run.first), run.gate.from(at), run.live, columns, runs.hidden, gates);
     multiply_transposed(as_rows(rows).from(run.first), run.up.from(at), run.live, columns, runs.hidden, ups);
@@ -38,21 +41,25 @@ static ffi::Error expert_backward(ffi::ThreadPool pool, bool gelu, Values weight
       }
     }
   });
-  runs.across_hidden(as_rows(*d_rows), [&](const Run& run, int64_t at, int64_t columns, Matrix<float> sums) {
+  runs.across_hidden(as_rows(*d_rows), [&](const auto& run, int64_t at, int64_t columns, Matrix<float> sums) {
     multiply_add(as_rows(*d_gate).from(run.first), run.gate.from(0, at), run.live, columns, runs.width, sums);
     multiply_add(as_rows(*d_up).from(run.first), run.up.from(0, at), run.live, columns, runs.width, sums);
   });
   return ffi::Error::Success();
 }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    pagedmoe_expert_forward, expert_forward,
-    bind_experts().Arg<Values>().Arg<Values>().Arg<Values>().RemainingArgs().Ret<Values>().Ret<Values>());
+static auto bind_inputs() { return bind_experts().Arg<Values>().Arg<Values>().Arg<Values>(); }
+static auto bind_forward() { return bind_inputs().RemainingArgs().Ret<Values>().Ret<Values>(); }
+static auto bind_backward() {
+  return bind_inputs().Arg<Values>().Arg<Values>().RemainingArgs()
+      .Ret<Values>().Ret<Values>().Ret<Values>().Ret<Values>().Ret<Values>();
+}
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_expert_backward, expert_backward,
-                              bind_experts()
-                                  .Arg<Values>().Arg<Values>().Arg<Values>().Arg<Values>().Arg<Values>()
-                                  .RemainingArgs()
-                                  .Ret<Values>().Ret<Values>().Ret<Values>().Ret<Values>().Ret<Values>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_expert_forward, expert_forward<Operand>, bind_forward());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_int8_expert_forward, expert_forward<QuantisedOperand<8>>, bind_forward());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_int4_expert_forward, expert_forward<QuantisedOperand<4>>, bind_forward());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_expert_backward, expert_backward<Operand>, bind_backward());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_int8_expert_backward, expert_backward<QuantisedOperand<8>>, bind_backward());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_int4_expert_backward, expert_backward<QuantisedOperand<4>>, bind_backward());
 
 }  // namespace pagedmoe

@@ -6,6 +6,7 @@
 
 #include "calls.h"
 #include "packed.h"
+#include "quantised.h"
 
 namespace pagedmoe {
 
@@ -25,24 +26,24 @@ struct RunOf {
   Weights gate, up, down;
 };
 
-// `Weights` is `Operand` or `PackedOperand`.
+// `Weights` is `Operand`, `PackedOperand` or a `QuantisedOperand`.
 template <typename Weights>
 class RunsOf {
  public:
   using Run = RunOf<Weights>;
   static constexpr bool kPacked = std::is_same_v<Weights, PackedOperand>;
 
-  // Packed weights need their `width`, which their shape does not show.
+  // Only plain weights show their `width` in their shape.
   RunsOf(ffi::ThreadPool& pool, const Values& weights, const Indices& blocks, const Indices& slots, const Indices& size,
-         std::initializer_list<Values> inputs, int64_t width = 0)
-      : width(kPacked ? width : weights.dimensions()[2]), hidden(weights.dimensions()[3]), pool_(pool) {
+         std::initializer_list<Values> inputs, int64_t width)
+      : width(width), hidden(weights.dimensions()[3]), pool_(pool) {
     const int64_t block_rows = inputs.begin()->dimensions()[1];
     for (int64_t item = 0; item < *size.typed_data(); ++item) {
       int64_t first = blocks.typed_data()[item] * block_rows;
       auto matrix = [&](int index) -> Weights {
         Operand stored = as_rows(weights).from((slots.typed_data()[item] * 3 + index) * weights.dimensions()[2]);
-        if constexpr (kPacked) return {stored.data, width, hidden};
-        else return stored;
+        if constexpr (std::is_same_v<Weights, Operand>) return stored;
+        else return {stored.data, width, hidden};
       };
       Run* last = runs_.empty() ? nullptr : &runs_.back();
       if (last && last->gate.data == matrix(0).data && last->first + last->rows == first && last->rows < cached_rows(hidden)) {
@@ -93,9 +94,6 @@ class RunsOf {
   ffi::ThreadPool& pool_;
   std::vector<Run> runs_;
 };
-
-using Run = RunOf<Operand>;
-using Runs = RunsOf<Operand>;
 
 // The forward pass. `shifts` is null, or what LoRA adds to the gate and up products.
 template <typename Weights>

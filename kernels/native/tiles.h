@@ -54,20 +54,20 @@ using SumRows = Operand;
 INLINE DotRows dot_rows(Operand x, int64_t, int64_t) { return x; }
 INLINE SumRows sum_rows(Operand x, int64_t, int64_t) { return x; }
 
-template <int kRows>
-INLINE void dot_step(DotRows x, int64_t k, const Pairs* weights, Floats* sums) {
+template <int kRows, typename Weights>
+INLINE void dot_step(DotRows x, int64_t k, const Weights* weights, Floats* sums) {
   Pairs inputs[kRows];
   UNROLL for (int m = 0; m < kRows; ++m) inputs[m] = load<Pairs>(x[m] + k);
   UNROLL for (int n = 0; n < kDotColumns; ++n) {
     UNROLL for (int m = 0; m < kRows; ++m) {
-      sums[m * kDotColumns + n] = dot_pairs(sums[m * kDotColumns + n], inputs[m], weights[n]);
+      sums[m * kDotColumns + n] = dot_pairs(sums[m * kDotColumns + n], inputs[m], paired(weights[n]));
     }
   }
 }
 
-template <int kRows>
-INLINE void sum_step(SumRows x, int64_t k, Pairs first, Pairs second, Floats* even, Floats* odd) {
-  const Pairs firsts = (first & ~kHigh) | (second << 16), seconds = (first >> 16) | (second & kHigh);
+template <int kRows, typename Weights>
+INLINE void sum_step(SumRows x, int64_t k, Weights first, Weights second, Floats* even, Floats* odd) {
+  const Pairs firsts = paired(Split{evens(first), evens(second)}), seconds = paired(Split{odds(first), odds(second)});
   UNROLL for (int m = 0; m < kRows; ++m) {
     const Pairs input = Pairs{} + load<uint32_t>(x[m] + k);
     even[m] = dot_pairs(even[m], firsts, input), odd[m] = dot_pairs(odd[m], seconds, input);
@@ -120,8 +120,8 @@ inline SumRows sum_rows(Operand x, int64_t rows, int64_t depth) {
   return {wide.data};
 }
 
-template <int kRows>
-INLINE void dot_step(DotRows x, int64_t k, const Pairs* weights, Floats* sums) {
+template <int kRows, typename Weights>
+INLINE void dot_step(DotRows x, int64_t k, const Weights* weights, Floats* sums) {
   UNROLL for (int half = 0; half < 2; ++half) {
     Floats wide[kDotColumns];
     UNROLL for (int n = 0; n < kDotColumns; ++n) wide[n] = half ? odds(weights[n]) : evens(weights[n]);
@@ -132,8 +132,8 @@ INLINE void dot_step(DotRows x, int64_t k, const Pairs* weights, Floats* sums) {
   }
 }
 
-template <int kRows>
-INLINE void sum_step(SumRows x, int64_t k, Pairs first, Pairs second, Floats* even, Floats* odd) {
+template <int kRows, typename Weights>
+INLINE void sum_step(SumRows x, int64_t k, Weights first, Weights second, Floats* even, Floats* odd) {
   UNROLL for (int i = 0; i < 2; ++i) {
     const Floats low = evens(i ? second : first), high = odds(i ? second : first);
     UNROLL for (int m = 0; m < kRows; ++m) {
@@ -146,12 +146,12 @@ INLINE void sum_step(SumRows x, int64_t k, Pairs first, Pairs second, Floats* ev
 #endif
 
 // out[kRows, columns] = x @ weights^T. `fetch(k, weights)` gives each of kDotColumns columns' kStep weights from k on.
-template <int kRows, typename Fetch>
+template <int kRows, typename Weights = Pairs, typename Fetch>
 INLINE void dot_tile(DotRows x, int64_t columns, int64_t depth, Matrix<float> out, Fetch fetch) {
   Floats sums[kRows * kDotColumns];
   UNROLL for (int i = 0; i < kRows * kDotColumns; ++i) sums[i] = Floats{};
   for (int64_t k = 0; k < depth; k += kStep) {
-    Pairs weights[kDotColumns];
+    Weights weights[kDotColumns];
     fetch(k, weights);
     dot_step<kRows>(x, k, weights, sums);
   }
@@ -173,7 +173,7 @@ INLINE void sum_tile(SumRows x, int64_t depth, Matrix<float> sums, Fetch fetch) 
   UNROLL for (int m = 0; m < kRows; ++m) even[m] = load<Floats>(sums[m]), odd[m] = load<Floats>(sums[m] + kLanes);
   for (int64_t k = 0; k < depth; k += kUnrolled) {
     UNROLL for (int i = 0; i < kUnrolled; i += 2) {
-      const Pairs first = fetch(k + i), second = fetch(k + i + 1);
+      const auto first = fetch(k + i), second = fetch(k + i + 1);
       sum_step<kRows>(x, k + i, first, second, even, odd);
     }
   }

@@ -77,6 +77,15 @@ INLINE void narrow(Bf16* target, Floats x) { store(target, __builtin_convertvect
 INLINE Floats evens(Pairs x) { return (Floats)(x << 16); }
 INLINE Floats odds(Pairs x) { return (Floats)(x & kHigh); }
 
+// Pairs that are already apart, as floats with nothing in their low halves.
+struct Split {
+  Floats even, odd;
+};
+INLINE Floats evens(Split x) { return x.even; }
+INLINE Floats odds(Split x) { return x.odd; }
+INLINE Pairs paired(Split x) { return (Pairs)x.even >> 16 | (Pairs)x.odd; }
+INLINE Pairs paired(Pairs x) { return x; }
+
 #if defined(__AVX512BF16__)
 // Adds both products of each lane's pairs.
 INLINE Floats dot_pairs(Floats sum, Pairs a, Pairs b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
