@@ -15,6 +15,7 @@ from pathlib import Path
 
 from cpu_workloads import WORKLOADS, Subject, Workload
 
+from pagedmoe.models.loading import EXPERT_DTYPES
 from pagedmoe.models.model import Model, tree_bytes
 from pagedmoe.models.source import DEFAULT_MODEL
 
@@ -63,9 +64,9 @@ def transformers_timer(python: str, subject: Subject, decodes: bool) -> Iterator
 
 
 def token_bytes(model: Model) -> tuple[int, int]:
-    """The weights that one token reads: as they are held, and in bfloat16. The embedding is also the head."""
+    """The weights that one token reads: as we hold them, and as llama.cpp does. The embedding is also the head."""
     demand, moe = model.plan.demand, model.architecture.moe
-    sizes = demand.expert_bytes, demand.unpacked_bytes or demand.expert_bytes
+    sizes = demand.expert_bytes, demand.unpacked_bytes if demand.packed else demand.expert_bytes
     return tuple(tree_bytes(model.decoder) + demand.layers * moe.top_k * size for size in sizes)
 
 
@@ -106,6 +107,7 @@ def main() -> None:
     parser.add_argument("rounds", nargs="?", type=int, default=5)
     parser.add_argument("--llama", type=Path, help="The folder with llama-bench and llama-batched-bench.")
     parser.add_argument("--gguf", type=Path, help="The default model, converted with --outtype bf16.")
+    parser.add_argument("--expert_dtype", choices=EXPERT_DTYPES, help="Quantise ours. Give a --gguf to match.")
     parser.add_argument("--llama_flags", default="", help="More flags for both, such as '-fa off'.")
     parser.add_argument("--transformers_decode", action="store_true", help="Time its decoding too, which is slow.")
     parser.add_argument("--unpacked", action="store_true", help="Time --pack_experts=off too.")
@@ -116,7 +118,7 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         read_rate = Path(stack.enter_context(tempfile.TemporaryDirectory()), "read_rate")
         output(os.environ.get("CXX", "c++"), "-O2", "-march=native", "-pthread", HERE / "read_rate.cc", "-o", read_rate)
-        subject = Subject()
+        subject = Subject(expert_dtype=options.expert_dtype)
         print(f"{subject.engine.model.backend}, {THREADS} threads")
         timers: dict[str, Timer] = {"pagedmoe": subject.seconds}
         if options.unpacked:

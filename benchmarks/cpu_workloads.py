@@ -36,13 +36,13 @@ WORKLOADS = {
 class Subject:
     """An engine with its programs compiled."""
 
-    def __init__(self, pack_experts: bool | None = None, routing_trace: str | None = None) -> None:
+    def __init__(self, routing_trace: str | None = None, **model_options: Any) -> None:
         source = open_model(DEFAULT_MODEL)
         self.text = source.tokenizer.encode(" ".join((Path(__file__).parents[1] / "LICENSE").read_text().split()))
         options = EngineOptions(
             max_model_len=1024, max_num_seqs=16, kv_cache_tokens=2048, prefix_caching=False, routing_trace=routing_trace
         )
-        self.engine = Engine.load(source, ModelOptions(pack_experts=pack_experts), options)
+        self.engine = Engine.load(source, ModelOptions(**model_options), options)
         self.engine.runner.warm_up(lambda *_: None, [1, 16, 256, 512], rehearse=False)
 
     def prompts(self, workload: Workload) -> list[list[int]]:

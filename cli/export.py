@@ -1,7 +1,10 @@
 """`pagedmoe export`: a run as a PEFT adapter, or merged into its model."""
 
+import sys
+
 from absl import flags
 
+from ..models.adapter import UNQUANTISED
 from ..models.adapter_files import adapter_base_model, read_adapter
 from ..models.source import ModelSource, open_model
 from ..paging.errors import UserError
@@ -27,6 +30,12 @@ def main() -> None:
     source = open_model(FLAGS.model) if FLAGS.model else _trained_model(FLAGS.checkpoint)
     adapter = read_adapter(FLAGS.checkpoint, source)
     if FLAGS.merge:
+        if adapter.expert_dtype not in (None, UNQUANTISED):
+            print(
+                f"{FLAGS.checkpoint} was trained on {adapter.expert_dtype} experts, but is merged into unquantised "
+                f"ones; for the model that it learnt on, use --adapter with --expert_dtype={adapter.expert_dtype}",
+                file=sys.stderr,
+            )
         export_merged(adapter, source, FLAGS.output_dir, ProgressBars())
         print(f"Wrote {source.name}, merged with {FLAGS.checkpoint}, to {FLAGS.output_dir}")
     else:

@@ -127,7 +127,7 @@ def _overview(job: Job) -> list[str]:
 def _train(job: Job) -> int:
     from ..train.trainer import Trainer  # Orbax and Optax take seconds, which a refusal need not wait for.
 
-    where = job.options.output_dir
+    where, expert_dtype = job.options.output_dir, job.model_options.expert_dtype
     with Trainer.open(job, ProgressBars()) as trainer, _caught_signals() as caught:
         if not processes.is_first():
             for _ in trainer.train(lambda: bool(caught)):
@@ -135,6 +135,8 @@ def _train(job: Job) -> int:
             return 128 + caught[0] if caught and trainer.step < job.last_step else 0
         model, ranks, size = trainer.model, trainer.model.mesh.ranks, job.recipe.batch_size
         lines = [*_overview(job), f"back end  {model.backend}", *mesh_lines(model), f"memory    {model.plan}"]
+        if expert_dtype:
+            lines.append(f"experts   {expert_dtype}")
         if size % ranks:
             lines.append(
                 f"idle      the {ranks} ranks do not share {size} sequences evenly; "
@@ -152,7 +154,8 @@ def _train(job: Job) -> int:
         print(f"Stopped at step {trainer.step} of {job.recipe.steps}, {saved}. Run the command {again} to go on.")
     else:
         print(f"Trained to step {trainer.step}: {figures}.")
-        print(f"Give --adapter={where} to generate or serve, or --checkpoint={where} to export.")
+        same_experts = f" --expert_dtype={expert_dtype}" * bool(expert_dtype)
+        print(f"Give --adapter={where}{same_experts} to generate or serve, or --checkpoint={where} to export.")
     return 128 + caught[0] if caught and trainer.step < job.last_step else 0
 
 

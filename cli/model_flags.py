@@ -4,7 +4,7 @@ from typing import Any
 
 from absl import flags
 
-from ..models.loading import DTYPES, ModelOptions
+from ..models.loading import DTYPES, EXPERT_DTYPES, ModelOptions
 from ..models.source import DEFAULT_MODEL
 from ..paging.policy_names import DEFAULT_POLICY, POLICY_FORMS
 from .parsing import flag_size
@@ -19,6 +19,8 @@ class _Switch(flags.BooleanParser):
 def define_model_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("model", DEFAULT_MODEL, "A hub id, a folder, or a name in configs/models.", flag_values=values)
     flags.DEFINE_enum("dtype", "bfloat16", DTYPES, "The type of weights and activations.", flag_values=values)
+    quantising = "Quantise the experts, which changes the answers a little. Default: leave them as they are."
+    flags.DEFINE_enum("expert_dtype", None, EXPERT_DTYPES, quantising, flag_values=values)
     flags.DEFINE_string(
         "device_memory", None, "Each device's budget, such as 24GiB. Default: what it has.", flag_values=values
     )
@@ -57,6 +59,7 @@ def model_options(values: flags.FlagValues) -> ModelOptions:
         pack_experts=values.pack_experts,
         mesh=values.mesh,
         expert_placement=values.expert_placement,
+        expert_dtype=values.expert_dtype,
     )
 
 

@@ -171,7 +171,8 @@ def _show_speed(prediction: Prediction, result: Result) -> None:
 def _residency(prediction: Prediction, result: Result) -> str | None:
     if prediction.resident_experts is None:
         return None
-    packed = ", packed" * result.resolved["pack_experts"]
+    stored = result.settings["expert_dtype"] or "packed" * result.resolved["pack_experts"]
+    packed = stored and f", {stored}"
     if not result.resolved["host_pool_bytes"]:
         return f"all resident{packed}"
     return f"{prediction.resident_experts:.0%} resident{packed}; the others are paged from the host"

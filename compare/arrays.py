@@ -4,9 +4,11 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from ..kernels import packing
+from ..kernels import packing, quantised
+from ..kernels.quantised.encode import quantise
 from ..models.loading import Target
 
 
@@ -19,6 +21,7 @@ class Random:
     stored: bool = False  # In `Backend.storage_dtype`.
     on_host: bool = False
     packed: bool = False  # Experts [S, 3, F, H], given as `packing.pack` makes them.
+    bits: int | None = None  # Experts too, given as the words of this format.
 
 
 def describe(arguments: Any, target: Target) -> Any:
@@ -59,12 +62,19 @@ def _describe(argument: Any, target: Target) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(
             (count, *packing.packed_shape(width, hidden)), packing.PACKED_DTYPE, sharding=memory
         )
+    if argument.bits:
+        shape = argument.shape[0], *quantised.quantised_shape(*argument.shape[2:], argument.bits)
+        return jax.ShapeDtypeStruct(shape, quantised.DTYPE, sharding=memory)
     return jax.ShapeDtypeStruct(argument.shape, dtype, sharding=memory)
 
 
 def values_of(argument: Random, target: Target, rng: np.random.Generator) -> np.ndarray:
     """Drawing billions of normals is slow, so a stock of prime length repeats."""
     stock = (rng.standard_normal(1_000_003, np.float32) * argument.scale).astype(target.dtype)
+    if argument.bits:  # So is quantising, and the experts differ only by a turn of their columns.
+        words = quantise(np.resize(stock.astype(jnp.bfloat16), argument.shape[1:]), argument.bits)
+        assert words is not None
+        return np.array([np.roll(words, turn, -1) for turn in range(argument.shape[0])])
     values = np.resize(stock, argument.shape)
     if argument.packed:
         return np.array([packing.pack(expert) for expert in values])

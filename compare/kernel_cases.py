@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from ..kernels import expert_train, grouped_matmul, packing
 from ..kernels.backend import Backend
-from ..kernels.expert_ffn import block_rows, expert_ffn
+from ..kernels.expert_ffn import block_rows, expert_ffn, unsupported_quantised
 from ..kernels.expert_ffn.groups import Groups, combine, group_by_expert
 from ..kernels.expert_ffn.routed import choose_plan, start_ffn
 from ..kernels.expert_train.arrays import Backward, Forward, Inputs
@@ -26,6 +26,7 @@ from ..kernels.numerics import einsum, from_storage
 from ..kernels.paged_attention import page_size, paged_attention
 from ..kernels.paged_attention.sequences import Sequences
 from ..kernels.plans import Plan, skewed_routing
+from ..kernels.quantised import BITS, Quantised
 from ..models.architecture import Architecture, AttentionSpec
 from .arrays import Random
 from .tuning.contest import ExpertJob, expert_job
@@ -209,8 +210,18 @@ def _expert_cases(architecture: Architecture, dtype: DTypeLike, backend: Backend
     shape, groups, wide, narrow = routed(tokens)
     inputs: Any = Inputs._make((wide, narrow, narrow))
     yield from serving(shape, groups, wide)
-    yield on_blocks("expert_forward", forward, shape, groups, inputs)
-    yield on_blocks("expert_backward", backward, shape, groups, (inputs, wide, narrow))
+    passes = [
+        on_blocks("expert_forward", forward, shape, groups, inputs),
+        on_blocks("expert_backward", backward, shape, groups, (inputs, wide, narrow)),
+    ]
+    yield from passes
+    for bits in BITS.values():
+        if not unsupported_quantised(moe.width, hidden, dtype, bits, backend):
+            for job in (expert_job(architecture, count) for count in (_STREAMS, tokens)):
+                case = routed_case(job, choose_plan(job.layer, dtype, backend), backend)
+                yield _quantised("quantised_ffn", case, bits)
+        if not expert_train.unsupported_quantised(moe.width, hidden, dtype, bits, backend):
+            yield from (_quantised(case.name.replace("expert", "quantised"), case, bits) for case in passes)
     factor = Random((experts, _RANK, hidden))
     yield Case("grouped_matmul", f"{shape}, rank {_RANK}", *_pair(low_rank, backend), (wide, factor, groups))
     copies = Copies._make((table, table[::-1], np.int32(experts // 2)))
@@ -230,6 +241,17 @@ def _expert_cases(architecture: Architecture, dtype: DTypeLike, backend: Backend
     if packs:
         arguments = packed, table[:2], np.int32(2)
         yield Case("unpack", f"2 experts of {moe.width} x {hidden}", *_pair(unpack, backend), arguments, exact=True)
+
+
+def _quantised(name: str, case: Case, bits: int) -> Case:
+    """`case`, whose second argument is the weights, with those quantised."""
+    operands, weights, *routing = case.arguments
+
+    def reading_words(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda operands, words, *rest: function(operands, Quantised(words, weights.shape[2], bits), *rest)
+
+    arguments = operands, dataclasses.replace(weights, bits=bits), *routing
+    return Case(name, f"{case.shape}, int{bits}", reading_words(case.kernel), reading_words(case.reference), arguments)
 
 
 def _block_by_block(reference: Callable[..., Any], operands: Any, weights: Any, table: Any, groups: Groups) -> Any:

@@ -1,6 +1,7 @@
 """A LoRA adapter on the host, in the one form that training, PEFT files, merging and serving all convert through."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,10 @@ from .layout import Axis, head_axes
 
 EXPERTS_GATE_UP = "moe.experts.gate_up"  # One A for both, as in PEFT; B's outputs are the gate's, then the up's.
 EXPERTS_DOWN = "moe.experts.down"
+
+UNQUANTISED = "unquantised"
+
+_log = logging.getLogger(__name__)
 
 
 class Factors(NamedTuple):
@@ -69,6 +74,20 @@ class Adapter:
     factors: Mapping[tuple[int, str], Factors]  # float32, by layer and target. Each has its own rank and scale.
     origin: str  # Where it was read from, for errors.
     base_model: str | None = None  # The hub id or folder that it was trained on.
+    expert_dtype: str | None = None  # Of that model's experts: a format, `UNQUANTISED`, or None if it is not known.
+
+    def warn_of_other_format(self, expert_dtype: str | None) -> None:
+        """For an adapter that is about to be used with experts in that format. It still works, if less exactly."""
+        if self.expert_dtype not in (None, used := expert_dtype or UNQUANTISED):
+            fix = (
+                "leave out --expert_dtype"
+                if self.expert_dtype == UNQUANTISED
+                else f"use --expert_dtype={self.expert_dtype}"
+            )
+            _log.warning(
+                "%s was trained on %s experts, but these are %s; for the model that it learnt on, %s",
+                *(self.origin, self.expert_dtype, used, fix),
+            )
 
     def check(self, architecture: Architecture) -> None:
         """Refuses an adapter that was made for another model."""

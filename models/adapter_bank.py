@@ -83,9 +83,9 @@ def adapter_target(target: Target, adapters: Sequence[Adapter], architecture: Ar
     reason = next(
         filter(None, [expert_train.unsupported(moe.width, architecture.hidden, dtype, backend), *reasons]), None
     )
-    if reason is None:
-        return dataclasses.replace(target, adapts_experts=True)
-    return dataclasses.replace(target, adapts_experts=True, backend=backend.fall_back(f"no adapter kernel: {reason}"))
+    if reason:
+        target = dataclasses.replace(target, backend=backend.fall_back(f"no adapter kernel: {reason}"))
+    return target.under_lora(architecture)
 
 
 class _Chosen(nnx.Module):

@@ -1,5 +1,6 @@
 """The best kernels for a model on a device."""
 
+import dataclasses
 import os
 from typing import Any
 
@@ -7,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from ..kernels import expert_ffn, native, paged_attention
+from ..kernels import expert_ffn, expert_train, native, paged_attention, quantised
 from ..kernels.backend import Backend, Platform
 from ..kernels.chips import gpu_chip, tpu_chip
 from ..kernels.native import library
 from ..paging.errors import UserError
 from .architecture import Architecture
-from .checked import Findings
+from .checked import QUANTISED, Findings
 from .device import cache_folder
 
 _CPU_KERNELS = "PAGEDMOE_CPU_KERNELS"
@@ -33,6 +34,31 @@ def choose_backend(
     """
     backend = _best_backend(platform, generation, architecture, dtype)
     return backend if device is None else Findings.read(device).apply(backend, dtype)
+
+
+def quantised_backend(
+    backend: Backend, architecture: Architecture, dtype: DTypeLike, expert_dtype: str, under_lora: bool = False
+) -> Backend:
+    """`backend`, with XLA in the place of an expert kernel that cannot take the format."""
+    assert architecture.moe is not None
+    op, sizes = expert_train if under_lora else expert_ffn, (architecture.moe.width, architecture.hidden)
+    name = op.__name__.rpartition(".")[2]
+    if QUANTISED in backend.failed:
+        return dataclasses.replace(backend, failed=backend.failed | {name})
+    if reason := op.unsupported_quantised(*sizes, dtype, quantised.BITS[expert_dtype], backend):
+        reason = "; ".join(filter(None, [backend.reason, f"XLA computes {name} for {expert_dtype}: {reason}"]))
+        return dataclasses.replace(backend, failed=backend.failed | {name}, reason=reason)
+    return backend
+
+
+def load_host_functions() -> str | None:
+    """Loads the native library for its functions that prepare weights, on any back end. Says why if it cannot."""
+    try:
+        if library.loaded() is None:
+            library.load(library.instruction_sets()[0], cache_folder() / "kernels")
+    except library.BuildError as error:
+        return str(error)
+    return None
 
 
 def _best_backend(platform: Platform, generation: str, architecture: Architecture, dtype: DTypeLike) -> Backend:

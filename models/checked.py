@@ -16,9 +16,11 @@ from jax.typing import DTypeLike
 from ..kernels.backend import Backend
 from ..kernels.plans import Layer, Plan
 from ..paging.errors import UserError
+from . import processes
 from .device import cache_folder
 
 VERSION = 1
+QUANTISED = "quantised experts"  # In `Backend.failed`, it stands for both expert ops of a model that has them.
 
 # The op that XLA takes over when a case of `check` fails. For any other case, it takes over all.
 _OPS = {
@@ -31,6 +33,9 @@ _OPS = {
     "expert_backward": "expert_train",
     "grouped_matmul": "grouped_matmul",
     "unpack": "packing",
+    "quantised_ffn": QUANTISED,
+    "quantised_forward": QUANTISED,
+    "quantised_backward": QUANTISED,
 }
 
 _log = logging.getLogger(__name__)
@@ -70,6 +75,12 @@ class Findings:
             _log.warning("Ignoring %s, which is damaged or from another version; run `pagedmoe check` again", path)
             return cls()
         return findings
+
+    @classmethod
+    def shared(cls, device: Any) -> "Findings":
+        """A job's processes must compile the same programs, so all take every failure and the first's measurements."""
+        found = processes.gather(cls.read(device))
+        return dataclasses.replace(found[0], failures=tuple(dict.fromkeys(x for each in found for x in each.failures)))
 
     def write(self, device: Any) -> Path:
         path = findings_path(device)

@@ -17,7 +17,7 @@ _PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 
 
 def cache_folder() -> Path:
-    """Holds compiled programs and the compilers of other platforms. It is safe to delete."""
+    """Holds compiled programs, quantised experts and the compilers of other platforms. It is safe to delete."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     return Path(os.environ.get("PAGEDMOE_CACHE") or home / "pagedmoe").expanduser()
 

@@ -11,17 +11,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..kernels import packing
+from ..kernels import packing, quantised
 from ..kernels.backend import Backend
-from ..paging.budget import Demand, Limits, MemoryPlan, plan_memory
+from ..paging.budget import Demand, Limits, MemoryPlan, least_memory, plan_memory
 from ..paging.buffers import Memories
-from ..paging.errors import UserError
+from ..paging.errors import DoesNotFit, UserError
 from ..paging.policy import Policy
 from ..paging.policy_names import DEFAULT_POLICY, load_policy
 from ..paging.probe import working_miss_copy
 from . import processes
 from .architecture import Architecture
-from .backends import choose_backend, generation_of
+from .backends import choose_backend, generation_of, quantised_backend
+from .checked import Findings
 from .device import check_pinned_limit, memory_limits, open_device
 from .layout import Layout, Placement
 from .mesh import MeshShape, check_mesh, choose_mesh, workable_meshes
@@ -31,6 +32,7 @@ from .model import (
     describe_model,
     no_progress,
     packed_demand,
+    quantised_demand,
     weight_demand,
 )
 from .placement import read_placement
@@ -40,6 +42,7 @@ from .source import DEFAULT_MODEL, ModelSource
 from .spreading import memories_on
 
 DTYPES = ("bfloat16", "float32")
+EXPERT_DTYPES = tuple(quantised.BITS)
 
 _log = logging.getLogger(__name__)
 
@@ -61,12 +64,22 @@ class ModelOptions:
     pack_experts: bool | None = None  # None packs where it pays, or where the model would not fit otherwise.
     mesh: str | None = None  # As `MeshShape.parse` takes it. None uses every device.
     expert_placement: str | None = None  # A routing trace to place the experts by.
+    expert_dtype: str | None = None  # One of `EXPERT_DTYPES` to quantise the experts to.
 
     def __post_init__(self) -> None:
         if self.mesh is not None:
             MeshShape.parse(self.mesh)
         if self.dtype not in DTYPES:
             raise UserError(f"The dtype {self.dtype!r} is not supported; use {' or '.join(DTYPES)}")
+        if self.expert_dtype not in (None, *EXPERT_DTYPES):
+            raise UserError(f"--expert_dtype={self.expert_dtype} is not supported; use {' or '.join(EXPERT_DTYPES)}")
+        if self.expert_dtype and self.pack_experts:
+            raise UserError("Quantised experts cannot be packed too; leave out --pack_experts or --expert_dtype")
+
+
+def smaller_expert_dtypes(expert_dtype: str | None) -> tuple[str, ...]:
+    """Those that take less memory, the mildest first."""
+    return EXPERT_DTYPES[EXPERT_DTYPES.index(expert_dtype) + 1 :] if expert_dtype else EXPERT_DTYPES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,24 +97,65 @@ class Target:
     mesh: MeshShape = dataclasses.field(default_factory=MeshShape)  # That of `memories`.
     host_devices: int | None = None  # The most that one host has. None if one has them all.
     placement: Placement | None = None
+    expert_dtype: str | None = None  # Set it with `quantised`.
+
+    def quantised(self, architecture: Architecture, expert_dtype: str | None) -> "Target":
+        """With the experts in that format, if there is one, and kernels that read it."""
+        if expert_dtype is None:
+            return self
+        own = self.layout(architecture).local
+        if own.moe is None:
+            raise UserError("This model has no experts to quantise; leave out --expert_dtype")
+        if self.mesh.tensor > 1 and own.moe.width % quantised.GROUP:
+            raise UserError(
+                f"tensor={self.mesh.tensor} would cut through the groups of {quantised.GROUP} in which experts are "
+                "quantised; use a --mesh without it, or leave out --expert_dtype"
+            )
+        backend = quantised_backend(self.backend, own, self.dtype, expert_dtype, self.adapts_experts)
+        return dataclasses.replace(self, backend=backend, expert_dtype=expert_dtype)
+
+    def under_lora(self, architecture: Architecture) -> "Target":
+        """For a job whose experts go through the kernels of `expert_train`."""
+        return dataclasses.replace(self, adapts_experts=True).quantised(architecture, self.expert_dtype)
 
     def layout(self, architecture: Architecture) -> Layout:
         return Layout(architecture, self.mesh, self.memories and self.memories.mesh, self.placement)
 
     def describe(self, architecture: Architecture, job: JobDemand, raw_experts: int = 0) -> Model:
         """Plans the memory, or raises an error with flag values that fit. `raw_experts` are known not to pack."""
-        plan = self._plan(architecture, job, raw_experts)
+        try:
+            plan = self._plan(architecture, job, raw_experts)
+        except DoesNotFit as error:
+            raise DoesNotFit(f"{error}{self._smaller_formats(architecture, job)}") from None
         return describe_model(self.layout(architecture), self.dtype, self.backend, plan, self.memories, self.policy)
 
-    def _plan(self, architecture: Architecture, job: JobDemand, raw_experts: int) -> MemoryPlan:
+    def _weights(self, architecture: Architecture) -> Demand:
         layout, on_host = self.layout(architecture), min(self.mesh.devices, self.host_devices or self.mesh.devices)
         weights = dataclasses.replace(weight_demand(architecture, self.dtype, layout), host_devices=on_host)
+        return quantised_demand(weights, layout.local, self.expert_dtype) if self.expert_dtype else weights
+
+    def _smaller_formats(self, architecture: Architecture, job: JobDemand) -> str:
+        """Sentences for the error of a job that does not fit."""
+        offers, own = "", self.layout(architecture).local
+        for name in smaller_expert_dtypes(self.expert_dtype):
+            with contextlib.suppress(UserError):
+                other, verdict = self.quantised(architecture, name), "does not fit either"
+                with contextlib.suppress(UserError):
+                    other._plan(architecture, job, 0)
+                    verdict = "fits"
+                # With this job's KV cache, since that of one which fits grows into the spare memory.
+                needs = least_memory(quantised_demand(job(architecture, self._weights(architecture)), own, name))
+                offers += f". The lossy --expert_dtype={name} {verdict}: it needs {needs}"
+        return offers
+
+    def _plan(self, architecture: Architecture, job: JobDemand, raw_experts: int) -> MemoryPlan:
+        layout, weights = self.layout(architecture), self._weights(architecture)
         moe = layout.local.moe
 
         def plan(weights: Demand) -> MemoryPlan:
             return plan_memory(job(architecture, weights), self.limits)
 
-        if moe is None or self.pack_experts is False:
+        if moe is None or self.pack_experts is False or self.expert_dtype:
             return plan(weights)
         reason = packing.unsupported(moe.width, architecture.hidden, self.dtype, self.backend)
         if architecture.moe and moe.width * self.mesh.tensor != architecture.moe.width:
@@ -137,18 +191,19 @@ class Machine:
     host_devices: int
     limits: Limits  # From `memory_limits`.
     options: ModelOptions
+    findings: Findings
 
     @classmethod
     def open(cls, options: ModelOptions) -> "Machine":
         open_device(budgeted=options.device_memory is not None)
         devices = jax.devices() if processes.count() > 1 else jax.local_devices()
         limits = memory_limits(options.device_memory, options.host_memory, options.resident_experts)
-        return cls(devices, processes.host_devices(), limits, options)
+        return cls(devices, processes.host_devices(), limits, options, Findings.shared(jax.local_devices()[0]))
 
     def target(self, architecture: Architecture, mesh: MeshShape) -> Target:
         options, limits, device = self.options, self.limits, jax.local_devices()[0]
         dtype, own = jnp.dtype(options.dtype), Layout(architecture, mesh).local
-        backend = choose_backend(device.platform, generation_of(device), own, dtype, device)
+        backend = self.findings.apply(choose_backend(device.platform, generation_of(device), own, dtype), dtype)
         if device.platform == "gpu" and architecture.moe:
             backend = working_miss_copy(backend, Memories.of(device))
         if limits.combined is not None:
@@ -156,7 +211,7 @@ class Machine:
         memories = memories_on(mesh, self.devices)
         return Target(
             dtype, backend, memories, limits, None, options.pack_experts, mesh=mesh, host_devices=self.host_devices
-        )
+        ).quantised(architecture, options.expert_dtype)
 
     def choose_target(
         self,

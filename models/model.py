@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..kernels import packing
+from ..kernels import packing, quantised
 from ..kernels.backend import Backend
 from ..paging.budget import Demand, MemoryPlan
 from ..paging.buffers import Memories
 from ..paging.packed import Packing, unpacked_at_once
 from ..paging.policy import Policy
+from ..paging.quantised import Quantisation
 from ..paging.store import ExpertStore, PagedExperts, store_spec
 from .architecture import Architecture
 from .decoder import Decoder
@@ -92,6 +93,18 @@ def packed_demand(weights: Demand, architecture: Architecture, fused: bool, raw_
     )
 
 
+def quantised_demand(demand: Demand, architecture: Architecture, expert_dtype: str) -> Demand:
+    """`demand`, whose experts are plain or quantised, with them in `expert_dtype`."""
+    assert architecture.moe is not None
+    shape = quantised.quantised_shape(architecture.moe.width, architecture.hidden, quantised.BITS[expert_dtype])
+    return dataclasses.replace(
+        demand,
+        expert_bytes=math.prod(shape) * quantised.DTYPE.itemsize,
+        unpacked_bytes=demand.unpacked_bytes or demand.expert_bytes,
+        expert_dtype=expert_dtype,
+    )
+
+
 def describe_model(
     layout: Layout,
     dtype: np.dtype,
@@ -103,7 +116,11 @@ def describe_model(
     """Enough to compile with, on devices that need not exist."""
     architecture, storage, moe = layout.architecture, backend.storage_dtype(dtype), layout.local.moe
     experts = None
-    if moe and plan.demand.unpacked_bytes:
+    if moe and plan.demand.expert_dtype:
+        bits = quantised.BITS[plan.demand.expert_dtype]
+        shape = quantised.quantised_shape(moe.width, architecture.hidden, bits)
+        experts = store_spec(shape, quantised.DTYPE, plan, memories, policy, Quantisation(moe.width, bits))
+    elif moe and plan.demand.packed:
         sizes = moe.width, architecture.hidden
         experts = store_spec(
             packing.packed_shape(*sizes), packing.PACKED_DTYPE, plan, memories, policy, Packing(None, None, *sizes)

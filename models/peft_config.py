@@ -9,6 +9,7 @@ from .config import Config
 
 CONFIG_FILE, TENSOR_FILE = "adapter_config.json", "adapter_model.safetensors"
 USUAL_ORIENTATION_SINCE = (0, 19, 1)  # Earlier releases took the inputs of fused experts for their outputs.
+EXPERT_DTYPE_KEY = "pagedmoe.expert_dtype"  # In the tensors' metadata, since PEFT warns of unknown keys in a config.
 
 _VARIANTS = {
     "use_dora": "DoRA",

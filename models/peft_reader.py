@@ -1,6 +1,7 @@
 """A PEFT folder as an `Adapter`. Every tensor is used or refused."""
 
 import collections
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,10 +12,11 @@ import numpy as np
 import safetensors
 from etils import epath
 
+from ..kernels.quantised import BITS
 from ..paging.errors import UserError
-from .adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, Adapter, Factors, Target, layer_targets
+from .adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, UNQUANTISED, Adapter, Factors, Target, layer_targets
 from .config import Config
-from .peft_config import CONFIG_FILE, TENSOR_FILE, PeftConfig
+from .peft_config import CONFIG_FILE, EXPERT_DTYPE_KEY, TENSOR_FILE, PeftConfig
 from .peft_experts import fuse_experts, unflatten_experts
 from .peft_names import EXPERT_TARGETS, KEY_PREFIX, is_parameter, layer_prefix, module_spellings, peft_name
 from .run_folder import explained
@@ -65,7 +67,7 @@ class _Reader:
         for (layer, name), separate in self._separate.items():
             self._add(layer, name, fuse_experts(separate, self._targets[layer][name]))
         self._check_complete(file)
-        return Adapter(dict(sorted(self._factors.items())), self._origin, self._base_model)
+        return Adapter(dict(sorted(self._factors.items())), self._origin, self._base_model, _expert_dtype(file))
 
     def _place(self, pair: _Pair) -> None:
         match = _IN_LAYER.fullmatch(pair.module)
@@ -163,6 +165,14 @@ class _Reader:
         base = self._base_model
         fix = f"--model={base}" if base and base != self._source.name else "the model it was made for"
         return UserError(f"{self._origin} {problem}; check that its files are whole, and use it with {fix}")
+
+
+def _expert_dtype(file: epath.Path) -> str | None:
+    """Of a file that safetensors has accepted. It gives the metadata of local files only."""
+    with file.open("rb") as stream:
+        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))  # pyright: ignore[reportArgumentType]
+    found = (header.get("__metadata__") or {}).get(EXPERT_DTYPE_KEY)
+    return found if found in (UNQUANTISED, *BITS) else None
 
 
 def _read_pairs(file: epath.Path) -> Iterator[_Pair]:

@@ -8,7 +8,7 @@ import numpy as np
 import safetensors.numpy
 
 from .adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, Adapter, Factors, layer_targets
-from .peft_config import CONFIG_FILE, TENSOR_FILE, USUAL_ORIENTATION_SINCE
+from .peft_config import CONFIG_FILE, EXPERT_DTYPE_KEY, TENSOR_FILE, USUAL_ORIENTATION_SINCE
 from .peft_experts import flatten_experts
 from .peft_names import EXPERT_TARGETS, KEY_PREFIX, is_parameter, layer_prefix, peft_name
 from .source import ModelSource
@@ -16,8 +16,9 @@ from .source import ModelSource
 
 def peft_files(adapter: Adapter, source: ModelSource) -> dict[str, bytes]:
     """By file name, with the config last."""
+    metadata = {"format": "pt"} | ({EXPERT_DTYPE_KEY: adapter.expert_dtype} if adapter.expert_dtype else {})
     return {
-        TENSOR_FILE: safetensors.numpy.save(_tensors(adapter, source), metadata={"format": "pt"}),
+        TENSOR_FILE: safetensors.numpy.save(_tensors(adapter, source), metadata=metadata),
         CONFIG_FILE: f"{json.dumps(_config(adapter, source), indent=2)}\n".encode(),
     }
 

@@ -1,23 +1,27 @@
 """Makes a described model real. Each device's part of each weight goes from the files straight to its place."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from ..kernels.packing.encode import pack_into
 from ..paging.budget import MemoryPlan
 from ..paging.buffers import Piece, assemble, fill_rows
+from ..paging.packed import Packing
 from ..paging.store import ExpertStore, assemble_experts, fill_store
 from .checkpoint import Checkpoint
 from .decoder import named_parameters
 from .expert_reading import read_ahead, stack_expert
 from .layout import Axis
 from .model import Model, Progress, no_progress, weight_demand
+from .quantising import Quantiser
 from .random_weights import RandomWeights
 from .spreading import describe_spread, from_parts, own_devices, part_on
 
@@ -44,7 +48,7 @@ def load_weights(
 def with_raw_experts(model: Model, raw: RawExperts, plan: MemoryPlan) -> Model:
     """Puts the experts that did not pack on their devices, under a `plan` that has room for them."""
     store, demand = model.experts, plan.demand
-    assert store is not None and store.packing is not None
+    assert store is not None and isinstance(store.packing, Packing)
 
     def spread(shape: tuple[int, ...], dtype: Any, make: Any) -> jax.Array:
         own = jax.ShapeDtypeStruct(shape, dtype, sharding=model.memories.device)
@@ -70,6 +74,8 @@ class _Reader:
         self.raw: RawExperts = {device: {} for device in own_devices(model.memories)}
         self._model, self._layout, self._weights, self._progress = model, model.layout, weights, progress
         demand = weight_demand(model.architecture, model.dtype, model.layout)
+        expert_dtype = model.plan.demand.expert_dtype
+        self._quantiser = Quantiser(weights, expert_dtype) if expert_dtype else None
         self._done, self._total = 0, (demand.weights + demand.all_experts) * len(self.raw)
 
     def parameter(self, parameter: nnx.Param, path: str, layers: Sequence[int] | None) -> jax.Array:
@@ -83,11 +89,11 @@ class _Reader:
         return from_parts(parameter.get_value(), lambda device, spec: assemble(spec, pieces(device)))
 
     def store(self, described: ExpertStore) -> ExpertStore:
-        packs, (whole,) = described.packing is not None, jax.tree.leaves(described)
+        (whole,) = jax.tree.leaves(described)
         size = math.prod(self._expert_shape) * self._model.dtype.itemsize
 
         def stored(device: Any, spec: jax.ShapeDtypeStruct) -> Iterator[np.ndarray]:
-            write = self._expert_writer(device, packs)
+            write = self._expert_writer(device)
 
             def read(index: int) -> np.ndarray:
                 write(index, row := np.empty(spec.shape[1:], spec.dtype))
@@ -100,7 +106,7 @@ class _Reader:
         def make(device: Any, spec: jax.ShapeDtypeStruct) -> jax.Array:
             if device.platform != "cpu":
                 return assemble_experts(spec, stored(device, spec))
-            return fill_rows(spec, self._expert_writer(device, packs), lambda rows: self._count(rows * size))
+            return fill_rows(spec, self._expert_writer(device), lambda rows: self._count(rows * size))
 
         if self._layout.shape.devices > 1:
             return jax.tree.map(lambda _: from_parts(whole, make), described)
@@ -131,7 +137,7 @@ class _Reader:
         assert own.moe is not None
         return 3, own.moe.width, own.hidden
 
-    def _expert_writer(self, device: Any, packs: bool) -> Callable[[int, np.ndarray], None]:
+    def _expert_writer(self, device: Any) -> Callable[[int, np.ndarray], None]:
         """Stores a device's expert by its number, on any thread. One that does not pack leaves zeros, and is `raw`."""
         layout, dtype, moe, own = self._layout, self._model.dtype, self._model.architecture.moe, self._layout.local.moe
         assert moe is not None and own is not None
@@ -141,16 +147,21 @@ class _Reader:
             held = placed[first : first + own.experts]
             held = np.where(held < moe.experts, held, held.min())  # No token goes to a spare place.
             places += [(layer, expert) for expert in held.tolist()]
-        shape = self._expert_shape
 
-        def write(index: int, row: np.ndarray) -> None:
-            layer, number = places[index]
-            expert = np.empty(shape, dtype) if packs else row.view(dtype)
+        def read(index: int, expert: np.ndarray | None = None) -> np.ndarray:
+            expert = np.empty(self._expert_shape, jnp.bfloat16) if expert is None else expert
             if width.start < width.stop:
-                stack_expert(self._weights.read_expert(layer, number, width), expert)
+                stack_expert(self._weights.read_expert(*places[index], width), expert)
             else:
                 expert[:] = 0
-            if packs and not pack_into(expert.view(np.uint16), row):
+            return expert
+
+        def write(index: int, row: np.ndarray) -> None:
+            if self._quantiser:
+                self._quantiser.write(*places[index], width, functools.partial(read, index), row)
+            elif not self._model.plan.demand.packed:
+                read(index, row.view(dtype))
+            elif not pack_into((expert := read(index)).view(np.uint16), row):
                 self.raw[device][index], row[:] = expert, 0
 
         return write

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from ..paging.errors import UserError
-from .adapter import Adapter, Factors
+from .adapter import UNQUANTISED, Adapter, Factors
 
 FORMAT_VERSION = 1
 SETTINGS_FILE, CHECKPOINTS = "settings.json", "checkpoints"
@@ -77,6 +77,7 @@ def read_record(checkpoint: epath.Path) -> Record:
                 f"{checkpoint} has format version {values['format_version']}, but this pagedmoe reads up to "
                 f"{FORMAT_VERSION}; upgrade pagedmoe"
             )
+        values["settings"].setdefault("expert_dtype", None)  # Older runs do not record it.
         return Record(**{name: values[name] for name in Record._fields})
 
 
@@ -98,7 +99,9 @@ def read_run_adapter(path: str) -> Adapter:
     for key, pair in read_arrays(checkpoint, ADAPTER).items():
         layer, target = key.split(".", 1)
         factors[int(layer), target] = Factors(pair["a"], pair["b"], record.scales[target])
-    return Adapter(dict(sorted(factors.items())), path, record.base_model)
+    return Adapter(
+        dict(sorted(factors.items())), path, record.base_model, record.settings["expert_dtype"] or UNQUANTISED
+    )
 
 
 @contextlib.contextmanager

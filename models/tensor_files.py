@@ -64,6 +64,11 @@ class TensorFiles:
                     raise UserError(f"The tensor {name} is in both {self.tensors[name].file} and {path}")
                 self.tensors[name] = info
 
+    def versions(self) -> list[tuple[str, int, int, int]]:
+        """They differ once a file is rewritten, even by a tool that restores its time of modification."""
+        files = {file.name: file.stat() for file in {info.file for info in self.tensors.values()}}
+        return sorted((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in files.items())
+
     def read(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> np.ndarray:
         """A read-only view of part of a floating-point tensor, in its stored type. Any thread may call this.
 

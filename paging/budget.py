@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import math
 
-from .errors import UserError
+from .errors import DoesNotFit, UserError
 from .sizes import format_size
 
 
@@ -19,10 +19,15 @@ class Demand:
     kv: int = 0
     scratch: int = 0
     optimiser: int = 0
-    unpacked_bytes: int | None = None  # Of one expert, if they are stored packed.
+    unpacked_bytes: int | None = None  # Of one expert, if they are stored packed or quantised.
     raw_experts: int = 0  # Those that do not pack. They stay on the device, beside the slots.
     expert_parts: int = 1  # The devices that a layer's experts are shared among.
     host_devices: int = 1  # Those whose pools are in one host's memory.
+    expert_dtype: str | None = None  # If they are quantised.
+
+    @property
+    def packed(self) -> bool:
+        return self.unpacked_bytes is not None and self.expert_dtype is None
 
     @property
     def fixed(self) -> int:
@@ -41,7 +46,7 @@ class Demand:
         return self.layers * self.experts
 
     def slots_for(self, fraction: float) -> int:
-        """Those in that share of the experts' bytes before packing."""
+        """Those in that share of the experts' bytes before packing or quantising."""
         gain = self.unpacked_bytes / self.expert_bytes if self.unpacked_bytes else 1
         return min(math.floor((fraction * self.count - self.raw_experts) * gain + 1e-9), self.count)
 
@@ -124,8 +129,17 @@ def plan_memory(demand: Demand, limits: Limits) -> MemoryPlan:
             short = f"{format_size(limits.host)} of host memory"
         else:
             short = f"this machine's {format_size((limits.combined or 0) * demand.host_devices)} of free host memory"
-        raise UserError(f"The model does not fit {short}. It needs {plan}; {_fixes(plan, limits, 'use')}")
+        raise DoesNotFit(f"The model does not fit {short}. It needs {plan}; {_fixes(plan, limits, 'use')}")
     return plan
+
+
+def least_memory(demand: Demand) -> str:
+    """What a job needs at the two ends: with a slot for each layer, and with no pool."""
+    paged, resident = _with_slots(demand, 0), _with_slots(demand, demand.count)
+    return (
+        f"device {format_size(paged.device_bytes)} with a host pool of {format_size(paged.host_bytes)}, "
+        f"or device {format_size(resident.device_bytes)} with none"
+    )
 
 
 def _with_slots(demand: Demand, slots: int) -> MemoryPlan:

@@ -3,3 +3,7 @@
 
 class UserError(ValueError):
     """Bad input. The message is one line that names the cause and the fix."""
+
+
+class DoesNotFit(UserError):
+    """A memory budget is too small."""

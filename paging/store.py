@@ -14,9 +14,10 @@ from ..kernels.miss_copy import Copies, miss_copy
 from ..kernels.miss_copy.host import HostPool
 from .budget import MemoryPlan
 from .buffers import Memories, Piece, assemble
-from .packed import Compute, Packing
+from .packed import Compute
 from .policy import Policy, Usage
 from .policy_successors import Successors
+from .quantised import StorageFormat
 from .slots import Wave, run_waves
 
 
@@ -54,7 +55,7 @@ class ResidentExperts:
     """Every expert is in device memory: the table is the identity and there is no cache."""
 
     weights: jax.Array  # [L * E, 3, F, H]
-    packing: Packing | None = None  # If set, the last axes of the store's arrays are those of a packed expert.
+    packing: StorageFormat | None = None  # If set, the last axes of the store's arrays are those of that format.
 
     def run[R](
         self, cache: Any, layer: jax.Array, usage: Usage, compute: Compute[R], results: R, backend: Backend
@@ -73,7 +74,7 @@ class PagedExperts:
     pool: jax.Array | HostPool  # [L * E, 3, F, H]
     least_quota: int = dataclasses.field(metadata={"static": True})  # No layer has fewer slots.
     policy: Policy = dataclasses.field(metadata={"static": True})
-    packing: Packing | None = None
+    packing: StorageFormat | None = None
 
     def new_cache(self, plan: MemoryPlan, policy_state: Any = None) -> SlotCache:
         """A cache with every slot empty. Call it under `jit`."""
@@ -121,7 +122,7 @@ def store_spec(
     plan: MemoryPlan,
     memories: Memories,
     policy: Policy | None = None,
-    packing: Packing | None = None,
+    packing: StorageFormat | None = None,
 ) -> ExpertStore:
     """A store whose array is only described."""
     shape = (plan.demand.count, *expert_shape)

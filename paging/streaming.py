@@ -15,7 +15,8 @@ from ..kernels.backend import Backend
 from ..kernels.miss_copy import Copies, miss_copy
 from ..kernels.miss_copy.host import HostPool
 from .budget import MemoryPlan
-from .packed import Compute, Packing
+from .packed import Compute
+from .quantised import StorageFormat
 from .store import ExpertStore, PagedExperts, ResidentExperts
 from .waves import fetch_experts, overlapped
 
@@ -31,7 +32,7 @@ class ExpertStream:
     experts: int = dataclasses.field(metadata={"static": True})
     kept: int = dataclasses.field(metadata={"static": True})  # Of each layer.
     wave: int = dataclasses.field(metadata={"static": True})  # Experts in a buffer. It divides `experts - kept`.
-    packing: Packing | None = None
+    packing: StorageFormat | None = None
 
     def run[R](self, layer: jax.Array, compute: Compute[R], results: R, backend: Backend) -> R:
         """Calls `compute` until it has seen each expert of the layer once, in order."""

@@ -64,6 +64,7 @@ class LLM:
         prefix_caching: bool = True,
         mesh: str | None = None,
         expert_placement: str | os.PathLike[str] | None = None,
+        expert_dtype: str | None = None,
     ) -> None:
         model_options = ModelOptions(
             model=os.fspath(model),
@@ -75,6 +76,7 @@ class LLM:
             paging_policy=paging_policy,
             mesh=mesh,
             expert_placement=None if expert_placement is None else os.fspath(expert_placement),
+            expert_dtype=expert_dtype,
         )
         options = EngineOptions(
             max_model_len=max_model_len,

@@ -25,9 +25,10 @@ def shared_programs(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def no_findings(tmp_path_factory):
-    """What the user's own `pagedmoe check` saved would change the kernels under test."""
+def private_caches(tmp_path_factory):
+    """What the user's own `pagedmoe check` saved would change the kernels under test. Tests' experts are not kept."""
     folder = tmp_path_factory.mktemp("findings")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("pagedmoe.models.checked.cache_folder", lambda: folder)
+        patch.setattr("pagedmoe.models.quantising.cache_folder", lambda: folder)
         yield

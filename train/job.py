@@ -20,7 +20,7 @@ from .settings import Recipe, RunOptions
 
 # A resumed run may change these, all of `RunOptions`, and of `ModelOptions` all but the weights.
 _MAY_CHANGE = {"steps", "micro_batch_size"}
-_WEIGHTS = {"model", "dtype", "random_weights"}
+_WEIGHTS = {"model", "dtype", "expert_dtype", "random_weights"}
 _PATHS = {"model", "expert_placement", "data", "eval_data", "adapter", "output_dir"}  # They may differ between hosts.
 # The data's fingerprint covers what these change.
 _IN_FINGERPRINT = {"messages_column", "prompt_column", "completion_column", "text_column", "data_encoding"}
@@ -80,8 +80,11 @@ class Job:
 
     def first_factors(self) -> ByLayer:
         start = self.source.architecture, self.recipe.lora, self.recipe.seed
-        path = self.options.adapter
-        return adopt_factors(read_adapter(path, self.source), *start) if path else new_factors(*start)
+        if not self.options.adapter:
+            return new_factors(*start)
+        adapter = read_adapter(self.options.adapter, self.source)
+        adapter.warn_of_other_format(self.model_options.expert_dtype)
+        return adopt_factors(adapter, *start)
 
 
 def prepare(

@@ -22,7 +22,7 @@ from .settings import LoraSettings, Recipe
 def training_target(target: Target, architecture: Architecture, lora: LoraSettings) -> Target:
     """`target`, on the XLA path and with the reason if a kernel cannot train this model."""
     # A step's arithmetic can hide its copies, but never the unpacking.
-    target = dataclasses.replace(target, adapts_experts=True, packs_for_speed=False)
+    target = dataclasses.replace(target, packs_for_speed=False)
     own = target.layout(architecture).local
     backend, dtype, moe = target.backend, target.dtype, own.moe
     reasons = [
@@ -34,9 +34,9 @@ def training_target(target: Target, architecture: Architecture, lora: LoraSettin
         for rank in {adapted.rank for adapted in lora.all_adapted(architecture).values() if adapted.target.experts}:
             reasons += [grouped_matmul.unsupported(rank, n, dtype, backend) for n in (moe.width, architecture.hidden)]
     reason = next(filter(None, reasons), None)
-    if reason is None:
-        return target
-    return dataclasses.replace(target, backend=backend.fall_back(f"no training kernel: {reason}"))
+    if reason:
+        target = dataclasses.replace(target, backend=backend.fall_back(f"no training kernel: {reason}"))
+    return target.under_lora(architecture)
 
 
 def training_demand(recipe: Recipe, length: int, target: Target) -> JobDemand:

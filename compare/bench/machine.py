@@ -77,7 +77,7 @@ def run_fields(model: Model, options: ModelOptions, platform: Platform | None) -
         "planned_device_bytes": plan.device_bytes,
         "host_pool_bytes": plan.host_bytes,
         "resident_experts": plan.slots / plan.demand.count if plan.demand.count else None,
-        "pack_experts": plan.demand.unpacked_bytes is not None,
+        "pack_experts": plan.demand.packed,
     }
     return {
         "kind": "measured",

@@ -55,7 +55,7 @@ def describe(architecture: Architecture, target: Target, workload: Workload, set
     """The model as `serve` or `finetune` would lay it out, and the engine's limits if it serves."""
     target = dataclasses.replace(
         target, policy=policy_of(architecture, settings), pack_experts=settings.model.pack_experts
-    )
+    ).quantised(architecture, settings.model.expert_dtype)
     if isinstance(workload, Finetuning):
         recipe = workload.recipe()
         target = training_target(target, architecture, recipe.lora)
@@ -106,6 +106,8 @@ def check_request(architecture: Architecture, workload: Workload, settings: Sett
     for name, limit in limits.items():
         if limit and limit < length:
             raise UserError(f"{what} has {length:,} tokens, but {name} allows {limit:,}; shorten the workload")
+    if settings.model.expert_dtype and architecture.moe is None:
+        raise UserError("This model has no experts to quantise; leave out --expert_dtype")
     if (share := settings.model.resident_experts) is not None and not 0 <= share <= 1:
         raise UserError(f"--resident_experts={share:g} is not a fraction: use a value above 0 and at most 1")
     policy_of(architecture, settings)

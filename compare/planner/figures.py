@@ -105,6 +105,6 @@ def resolved(deployment: Deployment) -> dict[str, object]:
         "planned_device_bytes": plan.device_bytes,
         "host_pool_bytes": plan.host_bytes,
         "resident_experts": deployment.resident_share,
-        "pack_experts": plan.demand.unpacked_bytes is not None,
+        "pack_experts": plan.demand.packed,
         **(dataclasses.asdict(deployment.limits) if deployment.limits else {}),
     }

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from ...configs import config_names
 from ...models.architecture import Architecture
+from ...models.loading import smaller_expert_dtypes
 from ...models.model import weight_demand
 from ...paging.errors import UserError
 from ..platforms import Platform, read_platform
@@ -35,7 +36,13 @@ def fixes(architecture: Architecture, platform: Platform, workload: Workload, se
     for other in others if not found else ():
         if len(names[other.kind]) < _MOST_PLATFORMS and _fits(architecture, other, workload, free):
             names[other.kind].append(other.name)
-    return [*found.values(), *(f"use --platform={' or '.join(kind)}" for kind in names.values() if kind)]
+    lossy = (
+        f"use --expert_dtype={name}, which changes the answers a little"
+        for name in smaller_expert_dtypes(settings.model.expert_dtype)
+        if architecture.moe
+        and _fits(architecture, platform, workload, _with_model(settings, expert_dtype=name, pack_experts=None))
+    )
+    return [*found.values(), *(f"use --platform={' or '.join(kind)}" for kind in names.values() if kind), *lossy]
 
 
 def _changes(workload: Workload, settings: Settings) -> Iterator[tuple[str, str, Workload, Settings]]:

@@ -102,7 +102,7 @@ class Layers:
         assert moe is not None
         hidden, (count, rows) = self.whole.hidden, self.blocks(pairs, needed, padded)
         plain = 3 * moe.width * hidden * roofline.itemsize
-        fused = packing.fuses(self.deployment.backend) and not training
+        fused = demand.expert_dtype or (packing.fuses(self.deployment.backend) and not training)
         # The XLA path slices an expert out of the slots for every block, and then reads the slice.
         weights = 3 * count * plain if self.looped else needed * (demand.expert_bytes if fused else plain)
         traffic = weights + count * rows * 2 * hidden * roofline.itemsize
@@ -111,8 +111,8 @@ class Layers:
             total += roofline.loop(count, _LOOP_LAUNCHES)
         if demand.unpacked_bytes:
             unpacking = roofline.unpack(needed * plain)
-            # A TPU's vector unit unpacks while its kernel waits for memory.
-            total += hidden_behind(unpacking, seconds(total)) if fused and self._on("tpu") else unpacking
+            # An accelerator's kernel unpacks or dequantises while it waits for memory.
+            total += hidden_behind(unpacking, seconds(total)) if fused and not self._on("cpu") else unpacking
         return total
 
     def sums(self, padded: int) -> Cost:

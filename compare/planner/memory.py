@@ -35,7 +35,7 @@ def predicted_memory(deployment: Deployment, workload: Workload) -> Memory:
     if training and plan.paged:  # Every layer keeps as many experts, so some slots go unused.
         kept, wave = divide_slots(plan)
         experts = (kept * demand.layers + 2 * wave) * demand.expert_bytes
-    if demand.unpacked_bytes and (training or not packing.fuses(deployment.backend)):
+    if demand.packed and demand.unpacked_bytes and (training or not packing.fuses(deployment.backend)):
         temporaries += unpacked_at_once(demand.experts) * demand.unpacked_bytes
     parts = demand.weights + demand.raw_bytes, experts, demand.kv, demand.optimiser, min(temporaries, demand.scratch)
     return Memory("predicted", sum(parts), *parts, reserved=plan.device_bytes, host=plan.host_bytes)

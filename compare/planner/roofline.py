@@ -62,7 +62,7 @@ class Efficiency:
     interconnect: float
     launch_seconds: float  # Added to every kernel.
     step_seconds: float  # The host's work for a step.
-    unpacking: float  # Of memory bandwidth: how fast packed experts come out as bfloat16.
+    unpacking: float  # Of memory bandwidth: how fast packed or quantised experts come out as bfloat16.
     training: float = 1.0  # Scales the speed of a training step's kernels.
 
 

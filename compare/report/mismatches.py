@@ -58,6 +58,7 @@ def _facts(result: Result) -> dict[str, Any]:
         "model": model_name(result.model),
         "model shape": result.resolved.get("model_shape"),
         "weights": "random" if result.settings.get("random_weights") else "real",
+        "experts": result.settings.get("expert_dtype") or "not quantised",
     }
     facts |= {_NAMES.get(name, name): getattr(result.conditions, name) for name in CONDITIONS[result.workload.kind]}
     facts |= {f"workload's {name}": _shown(value) for name, value in _work(result.workload).items()}

@@ -13,13 +13,14 @@ from pagedmoe.compare.tuning.contest import expert_job
 from pagedmoe.configs import config_names
 from pagedmoe.kernels.expert_ffn.routed import choose_plan, rank_plans
 from pagedmoe.models import checked
-from pagedmoe.models.backends import choose_backend
+from pagedmoe.models.backends import choose_backend, quantised_backend
 from pagedmoe.models.loading import ModelOptions, local_target
 from pagedmoe.models.source import open_model
 from support.gpu import GPU, interpreted
 from support.tiny import write_tiny_model
 
 OPS = {"paged_attention", "flash_attention", "expert_ffn", "expert_forward", "expert_backward", "grouped_matmul"}
+OPS |= {"quantised_ffn", "quantised_forward", "quantised_backward"}
 
 
 def run_check(capsys, *flags):
@@ -80,6 +81,22 @@ def test_what_takes_a_failed_kernels_place(kernels, expected):
     assert (backend.name, backend.miss_copy, backend.failed) == expected
     assert all(f"{name} failed" in str(backend) for name in kernels)
     assert found.apply(GPU, "float32") == GPU
+
+
+def test_a_failed_quantised_kernel_costs_only_quantised_runs_theirs():
+    found = checked.Findings((checked.Failure("quantised_ffn", "m", "pallas-gpu bfloat16"),))
+    backend, architecture = found.apply(GPU, "bfloat16"), open_model("qwen3-30b-a3b").architecture
+    assert backend.is_pallas("expert_ffn") and backend.is_pallas("expert_train")
+    assert not quantised_backend(backend, architecture, "bfloat16", "int4").is_pallas("expert_ffn")
+    assert not quantised_backend(backend, architecture, "bfloat16", "int8", under_lora=True).is_pallas("expert_train")
+
+
+def test_processes_take_every_failure_and_the_firsts_measurements(monkeypatch):
+    first, second = (
+        checked.Findings((checked.Failure(name, "m", "b"),), (), rate) for name, rate in [("a", 1), ("b", 2)]
+    )
+    monkeypatch.setattr(checked.processes, "gather", lambda own: [first, second, own, first])
+    assert checked.Findings.shared(jax.devices()[0]) == checked.Findings(first.failures + second.failures, (), 1)
 
 
 @pytest.mark.parametrize("text", ["{", "[]", '{"version": 2}', '{"plans": [[1, 2]]}', '{"link_bytes_per_s": -1}'])

@@ -63,8 +63,22 @@ def test_the_fixes_fit(capsys):
 def test_a_larger_machine_is_offered(capsys):
     flags = "--model=mixtral-8x7b", "--workload=cpu-lora"
     answer = plan(capsys, *flags, "--platform=tpu-v5e-1")
-    assert "host memory" in answer["why_not"] and len(answer["fixes"]) == 2
-    assert all(plan(capsys, *flags, fix.split()[1])["fits"] for fix in answer["fixes"])
+    assert "host memory" in answer["why_not"]
+    offered = [fix.split()[1].rstrip(",") for fix in answer["fixes"]]
+    assert [flag.partition("=")[0] for flag in offered[:2]] == ["--platform"] * 2
+    assert all(plan(capsys, *flags, "--platform=tpu-v5e-1", flag)["fits"] for flag in offered)
+
+
+def test_quantised_experts_are_offered_and_predicted(capsys):
+    flags = "--model=qwen3-30b-a3b", "--platform=gpu-rtx3090", "--workload=single-stream", "--host_memory=20GB"
+    answer = plan(capsys, *flags)
+    assert "--expert_dtype=int8 does not fit either: it needs" in answer["why_not"]
+    assert [fix for fix in answer["fixes"] if "expert_dtype" in fix] == [
+        "use --expert_dtype=int4, which changes the answers a little"
+    ]
+    answer = plan(capsys, *flags, "--expert_dtype=int4")
+    assert answer["memory"]["experts"] == 48 * 128 * 3 * 768 * 2048 * 4.5 / 8
+    assert not answer["result"]["resolved"]["pack_experts"]
 
 
 def test_results_calibrate(tmp_path, capsys):

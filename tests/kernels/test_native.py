@@ -7,14 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pagedmoe.kernels import expert_train
+from pagedmoe.kernels.expert_ffn import expert_ffn
+from pagedmoe.kernels.expert_ffn.groups import group_by_expert
+from pagedmoe.kernels.expert_train.arrays import Backward, Forward, Inputs
 from pagedmoe.kernels.linear import native_linear
 from pagedmoe.kernels.miss_copy import Copies, miss_copy
 from pagedmoe.kernels.native import library
 from pagedmoe.kernels.packing import encode
+from pagedmoe.kernels.quantised import Quantised
+from pagedmoe.kernels.quantised.encode import quantise, quantise_in_numpy
 from pagedmoe.models.backends import choose_backend
 from pagedmoe.models.expert_reading import read_ahead, stack_expert
 from pagedmoe.models.source import open_model
 from support.kernel_cases import GROUP_SIZES, assert_close, check_expert_ffn, check_paged_attention
+from support.quantised import decoded
 from support.train_kernel_cases import check_expert_train
 
 BF16 = jnp.bfloat16
@@ -108,6 +115,42 @@ class TestValues:
             np.testing.assert_array_equal(encode.pack(bits), expected, strict=True)
             packs.append(expected is not None)
         assert packs[0] and not packs[-1]
+
+    @pytest.mark.parametrize("bits", [8, 4])
+    def test_the_quantiser_gives_the_words_of_numpys(self, native, bits):
+        rng, shape = np.random.default_rng(0), (3, 64, 512)
+        expert = (rng.standard_t(3, shape) + rng.integers(-2, 3, 512)) * 2.0 ** rng.integers(-50, 45, 512)
+        expert[..., 0], expert[..., 1], expert[0, :, 2] = 0, -3, 1e-39
+        words = quantise(expert := expert.astype(BF16), bits)
+        for matrix, actual in zip(expert.view(np.uint16), words, strict=True):
+            quantise_in_numpy(matrix, bits, expected := np.zeros_like(actual))
+            np.testing.assert_array_equal(actual, expected)
+
+    @pytest.mark.parametrize(("bits", "width", "hidden"), [(8, 96, 288), (4, 160, 1056)])
+    def test_quantised_experts_give_the_bits_of_their_weights(self, native, bits, width, hidden):
+        """The experts' rows cross every choice between registers and the buffer."""
+        rng, sizes = np.random.default_rng(0), [1, 2, 0, 3, 4, 13, 50]
+        words = np.array([quantise(rng.normal(0, 0.1, (3, width, hidden)).astype(BF16), bits) for _ in sizes])
+        plain = np.array([decoded(expert, width, bits) for expert in words]).astype(BF16).view(np.uint16)
+        ids, table = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes), rng.permutation(len(sizes)).astype("i4")
+        groups = jax.jit(group_by_expert, static_argnums=(1, 2))(ids[:, None], len(sizes), 8)
+        real = np.asarray(groups.row_tokens)[..., None] < len(ids)
+        arrays = [(real * rng.normal(size=(*real.shape[:2], size))).astype(BF16) for size in (hidden, width)]
+
+        @jax.jit
+        def run(weights, table):
+            wide, narrow = map(jnp.asarray, arrays)
+            inputs, options = Inputs(wide, narrow, -narrow), {"activation": "silu", "backend": native}
+            return (
+                expert_ffn(wide, weights, table, groups, wide, **options),
+                expert_train.forward(inputs, weights, table, groups, Forward(wide, narrow), **options),
+                expert_train.backward(
+                    inputs, -wide, narrow, weights, table, groups, Backward(wide, *[narrow] * 4), **options
+                ),
+            )
+
+        actual, expected = (run(weights, table) for weights in (Quantised(words, width, bits), plain))
+        jax.tree.map(np.testing.assert_array_equal, actual, expected)
 
     @pytest.mark.parametrize(("width", "dtype"), [(96, BF16), (40, BF16), (96, np.float32)])
     def test_experts_are_stacked_in_order_from_views(self, native, width, dtype):

@@ -59,3 +59,13 @@ def test_other_families_with_adapters_and_placed_experts(on_eight, tmp_path, nam
     found, _ = on_eight(meshes.logits, folder, mesh, adapters, **options)
     np.testing.assert_allclose(found, on_eight(meshes.logits, folder, None, adapters)[0], atol=1e-4, rtol=0)
     assert_gradients_close(on_eight(meshes.gradients, folder, mesh, **options), on_eight(meshes.gradients, folder))
+
+
+@slow
+def test_quantised_experts_are_the_same_on_a_mesh(on_eight, tmp_path):
+    folder, options = write_tiny_model(tmp_path, "kernel_sized"), {"expert_dtype": "int4"}
+    resident, _ = on_eight(meshes.logits, folder, MIX, **options)
+    paged, misses = on_eight(meshes.logits, folder, MIX, resident_experts=0.13, **options)
+    np.testing.assert_allclose(resident, on_eight(meshes.logits, folder, **options)[0], atol=1e-4, rtol=0)
+    np.testing.assert_array_equal(paged, resident)
+    assert misses > 0
