@@ -20,6 +20,7 @@ from .gpu_common import Ref, count_stages, div, launch, rem, smem_tile, span, up
 from .gpu_inline import load_row_numbers
 from .gpu_matmul import tile_rows
 from .gpu_pipeline import Add, Load, Pipeline, barriers, publish_tiles, send_tiles, sum_products
+from .gpu_weights import Weights, WeightTile, as_matrices
 
 STEP = 64  # The depth of a step, and the columns of a tile of gate or up.
 
@@ -28,14 +29,17 @@ def count_fused_stages(chip: Chip, block_rows: int, width: int, hidden: int) -> 
     """Fewer than two if the kernel cannot run this shape."""
     if width % STEP or hidden % STEP or block_rows > (128 if chip.hopper else 64):  # More rows would spill registers.
         return 0
-    rows = tile_rows(chip, block_rows, STEP)
-    return count_stages(chip, 2 * rows * width, 2 * (rows + 2 * STEP) * STEP, most=8)
+    return _count_stages(chip, tile_rows(chip, block_rows, STEP), WeightTile(2, STEP, STEP, width))
+
+
+def _count_stages(chip: Chip, rows: int, pair: WeightTile) -> int:
+    return count_stages(chip, 2 * rows * pair.width + pair.fixed_bytes, 2 * rows * STEP + pair.stage_bytes, most=8)
 
 
 def fused_matmuls(
     x: jax.Array,
     row_tokens: jax.Array,
-    weights: jax.Array,
+    weights: Weights,
     work: Work,
     out: jax.Array,
     *,
@@ -44,25 +48,28 @@ def fused_matmuls(
 ) -> jax.Array:
     """Sets the blocks of `out` that `work` lists to `to_inner(gate, up) @ down` of the tokens in `row_tokens`."""
     (blocks, block_rows, hidden), width = out.shape, weights.shape[2]
-    rows, stages = tile_rows(chip, block_rows, STEP), count_fused_stages(chip, block_rows, width, hidden)
     width_steps, hidden_steps, columns = width // STEP, hidden // STEP, math.gcd(hidden, 2 * STEP)
+    pair, panel = WeightTile.of(weights, 2, STEP, STEP), WeightTile.of(weights, 1, STEP, columns)
+    rows = tile_rows(chip, block_rows, STEP)
+    # Two stages of int8 take only their scales' 1 KiB more than two of bfloat16, and `Chip.tile_bytes` leaves that.
+    stages = max(_count_stages(chip, rows, pair), 2)
     thread_blocks = min(blocks, 2 * chip.cores)
 
     def body(x_ref: Ref, tokens_ref: Ref, weights_ref: Ref, work_refs: Work, out_ref: Ref, *scratch: Ref) -> None:
-        inner, ((row_tiles, pair_tiles), (down_tiles, edge)), pair_barriers, down_barriers = scratch
+        inner, ((row_tiles, *pair_tiles), (edge, *down_tiles)), pair_barriers, down_barriers = scratch
 
         def gate_and_up(block: jax.Array, gate: jax.Array) -> None:
             tokens = load_row_numbers(tokens_ref.at[block], row_tiles.at[0, :block_rows])
 
             def loads(step: jax.Array, stage: jax.Array) -> list[Load]:
-                part, depth = span(div(step, hidden_steps), STEP), span(rem(step, hidden_steps), STEP)
-                pair = [
-                    Load(weights_ref.at[gate + i, part, depth], pair_tiles.at[stage, span(i, STEP)]) for i in (0, 1)
+                place = div(step, hidden_steps), rem(step, hidden_steps)
+                return [
+                    Load(x_ref.at[:, span(place[1], STEP)], row_tiles.at[stage, :block_rows], tokens),
+                    *pair.loads(weights_ref, [gate, gate + 1], place, pair_tiles, stage),
                 ]
-                return [Load(x_ref.at[:, depth], row_tiles.at[stage, :block_rows], tokens), *pair]
 
             def operands(_: jax.Array, stage: jax.Array) -> tuple[Ref, Ref]:
-                return row_tiles.at[stage], pair_tiles.at[stage].transpose((1, 0))
+                return row_tiles.at[stage], pair.read(chip, pair_tiles, stage).transpose((1, 0))
 
             def keep(part: jax.Array, sums: jax.Array) -> None:
                 inner[part] = to_inner(sums[:, :STEP], sums[:, STEP:]).astype(inner.dtype)
@@ -72,11 +79,11 @@ def fused_matmuls(
 
         def down(block: jax.Array, matrix: jax.Array) -> None:
             def loads(step: jax.Array, stage: jax.Array) -> list[Load]:
-                depth, part = span(rem(step, width_steps), STEP), span(div(step, width_steps), columns)
-                return [Load(weights_ref.at[matrix, depth, part], down_tiles.at[stage])]
+                place = rem(step, width_steps), div(step, width_steps)
+                return panel.loads(weights_ref, [matrix], place, down_tiles, stage)
 
             def operands(step: jax.Array, stage: jax.Array) -> tuple[Ref, Ref]:
-                return inner.at[step], down_tiles.at[stage]
+                return inner.at[step], panel.read(chip, down_tiles, stage)
 
             def send(part: jax.Array, sums: jax.Array) -> None:
                 edge[...] = sums.astype(edge.dtype)
@@ -95,13 +102,13 @@ def fused_matmuls(
     scratch = [
         smem_tile(width_steps, rows, STEP),
         plgpu.RefUnion(
-            [smem_tile(stages, rows, STEP), smem_tile(stages, 2 * STEP, STEP)],
-            [smem_tile(stages, STEP, columns), smem_tile(rows, columns)],
+            [smem_tile(stages, rows, STEP), *pair.scratch(stages)],
+            [smem_tile(rows, columns), *panel.scratch(stages)],
         ),
-        barriers(chip, 2, stages),
-        barriers(chip, 1, stages),
+        barriers(chip, pair.loads_per_step, stages),
+        barriers(chip, panel.loads_per_step, stages),
     ]
-    operands = x, row_tokens, lax.collapse(weights, 0, 2), work._replace(size=work.size.reshape(1))
+    operands = x, row_tokens, as_matrices(weights), work._replace(size=work.size.reshape(1))
     return update(launch(body, "expert_ffn_fused", {"block": thread_blocks}, scratch=scratch), operands, [out])[0]
 
 

@@ -61,6 +61,8 @@ def start_copy(source: Ref, tile: Ref, rows: jax.Array | None = None) -> None:
 
     A row number past the end of `source` reads nothing and gives zeros.
     """
+    if tile.shape[0] < TILE_ROWS:
+        return _start_short_copy(source, tile)
     layout, swizzle, itemsize = copy_layout(tile), _swizzle_bytes(tile), tile.dtype.itemsize
     height, shape = source.shape[0], tile.shape
     types = [plgpu.RefType(write=False), plgpu.RefType(tile_transforms(swizzle // itemsize, itemsize))]
@@ -98,6 +100,26 @@ def start_copy(source: Ref, tile: Ref, rows: jax.Array | None = None) -> None:
         plgpu.inline_mgpu(arg_types=[*types, layout.reduce(1)])(cp_async)(source, tile, rows)
 
 
+def _start_short_copy(source: Ref, tile: Ref) -> None:
+    """To a tile that is too short to be swizzled. It lies row by row, and only the first threads have a piece of it."""
+    length = _WIDEST_COPY // tile.dtype.itemsize
+    across, pieces = tile.shape[1] // length, math.prod(tile.shape) // length
+    assert pieces <= _THREADS and tile.shape[1] % length == 0
+
+    def cp_async(_: Any, source: Any, tile: Any) -> None:
+        i32, element, thread = ir.IntegerType.get_signless(32), source.type.element_type, utils.thread_idx()
+        (stride, _), _ = source.type.get_strides_and_offset()
+        origin = llvm.addrspacecast(llvm.PointerType.get(address_space=1), utils.memref_ptr(source))
+        with utils.when(arith.cmpi(arith.CmpIPredicate.ult, thread, utils.c(pieces, i32))):
+            first = arith.muli(thread, utils.c(length, i32))
+            skipped = arith.muli(arith.divui(thread, utils.c(across, i32)), utils.c(stride - across * length, i32))
+            address = utils.getelementptr(origin, [arith.addi(first, skipped)], element)
+            target = utils.getelementptr(utils.memref_ptr(tile), [first], element)
+            nvvm.cp_async_shared_global(target, address, _WIDEST_COPY, nvvm.LoadCacheModifierKind.CG)
+
+    plgpu.inline_mgpu(arg_types=[plgpu.RefType(write=False), plgpu.RefType()])(cp_async)(source, tile)
+
+
 def end_group() -> None:
     """The copies started since the last call, of which there may be none, become a group."""
 
@@ -123,6 +145,24 @@ def meet() -> None:
         utils.warpgroup_barrier()
 
     plgpu.inline_mgpu()(barrier)()
+
+
+def shift_pairs(words: jax.Array, right: int, layout: Any) -> jax.Array:
+    """Shifts 16-bit words two to an instruction, to the left if `right` is negative.
+
+    The bits that come in are a neighbour's, and must be masked.
+    """
+
+    def shift_registers(_: Any, value: Any) -> Any:
+        pairs = ir.VectorType.get((value.layout.vector_length // 2,), ir.IntegerType.get_signless(32))
+        shift, registers = arith.shrui if right > 0 else arith.shli, value.registers.copy()
+        for index, register in np.ndenumerate(registers):
+            shifted = shift(vector.bitcast(pairs, register), utils.c(abs(right), pairs))
+            registers[index] = vector.bitcast(register.type, shifted)
+        return mgpu.FragmentedArray(_registers=registers, _layout=value.layout, _is_signed=False)
+
+    result = plgpu.ShapeDtypeStruct(words.shape, words.dtype, layout=layout)
+    return plgpu.inline_mgpu(arg_types=[layout], return_type=result)(shift_registers)(words)
 
 
 def as_left_operand(product: jax.Array) -> jax.Array:

@@ -15,6 +15,8 @@ from .expert_ffn.work import Work
 from .gpu_common import WGMMA_ROWS, Ref, count_stages, div, for_wgmma, launch, rem, smem_tile, span, update
 from .gpu_inline import load_row_numbers
 from .gpu_pipeline import Add, Load, Pipeline, barriers, load_tiles, send_tiles, sum_products
+from .gpu_weights import Weights, WeightTile, as_matrices
+from .quantised import Quantised
 
 MULTIPLE = 16  # Of every matrix dimension: the depth of one matrix instruction, and the narrowest swizzle.
 
@@ -36,6 +38,7 @@ class _Tiling(NamedTuple):
     depth: int  # Of one step.
     swizzle_columns: int
     stages: int
+    weights: WeightTile
 
 
 def tile_rows(chip: Chip, block_rows: int, columns: int) -> int:
@@ -45,26 +48,29 @@ def tile_rows(chip: Chip, block_rows: int, columns: int) -> int:
 
 
 def _choose_tiling(
-    chip: Chip, blocks: int, rows: int, depth: int, columns: int, products: int, transposed: bool
+    chip: Chip, weights: Weights, blocks: int, rows: int, depth: int, columns: int, products: int, transposed: bool
 ) -> _Tiling:
     """The widest tile that leaves work for every SM, and as many stages as let two thread blocks share one."""
     tile = math.gcd(columns, 128 // products)  # With 128 rows, the accumulator takes 128 registers of each thread.
     narrowest = 32 if transposed else 64  # Every row of a load stays 128 bytes long.
-    while tile > narrowest and blocks * (columns // tile) < chip.cores and products * tile * depth > _SMALL_TILE:
+    # One thread block dequantises while another on its SM multiplies.
+    wanted = chip.cores * (2 if isinstance(weights, Quantised) else 1)
+    while tile > narrowest and blocks * (columns // tile) < wanted and products * tile * depth > _SMALL_TILE:
         tile //= 2
     lines = rows + products * tile
     if chip.hopper:
         step = math.gcd(depth, 128 if lines <= 128 or depth == 128 else 64)
     else:  # Operands pass through registers too.
         step = math.gcd(depth, 64 if rows < 64 else 32)
-    stages = count_stages(chip, 0, 2 * lines * step, min(depth // step, 8))
-    return _Tiling(tile, step, math.gcd(step, 64, 64 if transposed else tile), stages)
+    part = WeightTile.of(weights, products, *((tile, step) if transposed else (step, tile)))
+    stages = count_stages(chip, part.fixed_bytes, 2 * rows * step + part.stage_bytes, min(depth // step, 8))
+    return _Tiling(tile, step, math.gcd(step, 64, 64 if transposed else tile), stages, part)
 
 
 def block_matmul(
     name: str,
     terms: Sequence[Term],
-    weights: jax.Array,
+    weights: Weights,
     work: Work,
     outs: Sequence[jax.Array] | Sequence[jax.ShapeDtypeStruct],
     *,
@@ -92,33 +98,31 @@ def block_matmul(
     (blocks, block_rows, columns), depth = outs[0].shape, terms[0].rows.shape[-1]
     products, per_slot, gathers = len(terms[0].matrices), weights.shape[1], terms[0].picks is not None
     rows = tile_rows(chip, block_rows, columns)
-    tiling = _choose_tiling(chip, blocks, rows, depth, columns, products, transposed)
+    tiling = _choose_tiling(chip, weights, blocks, rows, depth, columns, products, transposed)
     column_tiles, steps = columns // tiling.columns, depth // tiling.depth
     thread_blocks = min(blocks * column_tiles, 2 * chip.cores)
 
     def body(term_refs: list[Any], weights_ref: Ref, extra_refs: list[Ref], work_refs: Work, *rest: Ref) -> None:
-        *out_refs, ((row_tiles, weight_tiles), edge_tiles), stage_barriers, extras_barrier = rest
+        *out_refs, ((row_tiles, *weight_tiles), edge_tiles), stage_barriers, extras_barrier = rest
 
-        def multiply(add: Add, total: Any, term_ref: Any, block: Any, matrices: list[Any], column_span: Ref) -> Any:
+        def multiply(add: Add, total: Any, term_ref: Any, block: Any, matrices: list[Any], column: jax.Array) -> Any:
             rows_ref, picks = term_ref
             if gathers:
                 picks = load_row_numbers(picks.at[block], row_tiles.at[0, :block_rows])
             else:
                 rows_ref = rows_ref.at[block]
 
-            def loads(step: jax.Array, stage: jax.Array) -> list[Load]:
-                depth_span = span(step, tiling.depth)
-                copies = [Load(rows_ref.at[:, depth_span], row_tiles.at[stage, :block_rows], picks)]
-                for index, matrix in enumerate(matrices):
-                    if transposed:
-                        stacked = weight_tiles.at[stage, span(index, tiling.columns)]
-                        copies.append(Load(weights_ref.at[matrix, column_span, depth_span], stacked))
-                    else:
-                        copies.append(Load(weights_ref.at[matrix, depth_span, column_span], weight_tiles.at[stage]))
-                return copies
+            def place(step: jax.Array) -> tuple[jax.Array, jax.Array]:
+                return (column, step) if transposed else (step, column)
 
-            def compute(_: jax.Array, stage: jax.Array, total: Any) -> Any:
-                matrix = weight_tiles.at[stage]
+            def loads(step: jax.Array, stage: jax.Array) -> list[Load]:
+                return [
+                    Load(rows_ref.at[:, span(step, tiling.depth)], row_tiles.at[stage, :block_rows], picks),
+                    *tiling.weights.loads(weights_ref, matrices, place(step), weight_tiles, stage),
+                ]
+
+            def compute(step: jax.Array, stage: jax.Array, total: Any) -> Any:
+                matrix = tiling.weights.read(chip, weight_tiles, stage, down=place(step)[0])
                 return add(total, row_tiles.at[stage], matrix.transpose((1, 0)) if transposed else matrix)
 
             pipeline = Pipeline(steps, tiling.stages, stage_barriers, loads, gathers, lag=True)
@@ -131,12 +135,12 @@ def block_matmul(
         def _(tile: jax.Array) -> None:
             first = div(tile, _PANEL * column_tiles) * _PANEL
             within, items = tile - first * column_tiles, jnp.minimum(size - first, _PANEL)
-            item, column_span = first + rem(within, items), span(div(within, items), tiling.columns)
-            block, slot = work_refs.blocks[item], work_refs.slots[item]
+            item, column = first + rem(within, items), div(within, items)
+            block, slot, column_span = work_refs.blocks[item], work_refs.slots[item], span(column, tiling.columns)
 
             def sum_terms(add: Add, total: Any) -> Any:
                 for term, ref in zip(terms, term_refs, strict=True):
-                    total = multiply(add, total, ref, block, [slot * per_slot + m for m in term.matrices], column_span)
+                    total = multiply(add, total, ref, block, [slot * per_slot + m for m in term.matrices], column)
                 return total
 
             sums = sum_products(chip, (rows, products * tiling.columns), sum_terms)
@@ -153,19 +157,18 @@ def block_matmul(
                     edge[slab] = value.astype(edge.dtype)
             send_tiles(chip, edge_tiles[: len(outs)], [out.at[block, :, column_span] for out in out_refs])
 
-    weight_shape = (products * tiling.columns, tiling.depth) if transposed else (tiling.depth, tiling.columns)
+    swizzle_columns = for_wgmma(chip, tiling.swizzle_columns)
     stage_tiles = [
-        smem_tile(tiling.stages, *shape, swizzle_columns=for_wgmma(chip, tiling.swizzle_columns))
-        for shape in [(rows, tiling.depth), weight_shape]
+        smem_tile(tiling.stages, rows, tiling.depth, swizzle_columns=swizzle_columns),
+        *tiling.weights.scratch(tiling.stages, swizzle_columns),
     ]
     edge_tile = smem_tile(rows, tiling.columns)
     scratch = [
         plgpu.RefUnion(stage_tiles, [edge_tile] * max(len(extras), len(outs))),
-        barriers(chip, products + (not gathers), tiling.stages),
+        barriers(chip, tiling.weights.loads_per_step + (not gathers), tiling.stages),
         barriers(chip, max(len(extras), 1)),
     ]
-    # A tiled TMA copy has room for one leading axis. Its coordinates are per axis, so no flat index can overflow.
-    operands = [(term.rows, term.picks) for term in terms], lax.collapse(weights, 0, 2), list(extras)
+    operands = [(term.rows, term.picks) for term in terms], as_matrices(weights), list(extras)
     operands += (work._replace(size=work.size.reshape(1)),)
     if isinstance(outs[0], jax.ShapeDtypeStruct):
         return list(launch(body, name, {"block": thread_blocks}, outs, scratch)(*operands))

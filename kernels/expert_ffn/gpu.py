@@ -12,6 +12,7 @@ from ..chips import H100, Chip
 from ..gpu_common import unsupported_dtype
 from ..gpu_fused import STEP, count_fused_stages, fused_matmuls
 from ..gpu_matmul import MULTIPLE, Term, block_matmul, tile_rows
+from ..gpu_weights import QUANTISED_COLUMNS, Weights
 from ..numerics import Activation
 from ..plans import Layer, Plan, overlapped
 from .work import Work
@@ -34,6 +35,12 @@ def unsupported(width: int, hidden: int, dtype: DTypeLike) -> str | None:
     if width % MULTIPLE or hidden % MULTIPLE:
         return f"expert width {width} and hidden size {hidden} must be multiples of {MULTIPLE}"
     return unsupported_dtype(dtype)
+
+
+def unsupported_quantised(width: int, hidden: int, dtype: DTypeLike, bits: int) -> str | None:
+    if hidden % QUANTISED_COLUMNS:
+        return f"int{bits} experts need a hidden size that is a multiple of {QUANTISED_COLUMNS}, not {hidden}"
+    return unsupported(width, hidden, dtype)
 
 
 def activate_with_slope(x: jax.Array, activation: Activation) -> tuple[jax.Array, jax.Array]:
@@ -73,7 +80,7 @@ def predict_plans(layer: Layer, block_sizes: Sequence[int], chip: Chip) -> dict[
 
 
 def expert_ffn(
-    rows: jax.Array, weights: jax.Array, work: Work, out: jax.Array, *, activation: Activation, chip: Chip = H100
+    rows: jax.Array, weights: Weights, work: Work, out: jax.Array, *, activation: Activation, chip: Chip = H100
 ) -> jax.Array:
     inner = _gate_and_up(Term(rows, (GATE, UP)), weights, work, out, activation, chip)
     return _down(Term(inner, (DOWN,)), weights, work, out, chip)
@@ -82,7 +89,7 @@ def expert_ffn(
 def split_ffn(
     x: jax.Array,
     row_tokens: jax.Array,
-    weights: jax.Array,
+    weights: Weights,
     work: Work,
     out: jax.Array,
     *,
@@ -100,7 +107,7 @@ def split_ffn(
 def fused_ffn(
     x: jax.Array,
     row_tokens: jax.Array,
-    weights: jax.Array,
+    weights: Weights,
     work: Work,
     out: jax.Array,
     *,
@@ -114,7 +121,7 @@ def fused_ffn(
 
 
 def _gate_and_up(
-    term: Term, weights: jax.Array, work: Work, out: jax.Array, activation: Activation, chip: Chip
+    term: Term, weights: Weights, work: Work, out: jax.Array, activation: Activation, chip: Chip
 ) -> jax.Array:
     return block_matmul(
         "expert_ffn_gate_up",
@@ -128,5 +135,5 @@ def _gate_and_up(
     )[0]
 
 
-def _down(term: Term, weights: jax.Array, work: Work, out: jax.Array, chip: Chip) -> jax.Array:
+def _down(term: Term, weights: Weights, work: Work, out: jax.Array, chip: Chip) -> jax.Array:
     return block_matmul("expert_ffn_down", [term], weights, work, [out], chip=chip, transposed=False)[0]

@@ -5,14 +5,16 @@ import jax
 from ..chips import H100, Chip
 from ..expert_ffn.gpu import DOWN, GATE, UP, activate_with_slope
 from ..expert_ffn.gpu import unsupported as unsupported
+from ..expert_ffn.gpu import unsupported_quantised as unsupported_quantised
 from ..expert_ffn.work import Work
 from ..gpu_matmul import Term, block_matmul
+from ..gpu_weights import Weights
 from ..numerics import Activation
 from .arrays import Backward, Forward, Inputs
 
 
 def forward(
-    inputs: Inputs, weights: jax.Array, work: Work, results: Forward, *, activation: Activation, chip: Chip = H100
+    inputs: Inputs, weights: Weights, work: Work, results: Forward, *, activation: Activation, chip: Chip = H100
 ) -> Forward:
     def to_inner(gate: jax.Array, up: jax.Array, gate_shift: jax.Array, up_shift: jax.Array) -> list[jax.Array]:
         return [activate_with_slope(gate + gate_shift, activation)[0] * (up + up_shift)]
@@ -38,7 +40,7 @@ def backward(
     inputs: Inputs,
     d_out: jax.Array,
     d_inner_shift: jax.Array,
-    weights: jax.Array,
+    weights: Weights,
     work: Work,
     results: Backward,
     *,

@@ -5,6 +5,7 @@ it reads a tile too early, or refills one that it still needs.
 """
 
 import contextlib
+import inspect
 from collections import deque
 from functools import partial
 from unittest import mock
@@ -16,6 +17,8 @@ from jax._src import callback
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, jaxpr_interpret
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from support.gpu_wgmma import Products
+
 
 class _Copies:
     def __init__(self):
@@ -26,7 +29,7 @@ class _Copies:
         if rows is not None:
             values = np.concatenate([values, np.zeros_like(values[:1])])[np.asarray(rows)]
         write = partial(gpu_callbacks._swap, token, place, thread, *jax.tree.map(np.array, tile), mask=None)
-        write(np.full_like(values, np.nan))
+        write(np.full_like(values, 0xFFFF if values.dtype == np.uint16 else np.nan))  # As a scale, that is NaN.
         self.open.append(partial(write, np.array(values)))
         return token
 
@@ -48,25 +51,31 @@ def _plain_dot(total, a, b):
 
 @contextlib.contextmanager
 def stand_ins():
-    copies = _Copies()
+    copies, products = _Copies(), Products()
 
     def interpret(self, eqn, token, get_values):
         function, values, count = eqn.params["mgpu_fn"], get_values(), eqn.params["pytree_args"].num_leaves
         if function.__name__ in ("barrier", "rename_registers"):  # The interpreter has no warps and no registers.
             return token, values
+        if function.__name__ == "shift_registers":
+            right, pairs = inspect.getclosurevars(function).nonlocals["right"], values[0].view(jnp.uint32)
+            return token, [(pairs >> right if right > 0 else pairs << -right).view(jnp.uint16)]
         transforms = eqn.params["pytree_ref_transforms"].unflatten(values[count:])
         arguments = [
             value if its is None else jaxpr_interpret.resolve_ref(variable.aval, value, its)
             for variable, value, its in zip(eqn.invars, values, transforms, strict=False)
         ]
-        if function.__name__ == "wait_group":
+        if function.__name__ in ("wait_group", "await_products"):
             arguments = [cell.cell_contents for cell in function.__closure__]
-        action = gpu_callbacks.fail_on_exception(getattr(copies, function.__name__))
+        action = gpu_callbacks.fail_on_exception(
+            getattr(products if function.__name__ == "await_products" else copies, function.__name__)
+        )
         place = self.mesh_location, self.thread
         return callback.io_callback(action, gpu_callbacks.TOKEN_SHAPE_DTYPE, token, *place, *arguments), []
 
     with (
         mock.patch.object(jaxpr_interpret.JaxprInterpreter, "_interpret_inline_mgpu_p", interpret),
         mock.patch.object(plgpu, "mma", _plain_dot),
+        products.deferred(),
     ):
         yield
