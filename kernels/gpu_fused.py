@@ -27,7 +27,7 @@ STEP = 64  # The depth of a step, and the columns of a tile of gate or up.
 
 def count_fused_stages(chip: Chip, block_rows: int, width: int, hidden: int) -> int:
     """Fewer than two if the kernel cannot run this shape."""
-    if width % STEP or hidden % STEP or block_rows > (128 if chip.hopper else 64):  # More rows would spill registers.
+    if width % STEP or hidden % STEP or block_rows > 64:  # More rows would spill registers.
         return 0
     return _count_stages(chip, tile_rows(chip, block_rows, STEP), WeightTile(2, STEP, STEP, width))
 

@@ -20,10 +20,10 @@ from pagedmoe.kernels.gpu_common import launch
 from pagedmoe.kernels.gpu_pipeline import barriers, load_tiles
 from pagedmoe.kernels.miss_copy import gpu as miss_copy
 from pagedmoe.kernels.quantised import DTYPE, Quantised, quantised_shape
-from pagedmoe.kernels.quantised.decode import dequantise
 from pagedmoe.kernels.quantised.layout import code_rows
 from support.gpu import interpreted, slow
 from support.kernel_cases import assert_close, gated_ffn
+from support.quantised import decoded
 
 BF16 = jnp.bfloat16
 WORK = Work(np.int32([2, 0, 1]), np.int32([1, 0, 0]), np.int32(2))
@@ -38,7 +38,7 @@ def random_experts(rng, width, hidden, bits):
     words = rng.integers(2**16, size=(2, *quantised_shape(width, hidden, bits)), dtype=DTYPE)
     scales = words[:, :, code_rows(width, bits) :]
     scales[:] = scales & 0x80FF | 116 << 7 if bits == 8 else scales & 0x1FF | 120 << 8
-    return Quantised(words, width, bits), np.asarray(jax.jit(dequantise, static_argnums=(1, 2))(words, width, bits))
+    return Quantised(words, width, bits), np.stack([decoded(expert, width, bits) for expert in words]).astype(BF16)
 
 
 def on_both(function, both):
@@ -84,7 +84,7 @@ def test_a_tile_holds_the_weights_of_the_format_for_every_code_zero_and_mantissa
         (RTX_3090, "split", 4, 16, 64, 128),
         slow(H100, "fused", 8, 16, 128, 256),
         slow(RTX_3090, "fused", 4, 32, 128, 384),  # More steps than stages.
-        slow(H100, "fused", 4, 128, 192, 192),
+        slow(H100, "fused", 4, 64, 192, 192),
         slow(H100, "split", 4, 64, 96, 704),
         slow(RTX_3090, "split", 8, 64, 96, 320),
         slow(H100, "split", 8, 16, 48, 64),  # Tiles of half a group.
