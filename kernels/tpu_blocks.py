@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 from .expert_ffn.work import Work
 from .packing import Packed
+from .quantised import GROUP, Quantised
 from .tpu_common import (
     CORES,
     IN_HBM,
@@ -30,6 +31,7 @@ from .tpu_common import (
 )
 from .tpu_gather import Picks, RowStream, heights, to_words
 from .tpu_packed import PackedStream, Records
+from .tpu_quantised import QuantisedStream, Words
 
 
 class Blocks(NamedTuple):
@@ -45,6 +47,7 @@ class Counts(NamedTuple):
     hidden: int
     width: int
     matrices: int  # In an expert.
+    quantised: bool = False
 
 
 class Tile(NamedTuple):
@@ -58,15 +61,22 @@ type Compute = Callable[[Blocks, Ref], Blocks]
 
 
 def unsupported_blocks(counts: Counts, width: int, hidden: int, dtype: DTypeLike) -> str | None:
+    if counts.quantised and hidden % LANES:
+        return f"quantised experts on a TPU need a hidden size that is a multiple of {LANES}, not {hidden}"
     if choose_tile(counts, SUBLANES, width, hidden, dtype) is None:
-        return f"matrices of {width} x {hidden} have no tile that divides them and fits in VMEM"
+        tile = "tile of whole groups" if counts.quantised else "tile"
+        return f"matrices of {width} x {hidden} have no {tile} that divides them and fits in VMEM"
     return unsupported_dtype(dtype)
 
 
 def choose_tile(counts: Counts, block: int, width: int, hidden: int, dtype: DTypeLike) -> Tile | None:
-    """The most rows, and then the most width, that fit. Cutting the width off a multiple of 128 is the last resort."""
+    """The most rows, and then the most width, that fit. Cutting the width off a multiple of 128 is the last resort.
+
+    Quantised weights get the tiles of plain ones, and so the same order of sums, unless that would cut a group. The
+    room that they save is for what the compiler keeps of a dequantised tile.
+    """
     size, lanes = jnp.dtype(dtype).itemsize, round_up(hidden, LANES)
-    for multiple, fewest_rows in ((LANES, min(block, LANES)), (SUBLANES, 1)):
+    for multiple, fewest_rows in ((LANES, min(block, LANES)), (GROUP if counts.quantised else SUBLANES, 1)):
         for rows in (rows for rows in _divisors(block, SUBLANES) if rows >= fewest_rows):
             for part in _divisors(width, multiple):
                 row_values = counts.hidden * lanes + counts.width * round_up(part, LANES)
@@ -80,7 +90,7 @@ def choose_tile(counts: Counts, block: int, width: int, hidden: int, dtype: DTyp
 def map_blocks(
     compute: Compute,
     inputs: Blocks,
-    weights: jax.Array | Packed,
+    weights: jax.Array | Packed | Quantised,
     work: Work,
     results: Blocks,
     name: str,
@@ -91,18 +101,17 @@ def map_blocks(
     """Computes the blocks of `work` with `weights` [S, matrices, F, H].
 
     With `keep`, `results` are updated in place. Without, they only give shapes, and other blocks are left undefined.
-    `Packed` weights come in the same tiles as others, decoded, but typed as uint16.
+    `Packed` weights come in the same tiles as others, decoded, but typed as uint16. `Quantised` ones come
+    dequantised, in the type of the results.
 
     With `row_tokens` [B, M], the one input is the tokens [T, H] instead, which the kernel gathers. It then computes and
     writes little more than the real rows of each block, which must fit in VMEM whole.
     """
-    packed = isinstance(weights, Packed)
-    stored = weights.array if packed else weights
-    dtype = jnp.bfloat16 if packed else stored.dtype
-    _, matrices, width, hidden = weights.shape
-    block = jax.tree.leaves(results)[0].shape[1]
-    counts = Counts(len(inputs.hidden) + len(results.hidden), len(inputs.width) + len(results.width), matrices)
-    tile = choose_tile(counts, block, width, hidden, dtype)
+    (stored,), example = jax.tree.leaves(weights), jax.tree.leaves(results)[0]
+    (_, matrices, width, hidden), block, dtype = weights.shape, example.shape[1], example.dtype
+    bits = weights.bits if isinstance(weights, Quantised) else None
+    arrays = len(inputs.hidden) + len(results.hidden), len(inputs.width) + len(results.width)
+    tile = choose_tile(Counts(*arrays, matrices, bits is not None), block, width, hidden, dtype)
     if tile is None:
         raise ValueError(f"no tile of {block} rows and weights {weights.shape} fits in VMEM")
     parts = width // tile.width
@@ -120,6 +129,10 @@ def map_blocks(
             [pltpu.VMEM((*count, tile.rows, tile.width), dtype) for _ in side.width],
         )
 
+    if isinstance(weights, Quantised):
+        weight_buffers = Words.scratch(weights, tile.width)
+    else:
+        weight_buffers = pltpu.VMEM((2, matrices, tile.width, hidden), stored.dtype)
     picks, input_buffers = None, buffers(inputs, 2)
     if row_tokens is not None:
         (x,) = inputs.hidden
@@ -128,7 +141,7 @@ def map_blocks(
     kept = results if keep else Blocks()
     first_result = len(jax.tree.leaves((work, picks, inputs, weights)))
     results = pl.pallas_call(
-        functools.partial(_kernel, compute=compute, tile=tile, width=width),
+        functools.partial(_kernel, compute=compute, tile=tile, width=width, bits=bits),
         out_shape=[jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), results)],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=2,
@@ -137,8 +150,8 @@ def map_blocks(
             out_specs=jax.tree.map(lambda _: IN_HBM, [results]),
             scratch_shapes=[
                 input_buffers,
-                pltpu.VMEM((2, matrices, tile.width, hidden), stored.dtype),
-                Records.scratch(tile.width) if packed else None,
+                weight_buffers,
+                Records.scratch(tile.width) if isinstance(weights, Packed) else None,
                 buffers(results, 2),
                 buffers(results, dtype=jnp.float32).hidden if parts > 1 else [],
                 [pltpu.SemaphoreType.DMA((2,))] * 5,
@@ -229,6 +242,7 @@ def _kernel(
     compute: Compute,
     tile: Tile,
     width: int,
+    bits: int | None,
 ) -> None:
     """A *strip* is a tile of the rows of one item. A *step* computes one strip with one part of the width."""
     block = jax.tree.leaves(results)[0].shape[-2]
@@ -265,10 +279,12 @@ def _kernel(
         hidden_out = hidden_out._replace(real_rows=hidden_in.real_rows)
     width_in = _Stream(inputs.width, input_buffers.width, semaphores[2], width_view, *steps)
     width_out = _Stream(results.width, result_buffers.width, semaphores[3], width_view, *steps)
-    if records is None:
-        weights_in = _Stream([weights], [weight_buffers], semaphores[4], weight_view, *steps)
-    else:
+    if bits is not None:
+        weights_in = QuantisedStream(weights, width, bits, tile.width, weight_buffers, semaphores[4], locate, steps[1])
+    elif records is not None:
         weights_in = PackedStream(weights, width, weight_buffers, records, semaphores[4], locate, steps[1])
+    else:
+        weights_in = _Stream([weights], [weight_buffers], semaphores[4], weight_view, *steps)
 
     def next_weights(step: jax.Array) -> jax.Array:
         """The first later step with other weights. An expert that fits in VMEM whole stays for all its blocks."""
@@ -305,7 +321,11 @@ def _kernel(
                 tiles = Blocks([hidden_in.rows(strip & 1, height)])
             else:
                 tiles = Blocks([x[strip & 1] for x in input_buffers.hidden], [x[step & 1] for x in input_buffers.width])
-            computed = compute(tiles, weight_buffers.at[state[0]])
+            if isinstance(weights_in, QuantisedStream):
+                expert = [matrix.astype(tiles.hidden[0].dtype) for matrix in weights_in.matrices(step, state[0])]
+            else:
+                expert = weight_buffers.at[state[0]]
+            computed = compute(tiles, expert)
             width_out.store(step, computed.width)
             if parts == 1:
                 hidden_out.store(strip, computed.hidden)

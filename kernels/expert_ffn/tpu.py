@@ -14,6 +14,7 @@ from ..chips import Chip
 from ..numerics import Activation, activate, from_storage
 from ..packing.layout import STRIP, Packed
 from ..plans import Layer, Plan, count_blocks, overlapped
+from ..quantised import Quantised
 from ..tpu_blocks import Blocks, Counts, choose_tile, map_blocks, unsupported_blocks
 from ..tpu_common import SUBLANES, Ref, matmul
 from ..tpu_gather import HIDDEN_MULTIPLE, heights
@@ -41,6 +42,10 @@ def block_rows(tokens: int, top_k: float, experts: int) -> int:
 
 def unsupported(width: int, hidden: int, dtype: DTypeLike) -> str | None:
     return unsupported_blocks(_COUNTS, width, hidden, dtype)
+
+
+def unsupported_quantised(width: int, hidden: int, dtype: DTypeLike, bits: int) -> str | None:
+    return unsupported_blocks(_COUNTS._replace(quantised=True), width, hidden, dtype)
 
 
 def unsupported_packed(width: int, hidden: int) -> str | None:
@@ -78,7 +83,7 @@ def predict_plans(layer: Layer, block_sizes: Sequence[int], chip: Chip) -> dict[
 
 
 def expert_ffn(
-    rows: jax.Array, weights: jax.Array | Packed, work: Work, out: jax.Array, *, activation: Activation
+    rows: jax.Array, weights: jax.Array | Packed | Quantised, work: Work, out: jax.Array, *, activation: Activation
 ) -> jax.Array:
     compute = partial(_compute, activation=activation)
     return map_blocks(compute, Blocks([rows]), weights, work, Blocks([out]), "pagedmoe_expert_ffn").hidden[0]
@@ -87,7 +92,7 @@ def expert_ffn(
 def fused_ffn(
     x: jax.Array,
     row_tokens: jax.Array,
-    weights: jax.Array | Packed,
+    weights: jax.Array | Packed | Quantised,
     work: Work,
     out: jax.Array,
     *,

@@ -5,20 +5,28 @@ from jax.typing import DTypeLike
 
 from ..expert_ffn.work import Work
 from ..numerics import Activation, activate
+from ..quantised import Quantised
 from ..tpu_blocks import Blocks, Counts, map_blocks, unsupported_blocks
 from ..tpu_common import Ref, matmul
 from .arrays import Backward, Forward, Inputs
 
+_COUNTS = Counts(hidden=3, width=7, matrices=3)  # The backward pass holds more in VMEM, so it decides.
+
 
 def unsupported(width: int, hidden: int, dtype: DTypeLike) -> str | None:
-    """The backward pass holds more in VMEM, so it decides."""
-    return unsupported_blocks(Counts(hidden=3, width=7, matrices=3), width, hidden, dtype)
+    return unsupported_blocks(_COUNTS, width, hidden, dtype)
 
 
-def forward(inputs: Inputs, weights: jax.Array, work: Work, results: Forward, *, activation: Activation) -> Forward:
+def unsupported_quantised(width: int, hidden: int, dtype: DTypeLike, bits: int) -> str | None:
+    return unsupported_blocks(_COUNTS._replace(quantised=True), width, hidden, dtype)
+
+
+def forward(
+    inputs: Inputs, weights: jax.Array | Quantised, work: Work, results: Forward, *, activation: Activation
+) -> Forward:
     def compute(tiles: Blocks, expert: Ref) -> Blocks:
         gate, up = _gate_and_up(tiles, expert)
-        inner = (activate(gate, activation) * up).astype(expert.dtype)
+        inner = (activate(gate, activation) * up).astype(inputs.rows.dtype)
         return Blocks([matmul(inner, expert[2])], [inner])
 
     operands = Blocks([inputs.rows], [inputs.gate_shift, inputs.up_shift])
@@ -30,7 +38,7 @@ def backward(
     inputs: Inputs,
     d_out: jax.Array,
     d_inner_shift: jax.Array,
-    weights: jax.Array,
+    weights: jax.Array | Quantised,
     work: Work,
     results: Backward,
     *,
@@ -39,7 +47,7 @@ def backward(
     def compute(tiles: Blocks, expert: Ref) -> Blocks:
         inner, pull_back = jax.vjp(lambda gate, up: activate(gate, activation) * up, *_gate_and_up(tiles, expert))
         d_inner = matmul(tiles.hidden[1], expert[2], "nt") + tiles.width[2]
-        d_gate, d_up = (part.astype(expert.dtype) for part in pull_back(d_inner))
+        d_gate, d_up = (part.astype(inputs.rows.dtype) for part in pull_back(d_inner))
         return Blocks([matmul(d_gate, expert[0]) + matmul(d_up, expert[1])], [d_gate, d_up, inner, d_inner])
 
     operands = Blocks([inputs.rows, d_out], [inputs.gate_shift, inputs.up_shift, d_inner_shift])
