@@ -22,12 +22,13 @@ from ...models.loading import Target
 from ..arrays import Random, describe
 from ..platforms import Platform
 from . import schedule
-from .contest import MOST_STREAMS, OURS, Entry, Job, jobs
+from .contest import MOST_STREAMS, OURS, Entry, ExpertJob, Job, jobs
+from .fusions import count_fusions
 from .peers import TOKAMAX, XLA, peer_entries
 from .ptxas import built_kernels, with_output
 from .transfers import Stretch, Uncountable, count_transfers
 
-_VERSION = 1  # Of the cached figures.
+_VERSION = 2  # Of the cached figures.
 
 
 class Row(NamedTuple):
@@ -106,7 +107,7 @@ class _Compiler(NamedTuple):
             return json.loads(path.read_text())
         try:
             with self._on_target(entry):
-                figures = self._work_out(entry, compiled)
+                figures = self._work_out(job, entry, compiled)
         except Exception as error:  # Compilers refuse in many ways, and the other entries are still wanted.
             figures = {"error": f"{type(error).__name__}: {str(error).strip().partition('\n')[0][:200]}"}
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -116,17 +117,19 @@ class _Compiler(NamedTuple):
     def _trace(self, entry: Entry) -> Any:
         return jax.jit(entry.function).trace(*describe(entry.arguments, self.target))
 
-    def _work_out(self, entry: Entry, compiled: bool) -> dict[str, Any]:
+    def _work_out(self, job: Job, entry: Entry, compiled: bool) -> dict[str, Any]:
         traced = self._trace(entry)
-        if entry.maker == XLA:  # It has no block transfers to count.
-            return {"bytes_moved": int(traced.lower().compile().cost_analysis()["bytes accessed"])}
-        try:
-            indices = [None if isinstance(x, Random) else x for x in jax.tree.leaves(entry.arguments)]
-            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-                counts = count_transfers(traced.jaxpr, indices)
-        except Uncountable:
-            counts = []
-        figures: dict[str, Any] = {"bytes_moved": sum(count.bytes_moved for count in counts) or None}
+        if entry.maker == XLA:
+            skips = self.platform.kind == "tpu" and isinstance(job, ExpertJob)  # On a GPU it multiplies every expert.
+            share = job.least_bytes / job.layer.expert_bytes / job.layer.experts if skips else 1.0
+            text = traced.lower().compile().as_text()
+            return {"bytes_moved": count_fusions(text, share)}
+        indices = [None if isinstance(x, Random) else x for x in jax.tree.leaves(entry.arguments)]
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            counts = count_transfers(traced.jaxpr, indices)
+        figures: dict[str, Any] = {"bytes_moved": sum(count.bytes_moved for count in counts)}
+        if figures["bytes_moved"] < job.least_bytes:
+            raise Uncountable("it has a kind of copy that is not known here")
         if compiled and self.platform.kind == "tpu":
             device = self.target.memories.device
             figures["schedules"] = [(schedule.schedule_kernel(x.call, device, self.dumps), x.stretches) for x in counts]

@@ -44,7 +44,7 @@ def peer_entries(job: Job, backend: Backend) -> Iterator[Entry]:
         yield from _splash(job) if job.queries > 1 else ()
         yield from _tokamax_tpu_attention(job) if tokamax and job.queries > 1 else ()
     elif backend.platform == "gpu" and tokamax:
-        yield from _tokamax_gpu_attention(job)
+        yield from _tokamax_gpu_attention(job, backend.built_for.hopper)
     yield _unpaged(job, XLA, "", partial(_xla_attention, job))
 
 
@@ -182,18 +182,26 @@ def _xla_attention(job: AttentionJob, q: jax.Array, k: jax.Array, v: jax.Array) 
     return jax.nn.dot_product_attention(q, k, v, mask=visible[None, None], implementation="xla")
 
 
-def _tokamax_gpu_attention(job: AttentionJob) -> Iterator[Entry]:
+def _tokamax_gpu_attention(job: AttentionJob, hopper: bool) -> Iterator[Entry]:
     from tokamax._src.ops.attention import base, pallas_mosaic_gpu  # pyright: ignore[reportMissingImports]
 
     ends = np.arange(job.seen - job.queries, job.seen, dtype=np.int32) + 1
     starts = np.maximum(ends - job.kind.window, 0) if job.kind.window else None
 
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    def attend(config: Any, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         mask = (
             None
             if job.queries == 1
             else base.Mask(k_start=None if starts is None else jnp.asarray(starts), k_end=jnp.asarray(ends))
         )
-        return pallas_mosaic_gpu.PallasMosaicGpuFlashAttention()(q, k, v, mask=mask)
+        return pallas_mosaic_gpu.PallasMosaicGpuFlashAttention(config=config)(q, k, v, mask=mask)
 
-    yield _unpaged(job, TOKAMAX, "its own tiles", attend)
+    yield _unpaged(job, TOKAMAX, "its own tiles", partial(attend, None))
+    if not hopper:  # Its own are sized for an A100, which has more shared memory than others of its time.
+        from tokamax._src.ops.attention.pallas_mosaic_gpu_kernel_sm80 import Config  # pyright: ignore[reportMissingImports]
+
+        size = job.kind.head_size
+        queries, keys = 128 if size <= 256 and job.queries > 1 else 64, 64 if size <= 128 else 32
+        wide = {"num_stages": 1, "v_split0": size // 2} if size > 256 else {}
+        config = Config(block_q=queries, block_kv=keys, **wide)
+        yield _unpaged(job, TOKAMAX, f"{queries} x {keys}", partial(attend, config))

@@ -23,6 +23,7 @@ _KERNELS = ("pallas_call", "mpmd_map")
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "run_scoped", "run_state")
 _READS, _WRITES = ("get", "load"), ("swap", "store")
 _COPIES = ("dma_start", "copy_gmem_to_smem", "copy_smem_to_gmem")
+_INLINE_COPIES = ("cp_async", "_copy")  # The names that we and Tokamax give the functions that issue `cp.async`.
 _SCALAR: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(operator, name)
@@ -190,7 +191,7 @@ class _Transfer(NamedTuple):
 
 def _transfer(eqn: Any) -> _Transfer | None:
     name = eqn.primitive.name
-    if name == "inline_mgpu" and eqn.params["mgpu_fn"].__name__ == "cp_async":
+    if name == "inline_mgpu" and eqn.params["mgpu_fn"].__name__ in _INLINE_COPIES:
         size, _ = _views(eqn)[1].size()
         if eqn.params["pytree_args"].num_leaves == 2:
             return _Transfer(size)
