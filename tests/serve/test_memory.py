@@ -100,3 +100,10 @@ def test_streaming_changes_no_answer_and_leaves_the_slots_alone(source, resident
     assert counters.expert_hits == sum((step.needed() & cached).sum() for step in steps)
     assert counters.expert_bytes_copied > counters.expert_misses * engine.model.plan.demand.expert_bytes
     np.testing.assert_array_equal(steps[0].expert_ids[..., 0], steps[0].logits.argmax(-1))
+
+
+@pytest.mark.slow
+def test_quantised_experts_stream_too(source):
+    streaming = new_engine(source, {"expert_dtype": "int8", "resident_experts": 0.25}, paging_mode="stream")
+    assert answers(streaming, 3, 8) == answers(new_engine(source, {"expert_dtype": "int8"}), 3, 8)
+    assert streaming.counters.expert_misses > 0

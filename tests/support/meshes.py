@@ -49,7 +49,8 @@ def _in_chunks():
 @functools.cache
 def logits(folder, mesh=None, adapters=(), **options):
     """[8, 18, V] from two padded steps, and the misses. With `adapters`, sequences take turns."""
-    model, bank, results, misses = load(folder, mesh=mesh, **options), None, [], 0
+    with mock.patch("pagedmoe.models.quantising.cache_folder", lambda: folder / "cache"):
+        model, bank, results, misses = load(folder, mesh=mesh, **options), None, [], 0
     if adapters:
         read = [read_adapter(str(path), open_model(str(folder))) for path in adapters]
         bank = stack_adapters(read, model.layout, model.dtype, model.backend)
