@@ -97,7 +97,8 @@ struct QuantisedOperand {
   }
 };
 
-constexpr int kRowsInRegisters = std::min(kDotRows, 3);
+// The most rows that dequantise in registers. Each count is unrolled, which lengthens the first build.
+constexpr int kDirectDotRows = std::min(kDotRows, 5), kDirectSumRows = 4;
 
 // A tile takes a group's rows r, r + 8, r + 16 and r + 24, which are the fields of one or two rows of codes.
 template <int kRows, int kBits>
@@ -117,7 +118,7 @@ void dequantise_tile(DotRows x, Operand codes, const Grids<kBits>* grids, int64_
 template <int kBits>
 void multiply_transposed(Operand x, QuantisedOperand<kBits> w, int64_t rows, int64_t columns, int64_t depth, Matrix<float> out) {
   static_assert(kDotColumns == 4);
-  if (rows > kRowsInRegisters) {
+  if (rows > kDirectDotRows) {
     for (int64_t n = 0; n < columns; n += kPanelColumns) {
       const int64_t width = std::min<int64_t>(columns - n, kPanelColumns);
       multiply_transposed(x, w.from(n).dequantised(width, depth), rows, width, depth, out.from(0, n));
@@ -126,7 +127,7 @@ void multiply_transposed(Operand x, QuantisedOperand<kBits> w, int64_t rows, int
   }
   const DotRows inputs = dot_rows(x, rows, depth);
   auto* const grids = reinterpret_cast<Grids<kBits>*>(workspace<float, Grids<kBits>>(1, 2 * depth).data);
-  float sums[kRowsInRegisters][4];
+  float sums[kDirectDotRows][4];
   for (int64_t n = 0; n < columns && rows; n += kGroup) {
     const Operand codes = w.from(n).codes();
     const Bf16* const words = w.from(n).words();
@@ -135,7 +136,7 @@ void multiply_transposed(Operand x, QuantisedOperand<kBits> w, int64_t rows, int
       grids[k / kStep] = Grids<kBits>::of(words + k);
     }
     for (int64_t row = 0; row < 8; ++row) {
-      with_constant<kRowsInRegisters>(rows, [&](auto count) {
+      with_constant<kDirectDotRows>(rows, [&](auto count) {
         dequantise_tile<count>(inputs, codes.from(row), grids, depth, codes[w.kRows + row * kBits / 4], {sums[0], 4});
       });
       for (int64_t m = 0; m < rows; ++m) {
@@ -147,7 +148,7 @@ void multiply_transposed(Operand x, QuantisedOperand<kBits> w, int64_t rows, int
 
 template <int kBits>
 void multiply_add(Operand x, QuantisedOperand<kBits> w, int64_t rows, int64_t columns, int64_t depth, Matrix<float> sums) {
-  if (rows > kRowsInRegisters) {
+  if (rows > kDirectSumRows) {
     for (int64_t k = 0; k < depth; k += kDeepestBand) {
       const int64_t height = std::min<int64_t>(depth - k, kDeepestBand);
       multiply_add(x.from(0, k), w.from(k).dequantised(height, columns), rows, columns, height, sums);
@@ -156,7 +157,7 @@ void multiply_add(Operand x, QuantisedOperand<kBits> w, int64_t rows, int64_t co
   }
   for (int64_t k = 0; k < depth && rows; k += kGroup) {
     const SumRows inputs = sum_rows(x.from(0, k), rows, kGroup);
-    with_constant<kRowsInRegisters>(rows, [&](auto count) {
+    with_constant<kDirectSumRows>(rows, [&](auto count) {
       w.from(k).across(columns, [&](int64_t n, auto fetch) INLINE_LAMBDA {
         sum_tile<count, kGroup>(inputs, kGroup, sums.from(0, n), fetch);
       });
