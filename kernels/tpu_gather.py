@@ -31,8 +31,9 @@ def to_words(x: jax.Array) -> jax.Array:
 
 
 def heights(block_rows: int) -> list[int]:
-    """A block is computed on the first of these that holds its real rows. Under 128, loading weights takes longer."""
-    return list(range(min(block_rows, LANES), block_rows + 1, max(block_rows // 4, 64)))
+    """A block is computed on the first of these that holds its real rows. Each adds to the kernel's compile time."""
+    choices = (32, 64, 128, 160, 192) if block_rows <= 256 else range(LANES, block_rows, LANES)
+    return [*(height for height in choices if height < block_rows), block_rows]
 
 
 class RowStream(NamedTuple):

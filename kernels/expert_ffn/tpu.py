@@ -24,6 +24,8 @@ from .work import Work
 _COUNTS = Counts(hidden=2, width=0, matrices=3)
 _MAX_BLOCK_ROWS = 512  # About where the arithmetic on a v6e takes as long as reading the weights.
 _SPARE_ROWS = 4096  # Padding, over all experts, that costs little to dispatch beside reading their weights.
+_SQUARE = 256  # The side of a v6e's matrix unit.
+_FEW_ROWS = 32  # With more, the rows keep the unit's streaming input too busy for `_both_ways`.
 _SCALAR_BYTES = 900 << 10  # Of SMEM's 1 MiB, for the rows' tokens and the records of packed weights.
 _STRIP_RECORD_BYTES = 12 << 10
 
@@ -85,7 +87,7 @@ def predict_plans(layer: Layer, block_sizes: Sequence[int], chip: Chip) -> dict[
 def expert_ffn(
     rows: jax.Array, weights: jax.Array | Packed | Quantised, work: Work, out: jax.Array, *, activation: Activation
 ) -> jax.Array:
-    compute = partial(_compute, activation=activation)
+    compute = partial(_compute, activation=activation, quantised=isinstance(weights, Quantised))
     return map_blocks(compute, Blocks([rows]), weights, work, Blocks([out]), "pagedmoe_expert_ffn").hidden[0]
 
 
@@ -98,12 +100,32 @@ def fused_ffn(
     *,
     activation: Activation,
 ) -> jax.Array:
-    compute, name = partial(_compute, activation=activation), "pagedmoe_expert_ffn_fused"
+    compute = partial(_compute, activation=activation, quantised=isinstance(weights, Quantised))
+    name = "pagedmoe_expert_ffn_fused"
     return map_blocks(compute, Blocks([x]), weights, work, Blocks([out]), name, row_tokens=row_tokens).hidden[0]
 
 
-def _compute(tiles: Blocks, expert: Ref, activation: Activation) -> Blocks:
+def _compute(tiles: Blocks, expert: Ref, activation: Activation, quantised: bool) -> Blocks:
     (x,) = tiles.hidden
-    gate = activate(matmul(x, from_storage(expert[0]), "nt"), activation)
-    inner = gate * matmul(x, from_storage(expert[1]), "nt")
-    return Blocks([matmul(inner.astype(x.dtype), from_storage(expert[2]))])
+    gate, up = from_storage(expert[0]), from_storage(expert[1])
+    # Quantised weights wait for the vector unit, to whose work `_both_ways` would add.
+    few = len(x) <= _FEW_ROWS and not quantised and x.dtype == jnp.bfloat16 and x.shape[1] % _SQUARE == 0
+    turned = len(gate) // _SQUARE * _SQUARE if few else 0
+    pairs = [_both_ways(x, gate[top : top + _SQUARE], up[top : top + _SQUARE]) for top in range(0, turned, _SQUARE)]
+    if turned < len(gate):
+        pairs.append((matmul(x, gate[turned:], "nt"), matmul(x, up[turned:], "nt")))
+    inner = jnp.concatenate([(activate(a, activation) * b).astype(x.dtype) for a, b in pairs], 1)
+    return Blocks([matmul(inner, from_storage(expert[2]))])
+
+
+def _both_ways(x: jax.Array, gate: jax.Array, up: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The products of a few rows with a strip of each matrix.
+
+    Their time goes to loading the weights, transposed, into the matrix unit, while its other input is nearly idle. So
+    gate streams through that input instead. The unit works in order, so the two take turns, a square at a time.
+    """
+    gated = raised = 0
+    for rows, streamed, loaded in zip(*(jnp.split(a, x.shape[1] // _SQUARE, 1) for a in (x, gate, up)), strict=True):
+        gated += matmul(streamed, rows, "nt")
+        raised += matmul(rows, loaded, "nt")
+    return jnp.transpose(gated), jnp.asarray(raised)

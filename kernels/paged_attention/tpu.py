@@ -227,9 +227,9 @@ def _attend(
 
         pl.when(first)(lambda: softmax.reset((slice(None), at)))
 
-        def add_heads(index: Any, masked: bool) -> None:
+        def add_heads(index: Any, masked: bool, length: int) -> None:
             lanes = slice(None) if together == kv_heads else pl.ds(pl.multiple_of(index * span, LANES), span)
-            keys, values = chunk[0, :, lanes], chunk[1, :, lanes]
+            keys, values = chunk[0, :length, lanes], chunk[1, :length, lanes]
             # Distances are in rows, `group` to a position, which spares a division.
             key_positions = lax.broadcasted_iota(jnp.int32, (size, len(keys)), 1)
             distance = offsets(len(keys)) - (key_positions - position) * group
@@ -239,8 +239,16 @@ def _attend(
                 scores = matmul(q[head, at], keys[:, mine], "nt") * (scale * LOG2_E)
                 softmax.add((head, at), jnp.where(visible, scores, MASKED) if masked else scores, values[:, mine])
 
-        def add_chunk(masked: bool) -> None:
-            pl.loop(0, kv_heads // together, unroll=unroll)(functools.partial(add_heads, masked=masked))
+        def add_chunk(masked: bool, length: int = chunk.shape[1]) -> None:
+            pl.loop(0, kv_heads // together, unroll=unroll)(functools.partial(add_heads, masked=masked, length=length))
+
+        def add_edge() -> None:
+            """A run's last chunk is often half empty."""
+            half = round_up(chunk.shape[1] // 2, LANES)
+            if half == chunk.shape[1]:
+                return add_chunk(masked=True)
+            short = position * group + end - start <= half * group
+            lax.cond(short, lambda: add_chunk(masked=True, length=half), lambda: add_chunk(masked=True))
 
         if unroll:
             add_chunk(masked=True)
@@ -248,7 +256,7 @@ def _attend(
             at_edge = position < chunk.shape[1] - 1
             if window is not None:
                 at_edge |= position * group + end - start > window * group
-            lax.cond(at_edge, lambda: add_chunk(masked=True), lambda: add_chunk(masked=False))
+            lax.cond(at_edge, add_edge, lambda: add_chunk(masked=False))
 
         @pl.when(last)
         def _finish() -> None:

@@ -40,7 +40,7 @@ def test_on_a_gpu(chip, plan, sizes, width, hidden):
 
 @pytest.mark.parametrize(
     ("rows", "sizes", "budget", "options"),
-    [(16, [0, 1, 17, 0, 16], None, {"cores": 2}), slow(256, [129, 2, 200], 3 << 19, {"dma": "eager"})],
+    [(16, [0, 1, 17, 0, 16], None, {"cores": 2}), slow(256, [129, 2, 200, 33, 128, 161], 3 << 19, {"dma": "eager"})],
     ids=["whole", "in parts, at every height"],
 )
 def test_on_a_tpu(rows, sizes, budget, options, monkeypatch):
@@ -49,6 +49,12 @@ def test_on_a_tpu(rows, sizes, budget, options, monkeypatch):
         assert tpu_blocks.choose_tile(tpu_blocks.Counts(2, 0, 3), rows, 256, 256, BF16) == (rows, 128)
     with tpu.interpreted(**options):
         check_expert_ffn(tpu.TPU, sizes, width=256, hidden=256, dtype=BF16, plan=Plan("fused", rows))
+
+
+@pytest.mark.slow
+def test_on_a_tpu_with_few_rows_and_several_squares_of_weights():
+    with tpu.interpreted():
+        check_expert_ffn(tpu.TPU, [1, 0, 33], width=576, hidden=512, dtype=BF16, plan=Plan("fused", 64))
 
 
 def test_the_fused_tpu_kernel_gives_the_same_bits_packed_and_copies_only_real_rows(monkeypatch):

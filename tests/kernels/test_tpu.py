@@ -86,6 +86,16 @@ def test_paged_attention_reads_only_the_pages_in_the_window(monkeypatch):
     assert len(copies) == 2
 
 
+@pytest.mark.parametrize(
+    "lengths", [[(24, 1290), (24, 700), (1, 1200)], slow([(100, 1500), (1, 1024), (40, 300), (1, 1151), (3, 1025)])]
+)
+def test_paged_attention_in_chunks_of_five_pages(lengths):
+    """Gemma's window, which covers nine or ten pages."""
+    assert attention._tiling(sum(queries for queries, _ in lengths) + 3, 2, 1, 128, F32, 1024).pages == 5
+    with interpreted():
+        check_paged_attention(TPU, lengths, heads=2, kv_heads=1, head_size=128, dtype=F32, window=1024)
+
+
 def test_shapes_beyond_the_chip_are_refused():
     assert "VMEM" in ffn.unsupported(14337, 4096, BF16)
     assert "float16" in ffn.unsupported(704, 2816, jnp.float16)

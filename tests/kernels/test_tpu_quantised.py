@@ -12,8 +12,8 @@ from pagedmoe.kernels.expert_ffn.work import Work
 from pagedmoe.kernels.expert_train import tpu as train
 from pagedmoe.kernels.expert_train.arrays import Backward, Forward, Inputs
 from pagedmoe.kernels.quantised import Quantised, layout, quantised_shape
-from pagedmoe.kernels.quantised.decode import dequantise
 from support.kernel_cases import assert_close
+from support.quantised import decoded
 from support.tpu import interpreted, slow
 
 BF16, F32 = jnp.bfloat16, jnp.float32
@@ -29,8 +29,7 @@ def random_experts(rng, width, bits, dtype):
         group_words[...] = rng.normal(scale=2**-10, size=group_words.shape).astype(BF16).view(np.uint16)
     else:
         group_words[...] = group_words % 1024 + (117 << 8)
-    plain = jax.jit(dequantise, static_argnums=(1, 2), compiler_options=COMPILER_OPTIONS)(words, width, bits)
-    return Quantised(words, width, bits), np.asarray(plain).astype(dtype)
+    return Quantised(words, width, bits), np.stack([decoded(expert, width, bits) for expert in words]).astype(dtype)
 
 
 def assert_same_bits(run, experts, **options):
@@ -57,6 +56,7 @@ def assert_same_bits(run, experts, **options):
     ],
 )
 def test_serving(form, bits, width, dtype, part, monkeypatch):
+    monkeypatch.setattr(ffn, "_FEW_ROWS", 0)  # Plain weights then take the same products.
     if part < width:
         monkeypatch.setattr(tpu_blocks, "VMEM_BUDGET", 6 * (part + 31) * HIDDEN * jnp.dtype(dtype).itemsize + 99_000)
     assert tpu_blocks.choose_tile(tpu_blocks.Counts(2, 0, 3), ROWS, width, HIDDEN, dtype).width == part
