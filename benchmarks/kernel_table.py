@@ -13,6 +13,7 @@ from pagedmoe.compare.platforms import read_platform
 from pagedmoe.compare.tuning.compiled import Row, compile_rows
 from pagedmoe.compare.tuning.contest import MOST_STREAMS, OURS
 from pagedmoe.compare.tuning.peers import TOKAMAX, XLA
+from pagedmoe.kernels.quantised import BITS
 from pagedmoe.models.source import open_model
 
 MOST_DECODE_BYTES = 1.1  # Over the weights of the chosen experts.
@@ -43,7 +44,7 @@ def missed_targets(rows: list[Row]) -> list[str]:
     if ours is None or ours.error:
         return ["our kernel was refused"] if ours else []
     missed = [f"{ours.spill_bytes} bytes spilled"] if ours.spill_bytes else []
-    if ours.tokens <= MOST_STREAMS and ours.job == "experts" and (ours.over_least or 0) > MOST_DECODE_BYTES:
+    if ours.tokens <= MOST_STREAMS and ours.job.startswith("experts") and (ours.over_least or 0) > MOST_DECODE_BYTES:
         missed.append(f"{ours.over_least:.2f} times the weights moved")
     best = max(rows, key=lambda row: row.matrix_use or 0)
     if ours.tokens > MOST_STREAMS and (best.matrix_use or 0) > (ours.matrix_use or 0):
@@ -57,18 +58,19 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=["gemma4-26b-a4b", "mixtral-8x7b", "qwen3-30b-a3b"])
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 256, 4096])
     parser.add_argument("--makers", nargs="+", default=[OURS, "megablox", "splash", "JAX", TOKAMAX, XLA])
+    parser.add_argument("--expert_dtype", choices=BITS, help="list only the experts, in this format")
     options = parser.parse_args()
     platforms = [read_platform(name) for name in options.platforms]
     if any(platform.kind != "gpu" and platform.generation != "TPU v6 lite" for platform in platforms):
         parser.error("the platforms must be GPUs or a TPU v6e, whose matrix unit the cycles are worked out for")
-    print(f"All figures are compiled, with JAX {jax.__version__}, in bfloat16. XLA's bytes are its own count.\n")
+    print(f"All figures are compiled, with JAX {jax.__version__}, in bfloat16. XLA's bytes are a lower bound.\n")
     print(f"| {COLUMNS} |\n|---|---|---|--:|---|---|{'--:|' * 7}")
-    missed = []
+    missed, bits = [], BITS.get(options.expert_dtype)
     for platform, model in itertools.product(platforms, options.models):
         rows, job = [], (platform, open_model(model).architecture, options.tokens)
         # XLA's programs get a process of their own, which spares the TPU compiler dumping every fusion.
         for makers in filter(None, ([x for x in options.makers if x != XLA], [XLA] * (XLA in options.makers))):
-            rows += with_compiler(platform.kind, compile_rows, *job, makers, time_limit=3600)  # pyright: ignore[reportArgumentType]
+            rows += with_compiler(platform.kind, compile_rows, *job, makers, bits, time_limit=3600)  # pyright: ignore[reportArgumentType]
         rows.sort(key=lambda row: (row.job != "experts", *row[:2]))
         for (name, tokens), group in itertools.groupby(rows, key=lambda row: row[:2]):
             group = list(group)
@@ -80,7 +82,8 @@ def main() -> None:
                     flush=True,
                 )
             missed += [f"{platform.name}, {model}, {name}, {tokens} tokens: {miss}" for miss in missed_targets(group)]
-    print("\nTargets missed:" if missed else "\nEvery target holds.", *missed, sep="\n- ")
+    if OURS in options.makers:
+        print("\nTargets missed:" if missed else "\nEvery target holds.", *missed, sep="\n- ")
 
 
 if __name__ == "__main__":

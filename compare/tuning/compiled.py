@@ -22,7 +22,7 @@ from ...models.loading import Target
 from ..arrays import Random, describe
 from ..platforms import Platform
 from . import schedule
-from .contest import MOST_STREAMS, OURS, Entry, ExpertJob, Job, jobs
+from .contest import MOST_STREAMS, OURS, Entry, ExpertJob, Job, QuantisedJob, expert_job, jobs
 from .fusions import count_fusions
 from .peers import TOKAMAX, XLA, peer_entries
 from .ptxas import built_kernels, with_output
@@ -49,9 +49,9 @@ class Row(NamedTuple):
 
 
 def compile_rows(
-    platform: Platform, architecture: Architecture, sizes: Sequence[int], makers: Sequence[str]
+    platform: Platform, architecture: Architecture, sizes: Sequence[int], makers: Sequence[str], bits: int | None = None
 ) -> list[Row]:
-    """For the `makers` whose names hold one of those words."""
+    """For the `makers` whose names hold one of those words. With `bits`, the one job is quantised experts."""
     with tempfile.TemporaryDirectory() as folder:
         if list(makers) != [XLA]:
             os.environ["LIBTPU_INIT_ARGS"] = schedule.dump_flags(Path(folder))
@@ -59,7 +59,7 @@ def compile_rows(
         compiler = _Compiler(platform, platform.target(architecture, "bfloat16"), Path(folder))
         rows, backend = [], compiler.target.backend
         for tokens in sizes:
-            for job in jobs(architecture, tokens):
+            for job in [QuantisedJob(expert_job(architecture, tokens), bits)] if bits else jobs(architecture, tokens):
                 entries = [job.chosen(backend, "bfloat16")] if OURS in makers else []
                 entries += peer_entries(job, backend) if list(makers) != [OURS] else []
                 for maker in dict.fromkeys(entry.maker for entry in entries):
@@ -120,10 +120,10 @@ class _Compiler(NamedTuple):
     def _work_out(self, job: Job, entry: Entry, compiled: bool) -> dict[str, Any]:
         traced = self._trace(entry)
         if entry.maker == XLA:
-            skips = self.platform.kind == "tpu" and isinstance(job, ExpertJob)  # On a GPU it multiplies every expert.
-            share = job.least_bytes / job.layer.expert_bytes / job.layer.experts if skips else 1.0
-            text = traced.lower().compile().as_text()
-            return {"bytes_moved": count_fusions(text, share)}
+            share = 1.0
+            if self.platform.kind == "tpu" and isinstance(job, ExpertJob):  # On a GPU it multiplies every expert.
+                share = job.least_bytes / job.layer.expert_bytes / job.layer.experts
+            return {"bytes_moved": count_fusions(traced.lower().compile().as_text(), share)}
         indices = [None if isinstance(x, Random) else x for x in jax.tree.leaves(entry.arguments)]
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             counts = count_transfers(traced.jaxpr, indices)

@@ -1,5 +1,7 @@
 """The jobs on which our kernels meet their peers, and our own entries."""
 
+import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,6 +17,7 @@ from ...kernels.numerics import Activation
 from ...kernels.paged_attention import page_size, paged_attention
 from ...kernels.paged_attention.sequences import Sequences
 from ...kernels.plans import Layer, Plan, skewed_routing
+from ...kernels.quantised import DTYPE, Quantised, quantised_shape
 from ...models.architecture import Architecture, AttentionSpec
 from ..arrays import Random
 
@@ -74,6 +77,35 @@ class ExpertJob(NamedTuple):
         )
 
 
+class QuantisedJob(NamedTuple):
+    """An `ExpertJob` on weights of fewer bits, with a scale for every 32."""
+
+    plain: ExpertJob
+    bits: int
+
+    @property
+    def least_bytes(self) -> int:
+        """The weights of the chosen experts, as we store them."""
+        words = math.prod(quantised_shape(self.plain.layer.width, self.plain.layer.hidden, self.bits))
+        return len(np.unique(self.plain.expert_ids)) * words * DTYPE.itemsize
+
+    @property
+    def flops(self) -> int:
+        return self.plain.flops
+
+    def __str__(self) -> str:
+        return f"experts, int{self.bits}"
+
+    def chosen(self, backend: Backend, dtype: DTypeLike) -> Entry:
+        entry = self.plain.chosen(backend, dtype)
+        x, weights, *routing = entry.arguments
+
+        def run(x: jax.Array, words: jax.Array, *routing: Any) -> jax.Array:
+            return entry.function(x, Quantised(words, self.plain.layer.width, self.bits), *routing)
+
+        return entry._replace(function=run, arguments=(x, dataclasses.replace(weights, bits=self.bits), *routing))
+
+
 class AttentionJob(NamedTuple):
     """Up to `MOST_STREAMS` tokens each decode a sequence of `context`. More are the last queries of one sequence."""
 
@@ -127,7 +159,7 @@ class AttentionJob(NamedTuple):
         )
 
 
-type Job = ExpertJob | AttentionJob
+type Job = ExpertJob | QuantisedJob | AttentionJob
 
 
 def expert_job(architecture: Architecture, tokens: int) -> ExpertJob:

@@ -18,8 +18,9 @@ from jax import lax
 
 from ...kernels.backend import Backend
 from ...kernels.numerics import activate
+from ...kernels.quantised import GROUP
 from ..arrays import Random
-from .contest import AttentionJob, Entry, ExpertJob, Job
+from .contest import AttentionJob, Entry, ExpertJob, Job, QuantisedJob
 
 XLA, TOKAMAX = "XLA", "Tokamax"
 
@@ -31,6 +32,10 @@ type _Product = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # Like `
 
 def peer_entries(job: Job, backend: Backend) -> Iterator[Entry]:
     tokamax = importlib.util.find_spec("tokamax") is not None
+    if isinstance(job, QuantisedJob):
+        if tokamax and backend.platform == "tpu" and job.bits == 8:
+            yield from _tokamax_tpu_experts(job.plain, quantised=True)
+        return
     if isinstance(job, ExpertJob):
         if backend.platform == "tpu":
             yield from _megablox(job)
@@ -89,11 +94,16 @@ def _megablox(job: ExpertJob) -> Iterator[Entry]:
         yield _experts(job, "megablox", f"{rows} rows", partial(product, rows), rows)
 
 
-def _tokamax_tpu_experts(job: ExpertJob) -> Iterator[Entry]:
+def _tokamax_tpu_experts(job: ExpertJob, quantised: bool = False) -> Iterator[Entry]:
     """Its `gmm_v2` fits its own tiles to VMEM, and fuses the activation where the width is a multiple of 128."""
     from tokamax._src.ops.gmm_v2.gmm_v2 import gmm_v2  # pyright: ignore[reportMissingImports]
 
-    product = partial(gmm_v2, zero_initialize=False, acc_dtype=jnp.float32)
+    def product(x: jax.Array, weights: jax.Array, sizes: jax.Array, **options: Any) -> jax.Array:
+        if quantised:  # Good for compiling only: these are stand-ins of the right shapes.
+            scales = weights[:, ::GROUP, None].astype(jnp.float32)
+            weights, options = weights.astype(jnp.int8), options | {"rhs_scale": scales, "maybe_quantize_lhs": False}
+        return gmm_v2(x, weights, sizes, zero_initialize=False, acc_dtype=jnp.float32, **options)
+
     activation = "silu" if job.activation == "silu" else "gelu"
     fused = None if job.layer.width % 128 else partial(product, fuse_act=activation)
     yield _experts(job, TOKAMAX, "gmm_v2, its own tiles", product, fused=fused)
