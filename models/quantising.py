@@ -48,8 +48,8 @@ class Quantiser:
         self._start()
         if (made := encode.quantise(read(), BITS[self._name])) is None:
             raise UserError(
-                f"Expert {expert} of layer {layer} has a weight that is NaN, infinite or huge, and cannot be "
-                "quantised; the checkpoint is damaged or diverged, so get it again"
+                f"Expert {expert} of layer {layer} has a weight that is NaN or not within ±1,024, and cannot be "
+                "quantised; if the checkpoint is sound, leave out --expert_dtype"
             )
         words[:] = made
         if path and self._writable:

@@ -9,8 +9,9 @@
 namespace pagedmoe {
 
 constexpr int kGroup = 32;
+constexpr uint32_t kLeastScale = 100 << 23;  // As the bits of a float.
 
-// To bfloat16's precision, ties to even, for at most 15 significant bits. The product is exact, so it may be fused.
+// To bfloat16's precision, ties to even, for a product of two bytes. The product is exact, so it may be fused.
 INLINE Floats shortened(Floats x) {
   const Floats large = x * 65536.f;
   return (large + x) - large;
@@ -23,9 +24,9 @@ struct Grid {
 
   // From words in the high half of each lane.
   static INLINE Grid of(Pairs words) {
-    if (kBits == 8) return {odds(words), odds(words) * -128.f};
-    const Floats scale = (Floats)(words >> 20 << 19);
-    return {scale, __builtin_convertvector((Ints)(words >> 16 & 15) + 8, Floats) * -0.5f * scale};
+    const Floats scale = (Floats)(kBits == 8 ? (words >> 20 << 16) + kLeastScale : words >> 20 << 19);
+    const Floats k = __builtin_convertvector((Ints)(words >> 16 & 15), Floats);
+    return {scale, (kBits == 8 ? k * -8.f - 68.f : k * -0.5f - 4.f) * scale};
   }
 
   INLINE Floats weights(Floats codes) const { return shortened(codes * scale + offset); }

@@ -16,16 +16,15 @@ from .layout import GROUP
 
 VERSION = 1  # Of the layout and the search. A change of either changes the model that adapters were trained on.
 
-_LARGEST = 0x5D80  # The bits of 2 ** 60. Errors are squared, and the kernels' rounding needs room too.
-_SMALLEST_SCALE = 2.0**-40  # Devices differ in whether they flush subnormal numbers, so none may arise.
+_LARGEST = 0x4480  # The bits of 1,024, which the largest int8 scale covers.
 
 # How many steps of the scale are tried across a group's span. Coarser ones win where the weights happen to lie on
 # their grid, and finer ones where clipping the extremes costs less than it gains.
-_STEPS = {8: np.linspace(128.3, 118, 16, dtype=np.float32), 4: np.linspace(14.4, 16.8, 5, dtype=np.float32)}
+_STEPS = {8: np.linspace(256, 232, 18, dtype=np.float32), 4: np.linspace(14.4, 16.8, 5, dtype=np.float32)}
 
 
 def quantise(expert: np.ndarray, bits: int) -> np.ndarray | None:
-    """The words of an expert, from bfloat16 [3, F, H]. None if a weight is NaN, infinite or beyond 10 ** 18."""
+    """The words of an expert, from bfloat16 [3, F, H]. None if a weight is NaN, infinite or 1,024 or more in size."""
     if expert.dtype != jnp.bfloat16 or expert.ndim != 3 or len(expert) != 3:
         raise ValueError(f"an expert to quantise is bfloat16 [3, F, H], not {expert.dtype}{expert.shape}")
     _, width, hidden = expert.shape
@@ -38,8 +37,7 @@ def quantise(expert: np.ndarray, bits: int) -> np.ndarray | None:
             quantise_in_numpy(matrix, bits, out)
             continue
         steps, sizes = _STEPS[bits], map(ctypes.c_int64, (*matrix.shape, bits))
-        search = steps.ctypes, ctypes.c_int64(len(steps)), ctypes.c_float(_SMALLEST_SCALE)
-        functions.pagedmoe_quantise(matrix.ctypes, *sizes, *search, out.ctypes)
+        functions.pagedmoe_quantise(matrix.ctypes, *sizes, steps.ctypes, ctypes.c_int64(len(steps)), out.ctypes)
     return words
 
 
@@ -59,34 +57,27 @@ def quantise_in_numpy(matrix: np.ndarray, bits: int, out: np.ndarray) -> None:
 
 def _candidates(low: np.ndarray, high: np.ndarray, bits: int) -> Iterator[np.ndarray]:
     """The words to try for groups with these extremes."""
-    if bits == 8:  # The scale's sign puts the largest magnitude at -128, which has no opposite.
-        span, last_bit = np.where(high > -low, -high, -low), 1 << 16
-    else:  # The zero is from 4 to 11.5, so a lopsided group needs more than its range.
-        above, below = np.float32(15) / np.float32([11, -11.5])
-        span, last_bit = np.max([high - low, high * above, low * below], 0), 1 << 19
+    most, (first, last) = np.float32(2**bits - 1), np.float32([68, 188] if bits == 8 else [4, 11.5])
+    # The zero goes only from `first` to `last`, so a lopsided group needs more than its range.
+    span = np.max([high - low, high * (most / (most - first)), low * (-most / last)], 0)
+    last_bit = 1 << 16 if bits == 8 else 1 << 19
     for steps in _STEPS[bits]:
         scale = _kept((span / steps).view(np.uint32) + last_bit // 2, 2**32 - last_bit)
-        scale[abs(scale) < _SMALLEST_SCALE] = 0
-        if bits == 8:
-            yield scale.view(np.uint32) >> 16
-            continue
-        centred = np.where(scale == 0, 0, 7 - _over(high + low, scale))  # The k that centres the codes.
-        for side in (-0.5, 0.5):
-            yield scale.view(np.uint32) >> 15 | np.rint(np.clip(centred + side, 0, 15)).astype(np.uint32)
+        scale = np.maximum(scale, _floats(np.array(layout.LEAST_SCALE))).view(np.uint32)
+        centred = (most - 2 * first - (high + low) / scale.view(np.float32)) * (7.5 / (last - first))  # As k.
+        word = (scale >> 16) - layout.LEAST_SCALE << 4 if bits == 8 else scale >> 15
+        for side in (0,) if bits == 8 else (-0.5, 0.5):
+            yield word | np.rint(np.clip(centred + side, 0, 15)).astype(np.uint32)
 
 
 def _coded(values: np.ndarray, words: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
     """The nearest codes, and the weights that they stand for."""
     scale, twice_zero = layout.split_group_word(words, bits)
     scale, zero = _floats(scale), np.float32(twice_zero) / 2
-    codes = np.rint(np.clip((values + zero * scale) * _over(np.float32(1), scale), 0, 2**bits - 1))
+    codes = np.rint(np.clip((values + zero * scale) * (1 / scale), 0, 2**bits - 1))
     exact = (codes - zero) * scale
     large = exact * 65536  # Adding it rounds to bfloat16, far faster than a conversion does.
     return codes, large + exact - large
-
-
-def _over(values: np.ndarray | np.float32, scale: np.ndarray) -> np.ndarray:
-    return np.divide(values, scale, out=np.zeros_like(scale), where=scale != 0)
 
 
 def _floats(bits: np.ndarray) -> np.ndarray:

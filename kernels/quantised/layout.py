@@ -8,12 +8,13 @@ F is padded with zeros to whole groups. In every model type, float32 too,
 where the difference is exact in bfloat16, and the product in float32.
 
 The codes come first, in n = 16 (int8) or 8 (int4) rows for each group. Field j of row r, counted from the low bits,
-is the unsigned code of the group's row j * n + r. Then comes a row for each group, of words that hold
+is the unsigned code of the group's row j * n + r. Then comes a row for each group, of words that hold 12 bits of the
+scale above 4 bits k:
 
-    int8    the scale as a bfloat16. The zero is 128.
-    int4    a positive scale's exponent and 4 bits of mantissa, above 4 bits k. The zero is 4 + k / 2.
+    int8    a bfloat16's exponent less 100 in 5 bits, and its mantissa. The zero is 68 + 8 * k.
+    int4    its exponent, and 4 bits of its mantissa. The zero is 4 + k / 2.
 
-Rows of zeros follow, up to a multiple of 8. A scale is zero or normal, and no weight overflows.
+Rows of zeros follow, up to a multiple of 8.
 """
 
 import dataclasses
@@ -27,6 +28,7 @@ BITS = {"int8": 8, "int4": 4}
 
 GROUP = 32
 ROW_MULTIPLE = 8
+LEAST_SCALE = 100 << 7  # The bits of 2 ** -27. No int8 scale can be less, and no int4 scale is.
 
 
 @jax.tree_util.register_dataclass
@@ -78,4 +80,6 @@ def split_codes(words: Any, bits: int) -> list[Any]:
 
 def split_group_word(words: Any, bits: int) -> tuple[Any, Any]:
     """The bits of the scale as a bfloat16, and twice the zero, from unsigned words."""
-    return (words, 256) if bits == 8 else (words >> 4 << 3, (words & 15) + 8)
+    if bits == 8:
+        return (words >> 4) + LEAST_SCALE, ((words & 15) << 4) + 136
+    return words >> 4 << 3, (words & 15) + 8

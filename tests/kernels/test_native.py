@@ -119,7 +119,7 @@ class TestValues:
     @pytest.mark.parametrize("bits", [8, 4])
     def test_the_quantiser_gives_the_words_of_numpys(self, native, bits):
         rng, shape = np.random.default_rng(0), (3, 64, 512)
-        expert = (rng.standard_t(3, shape) + rng.integers(-2, 3, 512)) * 2.0 ** rng.integers(-50, 45, 512)
+        expert = (rng.standard_t(3, shape).clip(-60, 60) + rng.integers(-2, 3, 512)) * 2.0 ** rng.integers(-30, 5, 512)
         expert[..., 0], expert[..., 1], expert[0, :, 2] = 0, -3, 1e-39
         words = quantise(expert := expert.astype(BF16), bits)
         for matrix, actual in zip(expert.view(np.uint16), words, strict=True):

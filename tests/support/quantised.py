@@ -18,9 +18,9 @@ def decoded(words, width, bits):
         code = words[:, group * n + within % n] // 2 ** (within // n * bits) % 2**bits
         word = words[:, -(-width // 32) * n + group]
         if bits == 8:
-            zero, scale = 128, word.astype(np.uint16).view(BF16).astype(float)
+            zero, scale = 68 + word % 16 * 8, 2.0 ** (word // 2048 - 27) * (1 + word // 16 % 128 / 128)
         else:
-            zero, scale = 4 + word % 16 / 2, (word >= 256) * 2.0 ** (word // 256 - 127) * (1 + word // 16 % 16 / 16)
+            zero, scale = 4 + word % 16 / 2, 2.0 ** (word // 256 - 127) * (1 + word // 16 % 16 / 16)
         rows.append((code - zero) * scale)
     return np.stack(rows, 1).astype(BF16).astype(float)
 
