@@ -80,6 +80,8 @@ def start_copy(source: Ref, tile: Ref, rows: jax.Array | None = None) -> None:
             offset = arith.addi(arith.muli(row, utils.c(stride, i64)), first_column)
             return utils.getelementptr(origin, [offset], element)
 
+        if rows is not None:  # Or every row's address would be kept in registers from step to step.
+            rows = mgpu.optimization_barrier(rows)
         transfers: Any = mgpu.FragmentedArray.transfer_tiled(tile, swizzle, tiled, shape, optimized=False)
         for pick, *_, target in transfers:
             down, across = pick(_places(tiled, shape))
