@@ -43,11 +43,12 @@ def test_a_paged_step_holds_our_kernels_built_for_the_gpu_without_spills(name, a
 
 def test_cp_async_puts_every_value_where_the_swizzled_layout_has_it():
     """The interpreter only stands in for these instructions, so their addresses are checked here."""
-    stride, shapes = 512, [(16, 64), (64, 128), (128, 32), (16, 32), (16, 16)]
+    stride, shapes = 512, [(16, 64), (64, 128), (128, 32), (16, 32), (16, 16), (8, 32), (1, 64), (2, 32), (4, 128)]
     for (rows, columns), pieces in with_compiler("gpu", copied_pieces, shapes, stride).items():
         targets, sources, sizes = pieces.T
         row, byte = np.divmod(sources, 2 * stride)
         line = min(2 * columns, 128)  # Tiles are 8 lines high, and each 16 bytes move by the bits from the 7th on.
         plain = (row // 8 * (2 * columns // line) + byte // line) * 8 * line + row % 8 * line + byte % line
-        np.testing.assert_array_equal(targets, plain ^ ((plain >> 7) % (line // 16) << 4))
+        swizzled = plain ^ ((plain >> 7) % (line // 16) << 4)
+        np.testing.assert_array_equal(targets, swizzled if rows >= 8 else row * 2 * columns + byte)
         assert sorted(targets) == list(range(0, 2 * rows * columns, sizes[0]))

@@ -6,6 +6,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
 from pagedmoe.kernels import gpu_inline
@@ -25,6 +26,9 @@ def evaluate(value):
         return ir.IntegerAttr(op.attributes["value"]).value + 0 * THREADS
     if kind in BINARY:
         return BINARY[kind](*map(evaluate, op.operands))
+    if kind == "cmpi":
+        assert ir.IntegerAttr(op.attributes["predicate"]).value == gpu_inline.arith.CmpIPredicate.ult
+        return operator.lt(*map(evaluate, op.operands))
     if kind in ("index_cast", "index_castui", "extui"):
         return evaluate(op.operands[0])
     if kind in ("thread_id", "block_dim"):
@@ -51,13 +55,16 @@ def copied_pieces(shapes, stride):
         pieces = []
 
         def record(target, address, size, *_, pieces=pieces, **__):
-            pieces.extend(zip(evaluate(target), evaluate(address), [size] * 128, strict=True))
+            rows = np.stack([evaluate(target), evaluate(address), np.full(128, size)], 1)
+            branch = ir.InsertionPoint.current.block.owner.operation
+            pieces.extend(rows[evaluate(branch.operands[0])] if branch.name == "scf.if" else rows)
 
         def body(source, _, tile):
             gpu_inline.start_copy(source.at[: tile.shape[0], : tile.shape[1]], tile)
 
+        tile = smem_tile(*shape) if shape[0] >= gpu_inline.TILE_ROWS else plgpu.SMEM(shape, jnp.bfloat16)
         matrix = jax.ShapeDtypeStruct((128, stride), jnp.bfloat16, sharding=device)
         with mock.patch.object(gpu_inline.nvvm, "cp_async_shared_global", record):
-            jax.jit(launch(body, "copy", {"block": 1}, matrix, [smem_tile(*shape)])).lower(matrix)
+            jax.jit(launch(body, "copy", {"block": 1}, matrix, [tile])).lower(matrix)
         found[shape] = np.array(pieces)
     return found

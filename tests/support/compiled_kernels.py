@@ -1,0 +1,48 @@
+"""What ptxas makes of single GPU kernels at real sizes. Runs under `with_compiler`."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+from pagedmoe.compare.tuning.ptxas import built_kernels
+from pagedmoe.kernels.chips import gpu_chip
+from pagedmoe.kernels.expert_ffn import gpu as expert_ffn
+from pagedmoe.kernels.expert_ffn.work import Work
+from pagedmoe.kernels.expert_train import gpu as expert_train
+from pagedmoe.kernels.expert_train.arrays import Backward, Inputs
+from pagedmoe.kernels.flash_attention import gpu as flash_attention
+from pagedmoe.kernels.quantised import DTYPE, Quantised, quantised_shape
+from pagedmoe.kernels.targets import absent_devices, absent_shardings
+
+
+def build_kernels(platform, expert_cases, head_size):
+    """For each (function, bits, blocks, rows, width, hidden) of quantised experts, and for attention's backward."""
+    device, _ = absent_shardings(absent_devices("gpu", platform.compiler_target)[0])
+
+    def array(*shape, dtype=jnp.bfloat16):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=device)
+
+    def build(function, *arguments, **options):
+        program = jax.jit(partial(function, chip=gpu_chip(platform.generation), **options))
+        return built_kernels(lambda: program.lower(*arguments).compile())[1]
+
+    indices, built = partial(array, dtype=jnp.int32), {}
+    for case in expert_cases:
+        name, bits, blocks, rows, width, hidden = case
+        weights = Quantised(array(64, *quantised_shape(width, hidden, bits), dtype=DTYPE), width, bits)
+        work = Work(indices(blocks), indices(blocks), indices())
+        wide, narrow = array(blocks, rows, hidden), array(blocks, rows, width)
+        if name == "backward":
+            arguments = Inputs(wide, narrow, narrow), wide, narrow, weights, work, Backward(wide, *[narrow] * 4)
+        else:
+            arguments = (
+                *([wide] if name == "expert_ffn" else [array(64, hidden), indices(blocks, rows)]),
+                weights,
+                work,
+                wide,
+            )
+        module = expert_train if name == "backward" else expert_ffn
+        built[case] = build(getattr(module, name), *arguments, activation="gelu_tanh")
+    q, kv, log_sums = array(2048, 16, head_size), array(2048, 2, head_size), array(16, 2048, dtype=jnp.float32)
+    return built | {"attention": build(flash_attention.backward, q, kv, kv, indices(2048), q, log_sums, q, scale=0.1)}
