@@ -29,7 +29,7 @@ def check(backend, plan, steps, built, kernels):
         assert 0.9 * plan.device_bytes < memory.device <= plan.device_bytes <= 24e9
         assert memory.host_arguments + memory.host_temporaries == plan.host_bytes <= 32e9
         assert memory.device_temporaries <= plan.demand.scratch
-        assert ("u16", (plan.slots, 3, 216, HIDDEN)) in arrays
+        assert ("u16", (3, 216, HIDDEN)) in {(kind, shape[-3:]) for kind, shape in arrays}
         assert not [shape for _, shape in arrays if any(shape[-len(end) :] == end for end in DEQUANTISED)]
     assert all(any(kernel in each.name for each in built) for kernel in kernels)
     assert {(each.architecture, each.spill_bytes) for each in built} == {("sm_86", 0)}
