@@ -91,11 +91,13 @@ class QuantisedStream(NamedTuple):
 
 
 def _from_int8(pairs: jax.Array, group_words: jax.Array) -> jax.Array:
-    """A mantissa holds a code's low 7 bits. Its top bit decides whether 128 or 256 is taken away."""
+    """A mantissa holds a code's low 7 bits. Its top bit decides whether 128 or 256 is taken to leave code - 128."""
     pairs = pairs.reshape(len(group_words), -1, pairs.shape[1])
     codes = jnp.concatenate([pairs, pairs >> 8], 1).reshape(-1, pairs.shape[2])
     low, offset = codes & 0x7F * _BOTH | _128 * _BOTH, codes & 0x80 * _BOTH ^ _256 * _BOTH
-    return (_as_bfloat16(low) - _as_bfloat16(offset)) * _for_each_row(group_words)
+    scale, twice_zero = layout.split_group_word(group_words, 8)
+    above_128 = lax.bitcast_convert_type((twice_zero.astype(jnp.int32) - 256).astype(jnp.float32) / 2, jnp.uint32) >> 16
+    return (_as_bfloat16(low) - _as_bfloat16(offset) - _for_each_row(above_128)) * _for_each_row(scale)
 
 
 def _from_int4(pairs: jax.Array, group_words: jax.Array) -> jax.Array:

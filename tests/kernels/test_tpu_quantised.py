@@ -12,7 +12,7 @@ from pagedmoe.kernels.expert_ffn.work import Work
 from pagedmoe.kernels.expert_train import tpu as train
 from pagedmoe.kernels.expert_train.arrays import Backward, Forward, Inputs
 from pagedmoe.kernels.quantised import Quantised, layout, quantised_shape
-from support.kernel_cases import assert_close
+from pagedmoe.kernels.tpu_common import matmul
 from support.quantised import decoded
 from support.tpu import interpreted, slow
 
@@ -21,14 +21,23 @@ HIDDEN, ROWS = 256, 16
 WORK = Work(np.int32([0, 1, 3, 2]), np.int32([2, 2, 0, 0]), np.int32(3))
 
 
+@pytest.fixture(autouse=True)
+def same_products(monkeypatch):
+    """The CPU orders a product's sums by what it fuses into it, and few rows of plain weights take another product."""
+
+    def unfused(a, b, form="nn"):
+        return matmul(*jax.lax.optimization_barrier((a.astype(F32), b.astype(F32))), form)
+
+    monkeypatch.setattr(ffn, "_FEW_ROWS", 0)
+    for op in (ffn, train):
+        monkeypatch.setattr(op, "matmul", unfused)
+
+
 def random_experts(rng, width, bits, dtype):
     """Any code and zero, under scales that differ from group to group, and what the words stand for."""
     words = rng.integers(2**16, size=(3, *quantised_shape(width, HIDDEN, bits)), dtype=np.uint16)
     group_words = words[:, :, layout.code_rows(width, bits) :]
-    if bits == 8:
-        group_words[...] = rng.normal(scale=2**-10, size=group_words.shape).astype(BF16).view(np.uint16)
-    else:
-        group_words[...] = group_words % 1024 + (117 << 8)
+    group_words[...] = group_words % 8192 + (14 << 11) if bits == 8 else group_words % 1024 + (117 << 8)
     return Quantised(words, width, bits), np.stack([decoded(expert, width, bits) for expert in words]).astype(dtype)
 
 
@@ -38,10 +47,7 @@ def assert_same_bits(run, experts, **options):
         actual, expected = (jax.device_get(jax.jit(run, compiler_options=COMPILER_OPTIONS)(x)) for x in experts)
     for ours, plain in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert np.isfinite(plain).all() and plain[[0, 1, 3]].any((1, 2)).all()
-        if plain.dtype == BF16:
-            np.testing.assert_array_equal(ours, plain)
-        else:  # The CPU orders a float32 sum by what is fused into it.
-            assert_close(ours, plain, F32)
+        np.testing.assert_array_equal(ours, plain)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +62,6 @@ def assert_same_bits(run, experts, **options):
     ],
 )
 def test_serving(form, bits, width, dtype, part, monkeypatch):
-    monkeypatch.setattr(ffn, "_FEW_ROWS", 0)  # Plain weights then take the same products.
     if part < width:
         monkeypatch.setattr(tpu_blocks, "VMEM_BUDGET", 6 * (part + 31) * HIDDEN * jnp.dtype(dtype).itemsize + 99_000)
     assert tpu_blocks.choose_tile(tpu_blocks.Counts(2, 0, 3), ROWS, width, HIDDEN, dtype).width == part
