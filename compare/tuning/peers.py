@@ -96,7 +96,7 @@ def _megablox(job: ExpertJob) -> Iterator[Entry]:
 
 def _tokamax_tpu_experts(job: ExpertJob, quantised: bool = False) -> Iterator[Entry]:
     """Its `gmm_v2` fits its own tiles to VMEM, and fuses the activation where the width is a multiple of 128."""
-    from tokamax._src.ops.gmm_v2.gmm_v2 import gmm_v2  # pyright: ignore[reportMissingImports]
+    from tokamax._src.ops.gmm_v2.gmm_v2 import TileSizes, gmm_v2  # pyright: ignore[reportMissingImports]
 
     def product(x: jax.Array, weights: jax.Array, sizes: jax.Array, **options: Any) -> jax.Array:
         if quantised:  # Good for compiling only: these are stand-ins of the right shapes.
@@ -105,8 +105,14 @@ def _tokamax_tpu_experts(job: ExpertJob, quantised: bool = False) -> Iterator[En
         return gmm_v2(x, weights, sizes, zero_initialize=False, acc_dtype=jnp.float32, **options)
 
     activation = "silu" if job.activation == "silu" else "gelu"
-    fused = None if job.layer.width % 128 else partial(product, fuse_act=activation)
-    yield _experts(job, TOKAMAX, "gmm_v2, its own tiles", product, fused=fused)
+    tilings: dict[str, dict[str, Any]] = {"its own tiles": {}}
+    mean_rows = job.expert_ids.size // job.layer.experts
+    if job.layer.expert_bytes > _VMEM_LIMIT and mean_rows >= 64:  # Its own then outgrow VMEM.
+        rows = min(2 * mean_rows, 512)
+        tilings[f"{rows} x 2048 x 1024"] = {"tile_info": TileSizes(rows, 2048, 1024, bucket_base=min(rows // 2, 128))}
+    for name, options in tilings.items():
+        fused = None if job.layer.width % 128 else partial(product, fuse_act=activation, **options)
+        yield _experts(job, TOKAMAX, f"gmm_v2, {name}", partial(product, **options), fused=fused)
 
 
 def _tokamax_gpu_experts(job: ExpertJob) -> Iterator[Entry]:

@@ -1,5 +1,6 @@
 """The TPU compiler's own instruction schedule for a kernel, from the files that it dumps."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -60,7 +61,8 @@ def count_cycles(scheduled: Sequence[Scheduled], stretches: Sequence[Stretch]) -
     texts = sorted(scheduled, key=lambda text: text.busy)
     for runs in (stretches, [run for run in stretches if run.executed_flops]):
         if len(runs) == len(texts):
-            pairs = zip(texts, sorted(runs, key=lambda run: run.flops), strict=True)
+            ordered = scheduled if _kept_in_order(scheduled, runs) else texts
+            pairs = zip(ordered, sorted(runs, key=lambda run: run.flops), strict=True)
             return sum(text.bundles * run.executed_flops / run.flops for text, run in pairs)
     total = 0.0
     for run in stretches:
@@ -68,3 +70,11 @@ def count_cycles(scheduled: Sequence[Scheduled], stretches: Sequence[Stretch]) -
         text = next((text for text in texts if text.busy > 0.8 * least), texts[-1])
         total += text.bundles * max(least / text.busy, 1) * run.executed_flops / run.flops
     return total
+
+
+def _kept_in_order(scheduled: Sequence[Scheduled], runs: Sequence[Stretch]) -> bool:
+    """Whether ever larger stretches still stand in their order. Size misleads where a small one is much padded."""
+    return all(
+        run.flops < next_run.flops and text.bundles < next_text.bundles
+        for (text, run), (next_text, next_run) in itertools.pairwise(zip(scheduled, runs, strict=True))
+    )
