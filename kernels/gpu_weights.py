@@ -19,7 +19,7 @@ from .gpu_common import TILE_ROWS, Index, Ref, div, rem, smem_tile, span
 from .gpu_inline import copy_layout, shift_pairs
 from .gpu_pipeline import Load, publish_tiles
 from .quantised import DTYPE, GROUP, Quantised
-from .quantised.layout import code_rows, group_rows
+from .quantised.layout import LEAST_SCALE, code_rows, group_rows
 
 QUANTISED_COLUMNS = 64  # The least in a tile: TMA puts a row of scales only at a multiple of 128 bytes.
 
@@ -132,10 +132,14 @@ def _int4(words: jax.Array, group_words: jax.Array, fields: int, layout: Any) ->
 
 def _int8(words: jax.Array, group_words: jax.Array, fields: int, layout: Any) -> list[jax.Array]:
     """A mantissa holds only 7 bits, so the eighth chooses whether to take 128 or 256 from 128 plus those."""
-    scale = _on_every_row(_as_bfloat16(group_words), words, layout)
+    row = layout.reduce(0)
+    # There is no instruction to add pairs of integers, so an `or` adds 96 to the exponent and a product the rest.
+    scale = _as_bfloat16(shift_pairs(group_words, 4, row) & 0xFFF | 96 << 7) * 2 ** ((LEAST_SCALE >> 7) - 96)
+    zero = _as_bfloat16(shift_pairs(group_words, -3, row) & 0x78 | _BITS_OF_128) + (68 - 256)  # Less 128, as codes are.
+    scale, zero = (_on_every_row(each, words, layout) for each in (scale, zero))
     codes = (shift_pairs(words, 8, layout) if field else words for field in range(fields))
     return [
-        (_as_bfloat16(code & 0x7F | _BITS_OF_128) - _as_bfloat16((code & 0x80) ^ _BITS_OF_256)) * scale
+        (_as_bfloat16(code & 0x7F | _BITS_OF_128) - _as_bfloat16((code & 0x80) ^ _BITS_OF_256) - zero) * scale
         for code in codes
     ]
 

@@ -37,7 +37,7 @@ def random_experts(rng, width, hidden, bits):
     """Any code and zero, with scales near those of real weights; and the same experts dequantised."""
     words = rng.integers(2**16, size=(2, *quantised_shape(width, hidden, bits)), dtype=DTYPE)
     scales = words[:, :, code_rows(width, bits) :]
-    scales[:] = scales & 0x80FF | 116 << 7 if bits == 8 else scales & 0x1FF | 120 << 8
+    scales[:] = scales & 0xFFF | 16 << 11 if bits == 8 else scales & 0x1FF | 120 << 8
     return Quantised(words, width, bits), np.stack([decoded(expert, width, bits) for expert in words]).astype(BF16)
 
 
@@ -56,8 +56,9 @@ def test_a_tile_holds_the_weights_of_the_format_for_every_code_zero_and_mantissa
     codes = np.tile(np.arange(256)[:, None] % 2**bits, columns)
     exponents, low = rng.integers(30, 220, size=(8, columns)), np.arange(columns)
     if bits == 8:
-        group_words, zero = low >> 7 << 15 | exponents << 7 | low & 127, 128
-        scale = (-1) ** (low >> 7) * 2.0 ** (exponents - 127) * (1 + (low & 127) / 128)
+        mantissas = np.arange(8)[:, None] << 4 | low >> 4
+        group_words, zero = exponents % 32 << 11 | mantissas << 4 | low & 15, 68 + 8 * (low & 15)
+        scale = 2.0 ** (exponents % 32 - 27) * (1 + mantissas / 128)
     else:
         group_words, zero = exponents << 8 | low, 4 + (low & 15) / 2
         scale = 2.0 ** (exponents - 127) * (1 + (low >> 4) / 16)
