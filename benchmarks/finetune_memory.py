@@ -27,7 +27,8 @@ def measure(platform: Platform, flags: list[str]) -> str:
     options, recipe, length = model_options(finetune.FLAGS), finetune.recipe_from_flags(), finetune.FLAGS.max_length
     architecture = open_model(options.model).architecture
     limits = Limits(options.device_memory or platform.device_memory, 2**62, options.resident_experts)
-    target = training_target(platform.target(architecture, options.dtype, limits), architecture, recipe.lora)
+    target = platform.target(architecture, options.dtype, limits).quantised(architecture, options.expert_dtype)
+    target = training_target(target, architecture, recipe.lora)
     model = target.describe(architecture, training_demand(recipe, length, target))
     memory = lower_step(model, recipe, length).compile().memory_analysis()
     arguments = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
