@@ -63,7 +63,8 @@ def _describe(argument: Any, target: Target) -> jax.ShapeDtypeStruct:
             (count, *packing.packed_shape(width, hidden)), packing.PACKED_DTYPE, sharding=memory
         )
     if argument.bits:
-        shape = argument.shape[0], *quantised.quantised_shape(*argument.shape[2:], argument.bits)
+        count, _, width, hidden = argument.shape
+        shape = count, *quantised.quantised_shape(width, hidden, argument.bits)
         return jax.ShapeDtypeStruct(shape, quantised.DTYPE, sharding=memory)
     return jax.ShapeDtypeStruct(argument.shape, dtype, sharding=memory)
 

@@ -142,7 +142,8 @@ class _Reader:
         layout, dtype, moe, own = self._layout, self._model.dtype, self._model.architecture.moe, self._layout.local.moe
         assert moe is not None and own is not None
         width = _span(part_on(layout, device, layout.mesh_axes("width")) * own.width, own.width, moe.width)
-        first, places = part_on(layout, device, layout.mesh_axes("experts")) * own.experts, []
+        first = part_on(layout, device, layout.mesh_axes("experts")) * own.experts
+        places: list[tuple[int, int]] = []
         for layer, placed in zip(layout.architecture.expert_layers, layout.placed_experts, strict=True):
             held = placed[first : first + own.experts]
             held = np.where(held < moe.experts, held, held.min())  # No token goes to a spare place.

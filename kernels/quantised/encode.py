@@ -57,7 +57,7 @@ def quantise_in_numpy(matrix: np.ndarray, bits: int, out: np.ndarray) -> None:
 
 def _candidates(low: np.ndarray, high: np.ndarray, bits: int) -> Iterator[np.ndarray]:
     """The words to try for groups with these extremes."""
-    most, (first, last) = np.float32(2**bits - 1), np.float32([68, 188] if bits == 8 else [4, 11.5])
+    most, (first, last) = np.float32(2**bits - 1), np.array([68, 188] if bits == 8 else [4, 11.5], np.float32)
     # The zero goes only from `first` to `last`, so a lopsided group needs more than its range.
     span = np.max([high - low, high * (most / (most - first)), low * (-most / last)], 0)
     last_bit = 1 << 16 if bits == 8 else 1 << 19
