@@ -21,10 +21,18 @@ def greedy(model):
 @pytest.mark.parametrize(
     ("backend", "interpreted"), [(tpu.TPU, tpu.interpreted), (gpu.GPU, gpu.interpreted)], ids=["tpu", "gpu"]
 )
-def test_generates_the_tokens_of_the_reference(backend, interpreted, tmp_path):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"resident_experts": 0.5},
+        pytest.param({"resident_experts": 0.15, "expert_dtype": "int4"}, marks=pytest.mark.slow),
+    ],
+    ids=["bfloat16", "int4"],
+)
+def test_generates_the_tokens_of_the_reference(backend, interpreted, options, tmp_path):
     folder = write_tiny_model(tmp_path, "kernel_sized")
-    expected = greedy(load(folder, Backend("reference", "cpu"), "bfloat16", resident_experts=0.5))
-    model = load(folder, backend, "bfloat16", resident_experts=0.5)
+    expected = greedy(load(folder, Backend("reference", "cpu"), "bfloat16", **options))
+    model = load(folder, backend, "bfloat16", **options)
     with interpreted():
         actual = greedy(model)
     assert actual.argmax(1).tolist() == expected.argmax(1).tolist()
