@@ -57,6 +57,7 @@ def test_flash_attention(lengths, heads, kv_heads, head_size, dtype, window, cor
         )
 
 
+@pytest.mark.slow
 def test_flash_attention_skips_tiles_outside_segments_and_windows(monkeypatch):
     monkeypatch.setattr(flash, "_TILES", (128,))
     with interpreted(cores=2):

@@ -86,6 +86,7 @@ def test_the_split_follows_the_load_within_the_budget_and_changes_no_answer(sour
     assert plans[0].slot_bytes < max(peaks) <= budget - demand.weights - demand.scratch
 
 
+@pytest.mark.slow
 def test_streaming_changes_no_answer_and_leaves_the_slots_alone(source, resident, tmp_path):
     engine = new_engine(source, {"resident_experts": 0.25}, paging_mode="stream", routing_trace=str(tmp_path / "trace"))
     owners = np.asarray(engine.runner._state.caches.experts.owners)
