@@ -17,8 +17,15 @@ from .source import ModelSource
 def peft_files(adapter: Adapter, source: ModelSource) -> dict[str, bytes]:
     """By file name, with the config last."""
     metadata = {"format": "pt"} | ({EXPERT_DTYPE_KEY: adapter.expert_dtype} if adapter.expert_dtype else {})
+    # safetensors writes the two keys in either order, but an adapter should always export to the same bytes.
+    forwards, backwards = (
+        json.dumps(dict(items), separators=(",", ":")).encode()
+        for items in (metadata.items(), reversed(metadata.items()))
+    )
     return {
-        TENSOR_FILE: safetensors.numpy.save(_tensors(adapter, source), metadata=metadata),
+        TENSOR_FILE: safetensors.numpy.save(_tensors(adapter, source), metadata=metadata).replace(
+            backwards, forwards, 1
+        ),
         CONFIG_FILE: f"{json.dumps(_config(adapter, source), indent=2)}\n".encode(),
     }
 
