@@ -18,6 +18,7 @@ class _Switch(flags.BooleanParser):
 
 def define_model_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("model", DEFAULT_MODEL, "A hub id, a folder, or a name in configs/models.", flag_values=values)
+    flags.DEFINE_string("revision", None, "A hub model's branch, tag or commit. Default: main.", flag_values=values)
     flags.DEFINE_enum("dtype", "bfloat16", DTYPES, "The type of weights and activations.", flag_values=values)
     quantising = "Quantise the experts, which changes the answers a little. Default: leave them as they are."
     flags.DEFINE_enum("expert_dtype", None, EXPERT_DTYPES, quantising, flag_values=values)
@@ -60,6 +61,7 @@ def model_options(values: flags.FlagValues) -> ModelOptions:
         mesh=values.mesh,
         expert_placement=values.expert_placement,
         expert_dtype=values.expert_dtype,
+        revision=values.revision,
     )
 
 

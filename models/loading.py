@@ -65,6 +65,7 @@ class ModelOptions:
     mesh: str | None = None  # As `MeshShape.parse` takes it. None uses every device.
     expert_placement: str | None = None  # A routing trace to place the experts by.
     expert_dtype: str | None = None  # One of `EXPERT_DTYPES` to quantise the experts to.
+    revision: str | None = None  # The branch, tag or commit of a hub model.
 
     def __post_init__(self) -> None:
         if self.mesh is not None:

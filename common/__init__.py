@@ -1,0 +1,3 @@
+"""Plumbing that every other folder may use. Nothing here imports JAX."""
+
+__all__: list[str] = []

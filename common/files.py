@@ -1,0 +1,20 @@
+"""Writing a file so that no reader ever sees half of it."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A scratch path that takes the place of `path` if the block ends without an error."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
+        yield (written := Path(scratch, path.name))
+        written.replace(path)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    with replacing(path) as written:
+        written.write_bytes(content)
