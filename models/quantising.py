@@ -10,13 +10,13 @@ import logging
 import os
 import shutil
 import threading
-import uuid
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
+from ..common.files import replacing
 from ..kernels.quantised import BITS, encode
 from ..paging.errors import UserError
 from .backends import load_host_functions
@@ -80,14 +80,12 @@ class Quantiser:
         return False
 
     def _save(self, path: Path, words: np.ndarray) -> None:
-        partial = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             if shutil.disk_usage(path.parent).free < words.nbytes + _SPARE_DISK:
                 raise OSError("the disk is nearly full")
-            with partial.open("wb") as file:
+            with replacing(path) as partial, partial.open("wb") as file:
                 file.writelines([self._header(words), words.data])
-            partial.replace(path)  # Another process never sees half a file.
         except OSError as error:
             with self._lock:
                 if self._writable:
@@ -98,6 +96,3 @@ class Quantiser:
                         error,
                     )
                 self._writable = False
-        finally:
-            with contextlib.suppress(OSError):
-                partial.unlink()

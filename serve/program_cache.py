@@ -9,7 +9,6 @@ import hashlib
 import os
 import pickle
 import platform
-import tempfile
 import uuid
 from pathlib import Path
 
@@ -19,6 +18,8 @@ import jaxlib.version
 from jax.experimental import serialize_executable
 
 from .. import kernels, models, paging
+from ..common import checksums
+from ..common.files import write_whole
 from ..kernels.native.library import cpu_features
 from .paging_mode import Mode
 from .programs import Programs
@@ -47,15 +48,13 @@ def cached_step(programs: Programs, bucket: int, mode: Mode) -> jax.stages.Compi
     path = Path(folder, "steps", hashlib.sha256(key.encode()).hexdigest())
     devices = list(model.memories.device.device_set)
     with contextlib.suppress(Exception):  # Unpickling and XLA raise many types.
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
-            program, out_tree = pickle.loads(stored[32:])
-            return serialize_executable.deserialize_and_load(program, in_tree, out_tree, devices[0].client, devices)
+        program, out_tree = pickle.loads(checksums.unsealed(path.read_bytes()))
+        return serialize_executable.deserialize_and_load(program, in_tree, out_tree, devices[0].client, devices)
     # A program that comes from JAX's cache is serialised without its machine code. A new name is never found there.
     compiled = programs.compile_step(bucket, mode, name=f"step_{uuid.uuid4().hex}")
     program, _, out_tree = serialize_executable.serialize(compiled)
     with contextlib.suppress(OSError):
-        _write(path, pickle.dumps((program, out_tree)))
+        write_whole(path, checksums.sealed(pickle.dumps((program, out_tree))))
     return compiled
 
 
@@ -82,11 +81,3 @@ def _source_digest() -> str:
     folders = *kernels.__path__, *paging.__path__, *models.__path__, Path(__file__).parent
     files = (file for folder in folders for file in sorted(Path(folder).rglob("*.py")))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
-
-
-def _write(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        written = Path(scratch, path.name)
-        written.write_bytes(hashlib.sha256(content).digest() + content)
-        written.replace(path)  # Another process never sees half a file.

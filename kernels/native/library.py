@@ -1,8 +1,8 @@
 """Builds the native kernels for this CPU on first use, and registers them with XLA. Installing needs no compiler."""
 
+import contextlib
 import ctypes
 import functools
-import hashlib
 import logging
 import os
 import platform
@@ -15,6 +15,8 @@ from pathlib import Path
 
 import jax
 import jaxlib.version
+
+from ...common import checksums
 
 _OPS = Path(__file__).parents[1]
 _AVX512 = ("avx512f", "avx512bw", "avx512dq", "avx512vl", "fma")
@@ -56,13 +58,11 @@ def load(instruction_set: str, folder: Path) -> None:
     options += [f"-m{feature.replace('_', '')}" for feature in INSTRUCTION_SETS[instruction_set]]
     text = "".join(file.read_text() for file in (*sources, *sorted(_OPS.glob("native/*.h"))))
     key = repr((text, options, jaxlib.version.__version__, platform.machine(), platform.libc_ver()))
-    path = folder / f"{instruction_set}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
+    stem = folder / f"{instruction_set}-{checksums.of_bytes(key.encode())[:16]}"
     try:
-        if not path.exists():
-            _build(sources, options, path)
-        library = ctypes.CDLL(str(path))
+        library = ctypes.CDLL(str(_find_sound(stem) or _build(sources, options, stem)))
     except OSError as error:
-        raise BuildError(f"cannot build or load {path}: {error}") from error
+        raise BuildError(f"cannot build or load the kernels in {folder}: {error}") from error
     for name in re.findall(r"XLA_FFI_DEFINE_HANDLER_SYMBOL\(\s*(\w+)", text):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
     _loaded.append(library)
@@ -73,18 +73,33 @@ def loaded() -> ctypes.CDLL | None:
     return _loaded[-1] if _loaded else None
 
 
-def _build(sources: list[Path], options: list[str], path: Path) -> None:
+def _name(stem: Path, file: Path) -> Path:
+    """A library is named after its checksum, since loading a damaged one ends the process with no message."""
+    return stem.with_name(f"{stem.name}-{checksums.of_bytes(file.read_bytes())}.so")
+
+
+def _find_sound(stem: Path) -> Path | None:
+    for path in sorted(stem.parent.glob(f"{stem.name}-*.so")):
+        with contextlib.suppress(FileNotFoundError):  # Another process found the damage first.
+            if path == _name(stem, path):
+                return path
+            _log.warning("%s is damaged, so it is replaced", path)
+            path.unlink()
+    return None
+
+
+def _build(sources: list[Path], options: list[str], stem: Path) -> Path:
     compiler = shlex.split(os.environ.get("CXX", "")) or list(filter(shutil.which, ("c++", "g++", "clang++")))[:1]
     if not compiler:
         raise BuildError("there is no C++ compiler; install g++ or clang++ for several times the speed")
     _log.info("Building the CPU kernels, once")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        built = Path(scratch, path.name)
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=stem.parent) as scratch:
+        built = Path(scratch, "kernels.so")
         unit = "".join(f'#include "{source}"\n' for source in sources)  # XLA's header is slow to compile.
         command = [*compiler, *options, "-I", jax.ffi.include_dir(), "-o", str(built), "-x", "c++", "-"]
         result = subprocess.run(command, input=unit, capture_output=True, text=True)
         if result.returncode:
             cause = next((line for line in result.stderr.splitlines() if "error" in line), "")
             raise BuildError(f"{compiler[0]} exited with status {result.returncode}: {cause[-200:]}")
-        built.replace(path)  # Another process never sees half a file.
+        return built.replace(_name(stem, built))  # Another process never sees half a file.
