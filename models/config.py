@@ -54,5 +54,17 @@ class Config:
     def section(self, key: str) -> "Config":
         return Config(self.get(key, dict, {}), self.origin)
 
+    def joined(self, other: Mapping[str, Any], spellings: str) -> "Config":
+        """With the same settings in another spelling. `spellings` names the two, for the error if they disagree."""
+        values = {key: value for key, value in self.values.items() if value is not None}
+        for key, value in other.items():
+            if isinstance(value, dict) and isinstance(values.get(key), dict):
+                values[key] = self.section(key).joined(value, spellings).values
+            elif value is not None and values.setdefault(key, value) != value:
+                raise UserError(
+                    f"{spellings} in {self.origin} disagree: {key} is both {values[key]!r} and {value!r}; remove one"
+                )
+        return Config(values, self.origin)
+
     def with_defaults(self, **defaults: Any) -> "Config":
         return Config(defaults | {key: value for key, value in self.values.items() if value is not None}, self.origin)

@@ -58,12 +58,22 @@ def separate(
 
 
 def rope_parameters(config: Config, theta: float) -> Config:
-    """transformers 5 has `rope_parameters`; 4 has `rope_theta` and `rope_scaling`."""
-    section = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
-    return section.with_defaults(
-        rope_theta=config.get("rope_theta", float, theta),
-        partial_rotary_factor=config.get("partial_rotary_factor", float, 1.0),
-    )
+    """transformers 5 has `rope_parameters`; 4 has `rope_theta` and `rope_scaling`. A config may have them all."""
+    section = joined_rope(config.section("rope_parameters"), config.section("rope_scaling"))
+    outside = {key: config.get(key, float, None) for key in ("rope_theta", "partial_rotary_factor")}
+    return section.joined(outside, "The RoPE section and the top level").with_defaults(rope_theta=theta)
+
+
+def joined_rope(parameters: Config, scaling: Config) -> Config:
+    """People add a scaling to a config that transformers 5 saved, whose type `default` only says that it had none."""
+
+    def typed(section: Config) -> Config:
+        kinds = [section.get(key, str, None) for key in ("rope_type", "type")]
+        new, old = (None if kind == "default" else kind for kind in kinds)
+        values = {**section.values, "rope_type": new, "type": None}
+        return Config(values, section.origin).joined({"rope_type": old}, "rope_type and type")
+
+    return typed(parameters).joined(typed(scaling).values, "rope_parameters and rope_scaling")
 
 
 def read_attention(config: Config, rope: Config, scale: float | None = None, **traits: Any) -> AttentionSpec:
@@ -84,7 +94,8 @@ def read_attention(config: Config, rope: Config, scale: float | None = None, **t
 
 
 def read_moe(config: Config, width_key: str, top_k_key: str = "num_experts_per_tok", **traits: Any) -> MoeSpec:
-    experts = config.count("num_local_experts" if config.values.get("num_local_experts") else "num_experts")
+    both = {"num_experts": config.get("num_local_experts", int, 0) or None}
+    experts = config.joined(both, "num_experts and num_local_experts").count("num_experts")
     top_k = config.count(top_k_key)
     if top_k > experts:
         raise UserError(f"{top_k_key} in {config.origin} is {top_k}, but there are only {experts} experts")

@@ -18,11 +18,10 @@ def _read(config: Config) -> Architecture:
             tie_word_embeddings=config.get("tie_word_embeddings", bool, True)
         )
     _refuse_variants(config)
-    config = config.with_defaults(
+    config = _with_one_rope_section(config).with_defaults(
         head_dim=256,
         hidden_activation="gelu_pytorch_tanh",
         max_position_embeddings=131072,
-        rope_parameters=_DEFAULT_ROPE,
         tie_word_embeddings=True,
     )
     count = config.count("num_hidden_layers")
@@ -44,6 +43,21 @@ def _read(config: Config) -> Architecture:
     )
 
 
+def _with_one_rope_section(config: Config) -> Config:
+    """`rope_parameters` and `rope_scaling` each have a part for each kind of layer."""
+    parameters, scaling = config.section("rope_parameters"), config.section("rope_scaling")
+    if not scaling.values.keys() <= _DEFAULT_ROPE.keys():
+        raise UserError(
+            f"rope_scaling in {config.origin} does not say which layers it is for; "
+            f"put it in rope_parameters, under {_FULL} or {_SLIDING}"
+        )
+    joined = {
+        kind: common.joined_rope(parameters.section(kind), scaling.section(kind)).values or default
+        for kind, default in _DEFAULT_ROPE.items()
+    }
+    return Config({**config.values, "rope_parameters": joined, "rope_scaling": None}, config.origin)
+
+
 def _refuse_variants(config: Config) -> None:
     for key in ("hidden_size_per_layer_input", "num_kv_shared_layers"):
         if config.get(key, int, 0):
@@ -56,13 +70,13 @@ def _refuse_variants(config: Config) -> None:
 
 def _read_layer(config: Config, index: int, kind: str) -> LayerSpec:
     shares_kv = kind == _FULL and config.get("attention_k_eq_v", bool, False)
-    own = {}
-    if "per_layer_config" in config.values:
-        own = {int(key): value for key, value in config.section("per_layer_config").values.items()}.get(index, {})
-    elif kind == _FULL:
-        own["head_dim"] = config.count("global_head_dim", 512)
-        if shares_kv:
-            own["num_key_value_heads"] = config.get("num_global_key_value_heads", int, None)
+    own = {int(key): value for key, value in config.section("per_layer_config").values.items()}.get(index, {})
+    if kind == _FULL:
+        older = {
+            "head_dim": config.get("global_head_dim", int, None if "per_layer_config" in config.values else 512),
+            "num_key_value_heads": config.get("num_global_key_value_heads", int, None) if shares_kv else None,
+        }
+        own = Config(own, config.origin).joined(older, "per_layer_config and the global_ settings").values
     config = Config(own, config.origin).with_defaults(**config.values)
     attention = common.read_attention(
         config,

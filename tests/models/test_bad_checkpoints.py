@@ -43,7 +43,11 @@ def test_a_bad_tensor_is_named(name, value, words, tmp_path):
     ("change", "word"),
     [
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
-        ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 10.0}}, "dynamic"),
+        ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1000.0}}, "dynamic"),
+        ({"rope_parameters": {"rope_theta": 10.0}}, "rope_theta is both 10.0 and 1000.0"),
+        ({"rope_parameters": {"rope_type": "yarn"}, "rope_scaling": {"type": "linear"}}, "both 'yarn' and 'linear'"),
+        ({"rope_scaling": {"rope_type": "yarn", "type": "linear"}}, "rope_type and type"),
+        ({"num_experts": 8}, "num_experts and num_local_experts"),
         ({"model_type": "dbrx"}, "dbrx"),
         ({"hidden_act": "relu2"}, "relu2"),
         ({"hidden_size": "32"}, "hidden_size"),
@@ -57,6 +61,31 @@ def test_a_bad_tensor_is_named(name, value, words, tmp_path):
 def test_a_bad_setting_is_named(change, word, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(tiny_model("mixtral")[0] | change))
     assert word in refusal(tmp_path).replace(str(tmp_path), "")
+
+
+def described(folder, name, **changes):
+    (folder / "config.json").write_text(json.dumps(tiny_model(name)[0] | changes))
+    return open_model(str(folder)).architecture
+
+
+def test_a_section_counts_in_both_its_spellings(tmp_path):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+    saved_by_5 = {"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 1000.0}}
+    both = described(tmp_path, "mixtral", **saved_by_5, rope_scaling=yarn)
+    assert both == described(tmp_path, "mixtral", rope_scaling=yarn) != described(tmp_path, "mixtral", **saved_by_5)
+    assert both.max_positions == 8192
+
+
+def test_gemmas_sections_count_in_both_their_spellings_or_are_refused(tmp_path):
+    parameters, linear = tiny_model("gemma4_dense")[0]["rope_parameters"], {"rope_type": "linear", "factor": 2.0}
+    scaled = parameters | {"sliding_attention": parameters["sliding_attention"] | linear}
+    both = described(tmp_path, "gemma4_dense", rope_scaling={"sliding_attention": linear})
+    assert both == described(tmp_path, "gemma4_dense", rope_parameters=scaled) != described(tmp_path, "gemma4_dense")
+    assert described(tmp_path, "gemma4_dense", global_head_dim=16) == described(tmp_path, "gemma4_dense")
+    with pytest.raises(UserError, match="head_dim is both 16 and 32"):
+        described(tmp_path, "gemma4_dense", global_head_dim=32)
+    with pytest.raises(UserError, match="which layers"):
+        described(tmp_path, "gemma4_dense", rope_scaling=linear)
 
 
 @pytest.mark.parametrize("kept_bytes", [None, 0, 100, -1], ids=["deleted", "empty", "half a header", "a byte short"])
