@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from pathlib import Path
 
 from ..configs import config_names, read_config
@@ -26,6 +27,16 @@ class ModelSource:
     folder: Path | None  # None for a description in `configs/models`, which has neither weights nor tokenizer.
     on_hub: bool = False
 
+    @property
+    def commit(self) -> str | None:
+        """Of a hub model."""
+        return self.folder.name if self.on_hub and self.folder else None
+
+    @property
+    def location(self) -> str:
+        """A name that opens it from any working directory."""
+        return self.name if self.on_hub or self.folder is None else os.path.abspath(self.folder)
+
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.of_bytes() if self.folder is None else Tokenizer.read(self.folder, self.config)
@@ -41,7 +52,7 @@ class ModelSource:
         return Checkpoint(self.folder, self.family, self.architecture)
 
 
-def open_model(name: str) -> ModelSource:
+def open_model(name: str, revision: str | None = None) -> ModelSource:
     """`name` is a folder, a description in `configs/models`, or a hub id, tried in that order."""
     path, on_hub = Path(name).expanduser(), False
     if name and path.is_dir():
@@ -60,7 +71,9 @@ def open_model(name: str) -> ModelSource:
     else:
         from .hub import fetch_description
 
-        folder, on_hub = fetch_description(name), True
+        folder, on_hub = fetch_description(name, revision or None), True
+    if revision and not on_hub:
+        raise UserError(f"--revision={revision} is for a hub model, but {name} is not one; leave it out, or empty")
     config = Config(read_config("models", name), name) if folder is None else Config.read(folder / "config.json")
     for section in (config, config.section("text_config")):
         if quantisation := section.section("quantization_config").values:

@@ -10,6 +10,7 @@ from typing import IO
 from etils import epath
 
 from ..models.adapter import Adapter
+from ..models.hub import fetch_processor
 from ..models.model import Progress, no_progress
 from ..models.peft_writer import peft_files
 from ..models.run_folder import explained, is_url, run_path
@@ -43,6 +44,8 @@ def export_merged(adapter: Adapter, source: ModelSource, output_dir: str, progre
     if source.folder is None:
         raise UserError(f"{source.name} is only a description, with no weights to merge into; give those to --model")
     checkpoint = source.open_checkpoint()
+    if source.on_hub:
+        fetch_processor(source.name, source.folder)
     updates = plan_merge(adapter, checkpoint)
     shards = sorted({info.file for info in checkpoint.files.tensors.values()})
     names = {file.name for file in source.folder.iterdir() if file.is_file() and _SIDE_FILES.fullmatch(file.name)}
