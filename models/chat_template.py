@@ -2,8 +2,8 @@
 
 import datetime
 import json
+import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -13,7 +13,6 @@ import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..paging.errors import UserError
-from .config import Config
 
 type Message = Mapping[str, Any]
 
@@ -41,6 +40,9 @@ class ChatTemplate:
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
         """`sources` has the template named `default`, and may have one named `tool_use`."""
         self.sources = sources
+        self._special_tokens = special_tokens
+        self._words = frozenset(re.findall(r"\w+", " ".join(sources.values())))
+        self._quoted = frozenset(re.findall(r"""(?<=['"])\w+(?=['"])""", " ".join(sources.values())))
         self._environment = ImmutableSandboxedEnvironment(
             trim_blocks=True,
             lstrip_blocks=True,
@@ -54,20 +56,17 @@ class ChatTemplate:
             "strftime_now": lambda form: datetime.datetime.now().strftime(form),
         }
 
-    @classmethod
-    def find(cls, folder: Path, tokenizer_config: Config, special_tokens: Mapping[str, str]) -> "ChatTemplate | None":
-        if (file := folder / "chat_template.jinja").exists():
-            try:
-                found = file.read_text("utf-8-sig")
-            except (OSError, UnicodeError) as error:
-                raise UserError(f"Cannot read {file}: {error}. Save it as UTF-8") from error
-        else:
-            found = tokenizer_config.values.get("chat_template")
-            found = found or Config.read(folder / "chat_template.json", optional=True).values.get("chat_template")
-        if not found:
-            return None
-        sources = {item["name"]: item["template"] for item in found} if isinstance(found, list) else {"default": found}
-        return cls(sources, special_tokens)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Jinja's environment cannot be pickled, so another process builds its own."""
+        return ChatTemplate, (self.sources, self._special_tokens)
+
+    def mentions(self, name: str) -> bool:
+        """A variable or a message's key that it never mentions cannot reach the text."""
+        return name in self._words
+
+    def quotes(self, word: str) -> bool:
+        """As it does each role that it knows."""
+        return word in self._quoted
 
     def render(
         self, messages: Sequence[Message], *, add_generation_prompt: bool, variables: Mapping[str, Any] | None = None

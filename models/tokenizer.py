@@ -1,5 +1,6 @@
 """A model's own tokenizer, chat template and stop tokens."""
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,9 @@ import tokenizers
 from ..paging.errors import UserError
 from .chat_template import ChatTemplate, Message
 from .config import Config
+from .conversation import Conversation
+from .past_calls import PastCalls
+from .tokenizer_files import TokenizerFiles, end_ids
 
 
 class Tokenizer:
@@ -18,8 +22,10 @@ class Tokenizer:
       definition: The editable tokenizer, for libraries that read its JSON.
       compiled: The one that encodes and decodes.
       size: One more than the largest id, which may be less than the model's vocabulary.
+      added: The id of each added token, special or not, by its text.
       special_tokens: Such as `bos_token` and `eos_token`, as text.
       stop_ids: Every id that ends an answer.
+      files: Those that it was read from, if any.
     """
 
     def __init__(
@@ -28,31 +34,54 @@ class Tokenizer:
         template: ChatTemplate | None,
         special_tokens: Mapping[str, str],
         stop_ids: Iterable[int],
+        files: TokenizerFiles | None = None,
     ) -> None:
         definition.padding = definition.truncation = None  # A saved tokenizer keeps whatever its last use set.
         self.definition = definition
         self.compiled = definition.compile()
+        if files and definition.add_tokens(files.added_tokens(_added(self.compiled))):
+            self.compiled = definition.compile()
         self.size = max(self.compiled.get_vocab().values()) + 1
+        self.added = _added(self.compiled)
         self.template = template
         self.special_tokens = special_tokens
-        eos = self.compiled.token_to_id(special_tokens["eos_token"]) if "eos_token" in special_tokens else None
-        self.stop_ids = frozenset(stop_ids) | ({eos} if eos is not None else set())
+        self.stop_ids = frozenset([*stop_ids, *self._named("eos_token")])
+        self.files = files
+        bos = self._named("bos_token") if files and files.switch("add_bos_token") else []
+        self._missing_bos = [] if self.compiled.encode("").ids[:1] == bos else bos
+        self._splits_special = bool(files and files.switch("split_special_tokens"))
 
     @classmethod
     def read(cls, folder: Path, model_config: Config) -> "Tokenizer":
-        path = folder / "tokenizer.json"
-        if not path.exists():
-            raise UserError(f"{folder} has no tokenizer.json; save the model's tokenizer there with save_pretrained")
-        settings = Config.read(folder / "tokenizer_config.json", optional=True)
-        older = Config.read(folder / "special_tokens_map.json", optional=True)
-        special = _special_tokens(older.values) | _special_tokens(settings.values)
-        configs = Config.read(folder / "generation_config.json", optional=True), model_config
-        stop_ids = [token for config in (*configs, model_config.section("text_config")) for token in _end_ids(config)]
-        template = ChatTemplate.find(folder, settings, special)
+        files = TokenizerFiles(folder)
+        definition, special = files.definition(), files.special_tokens()
+        stop_ids = [*files.end_ids(), *end_ids(model_config), *end_ids(model_config.section("text_config"))]
         try:
-            return cls(tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig")), template, special, stop_ids)
+            return cls(definition, files.template(special), special, stop_ids, files)
+        except UserError:
+            raise
         except Exception as error:  # The library raises nothing narrower.
-            raise UserError(f"Cannot read {path}: {error}. Download it again") from error
+            raise UserError(f"Cannot read {folder / 'tokenizer.json'}: {error}. Download it again") from error
+
+    def derived(self, folder: Path | None = None, stop_ids: Iterable[int] = ()) -> "Tokenizer":
+        """The same vocabulary with further `stop_ids`, and with the template and tokens that `folder` has."""
+        other = copy.copy(self)
+        other.stop_ids = self.stop_ids | frozenset(stop_ids)
+        if folder is None:
+            return other
+        files = TokenizerFiles(folder)
+        other.special_tokens = special = {**self.special_tokens, **files.special_tokens()}
+        other.template = files.template(special) or (self.template and ChatTemplate(self.template.sources, special))
+        other.stop_ids |= {*files.end_ids(), *other._named("eos_token")}
+        own_eos = files.special_tokens().get("eos_token")
+        if (own_eos and not other._named("eos_token")) or any(token >= self.size for token in files.end_ids()):
+            raise UserError(f"{folder} has an end token that the model lacks; use the model that it was trained from")
+        return other
+
+    def _named(self, name: str) -> list[int]:
+        """The id of a special token, or none."""
+        token = self.compiled.token_to_id(self.special_tokens[name]) if name in self.special_tokens else None
+        return [] if token is None else [token]
 
     @classmethod
     def of_bytes(cls) -> "Tokenizer":
@@ -70,10 +99,19 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise UserError(f"The text is not valid Unicode at character {error.start}; encode it as UTF-8") from error
-        return self.compiled.encode(text, add_special_tokens=add_special_tokens).ids
+        ids = self.compiled.encode(
+            text, add_special_tokens=add_special_tokens, encode_special_tokens=self._splits_special
+        ).ids
+        return self._missing_bos + ids if add_special_tokens else ids
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         return self.compiled.decode(list(ids), skip_special_tokens=skip_special_tokens)
+
+    def conversation(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> Conversation:
+        """`variables` are the template's others, such as `tools` or `enable_thinking`."""
+        if self.template is None:
+            raise UserError("This model has no chat template; give it raw text instead (--raw, or /v1/completions)")
+        return Conversation.read(self.template, PastCalls(self.template, self.added), messages, variables or {})
 
     def render_chat(
         self,
@@ -82,9 +120,8 @@ class Tokenizer:
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        if self.template is None:
-            raise UserError("This model has no chat template; give it raw text instead (--raw, or /v1/completions)")
-        return self.template.render(messages, add_generation_prompt=add_generation_prompt, variables=variables)
+        conversation = self.conversation(messages, variables)
+        return conversation.prompt() if add_generation_prompt else conversation.text()
 
     def encode_chat(
         self,
@@ -97,17 +134,5 @@ class Tokenizer:
         return self.encode(text, add_special_tokens=False)
 
 
-def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
-    """transformers 4 saves a token either as text or as an object with `content`."""
-    extra = settings.get("extra_special_tokens")
-    named = {**(extra if isinstance(extra, dict) else {}), **settings}
-    texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
-    return {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
-
-
-def _end_ids(config: Config) -> list[int]:
-    value = config.values.get("eos_token_id")
-    ids = [] if value is None else value if isinstance(value, list) else [value]
-    if not all(type(token) is int for token in ids):
-        raise UserError(f"eos_token_id in {config.origin} is {value!r}, but must be an id or a list of ids")
-    return ids
+def _added(compiled: tokenizers.CompiledTokenizer) -> dict[str, int]:
+    return {token.content: index for index, token in compiled.added_tokens.items()}

@@ -22,7 +22,7 @@ class Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         added = tokenizer.compiled.added_tokens
-        self.added = {token.content: index for index, token in added.items()}
+        self.added = tokenizer.added
         self.special = frozenset(index for index, token in added.items() if token.special)
         decoder = tokenizer.definition.decoder
         self._byte_level = decoder is not None and b'"ByteLevel"' in decoder.__getstate__()

@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import pytest
 
@@ -39,3 +40,61 @@ def test_end_tokens_come_from_every_file(tmp_path):
 def test_a_template_that_cannot_render_says_why(template, message, tmp_path):
     with pytest.raises(UserError, match=message):
         tokenizer(tmp_path, template=template).encode_chat([{"role": "user", "content": "Hi"}])
+
+
+def with_settings(folder, adds_bos=False, **settings):
+    write_tokenizer(folder, adds_bos=adds_bos)
+    path = folder / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    return Tokenizer.read(folder, Config({}, "config.json"))
+
+
+ADDED = {"261": {"content": "<b>", "special": True, "rstrip": True}, "260": {"content": "<a>", "special": False}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "ids", "shown"),
+    [
+        ({"added_tokens_decoder": ADDED}, [260, 261, 259], "<a>"),
+        ({"additional_special_tokens": ["<b>", "<a>"]}, [261, 260, 32, 259], " "),
+        ({"extra_special_tokens": {"image_token": "<b>"}}, [*b"<a>", 260, 32, 259], "<a> "),
+        ({"pad_token": {"content": "<a>", "__type": "AddedToken"}}, [260, *b"<b> ", 259], "<b> "),
+        ({"split_special_tokens": True}, [*b"<a><b> <end>"], "<a><b> <end>"),
+    ],
+)
+def test_tokens_that_are_only_in_the_settings_get_the_ids_of_transformers(tmp_path, settings, ids, shown):
+    loaded = with_settings(tmp_path, **settings)
+    assert loaded.encode("<a><b> <end>") == ids
+    assert loaded.decode(ids) == shown
+
+
+def test_added_tokens_in_a_file_of_their_own(tmp_path):
+    (tmp_path / "added_tokens.json").write_text('{"<b>": 261, "<a>": 260, "<end>": 259}')
+    assert with_settings(tmp_path).encode("<b><a><end>") == [261, 260, 259]
+
+
+def test_malformed_added_tokens_are_named(tmp_path):
+    with pytest.raises(UserError, match=r"added tokens .* malformed"):
+        with_settings(tmp_path, added_tokens_decoder={"x": 1})
+
+
+@pytest.mark.parametrize("adds_bos", [False, True])
+def test_raw_text_gets_one_bos_if_the_settings_ask_for_it(tmp_path, adds_bos):
+    loaded = with_settings(tmp_path, adds_bos, add_bos_token=True)
+    assert loaded.encode("a") == [256, 97]
+    assert loaded.encode_chat([{"role": "user", "content": "a"}]).count(256) == 1
+
+
+def test_a_derived_tokenizer_has_the_other_folders_template_and_end_tokens(tmp_path):
+    base, adapter = tokenizer(tmp_path), tmp_path / "adapter"
+    adapter.mkdir()
+    assert base.derived(adapter, [7]).stop_ids == {7, 257, 259}
+    (adapter / "chat_template.jinja").write_text("{{ bos_token }}{{ messages[0].content }}{{ eos_token }}")
+    (adapter / "tokenizer_config.json").write_text('{"eos_token": "<turn>"}')
+    (adapter / "generation_config.json").write_text('{"eos_token_id": 10}')
+    derived = pickle.loads(pickle.dumps(base.derived(adapter)))
+    assert derived.encode_chat([{"role": "user", "content": "a"}]) == [256, 97, 258]
+    assert (derived.stop_ids, base.stop_ids) == ({10, 257, 258, 259}, {257, 259})
+    (adapter / "tokenizer_config.json").write_text('{"eos_token": "<other>"}')
+    with pytest.raises(UserError, match="end token that the model lacks"):
+        base.derived(adapter)

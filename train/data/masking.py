@@ -108,7 +108,8 @@ class Encoder:
 
     def _render(self, chat: Chat, messages: Sequence[dict[str, Any]], prompt: bool = False) -> str:
         variables = chat.variables | self._clock
-        return self._tokenizer.render_chat(messages, add_generation_prompt=prompt, variables=variables)
+        assert self._tokenizer.template
+        return self._tokenizer.template.render(messages, add_generation_prompt=prompt, variables=variables)
 
     def _ids(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False)
