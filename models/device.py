@@ -12,6 +12,7 @@ from ..paging.budget import Limits
 from ..paging.errors import UserError
 from ..paging.sizes import format_size
 from . import processes
+from .compile_cache import repair_damaged_programs
 
 _PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 
@@ -38,6 +39,7 @@ def configure_jax(*, budgeted: bool = False) -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    repair_damaged_programs()
 
 
 def free_host_memory() -> int:

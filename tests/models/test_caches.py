@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from pagedmoe.common import checksums
 from pagedmoe.kernels.native import library
-from pagedmoe.models.compile_cache import repair_damaged_programs
+from pagedmoe.models.device import configure_jax
 
 DAMAGES = {
     "cut": lambda content: content[: len(content) // 2],
@@ -59,7 +59,7 @@ class Program:
     """One that no other test has compiled."""
 
     def __init__(self):
-        repair_damaged_programs()
+        configure_jax()
         self.name = f"f{uuid.uuid4().hex}"
 
     def start(self):
