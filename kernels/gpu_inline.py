@@ -16,6 +16,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, nvvm, vector
 
+from .gpu_compat import READ_ONLY
+
 type Ref = Any  # Pallas has no public type for a reference that may have been sliced or transposed.
 
 TILE_ROWS = 8
@@ -65,7 +67,7 @@ def start_copy(source: Ref, tile: Ref, rows: jax.Array | None = None) -> None:
         return _start_short_copy(source, tile)
     layout, swizzle, itemsize = copy_layout(tile), _swizzle_bytes(tile), tile.dtype.itemsize
     height, shape = source.shape[0], tile.shape
-    types = [plgpu.RefType(write=False), plgpu.RefType(tile_transforms(swizzle // itemsize, itemsize))]
+    types = [READ_ONLY, plgpu.RefType(tile_transforms(swizzle // itemsize, itemsize))]
 
     def cp_async(_: Any, source: Any, tile: Any, rows: Any = None) -> None:
         i32, i64 = (ir.IntegerType.get_signless(bits) for bits in (32, 64))
@@ -119,7 +121,7 @@ def _start_short_copy(source: Ref, tile: Ref) -> None:
             target = utils.getelementptr(utils.memref_ptr(tile), [first], element)
             nvvm.cp_async_shared_global(target, address, _WIDEST_COPY, nvvm.LoadCacheModifierKind.CG)
 
-    plgpu.inline_mgpu(arg_types=[plgpu.RefType(write=False), plgpu.RefType()])(cp_async)(source, tile)
+    plgpu.inline_mgpu(arg_types=[READ_ONLY, plgpu.RefType()])(cp_async)(source, tile)
 
 
 def end_group() -> None:

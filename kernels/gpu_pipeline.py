@@ -17,6 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .chips import Chip
 from .gpu_common import Index, Ref, rem
+from .gpu_compat import store
 from .gpu_inline import await_groups, copy_layout, end_group, meet, start_copy
 
 MMA_DEPTH = 16
@@ -75,7 +76,7 @@ def start_send(chip: Chip, tile: Ref, destination: Ref) -> None:
     if chip.hopper:
         plgpu.copy_smem_to_gmem(tile, destination)
     else:
-        plgpu.store(destination, plgpu.load(tile, layout=copy_layout(tile), optimized=False), optimized=False)
+        store(destination, plgpu.load(tile, layout=copy_layout(tile), optimized=False))
 
 
 def await_sends(chip: Chip) -> None:

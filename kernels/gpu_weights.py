@@ -16,6 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .chips import Chip
 from .gpu_common import TILE_ROWS, Index, Ref, div, rem, smem_tile, span
+from .gpu_compat import store
 from .gpu_inline import copy_layout, shift_pairs
 from .gpu_pipeline import Load, publish_tiles
 from .quantised import DTYPE, GROUP, Quantised
@@ -114,7 +115,7 @@ class WeightTile(NamedTuple):
         values = jnp.concatenate(pieces)
         if chip.hopper:
             plgpu.wgmma_wait(0)  # The last step's product ran beside the arithmetic above, and reads the tile.
-        plgpu.store(tile, values, optimized=False)
+        store(tile, values)
         publish_tiles(chip)
         return tile
 

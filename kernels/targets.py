@@ -26,7 +26,12 @@ def absent_devices(platform: Platform, target: str, count: int = 1) -> list[Any]
         )
         os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")  # No chip is claimed, so none needs locking.
         return topologies.get_topology_desc(target, "tpu").devices[:count]
-    description = _gpu_description(target)
+    # XLA gives every real GPU from Hopper on its own generation's instructions. One description leaves them out.
+    description = re.sub(
+        r"(major: (?:9|\d\d)\s+(?:minor: \d+\s+)?feature_extension: )NONE",
+        r"\1ACCELERATED_FEATURES",
+        _gpu_description(target),
+    )
     _tell_mosaic(description)
     return topologies.get_topology_desc(target, "cuda", target_config=description, topology=f"1x1x{count}").devices
 

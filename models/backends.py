@@ -4,7 +4,6 @@ import dataclasses
 import os
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
@@ -67,15 +66,12 @@ def _best_backend(platform: Platform, generation: str, architecture: Architectur
     if platform == "gpu":
         best = Backend("pallas-gpu", platform, miss_copy="kernel", chip=gpu_chip(generation))
         if best.chip is None:
-            return Backend(
-                "xla", platform, reason=f"the Pallas kernels need compute capability 8.x or 9.0, not {generation}"
-            )
-        if not best.chip.hopper and jax.__version_info__ < (0, 12):
-            return Backend("xla", platform, reason="before Hopper, the Pallas kernels need JAX 0.12 or newer")
+            reason = f"the Pallas kernels need compute capability 8.x, 9.0, 10.x or 12.x, not {generation}"
+            return Backend("xla", platform, reason=reason)
     else:
         best = Backend("pallas-tpu", platform, chip=tpu_chip(generation))
         if best.chip is None:
-            return Backend("xla", platform, reason=f"the Pallas kernels need TPU v5 or later, not {generation}")
+            return Backend("xla", platform, reason=f"the Pallas kernels need TPU v5, v6 or v7, not {generation}")
     reasons = [
         paged_attention.unsupported(kind.heads, kind.kv_heads, kind.head_size, dtype, best)
         for kind in architecture.attention_kinds

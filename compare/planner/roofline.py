@@ -92,7 +92,7 @@ class Roofline:
             side = 128 if re.match(r"TPU v[2-5]\b", platform.generation) else 256
             self.rows, self._side, self._task = 128, side, (512, side)
         elif platform.kind == "gpu":
-            rows = 16 if re.match(r"[1-8]\.", platform.generation) else 64
+            rows = 64 if platform.generation == "9.0" else 16  # Of `wgmma`, or of `mma.sync`.
             self.rows, self._side, self._task = rows if dtype.itemsize == 2 else 1, 16, (128, 128)
         else:
             self.rows, self._side, self._task = 1, 16, (96, 32)

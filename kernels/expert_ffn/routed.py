@@ -24,8 +24,7 @@ def rank_plans(layer: Layer, dtype: DTypeLike, backend: Backend) -> tuple[Plan, 
     """The plans that the back end can run, in order of predicted cost. Nothing here depends on what is resident."""
     usual = block_rows(layer.tokens, layer.top_k * layer.share, layer.experts, backend)
     plain = Plan("dispatched", usual)
-    # Older JAX lacks what the gathers are written in.
-    if not backend.is_pallas(_OP) or jnp.dtype(dtype) != jnp.bfloat16 or jax.__version_info__ < (0, 12):
+    if not backend.is_pallas(_OP) or jnp.dtype(dtype) != jnp.bfloat16:
         return (plain,)
     # Blocks over twice the usual size would outgrow the memory that is planned for a step.
     costs = backend.module(_OP).predict_plans(layer, (usual // 2, usual, 2 * usual), backend.built_for)

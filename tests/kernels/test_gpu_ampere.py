@@ -50,9 +50,11 @@ def test_expert_training():
         check_grouped_matmul(AMPERE, GROUP_SIZES["skewed"], rank=8, wide=128, dtype=BF16)
 
 
-def test_the_kernels_cover_compute_capabilities_8_and_9():
+def test_the_kernels_cover_compute_capabilities_8_to_12():
     architecture = open_model("qwen3-30b-a3b").architecture
-    chosen = {each: choose_backend("gpu", each, architecture, BF16) for each in ("7.5", "8.0", "8.7", "8.9", "9.0")}
+    shared_kib = {"8.0": 164, "8.7": 100, "8.9": 100, "9.0": 228, "10.0": 228, "10.3": 228, "12.0": 100, "12.1": 100}
+    chosen = {each: choose_backend("gpu", each, architecture, BF16) for each in ("7.5", *shared_kib)}
     assert chosen.pop("7.5").reason.endswith("not 7.5")
     assert {backend.name for backend in chosen.values()} == {"pallas-gpu"}
-    assert [backend.chip.fast_bytes // 1024 for backend in chosen.values()] == [164, 100, 100, 228]
+    assert {each: backend.chip.fast_bytes // 1024 for each, backend in chosen.items()} == shared_kib
+    assert [each for each, backend in chosen.items() if backend.chip.hopper] == ["9.0"]
