@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from absl import flags
 
 from ..models.loading import ModelOptions
+from ..models.source import ModelSource
+from ..models.tokenizer import Tokenizer
 from ..paging.errors import UserError
 
 
@@ -22,10 +24,22 @@ def named_adapters(given: Sequence[str]) -> dict[str, str]:
     return paths
 
 
+def adapter_tokenizer(path: str | None, source: ModelSource) -> Tokenizer:
+    """The model's, with the adapter's own template and end tokens."""
+    if path is None:
+        return source.tokenizer
+    from ..models.adapter_files import read_adapter_chat
+
+    return read_adapter_chat(path, source).applied_to(source.tokenizer)
+
+
 def with_base_model(options: ModelOptions, values: flags.FlagValues, paths: Sequence[str]) -> ModelOptions:
-    """Without `--model`, the model is the one that the first adapter was trained on."""
-    if not paths or values["model"].present:
+    """Without `--model` and `--revision`, the model is the one that the first adapter was trained on."""
+    if not paths:
         return options
     from ..models.adapter_files import adapter_base_model
 
-    return dataclasses.replace(options, model=adapter_base_model(paths[0]) or options.model)
+    if (base := adapter_base_model(paths[0])) is None:
+        return options
+    name, revision = base.unless_given(options.model if values["model"].present else None, options.revision)
+    return dataclasses.replace(options, model=name, revision=revision)

@@ -4,8 +4,9 @@ import sys
 
 from absl import flags
 
-from ..models.adapter import UNQUANTISED
+from ..models.adapter import UNQUANTISED, Adapter
 from ..models.adapter_files import adapter_base_model, read_adapter
+from ..models.model import Progress
 from ..models.source import ModelSource, open_model
 from ..paging.errors import UserError
 from ..train.export import check_output_dir, export_merged, export_peft
@@ -19,6 +20,7 @@ flags.DEFINE_string(
 flags.DEFINE_string("output_dir", None, "A new or empty folder, or a gs:// URL.", flag_values=FLAGS)
 flags.DEFINE_bool("merge", False, "Write a whole Hugging Face model with the adapter added in.", flag_values=FLAGS)
 flags.DEFINE_string("model", None, "A hub id or a folder. Default: the one it was trained on.", flag_values=FLAGS)
+flags.DEFINE_string("revision", None, "A hub model's branch, tag or commit. Default: as trained on.", flag_values=FLAGS)
 
 
 def main() -> None:
@@ -27,27 +29,40 @@ def main() -> None:
     if not FLAGS.output_dir:
         raise UserError("There is nowhere to write; add --output_dir with a new folder")
     check_output_dir(FLAGS.output_dir)
-    source = open_model(FLAGS.model) if FLAGS.model else _trained_model(FLAGS.checkpoint)
+    source = _model()
     adapter = read_adapter(FLAGS.checkpoint, source)
     if FLAGS.merge:
-        if adapter.expert_dtype not in (None, UNQUANTISED):
-            print(
-                f"{FLAGS.checkpoint} was trained on {adapter.expert_dtype} experts, but is merged into unquantised "
-                f"ones; for the model that it learnt on, use --adapter with --expert_dtype={adapter.expert_dtype}",
-                file=sys.stderr,
-            )
-        export_merged(adapter, source, FLAGS.output_dir, ProgressBars())
+        _check_merge(adapter, source, progress := ProgressBars())
+        export_merged(adapter, source, FLAGS.output_dir, progress)
         print(f"Wrote {source.name}, merged with {FLAGS.checkpoint}, to {FLAGS.output_dir}")
     else:
         export_peft(adapter, source, FLAGS.output_dir)
         print(f"Wrote a PEFT adapter for {source.name} to {FLAGS.output_dir}")
 
 
-def _trained_model(checkpoint: str) -> ModelSource:
-    name = adapter_base_model(checkpoint)
-    if name is None:
-        raise UserError(f"{checkpoint} does not say which model it was trained on; add --model")
+def _model() -> ModelSource:
+    if (base := adapter_base_model(FLAGS.checkpoint)) is None:
+        if not FLAGS.model:
+            raise UserError(f"{FLAGS.checkpoint} does not say which model it was trained on; add --model")
+        return open_model(FLAGS.model, FLAGS.revision)
     try:
-        return open_model(name)
+        return open_model(*base.unless_given(FLAGS.model or None, FLAGS.revision))
     except UserError as error:
-        raise UserError(f"{checkpoint} was trained on {name}, which cannot be opened: {error}") from error
+        if FLAGS.model:
+            raise
+        raise UserError(f"{FLAGS.checkpoint} was trained on {base.name}, which cannot be opened: {error}") from error
+
+
+def _check_merge(adapter: Adapter, source: ModelSource, progress: Progress) -> None:
+    """Merging into another model than the one that was trained on takes a flag that names it."""
+    if adapter.model and source.folder and (difference := adapter.model.difference(source, progress)):
+        problem = f"{source.name} is not the model that {FLAGS.checkpoint} was trained on: it has {difference}"
+        if not (FLAGS.model or FLAGS.revision):
+            raise UserError(f"{problem}; give that model to --model, or --model={source.name} to merge all the same")
+        print(problem, file=sys.stderr)
+    if adapter.expert_dtype not in (None, UNQUANTISED):
+        print(
+            f"{FLAGS.checkpoint} was trained on {adapter.expert_dtype} experts, but is merged into unquantised "
+            f"ones; for the model that it learnt on, use --adapter with --expert_dtype={adapter.expert_dtype}",
+            file=sys.stderr,
+        )

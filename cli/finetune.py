@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, Any
 from absl import flags
 from tqdm import tqdm
 
-from ..models import processes
+from ..models import processes, run_folder
 from ..models.model import tree_bytes
-from ..models.source import open_model
 from ..paging.errors import UserError
 from ..train.data import preview
 from ..train.factors import describe_factors
-from ..train.job import Job, prepare
+from ..train.job import Job, open_run_model, prepare
 from ..train.settings import MICRO_BATCH_TOKENS, SCHEDULES, LoraSettings, Recipe, RunOptions
 from .data_flags import data_options, define_data_flags
 from .memory_table import mesh_lines
@@ -77,9 +76,10 @@ def main() -> int:
     job = job_from_flags()
     job.require_same()
     if FLAGS.dry_run:
-        print(preview(job.examples, job.source.tokenizer, job.data_options), *_overview(job)[1:], sep="\n")
+        print(preview(job.examples, job.tokenizer, job.data_options), *_overview(job)[1:], sep="\n")
         return 0
-    if job.first_step >= job.last_step:
+    if job.checkpoint and job.first_step >= job.last_step:
+        run_folder.read_arrays(job.checkpoint, run_folder.ADAPTER)  # A damaged run is not a finished one.
         flag = "--steps" if job.first_step >= job.recipe.steps else "--stop_after"
         print(f"{job.options.output_dir} is already at step {job.first_step}. Raise {flag} to train it further.")
         return 0
@@ -94,9 +94,9 @@ def job_from_flags() -> Job:
     recipe = recipe_from_flags()
     options = _from_flags(RunOptions, output_dir="" if FLAGS.dry_run else FLAGS.output_dir)
     model, data = model_options(FLAGS), data_options(FLAGS)
-    source = open_model(model.model)
+    source = open_run_model(model, options)
     with tqdm(desc="Reading data", unit=" rows", leave=False, disable=None, delay=1) as bar:
-        return prepare(source, model, data, recipe, options, bar.update)
+        return prepare(source, model, data, recipe, options, bar.update, ProgressBars())
 
 
 def recipe_from_flags() -> Recipe:

@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..paging.errors import UserError
+from .adapter_chat import AdapterChat
 from .architecture import Architecture
+from .identity import Identity
 from .layout import Axis, head_axes
 
 EXPERTS_GATE_UP = "moe.experts.gate_up"  # One A for both, as in PEFT; B's outputs are the gate's, then the up's.
@@ -69,12 +71,25 @@ def layer_targets(architecture: Architecture, layer: int) -> dict[str, Target]:
     return targets
 
 
+class BaseModel(NamedTuple):
+    """Where the model that an adapter was trained on is to be found, as `open_model` takes it."""
+
+    name: str
+    revision: str | None = None
+
+    def unless_given(self, name: str | None, revision: str | None) -> "BaseModel":
+        """The user's choices win. Naming the same model again does not unpin it."""
+        return BaseModel(name or self.name, revision or (self.revision if name in (None, self.name) else None))
+
+
 @dataclasses.dataclass(frozen=True)
 class Adapter:
     factors: Mapping[tuple[int, str], Factors]  # float32, by layer and target. Each has its own rank and scale.
     origin: str  # Where it was read from, for errors.
-    base_model: str | None = None  # The hub id or folder that it was trained on.
+    base: BaseModel | None = None
     expert_dtype: str | None = None  # Of that model's experts: a format, `UNQUANTISED`, or None if it is not known.
+    model: Identity | None = None  # Of that model. Only a run knows it.
+    chat: AdapterChat = dataclasses.field(default_factory=AdapterChat)
 
     def warn_of_other_format(self, expert_dtype: str | None) -> None:
         """For an adapter that is about to be used with experts in that format. It still works, if less exactly."""
@@ -91,7 +106,7 @@ class Adapter:
 
     def check(self, architecture: Architecture) -> None:
         """Refuses an adapter that was made for another model."""
-        fix = f"use it with --model={self.base_model}" if self.base_model else "use it with the model it was made for"
+        fix = f"use it with --model={self.base.name}" if self.base else "use it with the model it was made for"
         for (layer, name), (a, b, _) in self.factors.items():
             target = layer_targets(architecture, layer).get(name) if layer < len(architecture.layers) else None
             if target is None:

@@ -1,15 +1,19 @@
 """An adapter from wherever the user has it: a run folder, a PEFT folder, or the Hugging Face Hub."""
 
+import dataclasses
 import os
 import re
+from pathlib import Path
+from typing import cast
 
 from etils import epath
 
 from ..paging.errors import UserError
-from .adapter import Adapter
+from .adapter import Adapter, BaseModel
+from .adapter_chat import CHAT_FILES, AdapterChat
 from .peft_config import CONFIG_FILE, TENSOR_FILE
 from .peft_reader import peft_base_model, read_peft, read_peft_config
-from .run_folder import explained, is_run_folder, last_checkpoint, read_record, read_run_adapter, run_path
+from .run_folder import explained, find_checkpoint, is_run_folder, read_record, read_run_adapter, run_path
 from .source import ModelSource
 
 _WANTED = "give a finetune run's --output_dir, or a PEFT adapter's folder or hub id"
@@ -17,17 +21,33 @@ _WANTED = "give a finetune run's --output_dir, or a PEFT adapter's folder or hub
 
 def read_adapter(path: str, source: ModelSource) -> Adapter:
     """Refuses one that was not made for a model of this architecture."""
-    adapter = read_run_adapter(path) if _is_run(path) else read_peft(_peft_folder(path), path, source)
+    if _is_run(path):
+        adapter = read_run_adapter(path)
+    else:
+        folder = _peft_folder(path)
+        adapter = dataclasses.replace(read_peft(folder, path, source), chat=_peft_chat(folder, source))
     adapter.check(source.architecture)
     return adapter
 
 
-def adapter_base_model(path: str) -> str | None:
+def read_adapter_chat(path: str, source: ModelSource) -> AdapterChat:
+    """`read_adapter(...).chat`, without reading the factors."""
+    return read_record(find_checkpoint(path)).chat if _is_run(path) else _peft_chat(_peft_folder(path), source)
+
+
+def adapter_base_model(path: str) -> BaseModel | None:
     """The model that an adapter says it was trained on."""
     if not _is_run(path):
         return peft_base_model(read_peft_config(_peft_folder(path)))
-    checkpoint = last_checkpoint(run_path(path))
-    return read_record(checkpoint).base_model if checkpoint else read_run_adapter(path).base_model
+    return read_record(find_checkpoint(path)).base
+
+
+def _peft_chat(folder: epath.Path, source: ModelSource) -> AdapterChat:
+    """A model that is only described has none of the tokens that the folder's files name."""
+    with explained(f"Cannot read the tokenizer's files in {folder}", "save or download them again"):
+        if source.folder is None or not any((folder / name).exists() for name in CHAT_FILES):
+            return AdapterChat()
+        return AdapterChat.between(source.tokenizer, source.tokenizer.derived(cast(Path, folder)))
 
 
 def _is_run(path: str) -> bool:
@@ -62,4 +82,5 @@ def _download(repository: str) -> epath.Path:
     import huggingface_hub
 
     with explained(f"{repository} is not a folder, and could not be downloaded from the hub", _WANTED):
-        return epath.Path(huggingface_hub.snapshot_download(repository, allow_patterns=[CONFIG_FILE, TENSOR_FILE]))
+        names = [CONFIG_FILE, TENSOR_FILE, *CHAT_FILES]
+        return epath.Path(huggingface_hub.snapshot_download(repository, allow_patterns=names))

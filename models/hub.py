@@ -11,19 +11,12 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from ..paging.errors import UserError
+from .adapter_chat import CHAT_FILES
+from .config import Config
 from .tensor_files import INDEX_FILE, SINGLE_FILE, refuse_other_formats, shard_names
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    INDEX_FILE,
-]
+_SMALL_FILES = ["config.json", "tokenizer.json", *CHAT_FILES, INDEX_FILE]
 _PROCESSOR_FILES = ["processor_config.json", "preprocessor_config.json"]
 
 
@@ -37,6 +30,8 @@ def fetch_description(repository: str, revision: str | None) -> Path:
         folder = _fetch(repository, Path(cached).parent.name if isinstance(cached, str) else revision, _SMALL_FILES)
         if not (folder / "config.json").exists():
             raise _no_model(repository, folder)
+        if "added_tokens_decoder" not in Config.read(folder / "tokenizer_config.json", optional=True).values:
+            _fetch(repository, folder.name, ["added_tokens.json"])  # Where older releases of transformers put them.
         return folder
 
 

@@ -14,7 +14,7 @@ from etils import epath
 
 from ..kernels.quantised import BITS
 from ..paging.errors import UserError
-from .adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, UNQUANTISED, Adapter, Factors, Target, layer_targets
+from .adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, UNQUANTISED, Adapter, BaseModel, Factors, Target, layer_targets
 from .config import Config
 from .peft_config import CONFIG_FILE, EXPERT_DTYPE_KEY, TENSOR_FILE, PeftConfig
 from .peft_experts import fuse_experts, unflatten_experts
@@ -38,8 +38,12 @@ def read_peft_config(folder: epath.Path) -> Config:
     return Config.read(cast(Path, folder / CONFIG_FILE))
 
 
-def peft_base_model(config: Config) -> str | None:
-    return config.get("base_model_name_or_path", str, None) or None
+def peft_base_model(config: Config) -> BaseModel | None:
+    if not (name := config.get("base_model_name_or_path", str, None)):
+        return None
+    revision = config.get("revision", str, None)
+    is_real = revision != "unsloth" and not Path(name).is_dir()  # Unsloth signed its adapters in this field.
+    return BaseModel(name, revision if is_real else None)
 
 
 def read_peft(folder: epath.Path, origin: str, source: ModelSource) -> Adapter:
@@ -163,7 +167,7 @@ class _Reader:
 
     def _mismatch(self, problem: str) -> UserError:
         base = self._base_model
-        fix = f"--model={base}" if base and base != self._source.name else "the model it was made for"
+        fix = f"--model={base.name}" if base and base.name != self._source.name else "the model it was made for"
         return UserError(f"{self._origin} {problem}; check that its files are whole, and use it with {fix}")
 
 

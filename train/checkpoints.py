@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
+from ..common.storage import drop_late_callbacks
 from ..models import processes, run_folder
 from ..models.architecture import Architecture
 from .factors import ByLayer, Pair
@@ -14,9 +16,13 @@ class Saver:
     """At most one save is under way. A checkpoint counts only once it is whole, and only then is an old one deleted."""
 
     def __init__(self, folder: epath.Path, keep: int) -> None:
+        drop_late_callbacks()
         self._folder = folder
         # One process writes whole arrays, so a checkpoint does not depend on the mesh.
-        alone = ocp.options.MultiprocessingOptions(active_processes={0} if processes.count() > 1 else None)
+        own = jax.process_index()
+        alone = ocp.options.MultiprocessingOptions(
+            primary_host=own, active_processes={own} if processes.count() > 1 else None
+        )
         options = ocp.CheckpointManagerOptions(
             max_to_keep=keep, cleanup_tmp_directories=True, create=False, multiprocessing_options=alone
         )
@@ -28,11 +34,9 @@ class Saver:
         def tree(by_layer: ByLayer) -> dict[str, Any]:
             return {run_folder.factors_key(*key): pair._asdict() for key, pair in by_layer.items()}
 
-        items: Any = {
-            run_folder.RECORD: ocp.args.JsonSave(record._asdict()),
-            run_folder.ADAPTER: ocp.args.PyTreeSave(tree(factors)),
-            run_folder.OPTIMISER: ocp.args.PyTreeSave({"mean": tree(mean), "square": tree(square)}),
-        }
+        trees = {run_folder.ADAPTER: tree(factors), run_folder.OPTIMISER: {"mean": tree(mean), "square": tree(square)}}
+        items: Any = {item: ocp.args.PyTreeSave(arrays) for item, arrays in trees.items()}
+        items[run_folder.RECORD] = ocp.args.JsonSave(record.stored_with(trees))
         with self._explained():
             self._manager.save(record.step, args=ocp.args.Composite(**items), force=True)
 

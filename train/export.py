@@ -18,6 +18,7 @@ from ..models.source import ModelSource
 from ..models.tensor_files import INDEX_FILE, SINGLE_FILE
 from ..paging.errors import UserError
 from ..paging.sizes import format_size
+from .export_chat import chat_files, is_chat_file
 from .export_merge import merged_shard, plan_merge
 
 _MODEL_CONFIG = "config.json"
@@ -32,9 +33,9 @@ def check_output_dir(output_dir: str) -> None:
 
 
 def export_peft(adapter: Adapter, source: ModelSource, output_dir: str) -> None:
-    base_model = source.name if source.on_hub or source.folder is None else str(source.folder.absolute())
     with _new_folder(output_dir) as output:
-        for name, content in peft_files(dataclasses.replace(adapter, base_model=base_model), source).items():
+        files = chat_files(adapter.chat, source) if adapter.chat else {}
+        for name, content in (files | peft_files(adapter, source)).items():
             with output.create(name) as file:
                 file.write(content)
 
@@ -62,9 +63,11 @@ def export_merged(adapter: Adapter, source: ModelSource, output_dir: str, progre
                 for piece in merged_shard(shard, updates):
                     file.write(piece)
                     progress("Merging", done := done + len(piece), total)
-        for name in sorted(names, key=lambda name: name == _MODEL_CONFIG):
+        files = chat_files(adapter.chat, source)
+        files |= {name: (source.folder / name).read_bytes() for name in names if not is_chat_file(name)}
+        for name in sorted(files, key=lambda name: name == _MODEL_CONFIG):
             with output.create(name) as file:
-                file.write((source.folder / name).read_bytes())
+                file.write(files[name])
 
 
 @dataclasses.dataclass
@@ -74,6 +77,7 @@ class _Output:
 
     def create(self, name: str) -> IO:
         self.files.append(self.folder / name)
+        self.files[-1].parent.mkdir(exist_ok=True)
         return self.files[-1].open("wb")
 
 
@@ -95,6 +99,8 @@ def _new_folder(output_dir: str) -> Iterator[_Output]:
             with contextlib.suppress(OSError):
                 for file in reversed(output.files):
                     file.unlink(missing_ok=True)
+                for inner in {file.parent for file in output.files} - {output.folder}:
+                    inner.rmdir()
                 if not existed:
                     output.folder.rmdir()
             raise

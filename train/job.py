@@ -3,25 +3,29 @@
 import dataclasses
 import datetime
 import math
-import os
 from collections.abc import Callable
 from typing import Any
 
 from etils import epath
 
 from ..models import processes, run_folder
-from ..models.adapter_files import read_adapter
+from ..models.adapter_chat import AdapterChat
+from ..models.adapter_files import adapter_base_model, read_adapter, read_adapter_chat
+from ..models.identity import Identity
 from ..models.loading import ModelOptions
-from ..models.source import ModelSource
+from ..models.model import Progress, no_progress
+from ..models.source import ModelSource, open_model
+from ..models.tokenizer import Tokenizer
 from ..paging.errors import UserError
 from .data import DataOptions, Examples, load_examples
 from .factors import ByLayer, adopt_factors, new_factors
 from .settings import Recipe, RunOptions
 
-# A resumed run may change these, all of `RunOptions`, and of `ModelOptions` all but the weights.
+# A resumed run may change these, all of `RunOptions`, and of `ModelOptions` all but `_WEIGHTS`.
 _MAY_CHANGE = {"steps", "micro_batch_size"}
-_WEIGHTS = {"model", "dtype", "expert_dtype", "random_weights"}
-_PATHS = {"model", "expert_placement", "data", "eval_data", "adapter", "output_dir"}  # They may differ between hosts.
+_WEIGHTS = {"dtype", "expert_dtype", "random_weights"}
+# These may differ between hosts.
+_PATHS = {"model", "revision", "expert_placement", "data", "eval_data", "adapter", "output_dir"}
 # The data's fingerprint covers what these change.
 _IN_FINGERPRINT = {"messages_column", "prompt_column", "completion_column", "text_column", "data_encoding"}
 
@@ -33,6 +37,7 @@ class Job:
     data_options: DataOptions
     recipe: Recipe  # With `steps` set.
     options: RunOptions
+    tokenizer: Tokenizer  # With the template and end tokens of the adapter that the run began from.
     examples: Examples
     eval_examples: Examples | None
     checkpoint: epath.Path | None  # To resume from.
@@ -56,18 +61,20 @@ class Job:
         parts = self.model_options, self.data_options, self.recipe, self.recipe.lora, self.options
         values = {field.name: getattr(part, field.name) for part in parts for field in dataclasses.fields(part)}
         del values["lora"], values["epochs"]
-        name, folder, lora = self.source.name, self.source.folder, self.recipe.lora
+        lora = self.recipe.lora
         return values | {
-            "model": name if self.source.on_hub or folder is None else os.path.abspath(folder),
+            "model": self.source.location,
+            "revision": self.source.commit,
             "lora_targets": lora.lora_targets and sorted(set(lora.lora_targets)),
             "expert_rank": lora.expert_rank or lora.lora_rank,
         }
 
-    def record(self, step: int) -> run_folder.Record:
+    def record(self, step: int, model: Identity | None = None) -> run_folder.Record:
         adapted, settings = self.recipe.lora.all_adapted(self.source.architecture), self.settings()
         scales = {name: one.scale for (_, name), one in adapted.items()}
         date = self.examples.date.isoformat()
-        return run_folder.Record(step, settings["model"], scales, settings, self.examples.fingerprint, date)
+        fingerprint, chat = self.examples.fingerprint, AdapterChat.between(self.source.tokenizer, self.tokenizer)
+        return run_folder.Record(step, settings["model"], scales, settings, fingerprint, date, model=model, chat=chat)
 
     def require_same(self) -> None:
         """Refuses the processes of a job if they would not take the same steps."""
@@ -94,6 +101,7 @@ def prepare(
     recipe: Recipe,
     options: RunOptions,
     on_row: Callable[[], object] = lambda: None,
+    progress: Progress = no_progress,
 ) -> Job:
     """Writes nothing. With no `output_dir`, as in a dry run, there is nothing to resume."""
     recipe.lora.all_adapted(source.architecture)
@@ -101,27 +109,56 @@ def prepare(
         raise UserError(
             f"--max_length={data_options.max_length} is more than this model takes; use at most {positions}"
         )
-    checkpoint = run_folder.last_checkpoint(run_folder.run_path(options.output_dir)) if options.output_dir else None
-    saved = run_folder.read_record(checkpoint) if checkpoint else None
+    checkpoint, saved = _saved(options)
     date = datetime.date.fromisoformat(saved.date) if saved else None
-    examples = load_examples(options.data, source.tokenizer, data_options, date, on_row)
+    chat = saved.chat if saved else read_adapter_chat(options.adapter, source) if options.adapter else AdapterChat()
+    tokenizer = chat.applied_to(source.tokenizer)
+    examples = load_examples(options.data, tokenizer, data_options, date, on_row)
     eval_examples = None
     if options.eval_data:
-        eval_examples = load_examples(options.eval_data, source.tokenizer, data_options, examples.date, on_row)
+        eval_examples = load_examples(options.eval_data, tokenizer, data_options, examples.date, on_row)
     if not recipe.steps:
         recipe = dataclasses.replace(
             recipe, steps=math.ceil(recipe.epochs * len(examples.sequences) / recipe.batch_size)
         )
-    job = Job(source, model_options, data_options, recipe, options, examples, eval_examples, checkpoint, saved)
+    job = Job(
+        source, model_options, data_options, recipe, options, tokenizer, examples, eval_examples, checkpoint, saved
+    )
     if saved:
         _refuse_conflicts(saved, job)
+        _refuse_other_model(saved, job, progress)
     return job
+
+
+def open_run_model(model_options: ModelOptions, options: RunOptions) -> ModelSource:
+    """A hub model stays at the commit that the run, or the adapter that it starts from, was trained on."""
+    _, saved = _saved(options)
+    base = saved.base if saved else adapter_base_model(options.adapter) if options.adapter else None
+    given = model_options.model, model_options.revision
+    return open_model(*(base.unless_given(*given) if base else given))
+
+
+def _saved(options: RunOptions) -> tuple[epath.Path | None, run_folder.Record | None]:
+    checkpoint = run_folder.last_checkpoint(run_folder.run_path(options.output_dir)) if options.output_dir else None
+    return checkpoint, run_folder.read_record(checkpoint) if checkpoint else None
+
+
+def _refuse_other_model(saved: run_folder.Record, job: Job, progress: Progress) -> None:
+    if saved.model and (difference := saved.model.difference(job.source, progress)):
+        where, (name, revision) = job.options.output_dir, saved.base
+        was = f"--model={name}" + f" --revision={revision}" * bool(revision)
+        raise UserError(
+            f"{job.source.name} is not the model of the run in {where}: it has {difference}; give the run's model "
+            f"({was}, as it was) to resume it, or another --output_dir (with --adapter={where} to start from it)"
+        )
 
 
 def _refuse_conflicts(saved: run_folder.Record, job: Job) -> None:
     now, where = job.record(saved.step), job.options.output_dir
     free = {field.name for options in (ModelOptions, RunOptions) for field in dataclasses.fields(options)} - _WEIGHTS
     free |= _MAY_CHANGE | _IN_FINGERPRINT
+    if saved.model is None:  # A run of the first release knows its model only by name.
+        free.remove("model")
     if now.scales.keys() == saved.scales.keys():  # However they are spelt.
         free.add("lora_targets")
     if job.options.adapter and epath.Path(job.options.adapter).name != epath.Path(saved.settings["adapter"] or "").name:

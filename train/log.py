@@ -3,15 +3,21 @@
 import contextlib
 import json
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
 from etils import epath
-from tensorboardX import SummaryWriter
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto import event_pb2
+from tensorboardX.summary import scalar
 
+from ..common.files import write_whole
 from ..models.run_folder import explained, is_url
 
 LOG_FILE, EVENTS = "log.jsonl", "tensorboard"
+_FLUSH_SECONDS = 10
+_PROTO: Any = event_pb2  # Its classes are made as it is imported.
 
 type Entry = dict[str, Any]  # A `step` and figures.
 
@@ -26,20 +32,25 @@ class Log:
         self._local = Path(self._staging.name if self._staging else folder)
         with self._explained():
             self.earlier = [entry for entry in read_log(folder) if step and entry["step"] <= step]
-            kept = self._local / f"{LOG_FILE}.new"
-            kept.write_text("".join(f"{json.dumps(entry)}\n" for entry in self.earlier))
-            kept.replace(self._local / LOG_FILE)
+            write_whole(self._local / LOG_FILE, "".join(f"{json.dumps(entry)}\n" for entry in self.earlier).encode())
+            (self._local / EVENTS).mkdir(exist_ok=True)
             first_new = step and step + 1
-            self._events = SummaryWriter(
-                str(self._local / EVENTS), purge_step=first_new, flush_secs=10, filename_suffix=f".{first_new}"
-            )
+            # `SummaryWriter` writes from a thread. A full disk ends that with a traceback, and the run then hangs.
+            self._events = EventsWriter(str(self._local / EVENTS / "events"), f".{first_new}")
+            self._write_event(first_new, session_log={"status": "START"})  # So that TensorBoard forgets too.
+        self._flushed = 0.0
 
     def add(self, entry: Entry) -> None:
-        with self._explained(), (self._local / LOG_FILE).open("a") as file:
-            file.write(f"{json.dumps(entry)}\n")
-        for name, value in entry.items():
-            if name != "step":
-                self._events.add_scalar("eval/loss" if name == "eval_loss" else f"train/{name}", value, entry["step"])
+        with self._explained():
+            with (self._local / LOG_FILE).open("a") as file:
+                file.write(f"{json.dumps(entry)}\n")
+            for name, value in entry.items():
+                if name != "step":
+                    tag = "eval/loss" if name == "eval_loss" else f"train/{name}"
+                    self._write_event(entry["step"], summary=scalar(tag, value))
+            if time.monotonic() - self._flushed > _FLUSH_SECONDS:
+                self._events.flush()
+                self._flushed = time.monotonic()
 
     def publish(self) -> None:
         with self._explained():
@@ -49,14 +60,19 @@ class Log:
                     (self._folder / file.relative_to(self._local).as_posix()).write_bytes(file.read_bytes())
 
     def close(self) -> None:
+        self.publish()
         with self._explained():
             self._events.close()
-        self.publish()
         if self._staging:
             self._staging.cleanup()
 
+    def _write_event(self, step: int, **content: Any) -> None:
+        self._events.write_event(_PROTO.Event(wall_time=time.time(), step=step, **content))
+
     def _explained(self) -> contextlib.AbstractContextManager[None]:
-        return explained(f"Cannot write the log in {self._folder}", "check its free space and your access")
+        return explained(
+            f"Cannot write the log in {self._folder}", "check its free space and your access, then run the same command"
+        )
 
 
 def read_log(folder: epath.Path) -> list[Entry]:

@@ -3,9 +3,11 @@
 import contextlib
 import json
 from collections.abc import Iterator
+from pathlib import Path
 
 import filelock
 
+from ..common.files import write_whole
 from ..models.peft_config import CONFIG_FILE
 from ..models.run_folder import CHECKPOINTS, SETTINGS_FILE, explained, is_url, last_checkpoint
 from ..paging.errors import UserError
@@ -18,7 +20,7 @@ def claimed(job: Job) -> Iterator[None]:
     """Makes the folder and writes the settings. No other run can use a local folder until this ends."""
     folder, where = job.folder, job.options.output_dir
     with contextlib.ExitStack() as stack:
-        with explained(f"Cannot write to --output_dir={where}", "give a folder that you can write to"):
+        with explained(f"Cannot write to --output_dir={where}", "check its free space and your access"):
             if job.checkpoint is None:
                 _refuse_other_files(job)
             folder.mkdir(parents=True, exist_ok=True)
@@ -31,14 +33,23 @@ def claimed(job: Job) -> Iterator[None]:
                     ) from error
             if last_checkpoint(folder) != job.checkpoint:
                 raise UserError(f"Another run has just saved a checkpoint in {where}; run this command again")
-            (folder / SETTINGS_FILE).write_text(json.dumps(job.settings(), indent=1) + "\n")
+            _write_settings(job)
         yield
+
+
+def _write_settings(job: Job) -> None:
+    file, content = job.folder / SETTINGS_FILE, f"{json.dumps(job.settings(), indent=1)}\n".encode()
+    if is_url(file):  # An object appears whole or not at all.
+        file.write_bytes(content)
+    else:
+        write_whole(Path(file), content)
 
 
 def _refuse_other_files(job: Job) -> None:
     settings = job.folder / SETTINGS_FILE
-    if settings.exists() and b'"keep_checkpoints"' in settings.read_bytes():
+    written = settings.read_bytes() if settings.exists() else b""
+    if b'"keep_checkpoints"' in written:
         return  # A run that ended before its first checkpoint.
     for name in (SETTINGS_FILE, CHECKPOINTS, LOG_FILE, CONFIG_FILE):
-        if (job.folder / name).exists():
+        if (job.folder / name).exists() and not (name == SETTINGS_FILE and written == b""):  # Left by a full disk.
             raise UserError(f"{job.options.output_dir} holds {name}, but no finetune run; use another --output_dir")

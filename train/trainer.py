@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from ..models import processes
+from ..models.identity import Identity
 from ..models.loading import JobDemand, Machine, Target, load_model
 from ..models.model import Model, Progress, no_progress
 from ..models.spreading import put
@@ -41,7 +42,10 @@ class Trainer:
       saved_step: That of the last checkpoint, which may still be being written.
     """
 
-    def __init__(self, job: Job, model: Model, state: State, files: _Files | None, progress: Progress) -> None:
+    def __init__(
+        self, job: Job, model: Model, identity: Identity, state: State, files: _Files | None, progress: Progress
+    ) -> None:
+        self._identity = identity
         self.job, self.model, self.step, self.saved_step = job, model, job.first_step, job.first_step
         self._state, self._files, self._progress, self._frozen = state, files, progress, freeze(model)
         self._batches: Any = batches(job.examples, job.data_options, job.recipe.batch_size, job.recipe.seed)
@@ -73,9 +77,12 @@ class Trainer:
             if processes.is_first():
                 stack.enter_context(claimed(job))
                 saver = stack.enter_context(contextlib.closing(Saver(job.folder, job.options.keep_checkpoints)))
-                files = _Files(saver, stack.enter_context(contextlib.closing(Log(job.folder, job.first_step))))
+                log = stack.enter_context(contextlib.closing(Log(job.folder, job.first_step)))
+                files = _Files(saver, log)
+            identity = Identity.of(job.source, job.model_options.random_weights, progress)
+            processes.require_same({"weights with the checksum": identity.weights}, "give them all the same model")
             model = load_model(job.source, target, demand, job.model_options, progress)
-            yield cls(job, model, state, files, progress)
+            yield cls(job, model, identity, state, files, progress)
 
     def train(self, stopped: Callable[[], bool] = lambda: False) -> Iterator[Entry]:
         """Yields what it logs. Once `stopped`, it finishes the step under way. It ends with everything saved."""
@@ -148,7 +155,7 @@ class Trainer:
     def _save(self) -> None:
         arrays = [unstack(stacked, self.model.architecture) for stacked in self._state[1:]]
         if self._files:
-            self._files.saver.save(self.job.record(self.step), *arrays)
+            self._files.saver.save(self.job.record(self.step, self._identity), *arrays)
         self.saved_step = self.step
         if self._files:
             self._files.log.publish()

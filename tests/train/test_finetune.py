@@ -4,6 +4,7 @@ import contextlib
 import errno
 import json
 import os
+import resource
 import shutil
 import signal
 import struct
@@ -14,17 +15,21 @@ from pathlib import Path
 import filelock
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from etils import epath
 from tensorboardX.proto.event_pb2 import Event
 
-from pagedmoe.cli import finetune
+from pagedmoe.cli import finetune, generate
+from pagedmoe.cli.adapter_flags import with_base_model
 from pagedmoe.cli.main import main
 from pagedmoe.cli.parsing import parse_flags
 from pagedmoe.models import run_folder
+from pagedmoe.models.loading import ModelOptions
 from pagedmoe.models.run_folder import is_run_folder, read_run_adapter
 from pagedmoe.paging.errors import UserError
 from pagedmoe.train import log, trainer
+from support.hub import stand_in_hub
 from support.stepping import Stepper, load
 from support.tiny import tiny_model, write_checkpoint, write_tiny_model
 
@@ -101,7 +106,7 @@ def test_a_run_learns_and_keeps_its_last_checkpoints(project):
     assert saved_steps(project.whole) == [6, 8, 10]
     assert is_run_folder(str(project.whole)) and not is_run_folder(str(project.model))
     adapter = read_run_adapter(str(project.whole))
-    assert adapter.base_model == str(project.model)
+    assert adapter.base == (str(project.model), None)
     assert {name: factors.scale for (layer, name), factors in adapter.factors.items() if layer == 1} == {
         **{f"attention.{name}_proj": 2 for name in "qkvo"},
         **{f"moe.experts.{name}": 8 for name in ("gate_up", "down")},
@@ -248,6 +253,126 @@ def test_a_damaged_or_newer_checkpoint_is_named(project, partial_run, no_loading
     record.write_text(json.dumps({"format_version": 2}))
     with pytest.raises(UserError, match="format version 2"):
         read_run_adapter(str(partial_run))
+
+
+def flip_a_bit(checkpoint, item):
+    """Where the files stay readable: in an array, or in a digit of the record."""
+    if item == run_folder.RECORD:
+        file = checkpoint / "record/metadata"
+        file.write_text(file.read_text().replace('"attention.q_proj": 2.0', '"attention.q_proj": 3.0'))
+        return
+    tree = arrays(checkpoint, item)
+    jax.tree.leaves(tree)[-1].view(np.uint32).flat[5] ^= 1
+    ocp.PyTreeCheckpointer().save(checkpoint / item, tree, force=True)
+
+
+@pytest.mark.parametrize("item", [run_folder.RECORD, run_folder.ADAPTER])
+def test_a_flipped_bit_is_noticed_by_every_reader(item, project, tmp_path, no_loading, capsys):
+    run = shutil.copytree(project.whole, tmp_path / "run")
+    flip_a_bit(run / "checkpoints/10", item)
+    for command in (
+        ["export", f"--checkpoint={run}", f"--output_dir={tmp_path / 'out'}"],
+        ["export", f"--checkpoint={run}/checkpoints/10", f"--output_dir={tmp_path / 'out'}", "--merge"],
+        ["serve", f"--adapter={run}", "--port=0"],
+        project.arguments(run),
+        project.arguments(run, "--steps=11"),
+    ):
+        assert main(command) == 1
+        line = refusal(capsys)
+        assert f"The {item} of {run}/checkpoints/10 is damaged" in line and f"give {run}/checkpoints/8 to" in line
+    assert not (tmp_path / "out").exists()
+
+
+def test_resuming_offers_the_last_sound_step(project, tmp_path, capsys):
+    run = shutil.copytree(project.whole, tmp_path / "run")
+    for file in run.glob("checkpoints/10/adapter/d/*"):
+        file.write_bytes(file.read_bytes()[:-20])
+    flip_a_bit(run / "checkpoints/8", run_folder.OPTIMISER)
+    assert project.run(run) == 1
+    assert "The last sound step is 6" in (line := refusal(capsys)) and "move 8 and 10 out of" in line
+    for step in 8, 10:
+        shutil.move(run / f"checkpoints/{step}", tmp_path)
+    project.assert_finishes_like_the_whole_run(run)
+
+
+def test_reading_a_run_does_not_start_jax(project, monkeypatch):
+    for name in "process_index", "process_count", "default_backend", "devices", "local_devices":
+        monkeypatch.setattr(jax, name, lambda *_: pytest.fail("JAX was asked about its devices"))
+    assert read_run_adapter(str(project.whole)).factors
+
+
+def test_a_run_knows_its_model_by_content(project, partial_run, tmp_path, capsys):
+    config, tensors = tiny_model("granite")
+    moved = write_checkpoint(tmp_path / "moved", config | {"transformers_version": "9.0"}, tensors, shards=3)
+    project.assert_finishes_like_the_whole_run(partial_run, f"--model={moved}")
+    merge = ["export", f"--checkpoint={partial_run}", f"--output_dir={tmp_path / 'merged'}", "--merge"]
+    write_checkpoint(moved, config | {"num_experts_per_tok": 2}, tensors, shards=3)
+    assert project.run(partial_run, f"--model={moved}", "--steps=11") == 1
+    assert "another config (num_experts_per_tok is 2, not 3" in refusal(capsys)
+    tensors["model.layers.1.block_sparse_moe.output_linear.weight"][3, 7, 5] += 2**-7
+    write_checkpoint(moved, config, tensors, shards=3)
+    for command in project.arguments(partial_run, f"--model={moved}", "--steps=11"), merge:
+        assert main(command) == 1
+        assert "it has other weights" in refusal(capsys)
+    assert main([*merge, f"--model={moved}"]) == 0
+    assert "it has other weights" in capsys.readouterr().err
+
+
+def test_a_run_stays_at_its_hub_models_commit(project, partial_run, tmp_path, monkeypatch, capsys):
+    config, tensors = tiny_model("granite")
+    tensors["model.norm.weight"][0] += 1
+    with stand_in_hub(monkeypatch, tmp_path / "cache") as hub:
+        commit = hub.publish("owner/tiny", project.model, "v1")
+        hub.publish("owner/tiny", write_checkpoint(tmp_path / "newer", config, tensors))
+        assert project.run(partial_run, "--model=owner/tiny", "--revision=v1", "--stop_after=7") == 0
+        assert json.loads((partial_run / "settings.json").read_text())["revision"] == commit
+        assert project.run(partial_run, "--model=owner/tiny", "--revision=main") == 1
+        assert f"--revision={commit}" in refusal(capsys)
+        project.assert_finishes_like_the_whole_run(partial_run, "--model=owner/tiny")
+        assert main(["export", f"--checkpoint={partial_run}", f"--output_dir={tmp_path / 'peft'}"]) == 0
+        for adapter in partial_run, tmp_path / "peft":
+            parse_flags(generate.FLAGS, [])
+            options = with_base_model(ModelOptions(), generate.FLAGS, [str(adapter)])
+            assert (options.model, options.revision) == ("owner/tiny", commit)
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    """As on a full disk, writes fail, in native code too."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize(("size", "words"), [(0, "Cannot write to --output_dir"), (20_000, "(File too large)")])
+def test_a_full_disk_gets_one_line_and_the_same_command_works_once_there_is_room(
+    size, words, project, tmp_path, capsys
+):
+    with files_limited_to(size):
+        status = project.run(tmp_path)
+    assert status == 1 and words in refusal(capsys)
+    project.assert_finishes_like_the_whole_run(tmp_path)
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_full_disk_stops_the_log_with_one_line(tmp_path):
+    with (
+        pytest.raises(UserError, match="Cannot write the log"),
+        files_limited_to(2000),
+        contextlib.closing(log.Log(epath.Path(tmp_path), 0)) as written,
+    ):
+        for step in range(60):  # Only the events outgrow the limit.
+            written.add({"step": step, "loss": 1})
+
+
+def test_empty_settings_that_a_full_disk_left_do_not_block_the_folder(project, tmp_path):
+    (tmp_path / "settings.json").touch()
+    assert project.run(tmp_path, "--stop_after=1") == 0
 
 
 @pytest.mark.parametrize(

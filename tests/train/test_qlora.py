@@ -59,7 +59,7 @@ def test_a_run_that_records_no_format_is_unquantised(folder, tmp_path, capsys, c
     run = shutil.copytree(folder / "run", tmp_path / "run")
     for file in run.glob("checkpoints/*/record/metadata"):
         record = json.loads(file.read_text())
-        del record["settings"]["expert_dtype"]
+        del record["settings"]["expert_dtype"], record["checksums"]
         file.write_text(json.dumps(record))
     read_adapter(str(run), open_model(str(folder / "model"))).warn_of_other_format("int8")
     assert "trained on unquantised experts, but these are int8" in caplog.text
