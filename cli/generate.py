@@ -42,7 +42,7 @@ def main() -> None:
     if FLAGS.prompt is None:
         raise UserError('There is no prompt; add --prompt="..."')
     names = ("max_tokens", "temperature", "top_k", "top_p", "seed", "ignore_eos")
-    params = SamplingParams(**{name: getattr(FLAGS, name) for name in names})
+    params = SamplingParams(**{name: getattr(FLAGS, name) for name in names}, starts_text=not FLAGS.raw)
     join_processes(FLAGS)
     adapters = {} if FLAGS.adapter is None else {FLAGS.adapter: FLAGS.adapter}
     options, progress = with_base_model(model_options(FLAGS), FLAGS, list(adapters)), ProgressBars()

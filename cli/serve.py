@@ -12,6 +12,7 @@ from ..paging.errors import UserError
 from ..serve.engine import Engine
 from ..serve.http.server import bind, serve
 from ..serve.http.service import ServerOptions, Service
+from ..serve.http.workers import Allowance
 from .adapter_flags import named_adapters, with_base_model
 from .engine_flags import define_engine_flags, engine_options
 from .memory_table import memory_table
@@ -37,6 +38,24 @@ flags.DEFINE_string("api_key", None, "The key that clients must send. Default: $
 flags.DEFINE_list("served_model_name", [], "The model's names in the API. Default: --model.", flag_values=FLAGS)
 flags.DEFINE_list("allowed_origins", [], "The web origins whose pages may call the API.", flag_values=FLAGS)
 flags.DEFINE_string("max_body_size", "16MiB", "The largest request body.", flag_values=FLAGS)
+flags.DEFINE_float(
+    "request_cpu_seconds",
+    Allowance.seconds,
+    "The most processor time for reading one request and compiling its grammar.",
+    lower_bound=0.01,
+    upper_bound=3600,
+    flag_values=FLAGS,
+)
+flags.DEFINE_string(
+    "request_memory", f"{Allowance.memory >> 20}MiB", "The most memory for the same work.", flag_values=FLAGS
+)
+flags.DEFINE_float(
+    "shutdown_seconds",
+    ServerOptions.shutdown_seconds,
+    "How long open requests may go on after SIGTERM or Ctrl-C.",
+    lower_bound=0,
+    flag_values=FLAGS,
+)
 flags.DEFINE_integer(
     "max_queued_requests", 1024, "The most answers that wait beyond --max_num_seqs.", lower_bound=0, flag_values=FLAGS
 )
@@ -79,6 +98,8 @@ def _server_options() -> ServerOptions:
         max_body_bytes=flag_size(FLAGS, "max_body_size"),
         max_queued_requests=FLAGS.max_queued_requests,
         generation_config=FLAGS.generation_config,
+        allowance=Allowance(FLAGS.request_cpu_seconds, flag_size(FLAGS, "request_memory")),
+        shutdown_seconds=FLAGS.shutdown_seconds,
     )
 
 

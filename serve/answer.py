@@ -35,6 +35,7 @@ class Answer:
         self.submitted_at = time.monotonic()
         self.started_at: float | None = None
         self.error: str | None = None
+        self._constraint_failed = False
         tokenizer = vocabulary.tokenizer
         self._stop_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else tokenizer.stop_ids)
         self._valid_ids = tokenizer.size
@@ -55,7 +56,7 @@ class Answer:
             try:
                 self.constraint.fill_mask(mask)
             except UserError as error:
-                self.error = str(error)
+                self.error, self._constraint_failed = str(error), True
         if position < self.params.min_tokens:
             bits = np.unpackbits(mask.view(np.uint8), bitorder="little")
             bits[[token for token in self._stop_ids if token < len(bits)]] = 0
@@ -100,6 +101,7 @@ class Answer:
             finish_reason=reason,
             stop_reason=stop,
             error=self.error,
+            constraint_failed=self._constraint_failed,
         )
 
     def _check(self, token: Token) -> None:
@@ -109,4 +111,16 @@ class Answer:
             try:
                 self.constraint.accept(token.id)
             except UserError as error:
-                self.error = str(error)
+                self.error, self._constraint_failed = str(error), True
+
+
+def waiting_for_masks(running: Sequence[Answer]) -> set[Job]:
+    """The jobs that must sit the next step out, so that a slow grammar holds up only its own answers."""
+    constraints = {answer.job: answer.constraint for answer in running if answer.constraint is not None}
+    for wait in (False, True):  # All are under way before the first is waited for.
+        for constraint in constraints.values():
+            constraint.poll(wait)
+    late = {job for job, constraint in constraints.items() if not constraint.ready}
+    if late and len(late) == len(running):  # The step may be empty, and its caller would spin.
+        time.sleep(0.001)
+    return late

@@ -104,15 +104,18 @@ class LLM:
         adapter: str | Sequence[str | None] | None = None,
     ) -> list[Completion]:
         """Answers the prompts in one continuous batch. `params` and `adapter` are for all of them, or one for each."""
-        encoded = [self._encode(prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
-        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(encoded)
-        if len(each) != len(encoded):
-            raise UserError(
-                f"There are {len(encoded)} prompts but {len(each)} SamplingParams; give one, or one for each"
-            )
-        adapters = [adapter] * len(encoded) if adapter is None or isinstance(adapter, str) else adapter
-        if len(adapters) != len(encoded):
-            raise UserError(f"There are {len(encoded)} prompts but {len(adapters)} adapters; give one, or one for each")
+        given = [prompts] if isinstance(prompts, str) else list(prompts)
+        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(given)
+        if len(each) != len(given):
+            raise UserError(f"There are {len(given)} prompts but {len(each)} SamplingParams; give one, or one for each")
+        adapters = [adapter] * len(given) if adapter is None or isinstance(adapter, str) else adapter
+        if len(adapters) != len(given):
+            raise UserError(f"There are {len(given)} prompts but {len(adapters)} adapters; give one, or one for each")
+        encoded = [self._encode(prompt) for prompt in given]
+        each = [
+            dataclasses.replace(its, starts_text=True) if _is_chat(prompt) else its
+            for prompt, its in zip(given, each, strict=True)
+        ]
         return complete_all(self._engine, encoded, each, adapters)
 
     def _encode(self, prompt: Any) -> list[int]:
@@ -120,7 +123,7 @@ class LLM:
         if isinstance(prompt, str):
             return tokenizer.encode(prompt)
         try:
-            if len(prompt) and isinstance(prompt[0], Mapping):
+            if _is_chat(prompt):
                 return tokenizer.encode_chat(prompt)
             return [operator.index(token) for token in prompt]
         except (TypeError, KeyError) as error:
@@ -159,6 +162,10 @@ def complete_all(
         )
         for prompt, steps in zip(prompts, updates, strict=True)
     ]
+
+
+def _is_chat(prompt: Any) -> bool:
+    return len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
 def _bytes(size: int | str | None) -> int | None:

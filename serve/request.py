@@ -28,6 +28,8 @@ class SamplingParams:
       seed: None draws one.
       stop: Text that ends the answer and is left out of it.
       keep_special_tokens: Those that stay in the text in spite of `skip_special_tokens`. vLLM has no such setting.
+      starts_text: The answer is a text of its own, as in a chat, and does not continue the prompt's. It then loses
+        the space that a tokenizer such as Mixtral's puts before a text's first word. vLLM has no such setting.
       logprobs: If set, each token comes with this many of the likeliest alternatives.
       prompt_logprobs: The same for the prompt's tokens.
     """
@@ -49,6 +51,7 @@ class SamplingParams:
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     keep_special_tokens: Sequence[str] = ()
+    starts_text: bool = False
     logprobs: int | None = None
     prompt_logprobs: int | None = None
 
@@ -58,20 +61,20 @@ class SamplingParams:
         ranges = {
             "max_tokens": (0, math.inf),
             "min_tokens": (0, math.inf if self.max_tokens is None else self.max_tokens),
-            "temperature": (0, 1e4),
+            "temperature": (0, 10_000),
             "top_k": (-1, math.inf),
             "top_p": (0, 1),
             "min_p": (0, 1),
             "presence_penalty": (-2, 2),
             "frequency_penalty": (-2, 2),
-            "repetition_penalty": (1e-3, 1e3),
+            "repetition_penalty": (0.001, 1000),
             "logprobs": (0, MAX_ALTERNATIVES),
             "prompt_logprobs": (0, MAX_ALTERNATIVES),
         }
         for name, (low, high) in ranges.items():
             value = getattr(self, name)
             if value is not None and not low <= value <= high:
-                allowed = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+                allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
                 raise UserError(f"{name} is {value}, but must be {allowed}")
         for token, bias in self.logit_bias.items():
             if not -100 <= bias <= 100:
@@ -96,6 +99,15 @@ class SamplingParams:
 
 class Constraint(Protocol):
     """Limits the tokens of one answer, as a grammar does. A `UserError` from it fails that answer alone."""
+
+    @property
+    def ready(self) -> bool:
+        """Whether `fill_mask` would return at once. It changes only in the methods below."""
+        ...
+
+    def poll(self, wait: bool) -> None:
+        """Sets the next mask under way, and takes it if it has come. `wait` allows it a few milliseconds for that."""
+        ...
 
     def fill_mask(self, mask: np.ndarray) -> None:
         """Clears bit `i % 32` of `mask[i // 32]` for each token i that may not come next. It gets int32 ones."""
@@ -124,6 +136,7 @@ class Update:
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None  # The stop string or token.
     error: str | None = None
+    constraint_failed: bool = False  # The error is the request's own, not the model's.
 
 
 type Listener = Callable[[Update], None]

@@ -38,6 +38,7 @@ class TextStream:
         self._characters = Characters(vocabulary, params)
         self._params = params
         self._held = ""
+        self._opening = vocabulary.opening if params.starts_text else ""  # Until some text has come.
         self.stop_string: str | None = None  # Once one has been met.
 
     def add(self, token: int, may_stop: bool = True) -> str:
@@ -51,6 +52,8 @@ class TextStream:
         return self._release(self._characters.finish(), may_stop=True) + self._held
 
     def _release(self, piece: str, may_stop: bool) -> str:
+        if piece:
+            piece, self._opening = piece.removeprefix(self._opening), ""
         text, stops = self._held + piece, self._params.stop
         # The first to be completed wins, so that the result does not depend on how the text was cut into tokens.
         starts = ((text.find(stop, max(len(self._held) - len(stop) + 1, 0)), stop) for stop in stops if may_stop)

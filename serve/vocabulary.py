@@ -17,6 +17,7 @@ class Vocabulary:
     Attributes:
       added: The id of each added token, special or not, by its text.
       special: The ids that `skip_special_tokens` leaves out.
+      opening: What the tokenizer puts before a text's first word, and takes away again when it decodes.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -26,7 +27,10 @@ class Vocabulary:
         self.special = frozenset(index for index, token in added.items() if token.special)
         decoder = tokenizer.definition.decoder
         self._byte_level = decoder is not None and b'"ByteLevel"' in decoder.__getstate__()
+        word = tokenizer.encode(" a", add_special_tokens=False)
         self.bytes_of = functools.cache(self._spell)
+        spelt = b"".join(map(self.bytes_of, word)).decode(errors="replace")
+        self.opening = " " if spelt == f" {tokenizer.decode(word)}" else ""
 
     def _spell(self, token: int) -> bytes:
         """Nothing for an id that the tokenizer lacks."""

@@ -1,6 +1,5 @@
-"""The routes. Parsing, templates, tokenising and grammars run on other threads, so that streams keep flowing."""
+"""The routes. Bodies are read in worker processes, so that streams keep flowing."""
 
-import asyncio
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +13,12 @@ from .chat import prepare_chat
 from .completions import prepare_completion
 from .errors import ApiError
 from .gate import Gate
-from .replies import Order, respond
+from .order import Order
+from .protocol import ChatRequest, CompletionRequest, DetokenizeRequest, RequestBody, TokenizeRequest
+from .reader import Reader
+from .replies import respond
 from .service import Service
-from .tokens import detokenize, tokenize
+from .token_routes import detokenize, tokenize
 
 
 def create_app(service: Service) -> FastAPI:
@@ -29,30 +31,32 @@ def create_app(service: Service) -> FastAPI:
     for kind in (ApiError, UserError, HTTPException, Exception):
         app.add_exception_handler(kind, _explain)
 
-    async def generate(request: Request, prepare: Callable[[Service, bytes], Order]) -> Response:
-        order = await asyncio.to_thread(prepare, service, request.state.body)
-        generation = service.thread.submit(order.submissions)
-        request.state.cleanup.callback(service.thread.close, generation)
-        return await respond(order, generation)
+    async def generate[R: RequestBody](http: Request, kind: type[R], prepare: Callable[[Reader, R], Order]) -> Response:
+        order, seconds_left = await service.read(kind, prepare, http.state.body)
+        generation = service.admit(order)
+        http.state.cleanup.callback(service.thread.close, generation)
+        await service.start(generation, seconds_left)
+        return await respond(generation, service.engine.vocabulary)
 
-    async def convert(request: Request, function: Callable[[Service, bytes], bytes]) -> Response:
-        return Response(await asyncio.to_thread(function, service, request.state.body), media_type="application/json")
+    async def convert[R: RequestBody](http: Request, kind: type[R], handle: Callable[[Reader, R], bytes]) -> Response:
+        reply, _ = await service.read(kind, handle, http.state.body)
+        return Response(reply, media_type="application/json")
 
     @app.post("/v1/chat/completions")
     async def chat_route(request: Request) -> Response:
-        return await generate(request, prepare_chat)
+        return await generate(request, ChatRequest, prepare_chat)
 
     @app.post("/v1/completions")
     async def completions_route(request: Request) -> Response:
-        return await generate(request, prepare_completion)
+        return await generate(request, CompletionRequest, prepare_completion)
 
     @app.post("/tokenize")
     async def tokenize_route(request: Request) -> Response:
-        return await convert(request, tokenize)
+        return await convert(request, TokenizeRequest, tokenize)
 
     @app.post("/detokenize")
     async def detokenize_route(request: Request) -> Response:
-        return await convert(request, detokenize)
+        return await convert(request, DetokenizeRequest, detokenize)
 
     @app.get("/v1/models")
     async def models_route() -> dict[str, Any]:

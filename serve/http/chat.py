@@ -1,95 +1,119 @@
 """`/v1/chat/completions`."""
 
+import dataclasses
 import uuid
 from typing import Any
 
 from ...paging.errors import UserError
-from ..request import Constraint, Update
+from ..request import Update
+from ..vocabulary import Vocabulary
 from .conversation import render
-from .grammar import as_grammar, requested_format
+from .grammar import Grammar, as_grammar, requested_format
+from .lark import Schema
 from .logprobs import LogprobWriter
-from .protocol import ChatRequest, Tool
-from .replies import Order
+from .order import ChoiceWriter, Order
+from .protocol import ChatRequest, Function, Tool
+from .reader import Dialect, Reader
 from .reply_parser import ReplyParser
-from .service import Service
-from .thinking import AfterThinking, Stage
+from .thinking import Stage, Thinking
+from .tool_calls import Schemas, ToolFormat
+
+_NO_ARGUMENTS = {"additionalProperties": False}
 
 
-def prepare_chat(service: Service, body: bytes) -> Order:
-    request, vocabulary = ChatRequest.parse(body), service.engine.vocabulary
-    model = service.models.find(request.model)
+def prepare_chat(reader: Reader, request: ChatRequest) -> Order:
+    dialect = reader.dialect(request.model)
     if request.top_logprobs and not request.logprobs:
         raise UserError("top_logprobs needs logprobs to be true")
     tools = [] if request.tool_choice == "none" else request.tools
-    text = render(request, tools, service.engine.tokenizer, service.tool_format)
-    tool_format, thinking = service.tool_format if tools else None, service.thinking
+    text = render(request, tools, dialect.tokenizer, dialect.tool_format)
+    tool_format, thinking = dialect.tool_format if tools else None, dialect.thinking
     stage: Stage = thinking.stage_after(text) if thinking else "answer"
     if stage == "start" and request.continue_final_message:
         stage = "answer"
 
-    markers = [*(tool_format.markers if tool_format else ())]
-    if thinking and stage != "answer":
-        markers += [thinking.opener, thinking.closer]
-    limit = {} if request.max_completion_tokens is None else {"max_tokens": request.max_completion_tokens}
-    logprobs = request.top_logprobs if request.logprobs else None
-    params = request.sampling_params(service.sampling_defaults, logprobs=logprobs, keep_special_tokens=markers, **limit)
-
-    grammar = _grammar(service, request, tools)
-    matcher = None if grammar is None else service.grammars.compile(grammar)
-
-    def new_constraint() -> Constraint:
-        assert matcher is not None
-        return AfterThinking(matcher.copy(), thinking, stage, vocabulary) if thinking else matcher.copy()
-
-    submissions = service.submissions(
-        request, [text], bool(request.add_special_tokens), params, new_constraint if matcher else None
+    markers = [*(tool_format.markers if tool_format else ()), *((thinking.opener, thinking.closer) if thinking else ())]
+    grammar = _grammar(dialect, request, [tool.function for tool in tools], stage)
+    params = request.sampling_params(
+        reader.sampling_defaults,
+        logprobs=request.top_logprobs if request.logprobs else None,
+        keep_special_tokens=markers,
+        starts_text=not request.continue_final_message and grammar is None,  # A space that a grammar asks for stays.
+        **({} if request.max_completion_tokens is None else {"max_tokens": request.max_completion_tokens}),
     )
-    writer = LogprobWriter(vocabulary, request.return_tokens_as_token_ids)
     return Order(
-        request=request,
-        model=model,
-        id_prefix="chatcmpl",
-        object_name="chat.completion.chunk" if request.stream else "chat.completion",
-        submissions=submissions,
-        writers=[_Choice(request, ReplyParser(thinking, stage, tool_format), writer).write for _ in submissions],
+        model=reader.models.find(request.model),
+        prompts=reader.encode(request, [text], bool(request.add_special_tokens)),
+        params=params,
+        grammar=grammar,
+        options=request.reply_options(),
+        style=_ChatStyle(
+            object_name="chat.completion.chunk" if request.stream else "chat.completion",
+            thinking=thinking,
+            # A model may think although its prompt tells it not to.
+            stage="start" if stage == "answer" and not request.continue_final_message else stage,
+            tool_format=tool_format,
+            schemas={tool.function.name: _schema(tool.function) for tool in tools},
+            parallel_calls=request.parallel_tool_calls,
+        ),
     )
 
 
-def _grammar(service: Service, request: ChatRequest, tools: list[Tool]) -> str | None:
-    form, choice = requested_format(request), request.tool_choice
-    functions, parallel = [tool.function for tool in tools], request.parallel_tool_calls
+def _grammar(dialect: Dialect, request: ChatRequest, functions: list[Function], stage: Stage) -> Grammar | None:
+    form, choice, parallel = requested_format(request), request.tool_choice, request.parallel_tool_calls
     if isinstance(choice, Tool):
         functions, parallel = [function for function in functions if function.name == choice.function.name], False
-    required = choice not in ("none", "auto")
+    required, strict = choice not in ("none", "auto"), any(function.strict for function in functions)
     if required and not functions:
         raise UserError("tool_choice asks for a function that is not in tools; add it there")
-    if isinstance(form, str) and (required or any(function.strict for function in functions)):
+    if isinstance(form, str) and (required or strict):
         raise UserError("A regex, choice or grammar cannot be combined with a forced or strict tool; leave one out")
-    if functions and not isinstance(form, str) and (required or form is not None or any(f.strict for f in functions)):
-        assert service.tool_format is not None
-        return service.grammars.for_tools(
-            service.tool_format, functions, parallel=parallel, required=required, answer=form
-        )
-    return None if form is None else as_grammar(form)
+    if not functions or isinstance(form, str) or not (required or strict or form is not None):
+        return None if form is None else Grammar(as_grammar(form), stage)
+    calls, enforce_all = dialect.tool_format, required or form is not None
+    assert calls is not None
+    schemas = {function.name: _schema(function) if enforce_all or function.strict else None for function in functions}
+    source = dialect.grammars.for_tools(calls, schemas, parallel=parallel, required=required, answer=form)
+    return Grammar(source, stage, calls.openers[0] if calls.ends_thought else None)
+
+
+def _schema(function: Function) -> Schema:
+    return {"type": "object", **(function.parameters or _NO_ARGUMENTS)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _ChatStyle:
+    id_prefix: str = "chatcmpl"
+    object_name: str
+    thinking: Thinking | None
+    stage: Stage
+    tool_format: ToolFormat | None
+    schemas: Schemas
+    parallel_calls: bool
+
+    def writer(self, order: Order, index: int, vocabulary: Vocabulary) -> ChoiceWriter:
+        return _Choice(order, self, vocabulary).write
 
 
 class _Choice:
-    def __init__(self, request: ChatRequest, parser: ReplyParser, logprobs: LogprobWriter) -> None:
-        self._request = request
-        self._parser = parser
-        self._logprobs = logprobs
+    def __init__(self, order: Order, style: _ChatStyle, vocabulary: Vocabulary) -> None:
+        self._streams = order.options.stream
+        self._most_calls = None if style.parallel_calls else 1
+        self._parser = ReplyParser(style.thinking, style.stage, style.tool_format, style.schemas)
+        self._logprobs = LogprobWriter(vocabulary, order.options.return_tokens_as_token_ids)
+        self._has_logprobs = order.params.logprobs is not None
         self._started = False
 
     def write(self, update: Update) -> dict[str, Any]:
-        request, parts = self._request, self._parser.add(update.text, last=update.finish_reason is not None)
+        parts = self._parser.add(update.text, last=update.finish_reason is not None)
         calls = [
             {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": call._asdict()}
-            for call in parts.calls[: None if request.parallel_tool_calls else 1]
+            for call in parts.calls[: self._most_calls]
         ]
-        fields: dict[str, Any] = {"logprobs": self._logprobs.for_chat(update.tokens) if request.logprobs else None}
+        fields: dict[str, Any] = {"logprobs": self._logprobs.for_chat(update.tokens) if self._has_logprobs else None}
         if calls and update.finish_reason == "stop":
             fields["finish_reason"] = "tool_calls"
-        if not request.stream:
+        if not self._streams:
             content = parts.content or (None if calls or parts.reasoning else "")
             message = {"role": "assistant", "content": content, "reasoning": parts.reasoning or None}
             return fields | {"message": message | ({"tool_calls": calls} if calls else {})}

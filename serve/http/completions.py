@@ -1,55 +1,61 @@
 """`/v1/completions`."""
 
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..request import Update
 from ..text import Characters
 from ..vocabulary import Vocabulary
-from .engine_thread import Submission
-from .grammar import as_grammar, requested_format
+from .grammar import Grammar, as_grammar, requested_format
+from .limits import MAX_REPEATED_LENGTH, check_count
 from .logprobs import LogprobWriter
+from .order import ChoiceWriter, Order
 from .protocol import CompletionRequest
-from .replies import Order
-from .service import Service
+from .reader import Reader
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's and vLLM's.
 
 
-def prepare_completion(service: Service, body: bytes) -> Order:
-    request = CompletionRequest.parse(body)
-    model = service.models.find(request.model)
+def prepare_completion(reader: Reader, request: CompletionRequest) -> Order:
+    tokenizer = reader.dialect(request.model).tokenizer
     given: Any = request.prompt
     prompts: list[Any] = given if given and isinstance(given, list) and not isinstance(given[0], int) else [given]
     params = request.sampling_params(
-        {"max_tokens": _DEFAULT_MAX_TOKENS, **service.sampling_defaults},
+        {"max_tokens": _DEFAULT_MAX_TOKENS, **reader.sampling_defaults},
         logprobs=request.logprobs,
         prompt_logprobs=request.logprobs if request.echo else None,
     )
-    form = requested_format(request)
-    new_constraint = None if form is None else service.grammars.compile(as_grammar(form)).copy
-    submissions = service.submissions(request, prompts, request.add_special_tokens, params, new_constraint)
-    writers = []
-    for index, submission in enumerate(submissions):
-        echo = prompts[index // request.n] if request.echo else ""
-        if request.echo and (request.truncate_prompt_tokens or not isinstance(echo, str)):
-            echo = service.engine.tokenizer.decode(submission.prompt, skip_special_tokens=params.skip_special_tokens)
-        writers.append(_Choice(request, submission, echo, service.engine.vocabulary).write)
+    form, encoded = requested_format(request), reader.encode(request, prompts, request.add_special_tokens)
+    echoes = prompts if request.echo else [""] * len(prompts)
+    if request.echo and (request.truncate_prompt_tokens or not isinstance(prompts[0], str)):
+        echoes = [tokenizer.decode(ids, skip_special_tokens=params.skip_special_tokens) for ids in encoded]
+    check_count("characters to echo", request.n * sum(map(len, echoes)), MAX_REPEATED_LENGTH)
     return Order(
-        request=request,
-        model=model,
-        id_prefix="cmpl",
-        object_name="text_completion",
-        submissions=submissions,
-        writers=writers,
+        model=reader.models.find(request.model),
+        prompts=encoded,
+        params=params,
+        grammar=None if form is None else Grammar(as_grammar(form)),
+        options=request.reply_options(),
+        style=_CompletionStyle(echoes),
     )
 
 
+@dataclasses.dataclass(frozen=True)
+class _CompletionStyle:
+    echoes: Sequence[str]  # For each prompt.
+    id_prefix: str = "cmpl"
+    object_name: str = "text_completion"
+
+    def writer(self, order: Order, index: int, vocabulary: Vocabulary) -> ChoiceWriter:
+        return _Choice(order, index, self.echoes[index // order.options.n], vocabulary).write
+
+
 class _Choice:
-    def __init__(self, request: CompletionRequest, submission: Submission, echo: str, vocabulary: Vocabulary) -> None:
-        self._submission = submission
+    def __init__(self, order: Order, index: int, echo: str, vocabulary: Vocabulary) -> None:
+        self._submission = submission = order.submission(index)
         self._echo = echo  # Until the first update has taken it.
-        self._logprobs = LogprobWriter(vocabulary, request.return_tokens_as_token_ids)
+        self._logprobs = LogprobWriter(vocabulary, order.options.return_tokens_as_token_ids)
         self._characters = Characters(vocabulary, submission.params)
         self._offset = 0
 

@@ -1,45 +1,50 @@
 """The engine on a thread of its own, and the event loop's side of talking to it."""
 
 import asyncio
+import contextlib
 import functools
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from ..answer import Answer
 from ..engine import Engine
-from ..request import Constraint, SamplingParams, Update
+from ..request import Update
 from .errors import ApiError
+from .masks import Masks, RemoteConstraint
 from .metrics import Metrics
+from .order import Order
 
 _log = logging.getLogger(__name__)
 
 _DEAD = "The engine has failed; see the server's log, and restart it"
 
 
-class Submission(NamedTuple):
-    """One answer to generate. It has passed `Engine.check`."""
-
-    prompt: Sequence[int]
-    params: SamplingParams
-    constraint: Constraint | None
-    adapter: str | None = None
-
-
 class Generation:
     """The updates of one request's answers, each with the index of its answer, in the order they were made."""
 
-    def __init__(self, submissions: Sequence[Submission], metrics: Metrics) -> None:
-        self.unfinished = {index: metrics.timer(len(each.prompt)) for index, each in enumerate(submissions)}
-        self.answers: list[Answer] = []  # Only the engine's thread touches these.
+    def __init__(self, order: Order, adapter: str | None, metrics: Metrics) -> None:
+        self.order = order
+        self.adapter = adapter
+        self.opened_at = time.monotonic()
+        lengths = (len(prompt) for prompt in order.prompts for _ in range(order.options.n))
+        self.unfinished = {index: metrics.timer(length) for index, length in enumerate(lengths)}
+        self.at_end = contextlib.ExitStack()  # Unwound when no answer is left, even if the client is slow to read.
+        # Once it is submitted, only the engine's thread changes these.
+        self.masks: Masks | None = None
+        self.answers: dict[int, Answer] = {}
+        self.submitted = 0
         self._updates: asyncio.Queue[tuple[int, Update] | ApiError] = asyncio.Queue()
 
     def put(self, index: int, update: Update) -> None:
         if index in self.unfinished:
             (self.unfinished.pop(index) if update.finish_reason else self.unfinished[index]).observe(update)
-            self._updates.put_nowait(ApiError(500, update.error) if update.error else (index, update))
+            failure = update.error and ApiError(400 if update.constraint_failed else 500, update.error)
+            self._updates.put_nowait(failure or (index, update))
+            if not self.unfinished:
+                self.at_end.close()
 
     def fail(self, error: ApiError) -> None:
         self._updates.put_nowait(error)
@@ -60,9 +65,8 @@ class EngineThread:
 
     def __init__(self, engine: Engine, metrics: Metrics, max_queued: int) -> None:
         self.failed = False
-        self.capacity = (
-            engine.limits.max_num_seqs * engine.model.mesh.ranks + max_queued
-        )  # Answers, running or waiting.
+        self.lanes = engine.limits.max_num_seqs * engine.model.mesh.ranks
+        self.capacity = self.lanes + max_queued  # Answers, running or waiting.
         self._engine = engine
         self._metrics = metrics
         self._open: set[Generation] = set()
@@ -78,26 +82,38 @@ class EngineThread:
         self._commands.put(None)
         self._thread.join()
 
+    @property
+    def held_back(self) -> int:
+        """The answers that wait, but not yet in the engine's own queue."""
+        return sum(generation.order.answers - generation.submitted for generation in self._open)
+
     def check_health(self) -> None:
         if self.failed:
             raise ApiError(503, _DEAD)
 
-    def submit(self, submissions: Sequence[Submission]) -> Generation:
-        """Queues them all or none. The caller must `close` the result."""
+    def open(self, order: Order, adapter: str | None) -> Generation:
+        """Finds room for all of its answers or none. They have passed `Engine.check`. The caller must `close` it."""
         self.check_health()
-        if len(submissions) + sum(len(generation.unfinished) for generation in self._open) > self.capacity:
+        if order.answers + sum(len(generation.unfinished) for generation in self._open) > self.capacity:
             raise ApiError(429, "The queue is full (--max_queued_requests); try again later", code="queue_full")
-        generation = Generation(submissions, self._metrics)
+        generation = Generation(order, adapter, self._metrics)
         self._open.add(generation)
-        self._commands.put(functools.partial(self._submit, generation, submissions))
         return generation
+
+    def submit(self, generation: Generation) -> None:
+        self._commands.put(functools.partial(self._feed, generation))
 
     def close(self, generation: Generation) -> None:
         """Ends the answers that have not ended, before the engine's next step."""
         self._open.remove(generation)
         while generation.unfinished:
             generation.unfinished.popitem()[1].finish("error" if self.failed else "abort")
+        generation.at_end.close()
         self._commands.put(functools.partial(self._abort, generation))
+
+    def fail_all(self, error: ApiError) -> None:
+        for generation in self._open:
+            generation.fail(error)
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
         try:
@@ -106,6 +122,8 @@ class EngineThread:
                     if not self._obey():
                         return
                 self._engine.step()
+                for generation in {generation for generation, _, update in self._made if update.finish_reason}:
+                    self._feed(generation)
                 if self._made:  # One wake-up of the loop serves the whole step.
                     loop.call_soon_threadsafe(_deliver, self._made)
                     self._made = []
@@ -119,22 +137,36 @@ class EngineThread:
             command()
         return command is not None
 
-    def _submit(self, generation: Generation, submissions: Sequence[Submission]) -> None:
-        for index, (prompt, params, constraint, adapter) in enumerate(submissions):
+    def _feed(self, generation: Generation) -> None:
+        """The engine gets at most one batch of a request's answers, so a later request need not wait for them all."""
+        order, masks = generation.order, generation.masks
+        while generation.submitted < order.answers and len(generation.answers) < self.lanes:
+            index, (prompt, params) = generation.submitted, order.submission(generation.submitted)
             listener = functools.partial(self._listen, generation, index)
-            generation.answers.append(self._engine.submit(prompt, params, listener, constraint, adapter))
+            constraint = RemoteConstraint(masks, index) if masks else None
+            answer = self._engine.submit(prompt.tolist(), params, listener, constraint, generation.adapter)
+            answer.submitted_at = generation.opened_at
+            generation.answers[index] = answer
+            generation.submitted += 1
+        if masks and not generation.answers:
+            masks.close()
 
     def _listen(self, generation: Generation, index: int, update: Update) -> None:
         self._made.append((generation, index, update))
+        if update.finish_reason:
+            del generation.answers[index]
+            if generation.masks:
+                generation.masks.move(index, None)
 
     def _abort(self, generation: Generation) -> None:
         while generation.answers:
-            self._engine.abort(generation.answers.pop())
+            self._engine.abort(generation.answers.popitem()[1])
+        if generation.masks:
+            generation.masks.close()
 
     def _fail(self) -> None:
         self.failed = True
-        for generation in self._open:
-            generation.fail(ApiError(500, _DEAD))
+        self.fail_all(ApiError(500, _DEAD))
 
 
 def _deliver(made: Sequence[tuple[Generation, int, Update]]) -> None:

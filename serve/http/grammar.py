@@ -1,24 +1,31 @@
 """Structured output: a request's schema, pattern or forced tool call as a token mask, through llguidance."""
 
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import llguidance
 import numpy as np
 
 from ...paging.errors import UserError
 from ..vocabulary import Vocabulary
-from .protocol import Function, GenerationRequest, Schema
+from .lark import TEXT, Lark, Schema, is_marker
+from .limits import MAX_GRAMMAR_LENGTH, check_count, check_shape
+from .protocol import GenerationRequest
+from .thinking import Stage
 from .tool_calls import ToolFormat
 
-# JSON on one line. Given free white space, a weak model can fill its whole answer with it.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+
+class Grammar(NamedTuple):
+    """What a request's answers must follow, once they are past the thinking that `stage` allows."""
+
+    source: str
+    stage: Stage = "answer"
+    call_opener: str | None = None  # A token that also ends the thinking.
 
 
 class Matcher:
-    """A `Constraint`."""
+    """How far one answer is in its grammar. Only a worker may run one."""
 
     def __init__(self, matcher: llguidance.LLMatcher) -> None:
         self._matcher = matcher
@@ -38,13 +45,16 @@ class Matcher:
 
     def check(self) -> None:
         if self._matcher.is_error():
-            raise UserError(f"The schema or grammar cannot be enforced: {' '.join(self._matcher.get_error().split())}")
+            cause = " ".join(self._matcher.get_error().removesuffix("<non-verbose/>").split())
+            cause = "no text fits it" if cause == "NoExtensionBias" else cause
+            raise UserError(f"The schema or grammar cannot be enforced: {cause}")
 
 
 class Grammars:
-    """Compiles grammars for one model. Any thread may use it."""
+    """Compiles grammars for one model."""
 
     def __init__(self, vocabulary: Vocabulary, valid_ids: int) -> None:
+        self.mask_words = -(-valid_ids // 32)
         self._added = vocabulary.added
         stop_ids = sorted(token for token in vocabulary.tokenizer.stop_ids if token < valid_ids)
         self._tokenizer = None
@@ -61,25 +71,27 @@ class Grammars:
         return matcher
 
     def for_tools(
-        self, form: ToolFormat, functions: Sequence[Function], *, parallel: bool, required: bool, answer: Schema | None
+        self,
+        form: ToolFormat,
+        schemas: Mapping[str, Schema | None],
+        *,
+        parallel: bool,
+        required: bool,
+        answer: Schema | None,
     ) -> str:
-        """Calls of the `functions`, or unless they are `required`, an answer: JSON if it has a schema, else text."""
-        schemas = [{"type": "object", **(function.parameters or _NO_ARGUMENTS)} for function in functions]
-        rules = [f"arguments_{index}: {_json_term(schema)}" for index, schema in enumerate(schemas)]
-        arguments = {function.name: f"arguments_{index}" for index, function in enumerate(functions)}
-        rules.append(form.rules(arguments, parallel, self._literal))
-        if required or answer is not None:
-            other = "" if required or answer is None else f" | {_json_term(answer)}"
-            return "\n".join([f"start: {self._literal(form.openers[0])} calls{other}", *rules])
-        # An opener that is spelt out is text too, so a lazy rule has to end the text at it.
-        rules += ["TEXT: /(?s:.*)/", f"spelt[lazy]: TEXT ({' | '.join(map(json.dumps, form.openers))})"]
-        tokens = "".join(f" | TEXT {self._literal(opener)} calls" for opener in form.openers if opener in self._added)
-        return "\n".join([f"start: TEXT | spelt calls{tokens}", *rules])
+        """Calls, or unless they are `required`, an answer: JSON if it has a schema, else text.
 
-    def _literal(self, text: str) -> str:
-        return (
-            f"<[{self._added[text]}]>" if text in self._added and _is_marker(text) else json.dumps(text) if text else ""
-        )
+        `schemas` has each function's, or None for one whose arguments are free.
+        """
+        lark = Lark(self._added)
+        after, first = form.grammar(lark, schemas, parallel), form.openers[0]
+        if required or answer is not None:
+            other = "" if required or answer is None else f" | {lark.json(answer)}"
+            return _checked(lark.source(f"{lark.literal(first)} {after[first]}{other}"))
+        # An opener that is spelt out is text too, so a lazy rule has to end the text at it.
+        starts = [TEXT, *(f"{lark.text_until(opener)} {after[opener]}" for opener in form.openers)]
+        starts += [f"{TEXT} {lark.literal(each)} {after[each]}" for each in form.openers if lark.is_token(each)]
+        return _checked(lark.source(" | ".join(starts)))
 
 
 def requested_format(request: GenerationRequest) -> Schema | str | None:
@@ -101,6 +113,12 @@ def requested_format(request: GenerationRequest) -> Schema | str | None:
     if not given:
         return None
     ((kind, value),) = given
+    if isinstance(value, str):
+        _checked(value)
+    if kind == "choice":  # As one terminal. A rule has room for only 2,000 alternatives.
+        return _checked(f"start: CHOICE\nCHOICE: {' | '.join(json.dumps(text, ensure_ascii=False) for text in value)}")
+    if kind == "json" and isinstance(value, str):
+        check_shape(value.encode())
     try:
         if kind != "json":
             return llguidance.grammar_from(kind, value)
@@ -113,16 +131,15 @@ def requested_format(request: GenerationRequest) -> Schema | str | None:
 
 
 def as_grammar(form: Schema | str) -> str:
-    return form if isinstance(form, str) else f"start: {_json_term(form)}"
+    if isinstance(form, str):
+        return form
+    lark = Lark({})
+    return _checked(lark.source(lark.json(form)))
 
 
-def _json_term(schema: Schema) -> str:
-    return f"%json {json.dumps({'x-guidance': _JSON_STYLE, **schema})}"
-
-
-def _is_marker(text: str) -> bool:
-    """Whether an added token is structure, such as `<think>`, rather than text, such as a run of spaces."""
-    return text[0] + text[-1] in ("<>", "[]")
+def _checked(source: str) -> str:
+    check_count("characters of grammar", len(source), MAX_GRAMMAR_LENGTH)
+    return source
 
 
 class _GrammarTokenizer:
@@ -133,7 +150,7 @@ class _GrammarTokenizer:
     def __init__(self, vocabulary: Vocabulary, valid_ids: int, eos_token_id: int) -> None:
         self.eos_token_id = eos_token_id
         self.tokens = [vocabulary.bytes_of(token) for token in range(valid_ids)]
-        markers = {token for text, token in vocabulary.added.items() if _is_marker(text)}
+        markers = {token for text, token in vocabulary.added.items() if is_marker(text)}
         self._special = vocabulary.special | markers | vocabulary.tokenizer.stop_ids
         self.special_token_ids = sorted(token for token in self._special if token < valid_ids)
         self._byte_ids = {piece[0]: token for token, piece in enumerate(self.tokens) if len(piece) == 1}

@@ -1,7 +1,7 @@
 """Prometheus metrics, under vLLM's names so that its dashboards work."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import prometheus_client as prometheus
@@ -28,10 +28,11 @@ _HISTOGRAMS = {
 
 
 class Metrics:
-    def __init__(self, engine: Engine, model_name: str) -> None:
+    def __init__(self, engine: Engine, model_name: str, held_back: Callable[[], int]) -> None:
+        """`held_back` counts the answers that wait outside the engine."""
         labels = {"model_name": model_name, "engine": "0"}
         self._registry = registry = prometheus.CollectorRegistry()
-        registry.register(_EngineCollector(engine, labels))
+        registry.register(_EngineCollector(engine, labels, held_back))
         prometheus.ProcessCollector(registry=registry)
         self._histograms = {
             name: prometheus.Histogram(
@@ -97,7 +98,8 @@ class AnswerTimer:
 class _EngineCollector(Collector):
     """Reads the engine's own counts when it is scraped, so that a step pays nothing for them."""
 
-    def __init__(self, engine: Engine, labels: Mapping[str, str]) -> None:
+    def __init__(self, engine: Engine, labels: Mapping[str, str], held_back: Callable[[], int]) -> None:
+        self._held_back = held_back
         self._engine = engine
         self._labels = labels
 
@@ -105,9 +107,10 @@ class _EngineCollector(Collector):
         ranks, counters = self._engine.schedulers, self._engine.counters
         usage, preemptions = sum(rank.kv.usage for rank in ranks) / len(ranks), sum(rank.preemptions for rank in ranks)
         plan, streaming = self._engine.runner.model.plan, self._engine.modes.last == "stream"
+        waiting = sum(len(rank.waiting) for rank in ranks) + self._held_back()
         gauges = {
             "vllm:num_requests_running": ("Answers in the batch.", sum(len(rank.running) for rank in ranks)),
-            "vllm:num_requests_waiting": ("Answers in the queue.", sum(len(rank.waiting) for rank in ranks)),
+            "vllm:num_requests_waiting": ("Answers in the queue.", waiting),
             "vllm:kv_cache_usage_perc": ("The share of KV pages in use, from 0 to 1.", usage),
             "vllm:gpu_cache_usage_perc": ("The older name of vllm:kv_cache_usage_perc.", usage),
             "pagedmoe:expert_slots": ("Experts that each device has room for.", plan.slots),

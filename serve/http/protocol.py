@@ -1,64 +1,42 @@
-"""Request bodies: OpenAI's fields and vLLM's extras. Any other field is refused."""
+"""Request bodies: OpenAI's fields and vLLM's extras. `fields` says what becomes of any other."""
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
+import pydantic_core
 from pydantic import Field, StrictInt
 
 from ..request import MAX_ALTERNATIVES, SamplingParams
+from . import fields, limits
 from .errors import ApiError
+from .lark import Schema
 
-MAX_CHOICES = 128
-MAX_STOPS = 64
-MAX_STOP_LENGTH = 256
-
-type Schema = dict[str, Any]
-
-# Options that we lack, each with the values that ask for nothing.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "bad_words": ([],),
-    "best_of": (1,),
-    "early_stopping": (False,),
-    "function_call": ("none",),
-    "functions": ([],),
-    "include_obfuscation": (False,),
-    "include_reasoning": (True,),
-    "length_penalty": (1,),
-    "modalities": (["text"],),
-    "priority": (0,),
-    "service_tier": ("auto", "default"),
-    "spaces_between_special_tokens": (True, False),  # No space is ever added, and harnesses send both.
-    "store": (False,),
-    "suffix": ("",),
-    "use_beam_search": (False,),
-    "verbosity": ("medium",),
-}
-# These describe a request, and ask for nothing.
-_LABELS = {"metadata", "prompt_cache_key", "request_id", "safety_identifier", "user"}
+# Otherwise a list with a million wrong items gets a million errors.
+type Items[T] = Annotated[list[T], Field(fail_fast=True)]
+type Choices = Annotated[list[str], Field(min_length=1, max_length=limits.MAX_CHOICES, fail_fast=True)]
 
 
 class Body(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid")
+    """A field that is null takes its default. The names of ignored fields go to the context, if there is one."""
+
+    # Fields that would change the answer at another endpoint or server, and are refused like those in `fields`.
+    foreign: ClassVar[frozenset[str]] = frozenset()
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _drop_unset(cls, values: Any) -> Any:
+    def _sort_fields(cls, values: Any, info: pydantic.ValidationInfo) -> Any:
         if not isinstance(values, dict):
             return values
-        return {
-            name: value
-            for name, value in values.items()
-            if value is not None and name not in _LABELS and value not in _NEUTRAL.get(name, ())
-        }
-
-    @classmethod
-    def parse(cls, body: bytes | bytearray) -> Self:
-        try:
-            return cls.model_validate_json(body)
-        except pydantic.ValidationError as error:
-            raise _explain(max(error.errors(), key=lambda fault: len(fault["loc"]))) from error
+        given = {name: value for name, value in values.items() if value is not None}
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        for name in [name for name in given if name not in known]:
+            if fields.is_refused(name, given[name]) or (name in cls.foreign and given[name]):
+                raise ApiError(400, f"{name} is not supported; leave it out", name, "unsupported_parameter")
+            if info.context is not None and fields.is_worth_logging(name) and len(info.context) < fields.MAX_LOGGED:
+                info.context[name[: fields.MAX_LOGGED_LENGTH]] = None
+        return given
 
 
 class Echoed(pydantic.BaseModel):
@@ -85,11 +63,12 @@ class PastCall(Echoed):
 
 class ChatMessage(Echoed):
     role: str
-    content: str | list[ContentPart] | None = None
+    content: str | Items[ContentPart] | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[PastCall] | None = None
+    thinking: str | None = None
+    tool_calls: Items[PastCall] | None = None
     tool_call_id: str | None = None
     audio: Any = None
     function_call: Any = None
@@ -115,6 +94,8 @@ class NamedSchema(Body):
 
 
 class ResponseFormat(Body):
+    foreign = frozenset({"schema"})
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -123,7 +104,7 @@ class StructuredOutputs(Body):
     json_schema: Schema | str | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: Annotated[list[str], Field(min_length=1)] | None = None
+    choice: Choices | None = None
     grammar: str | None = None
 
 
@@ -132,23 +113,40 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class ModelRequest(Body):
+class RequestBody(Body):
     model: str | None = None
 
+    @classmethod
+    def parse(cls, body: bytes) -> tuple[Self, list[str]]:
+        """The request, and the names of the fields that it ignores."""
+        limits.check_shape(body)
+        try:
+            values = pydantic_core.from_json(body)
+        except ValueError as error:
+            raise ApiError(400, f"The request body: Invalid JSON: {error}") from error
+        ignored: dict[str, None] = {}
+        try:
+            return cls.model_validate(values, context=ignored), list(ignored)
+        except pydantic.ValidationError as error:
+            raise _explain(max(error.errors(include_input=False), key=_reach)) from error
 
-class GenerationRequest(ModelRequest):
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+
+class ReplyOptions(Body):
+    n: Annotated[int, Field(ge=1, le=limits.MAX_ANSWERS)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    truncate_prompt_tokens: Annotated[int, Field(ge=1)] | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+
+
+class GenerationRequest(RequestBody, ReplyOptions):
+    truncate_prompt_tokens: Annotated[int, Field(ge=1)] | None = None
 
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
     guided_json: Schema | str | None = None
     guided_regex: str | None = None
-    guided_choice: Annotated[list[str], Field(min_length=1)] | None = None
+    guided_choice: Choices | None = None
     guided_grammar: str | None = None
 
     # `SamplingParams` has the defaults and the ranges of these.
@@ -164,14 +162,24 @@ class GenerationRequest(ModelRequest):
     logit_bias: dict[int, float] | None = None
     seed: int | None = None
     stop: Annotated[
-        list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] | None,
-        Field(max_length=MAX_STOPS),
+        list[Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]],
+        Field(max_length=limits.MAX_STOPS, fail_fast=True),
         pydantic.BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
-    ] = None
+    ] = []
     include_stop_str_in_output: bool | None = None
-    stop_token_ids: list[int] | None = None
+    stop_token_ids: Annotated[list[int], Field(max_length=limits.MAX_STOP_TOKENS, fail_fast=True)] = []
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
+
+    @pydantic.field_validator("logit_bias", mode="before")
+    @classmethod
+    def _count_biases(cls, biases: Any) -> Any:
+        if isinstance(biases, dict) and len(biases) > limits.MAX_BIASES:
+            raise ValueError(f"it has {len(biases):,} tokens, but the limit is {limits.MAX_BIASES:,}")
+        return biases
+
+    def reply_options(self) -> ReplyOptions:
+        return ReplyOptions.model_construct(**{name: getattr(self, name) for name in ReplyOptions.model_fields})
 
     def sampling_params(self, defaults: Mapping[str, Any], **overrides: Any) -> SamplingParams:
         names = {field.name for field in dataclasses.fields(SamplingParams)} & set(GenerationRequest.model_fields)
@@ -180,20 +188,31 @@ class GenerationRequest(ModelRequest):
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: str | list[str] | list[StrictInt] | list[list[StrictInt]]
+    foreign = frozenset({"max_completion_tokens", "messages", "tools"})
+
+    prompt: str | Items[str] | Items[StrictInt] | Items[Items[StrictInt]]
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
 
 
 class Conversation(Body):
-    messages: list[ChatMessage] = []
-    tools: list[Tool] = []
-    documents: list[dict[str, Any]] = []
+    messages: Annotated[list[ChatMessage], Field(max_length=limits.MAX_MESSAGES, fail_fast=True)] = []
+    tools: Annotated[list[Tool], Field(max_length=limits.MAX_TOOLS, fail_fast=True)] = []
+    documents: Items[dict[str, Any]] = []
+    reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None  # By default, unless the last message is continued.
     continue_final_message: bool = False
     add_special_tokens: bool | None = None  # By default, only to text that no template has rendered.
+
+    @pydantic.model_validator(mode="after")
+    def _pass_effort_on(self) -> Self:
+        """Some templates read the effort itself, and others only whether to think."""
+        if (effort := self.reasoning_effort) is not None:
+            implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+            self.chat_template_kwargs = implied | self.chat_template_kwargs
+        return self
 
 
 class ChatRequest(GenerationRequest, Conversation):
@@ -205,22 +224,23 @@ class ChatRequest(GenerationRequest, Conversation):
     echo: Literal[False] = False
 
 
-class TokenizeRequest(ModelRequest, Conversation):
+class TokenizeRequest(RequestBody, Conversation):
     prompt: str | None = None
     return_token_strs: bool = False
 
 
-class DetokenizeRequest(ModelRequest):
-    tokens: list[StrictInt]
+class DetokenizeRequest(RequestBody):
+    tokens: Annotated[list[StrictInt], Field(max_length=limits.MAX_TOKENS, fail_fast=True)]
+
+
+def _reach(fault: Any) -> tuple[int, list[int]]:
+    """Of a union's members, the one that got furthest into the value is the one that the client meant."""
+    return len(fault["loc"]), [part for part in fault["loc"] if isinstance(part, int)]
 
 
 def _explain(fault: Any) -> ApiError:
     # A location also names the member of each union that was tried, such as `list[str]` or `Tool`.
-    parts = [str(part) for part in fault["loc"]]
-    if fault["type"] == "extra_forbidden":
-        name = ".".join([*filter(_is_field, parts[:-1]), parts[-1]])
-        return ApiError(400, f"{name} is not supported; leave it out", param=name, code="unsupported_parameter")
-    name = ".".join(filter(_is_field, parts))
+    name = ".".join(filter(_is_field, map(str, fault["loc"])))
     return ApiError(400, f"{name or 'The request body'}: {fault['msg']}", param=name or None)
 
 

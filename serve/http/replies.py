@@ -4,92 +4,82 @@ import asyncio
 import dataclasses
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Sequence
 
 from fastapi import Response
 from fastapi.responses import StreamingResponse
 
 from ..request import Update
-from .engine_thread import Generation, Submission
+from ..vocabulary import Vocabulary
+from .engine_thread import Generation
 from .errors import ApiError, to_json
-from .protocol import GenerationRequest
-
-# Turns each update of one answer into the fields of a choice that are its endpoint's own.
-type ChoiceWriter = Callable[[Update], dict[str, Any]]
+from .order import ChoiceWriter, Order
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Order:
-    """A request that is ready for the engine, with a writer for each submission."""
-
-    request: GenerationRequest
-    model: str
-    id_prefix: str
-    object_name: str
-    submissions: Sequence[Submission]
-    writers: Sequence[ChoiceWriter]
-
-
-async def respond(order: Order, generation: Generation) -> Response:
+async def respond(generation: Generation, vocabulary: Vocabulary) -> Response:
     """A response that is not streamed is written from one merged update, so the two forms cannot differ."""
-    reply = _Reply(order)
-    if order.request.stream:
+    order = generation.order
+    reply = _Reply(order, vocabulary)
+    if order.options.stream:
         # The status waits for the first token, so that a failure before it is a proper error.
         events = _events(reply, await anext(generation), generation)
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(events, headers=headers, media_type="text/event-stream")
-    updates: list[list[Update]] = [[] for _ in order.submissions]
+    updates: list[list[Update]] = [[] for _ in range(order.answers)]
     async for index, update in generation:
         updates[index].append(update)
     return Response(await asyncio.to_thread(reply.whole, updates), media_type="application/json")
 
 
 class _Reply:
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: Order, vocabulary: Vocabulary) -> None:
         self.order = order
+        self._vocabulary = vocabulary
         self._head = {
-            "id": f"{order.id_prefix}-{uuid.uuid4().hex}",
-            "object": order.object_name,
+            "id": f"{order.style.id_prefix}-{uuid.uuid4().hex}",
+            "object": order.style.object_name,
             "created": int(time.time()),
             "model": order.model,
         }
-        self._started: set[int] = set()
-        self._prompt_tokens = sum(len(each.prompt) for each in order.submissions[:: order.request.n])
+        self._writers: dict[int, ChoiceWriter] = {}  # Of the answers that have started.
+        self._prompt_tokens = sum(map(len, order.prompts))
         self._generated = self._cached = 0
 
     def whole(self, updates: Sequence[Sequence[Update]]) -> bytes:
         return self.body([self.choice(index, _merge(steps)) for index, steps in enumerate(updates)], with_usage=True)
 
-    def body(self, choices: list[dict[str, Any]], with_usage: bool) -> bytes:
+    def body(self, choices: list[bytes], with_usage: bool) -> bytes:
+        """Each choice is encoded by itself, since no other thread runs while JSON is written."""
         usage = {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._generated,
             "total_tokens": self._prompt_tokens + self._generated,
             "prompt_tokens_details": {"cached_tokens": self._cached},
         }
-        return to_json(self._head | {"choices": choices} | ({"usage": usage} if with_usage else {}))
+        head = to_json(self._head | ({"usage": usage} if with_usage else {}))
+        return b'%b,"choices":[%b]}' % (head.removesuffix(b"}"), b",".join(choices))
 
-    def choice(self, index: int, update: Update) -> dict[str, Any]:
-        request, submission, first = self.order.request, self.order.submissions[index], index not in self._started
-        self._started.add(index)
+    def choice(self, index: int, update: Update) -> bytes:
+        order, options, first = self.order, self.order.options, index not in self._writers
+        if first:
+            self._writers[index] = order.style.writer(order, index, self._vocabulary)
         self._generated += len(update.tokens)
-        if first and index % request.n == 0:
+        if first and index % options.n == 0:
             self._cached += update.cached_tokens
-        asked_for = isinstance(update.stop_reason, str) or update.stop_reason in submission.params.stop_token_ids
+        asked_for = isinstance(update.stop_reason, str) or update.stop_reason in order.params.stop_token_ids
         choice = {
             "index": index,
             "finish_reason": update.finish_reason,
             "stop_reason": update.stop_reason if asked_for else None,
         }
-        if request.return_token_ids:
+        if options.return_token_ids:
             choice["token_ids"] = [token.id for token in update.tokens]
-            choice["prompt_token_ids"] = submission.prompt if first else None
-        return choice | self.order.writers[index](update)
+            choice["prompt_token_ids"] = order.prompts[index // options.n].tolist() if first else None
+        return to_json(choice | self._writers[index](update))
 
 
 async def _events(reply: _Reply, first: tuple[int, Update], generation: Generation) -> AsyncIterator[bytes]:
-    options = reply.order.request.stream_options
+    options = reply.order.options.stream_options
     always_usage = options.include_usage and options.continuous_usage_stats
     yield _event(reply.body([reply.choice(*first)], always_usage))
     try:

@@ -3,27 +3,60 @@
 import asyncio
 import gc
 import logging
+import os
 import signal
 import socket
+import threading
+import time
+from types import FrameType
 
 import uvicorn
 
 from ...paging.errors import UserError
 from .app import create_app
+from .errors import ApiError
 from .service import Service
 
 _log = logging.getLogger(__name__)
 
 _BACKLOG = 2048
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients and proxies keep an idle connection, so they never reuse a closed one.
+_LAST_WORDS_SECONDS = 0.25  # For the error to reach the clients that still read.
+_EXIT_SECONDS = 2  # After a second signal, for the step in progress.
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+        super().__init__(config)
+        self.interrupted = False
+        self._service = service
+        self._hurried = False
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit:
+            self._hurried = True
+            last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [128 + sig])
+            last_resort.daemon = True
+            last_resort.start()
+        self.should_exit = True
+        self.interrupted |= sig == signal.SIGINT
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        _log.info("Stopping once the open requests have ended; Ctrl-C does not wait for them")
+        seconds = self._service.options.shutdown_seconds
+        _log.info("Stopping once the open requests have ended, or in %g s; a second signal does not wait", seconds)
+        cutting = asyncio.ensure_future(self._cut_off(time.monotonic() + seconds))
         await super().shutdown(sockets)
-        if self.force_exit:  # uvicorn would log a traceback for each request that is cut off.
-            logging.getLogger("uvicorn.error").disabled = True
+        cutting.cancel()
+
+    async def _cut_off(self, deadline: float) -> None:
+        """A request whose connection is gone ends as it does when its client leaves."""
+        while not self._hurried and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        _log.warning("Cutting off %d open connections (--shutdown_seconds)", len(self.server_state.connections))
+        self._service.thread.fail_all(ApiError(503, "The server is stopping; send the request again"))
+        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -39,7 +72,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def serve(service: Service, listener: socket.socket) -> None:
-    """Serves until SIGTERM or Ctrl-C, and then until the open requests have ended."""
+    """Serves until SIGTERM or Ctrl-C, and then until the open requests have ended or their time is up."""
     host, port = listener.getsockname()[:2]
     config = uvicorn.Config(
         create_app(service),
@@ -50,9 +83,9 @@ def serve(service: Service, listener: socket.socket) -> None:
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
-    server = _Server(config)
-    # uvicorn raises the signal again once it has drained, which by default would make the exit look like a crash.
-    signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+    server = _Server(config, service)
+    for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn's own handlers end before the engine's last step does.
+        signal.signal(number, server.handle_exit)
     try:
         listener.listen(_BACKLOG)
     except OSError as error:
@@ -73,6 +106,8 @@ def serve(service: Service, listener: socket.socket) -> None:
             service.thread.stop()
 
     asyncio.run(run(), loop_factory=config.get_loop_factory())
+    if server.interrupted:
+        raise KeyboardInterrupt
 
 
 def _unusable(host: str, port: int, error: Exception) -> UserError:

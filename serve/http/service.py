@@ -1,23 +1,29 @@
-"""What the endpoints share: the engine, and all that is worked out once about its model."""
+"""What the routes share: the engine on its thread, and the workers that read requests for it."""
 
+import asyncio
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ...models.config import Config
 from ...models.source import ModelSource
 from ...paging.errors import UserError
 from ..engine import Engine
-from ..request import Constraint, SamplingParams
-from .engine_thread import EngineThread, Submission
-from .grammar import Grammars
+from ..request import SamplingParams
+from .engine_thread import EngineThread, Generation
+from .fields import IgnoredFields
+from .grammar import Grammar
+from .masks import Masks
 from .metrics import Metrics
-from .protocol import GenerationRequest
+from .order import Order
+from .protocol import RequestBody
+from .reader import Reader, read
 from .served_models import ServedModels
-from .thinking import find_thinking
-from .tool_calls import find_tool_format
+from .workers import Allowance, Workers
 
 _MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_READERS = 16  # Requests that are read at once.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,6 +34,8 @@ class ServerOptions:
     max_body_bytes: int = 16 * 2**20
     max_queued_requests: int = 1024
     generation_config: bool = True
+    allowance: Allowance = Allowance()  # noqa: RUF009
+    shutdown_seconds: float = 25.0  # Kubernetes kills a process 30 s after SIGTERM.
 
 
 class Service:
@@ -37,51 +45,55 @@ class Service:
         self.models = ServedModels(
             options.served_model_names or [source.name], source.name, engine.limits.max_model_len, engine.adapters
         )
-        self.metrics = Metrics(engine, self.models.base)
+        self.metrics = Metrics(engine, self.models.base, lambda: self.thread.held_back)
         self.thread = EngineThread(engine, self.metrics, options.max_queued_requests)
-        self.grammars = Grammars(engine.vocabulary, min(engine.tokenizer.size, engine.model.architecture.vocabulary))
-        self.tool_format = find_tool_format(engine.vocabulary)
-        self.thinking = find_thinking(engine.vocabulary)
         self.sampling_defaults = _sampling_defaults(source) if options.generation_config else {}
+        reader = Reader(
+            models=self.models,
+            tokenizers=dict.fromkeys((None, *engine.adapters), engine.tokenizer),
+            sampling_defaults=self.sampling_defaults,
+            model_ids=engine.model.architecture.vocabulary,
+            max_model_len=engine.limits.max_model_len,
+            capacity=self.thread.capacity,
+        )
+        self._workers = Workers(reader, Reader.warm_up, options.allowance)
+        self._waiters = ThreadPoolExecutor(_READERS, "reader")
+        self._grammar_places = asyncio.Semaphore(2 * self.thread.lanes)  # Each is a process.
+        self._ignored = IgnoredFields()
 
-    def submissions(
-        self,
-        request: GenerationRequest,
-        prompts: Sequence[str | list[int]],
-        add_special_tokens: bool,
-        params: SamplingParams,
-        new_constraint: Callable[[], Constraint] | None,
-    ) -> list[Submission]:
-        """`request.n` for each prompt, checked. As in vLLM, a prompt's answers have consecutive seeds."""
-        if len(prompts) * request.n > self.thread.capacity:
-            raise UserError(
-                f"The request asks for {len(prompts) * request.n} answers, but the batch and the queue "
-                f"(--max_queued_requests) hold {self.thread.capacity}; split it"
-            )
-        encode, submissions = self.engine.tokenizer.encode, []
-        adapter = self.models.adapter(request.model)
-        for prompt in prompts:
-            if isinstance(prompt, str) and request.truncate_prompt_tokens is None:
-                self._refuse_if_far_too_long(prompt)
-            ids = encode(prompt, add_special_tokens=add_special_tokens) if isinstance(prompt, str) else prompt
-            ids = ids[-(request.truncate_prompt_tokens or 0) :]
-            self.engine.check(ids, params)
-            for index in range(request.n):
-                seeded = params if params.seed is None else dataclasses.replace(params, seed=params.seed + index)
-                submissions.append(Submission(ids, seeded, new_constraint() if new_constraint else None, adapter))
-        return submissions
+    async def read[R: RequestBody, T](
+        self, kind: type[R], handle: Callable[[Reader, R], T], body: bytes
+    ) -> tuple[T, float]:
+        """What `handle` makes of the body in a worker, and the seconds that are left of the request's allowance."""
 
-    def _refuse_if_far_too_long(self, text: str) -> None:
-        """Judges by its start. Making a list of millions of ids would hold the GIL, and stall every stream."""
-        limit = self.engine.limits.max_model_len
-        length = 16 * limit
-        while length < len(text):
-            if len(self.engine.tokenizer.encode(text[:length])) > 2 * limit:
-                raise UserError(
-                    f"This model's maximum context length is {limit} tokens, but the prompt has more than twice as "
-                    "many; shorten it"
-                )
-            length *= 2
+        def call() -> tuple[Any, float]:
+            worker = self._workers.take()
+            try:
+                return worker.call(read, kind, handle, body), worker.seconds_left
+            finally:
+                self._workers.give_back(worker)
+
+        (result, ignored), seconds = await asyncio.wrap_future(self._waiters.submit(call))
+        self._ignored.report(ignored)
+        return result, seconds
+
+    def admit(self, order: Order) -> Generation:
+        """Takes the order's places in the queue. The caller must `start` the result, and `thread.close` it."""
+        for prompt in (min(order.prompts, key=len), max(order.prompts, key=len)):
+            self.engine.check(prompt, order.params)
+        return self.thread.open(order, self.models.adapter(order.model))
+
+    async def start(self, generation: Generation, seconds: float) -> None:
+        order = generation.order
+
+        def compile_grammar(grammar: Grammar) -> Masks:
+            return Masks(self._workers.take(), self.options.allowance, seconds, order.model, grammar)
+
+        if order.grammar is not None:
+            await self._grammar_places.acquire()
+            generation.at_end.callback(self._grammar_places.release)
+            generation.masks = await asyncio.wrap_future(self._waiters.submit(compile_grammar, order.grammar))
+        self.thread.submit(generation)
 
 
 def _sampling_defaults(source: ModelSource) -> Mapping[str, Any]:

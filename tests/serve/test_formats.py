@@ -1,12 +1,13 @@
 """Each family's tool calls and thinking: read from text, forced by a grammar, and written back into a prompt."""
 
+import itertools
 import json
 import random
 
 import jsonschema
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pagedmoe.models.config import Config
@@ -14,20 +15,22 @@ from pagedmoe.models.tokenizer import Tokenizer
 from pagedmoe.serve import UserError
 from pagedmoe.serve.http.conversation import render
 from pagedmoe.serve.http.grammar import Grammars
-from pagedmoe.serve.http.protocol import Conversation, Function
+from pagedmoe.serve.http.protocol import Conversation
 from pagedmoe.serve.http.reply_parser import ReplyParser
-from pagedmoe.serve.http.thinking import THINKING_FORMATS, find_thinking
+from pagedmoe.serve.http.thinking import THINKING_FORMATS, AfterThinking, find_thinking
 from pagedmoe.serve.http.tool_calls import TOOL_FORMATS, find_tool_format
 from pagedmoe.serve.vocabulary import Vocabulary
+from support.real_templates import write_real_tokenizer
 from support.serving import EOS, write_chat_tokenizer
 
 TOKENS = {
     "granite": ["<|tool_call|>"],
     "hermes": ["<tool_call>", "</tool_call>", "<think>", "</think>"],
+    "qwen_xml": ["<tool_call>", "</tool_call>", "<think>", "</think>"],
     "mistral": ["[TOOL_CALLS]"],
     "gemma4": ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"],
 }
-THINKING = {"hermes": THINKING_FORMATS["qwen3"], "gemma4": THINKING_FORMATS["gemma4"]}
+THINKING = {"gemma4": THINKING_FORMATS["gemma4"]} | dict.fromkeys(["hermes", "qwen_xml"], THINKING_FORMATS["qwen3"])
 PLAIN_TEMPLATE = "{{ tools | length if tools }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
 SCHEMA = {
     "properties": {"unit": {"$ref": "#/$defs/unit"}, "days": {"type": "array", "items": {"type": "boolean"}}},
@@ -35,16 +38,17 @@ SCHEMA = {
     "additionalProperties": False,
     "$defs": {"unit": {"enum": ["C", "}</tool_call>"]}},
 }
-FUNCTIONS = [Function(name="weather", parameters=SCHEMA), Function(name="clock")]
+SCHEMAS = {"weather": {"type": "object", **SCHEMA}, "clock": {"type": "object", "additionalProperties": False}}
 
 
 def vocabulary_of(folder, family, template=PLAIN_TEMPLATE):
-    write_chat_tokenizer(folder, template, TOKENS[family], special=family != "hermes")
+    template += "{# <tool_call><function=f><parameter=a> #}" * (family == "qwen_xml")
+    write_chat_tokenizer(folder, template, TOKENS[family], special=family not in ("hermes", "qwen_xml"))
     return Vocabulary(Tokenizer.read(folder, Config({}, "config")))
 
 
-def parse(family, pieces, stage="start"):
-    parser = ReplyParser(THINKING.get(family), stage, TOOL_FORMATS[family])
+def parse(family, pieces, stage="start", schemas=SCHEMAS):
+    parser = ReplyParser(THINKING.get(family), stage, TOOL_FORMATS[family], schemas)
     parts = [parser.add(piece, last=index == len(pieces) - 1) for index, piece in enumerate(pieces)]
     calls = [(call.name, json.loads(call.arguments)) for part in parts for call in part.calls]
     return "".join(part.reasoning for part in parts), "".join(part.content for part in parts), calls
@@ -58,19 +62,34 @@ def gemma_value(value):
     return f"[{','.join(map(gemma_value, value))}]" if isinstance(value, list) else json.dumps(value)
 
 
+def xml_call(name, arguments):
+    texts = {key: json.dumps(value) if isinstance(value, list | dict) else value for key, value in arguments.items()}
+    parameters = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+def schemas_of(calls):
+    """They tell strings from the rest."""
+    others = ["null", "boolean", "number", "array", "object"]
+    return {
+        name: {"properties": {key: {"type": "string" if isinstance(v, str) else others} for key, v in values.items()}}
+        for name, values in calls
+    }
+
+
 def as_the_model_writes(family, calls):
     bodies = [{"name": name, "arguments": arguments} for name, arguments in calls]
     return {
         "granite": f"<|tool_call|>{json.dumps(bodies)}",
         "mistral": f"[TOOL_CALLS] {json.dumps(bodies)}",
         "hermes": "\n".join(f"<tool_call>\n{json.dumps(body)}\n</tool_call>" for body in bodies),
+        "qwen_xml": "\n".join(xml_call(*call) for call in calls),
         "gemma4": "".join(f"<|tool_call>call:{name}{gemma_value(arguments)}<tool_call|>" for name, arguments in calls),
     }[family]
 
 
-awkward_text = st.lists(st.sampled_from([*'a é\n"\\{}[],:', "</tool_call>", "<tool_call|>", "[TOOL_CALLS]"])).map(
-    "".join
-)
+AWKWARD = [*'a1 é\n"\\{}[],:', "</tool_call>", "<tool_call|>", "[TOOL_CALLS]", "</parameter>x", "<function=f>", "true"]
+awkward_text = st.lists(st.sampled_from(AWKWARD)).map("".join)
 keys = st.text("ab_1", min_size=1, max_size=3)
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | awkward_text,
@@ -81,31 +100,95 @@ values = st.recursive(
 
 @given(
     family=st.sampled_from(list(TOKENS)),
-    calls=st.lists(st.tuples(keys, st.dictionaries(keys, values, max_size=2)), min_size=1, max_size=2),
+    calls=st.lists(
+        st.tuples(keys, st.dictionaries(keys, values, max_size=2)),
+        min_size=1,
+        max_size=2,
+        unique_by=lambda call: call[0],
+    ),
     content=st.sampled_from(["", "I will <look>."]),
 )
 def test_calls_are_read_as_they_were_written(family, calls, content):
     thought = {"hermes": "<think>\nSo <\n</think>\n\n", "gemma4": "<|channel>thought\nSo <<channel|>"}.get(family, "")
     text = f"{thought}{content}\n{as_the_model_writes(family, calls)}"
-    assert parse(family, [text]) == parse(family, list(text)) == ("So <" if thought else "", content, calls)
+    for pieces in ([text], list(text)):
+        assert parse(family, pieces, schemas=schemas_of(calls)) == ("So <" if thought else "", content, calls)
 
 
 @pytest.mark.parametrize("family", TOKENS)
+@settings(max_examples=150)
 @given(data=st.data(), stage=st.sampled_from(["start", "thinking", "answer"]))
 def test_cuts_in_any_text_make_no_difference(family, data, stage):
-    scraps = [*TOKENS[family], as_the_model_writes(family, [("f", {})]), "thought", *"<[{ \na"]
-    text = "".join(data.draw(st.lists(st.sampled_from(scraps), max_size=10)))
-    assert parse(family, [*text, ""], stage) == parse(family, [text], stage)
+    call = as_the_model_writes(family, [("f", {"a": 1})])
+    scraps = [*TOKENS[family], call, call[:15], call[15:], "thought", "tho", *"<[{ \na"]
+    text = "".join(data.draw(st.lists(st.sampled_from(scraps), max_size=12)))
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=5)))
+    pieces = [text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)])]
+    assert parse(family, [*text, ""], stage) == parse(family, pieces, stage) == parse(family, [text], stage)
 
 
 @pytest.mark.parametrize("family", TOKENS)
 def test_a_call_that_is_cut_short_or_malformed_stays_in_the_content(family):
     whole = "Well \n" + as_the_model_writes(family, [("f", {"a": ["b"]})])
-    broken = [whole[:end] for end in range(whole.rindex("}"))]
-    for text in [*broken, as_the_model_writes(family, [("f", {"a": float("nan")})])]:
+    broken = [whole[:end] for end in range(whole.rindex("</function>" if family == "qwen_xml" else "}"))]
+    for text in [*broken, as_the_model_writes(family, [("f", {"a": [float("nan")]})])]:
         assert parse(family, [text]) == ("", text, [])
     deep = f"{TOKENS[family][0]}{'call:f{a:' * (family == 'gemma4')}{'[' * 100_000}"
     assert parse(family, [deep]) == ("", deep, [])
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("{ids:['x7']}", {"ids": ["x7"]}),
+        ('{ids=["x7"],all=True}', {"ids": ["x7"], "all": True}),
+        ("""{'say': 'it\\'s "so",\\n', n : None,}""", {"say": 'it\'s "so",\n', "n": None}),
+        ("""{code:<|"|>a='b', c=\\d<|"|>}""", {"code": "a='b', c=\\d"}),
+    ],
+)
+def test_gemmas_sloppy_arguments_are_read_as_they_were_meant(written, meant):
+    assert parse("gemma4", [f"<|tool_call>call:find{written}<tool_call|>"]) == ("", "", [("find", meant)])
+
+
+@pytest.mark.parametrize("family", THINKING)
+def test_a_call_ends_a_thought_only_if_nothing_else_follows(family):
+    thinking, call = THINKING[family], as_the_model_writes(family, [("f", {})])
+    start = f"{thinking.opener}{thinking.label}\nHm.\n{call}"
+    for cut in (list, lambda text: [text]):
+        assert parse(family, cut(start)) == ("Hm.", "", [("f", {})])
+        assert parse(family, cut(f"{start} Or not")) == (f"Hm.\n{call} Or not", "", [])
+        assert parse(family, cut(f"{start}{thinking.closer}No.")) == (f"Hm.\n{call}", "No.", [])
+
+
+def test_gemmas_thought_is_never_content():
+    assert parse("gemma4", ["Yes.<|channel>thought\nSure?<channel|> I am.<channel|>"]) == ("Sure?", "Yes. I am.", [])
+    assert parse("hermes", ["Write <think> first"]) == ("", "Write <think> first", [])
+
+
+TYPED = [
+    ({"type": "string"}, "007", "007"),
+    ({"type": "string"}, ' {"a": 1}\n', ' {"a": 1}\n'),
+    ({"type": "string"}, '"quoted"', '"quoted"'),
+    ({"type": "string"}, "null", "null"),
+    ({"type": "number"}, "7", 7),
+    ({"type": "integer"}, "seven", "seven"),
+    ({"type": "boolean"}, "True", True),
+    ({"type": "array"}, "['a', None]", ["a", None]),
+    ({"enum": ["1", "2"]}, "1", "1"),
+    ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
+    ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+    ({"$ref": "#/$defs/name"}, "12", "12"),
+    ({"$ref": "#/properties/a"}, "12", 12),
+    ({}, "[1]", [1]),
+]
+
+
+@pytest.mark.parametrize(("schema", "text", "value"), TYPED)
+def test_an_xml_value_gets_the_type_of_its_schema(schema, text, value):
+    schemas = {"f": {"properties": {"a": schema}, "$defs": {"name": {"type": "string"}}}}
+    call = xml_call("f", {"a": text})
+    for written in (call, call.removeprefix("<tool_call>\n")):  # The model often leaves the opener out.
+        assert parse("qwen_xml", [written], schemas=schemas) == ("", "", [("f", {"a": value})])
 
 
 def test_granite_may_spell_its_opener_out():
@@ -146,9 +229,7 @@ def test_whatever_a_grammar_allows_is_read_as_valid_calls(tmp_path, family):
     assert (form, find_thinking(vocabulary)) == (TOOL_FORMATS[family], THINKING.get(family))
 
     def matcher(parallel=True, required=False, answer=None):
-        return grammars.compile(
-            grammars.for_tools(form, FUNCTIONS, parallel=parallel, required=required, answer=answer)
-        )
+        return grammars.compile(grammars.for_tools(form, SCHEMAS, parallel=parallel, required=required, answer=answer))
 
     def counts(matcher, start=(), content=""):
         replies = [parse(family, [random_walk(matcher, vocabulary, seed, start)]) for seed in range(20)]
@@ -166,6 +247,94 @@ def test_whatever_a_grammar_allows_is_read_as_valid_calls(tmp_path, family):
     assert counts(matcher(), [*b"Hi", EOS], "Hi") == {0}
     assert counts(matcher(answer={"const": [1]}), [260]) == {1, 2}
     assert counts(matcher(answer={"const": [1]}), [*b"[1"], "[1]") == {0}
+
+
+def allows(matcher, vocabulary, text):
+    matcher = matcher.copy()
+    for token in [*vocabulary.tokenizer.encode(text, add_special_tokens=False), min(vocabulary.tokenizer.stop_ids)]:
+        mask = np.full(9, -1, np.int32)
+        matcher.fill_mask(mask)
+        if not int(mask[token // 32]) >> token % 32 & 1:
+            return False
+        matcher.accept(token)
+    return True
+
+
+def tool_matcher(vocabulary, schemas, required=False):
+    grammars, form = Grammars(vocabulary, vocabulary.tokenizer.size), find_tool_format(vocabulary)
+    return grammars.compile(grammars.for_tools(form, schemas, parallel=True, required=required, answer=None))
+
+
+@pytest.mark.parametrize("family", TOKENS)
+def test_a_function_with_no_schema_is_free_beside_one_with_a_schema(tmp_path, family):
+    vocabulary = vocabulary_of(tmp_path, family)
+    matcher = tool_matcher(vocabulary, {"clock": SCHEMAS["clock"], "clock_2": None})
+    free = ("clock_2", {"z": "text", "a": [1, "b"]})
+    assert allows(matcher, vocabulary, as_the_model_writes(family, [free, ("clock", {}), ("clock_2", {})]))
+    assert not allows(matcher, vocabulary, as_the_model_writes(family, [free, ("clock", {"z": 1})]))
+
+
+MIXED = {
+    "type": "object",
+    "properties": {
+        "code": {"type": "string", "pattern": "^[A-C]{2}/\\d$"},
+        "short": {"type": "string", "minLength": 1, "maxLength": 3},
+        "count": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        "day": {"type": "string", "format": "date"},
+        "flag": {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
+        "units": {"type": "array", "items": {"$ref": "#/$defs/unit"}, "maxItems": 2},
+    },
+    "required": ["code", "count"],
+    "$defs": SCHEMA["$defs"],
+}
+
+
+def test_forced_xml_values_fit_their_schemas(tmp_path):
+    vocabulary = vocabulary_of(tmp_path, "qwen_xml")
+    matcher, seen = tool_matcher(vocabulary, {"f": MIXED}, required=True), set()
+    for seed in range(15):
+        _, content, calls = parse("qwen_xml", [random_walk(matcher, vocabulary, seed)], schemas={"f": MIXED})
+        assert calls and not content
+        for _, arguments in calls:
+            jsonschema.validate(arguments, MIXED, format_checker=jsonschema.FormatChecker())
+            seen |= set(arguments)
+    assert seen == set(MIXED["properties"])
+    with pytest.raises(UserError, match="minProperties"):
+        tool_matcher(vocabulary, {"f": MIXED | {"minProperties": 3}})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [("qwen3_coder", "qwen_xml"), ("qwen3_5_nothink", "qwen_xml"), ("qwen3", "hermes"), ("gemma4_v10", "gemma4")],
+)
+def test_a_call_as_the_real_template_writes_it_is_read_and_allowed(tmp_path, name, family):
+    vocabulary = Vocabulary(Tokenizer.read(write_real_tokenizer(tmp_path, name), Config({}, "config")))
+    form, arguments = find_tool_format(vocabulary), {"all": True, "ids": ["a", 1], "n": 5, "text": "5\n 6"}
+    assert form is TOOL_FORMATS[family]
+    answer = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    text = vocabulary.tokenizer.render_chat([{"role": "user", "content": "Go"}, answer], add_generation_prompt=False)
+    call, schemas = text[text.index(form.openers[0]) : text.rindex(form.closer)], schemas_of([("f", arguments)])
+    assert parse(family, [call + form.closer], schemas=schemas) == ("", "", [("f", arguments)])
+    enforced = {"f": None if family == "gemma4" else {"type": "object", **schemas["f"]}}
+    assert allows(tool_matcher(vocabulary, enforced, required=True), vocabulary, call + form.closer)
+
+
+def test_a_blank_line_may_stand_between_the_thinking_and_a_schema(tmp_path):
+    vocabulary = vocabulary_of(tmp_path, "hermes")
+    answer = Grammars(vocabulary, vocabulary.tokenizer.size).compile('start: "[1]"')
+    matcher = AfterThinking(answer, THINKING["hermes"], "start", vocabulary, None)
+    allowed = [allows(matcher, vocabulary, f"<think>Hm</think>{'\n' * count}[1]") for count in range(4)]
+    assert allowed == [True, True, True, False]
+    assert not allows(matcher, vocabulary, "\n[1]") and not allows(matcher, vocabulary, "<think></think>[\n1]")
+
+
+def test_a_forced_call_may_end_gemmas_thought(tmp_path):
+    vocabulary = vocabulary_of(tmp_path, "gemma4")
+    calls = tool_matcher(vocabulary, SCHEMAS, required=True)
+    matcher = AfterThinking(calls, THINKING["gemma4"], "thinking", vocabulary, "<|tool_call>")
+    assert allows(matcher, vocabulary, "Hm<|tool_call>call:clock{}<tool_call|>")
+    assert not allows(matcher, vocabulary, "Hm<|tool_call>call:other{}<tool_call|>")
 
 
 def rendered(vocabulary):

@@ -184,6 +184,35 @@ def test_all_text_of_the_messages_reaches_the_prompt(server):
     assert prompt_of(server, continued, {"continue_final_message": True}) == start + "It is "
 
 
+def test_reasoning_effort_turns_thinking_on_or_off(server):
+    assert prompt_of(server, HELLO, reasoning_effort="low").endswith("assistant\n<think>\n")
+    assert prompt_of(server, HELLO, reasoning_effort="none").endswith("assistant\n<think></think>\n")
+    assert prompt_of(server, HELLO, NO_THINKING, reasoning_effort="high").endswith("<think></think>\n")
+
+
+def test_a_thought_while_thinking_is_off_is_still_reasoning(client):
+    options = {"logit_bias": {THINK: 100, ord("a"): 99}, "frequency_penalty": 2, "temperature": 0, "max_tokens": 6}
+    message = chat(client, extra_body=NO_THINKING, **options).message
+    assert "a" in message.reasoning and message.content is None
+
+
+def test_an_int64_and_thousands_of_choices_can_be_enforced(client):
+    schema = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
+    text = complete(client, max_tokens=30, logit_bias={ord("7"): 100}, extra={"guided_json": schema}).choices[0].text
+    assert text == "7" * 19
+    choices = [f"é{n}" for n in range(5000)]
+    assert complete(client, extra={"guided_choice": choices}).choices[0].text in choices
+
+
+def test_only_a_strict_tool_must_have_a_schema_that_can_be_enforced(client):
+    loose = {"name": "tags", "parameters": {"properties": {"tags": {"type": "array", "uniqueItems": True}}}}
+    tools = [{"type": "function", "function": function} for function in (loose, {"name": "clock", "strict": True})]
+    assert chat(client, tools=tools, max_tokens=1).finish_reason == "length"
+    loose["strict"] = True
+    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+        chat(client, tools=tools, max_tokens=1)
+
+
 def test_a_json_schema_is_followed(client):
     form = {"type": "json_schema", "json_schema": {"name": "place", "schema": SCHEMA}}
     for seed in range(3):

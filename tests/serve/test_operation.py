@@ -5,6 +5,7 @@ import json
 import random
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
@@ -17,6 +18,7 @@ from pagedmoe.models.source import open_model
 from pagedmoe.serve.engine import Engine
 from pagedmoe.serve.http.app import create_app
 from pagedmoe.serve.http.completions import prepare_completion
+from pagedmoe.serve.http.protocol import CompletionRequest
 from pagedmoe.serve.http.service import ServerOptions, Service
 from support.serving import API_KEY, SETTINGS, running_server, write_chat_model
 
@@ -28,6 +30,9 @@ BASE = {CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
 ENDLESS = {"prompt": "Hi", "max_tokens": 2000, "ignore_eos": True}
 TOOL = {"type": "function", "function": {"name": "f"}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+# Each level takes some of the grammar compiler's stack.
+LINKS = {f"n{n}": {"type": "array", "items": {"$ref": f"#/$defs/n{n + 1}"}} for n in range(5000)}
+CHAIN = {"$ref": "#/$defs/n0", "$defs": LINKS | {"n5000": {"type": "null"}}}
 BAD = [
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "image_url"),
@@ -49,11 +54,19 @@ BAD = [
     (CHAT, {"guided_regex": "(a"}, "cannot be enforced"),
     (CHAT, {"guided_regex": "a", "guided_choice": ["a"]}, "more than one"),
     (CHAT, {"documents": [{"text": "a"}]}, "documents"),
-    (CHAT, {"store": True}, "store is not supported"),
-    (CHAT, {"reasoning_effort": "high"}, "reasoning_effort is not supported"),
+    (CHAT, {"bad_words": ["no"]}, "bad_words is not supported"),
+    (CHAT, {"cache_salt": "mine"}, "cache_salt is not supported"),
+    (CHAT, {"response_format": {"type": "json_object", "schema": {"type": "array"}}}, "schema is not supported"),
+    (CHAT, {"guided_regex": "[x&&y]"}, "no text fits it"),
+    (CHAT, {"guided_choice": [str(n) for n in range(20_000)]}, "at most 10000 items"),
+    (CHAT, {"guided_json": CHAIN}, "nests too deeply"),
     (TEXT, {"best_of": 2}, "best_of is not supported"),
     (TEXT, {"suffix": "end"}, "suffix is not supported"),
-    (TEXT, {"stream_options": {"other": 1}}, "stream_options.other is not supported"),
+    (TEXT, {"max_completion_tokens": 2}, "max_completion_tokens is not supported"),
+    (TEXT, {"prompt": [1] * 300_000 + [None]}, "prompt.300000"),
+    (TEXT, {"prompt": [2**70]}, str(2**70)),
+    (TEXT, {"stop_token_ids": [1] * 50_000, "n": 128}, "at most 1024 items"),
+    (TEXT, {"max_tokens": 10**400, "min_tokens": -1}, "min_tokens"),
     (TEXT, {"prompt": None}, "prompt"),
     (TEXT, {"prompt": []}, "empty"),
     (TEXT, {"prompt": ["a", 1]}, "prompt"),
@@ -111,6 +124,37 @@ def test_options_that_ask_for_nothing_are_accepted(server):
     }
     assert post(server, TEXT, neutral).status_code == 200
     assert post(server, CHAT, {"store": False, "tools": [], "audio": None, "modalities": ["text"]}).status_code == 200
+
+
+def test_a_field_that_cannot_change_the_answer_is_ignored_and_logged_once(server):
+    plain = {"temperature": 0, "tools": [TOOL], "return_token_ids": True}
+    extra = {"store": True, "verbosity": "low", "cache_prompt": True, "keep_alive": "5m", "new\nline": 1, "user": "me"}
+    extra |= {"tools": [TOOL | {"cache_control": {"type": "ephemeral"}}]}
+    choices = [post(server, CHAT, plain | fields).json()["choices"] for fields in ({}, extra, extra)]
+    assert choices[0] == choices[1] == choices[2]
+    names = ["store", "verbosity", "cache_prompt", "keep_alive", "new\nline", "cache_control", "user"]
+    assert [server.log.read_text().count(f"the field {name!r}") for name in names] == [1] * 6 + [0]
+
+
+def test_a_grammar_that_turns_costly_midway_fails_only_its_own_request(server):
+    # After the first letter, the rest is forced, and llguidance spells all of it out.
+    fields = {"guided_regex": "[xy]((z{999}){999}){99}", "n": 2}
+    with ThreadPoolExecutor(1) as client:
+        costly = client.submit(post, server, TEXT, fields)
+        assert post(server, TEXT, {"guided_regex": "a{3}"}).json()["choices"][0]["text"] == "aaa"
+        status, message = refusal(costly.result())
+    assert status == 400 and "cannot be enforced" in message
+
+
+def test_a_request_for_many_answers_does_not_keep_a_later_one_waiting_for_all(server):
+    before = server.wait_for(running=False)
+    with send_and_hold(server, ENDLESS | {"prompt": ["a"] * 4, "n": 64, "max_tokens": 14}):
+        server.wait_for(running=True)
+        assert post(server, TEXT, {"max_tokens": 1}).status_code == 200
+        assert server.metrics()["vllm:num_requests_waiting"] > 0
+    assert (
+        server.wait_for(running=False)["vllm:request_success_total/abort"] > before["vllm:request_success_total/abort"]
+    )
 
 
 def test_other_errors_have_their_status(server):
@@ -190,6 +234,26 @@ def test_sigterm_lets_open_requests_finish(chat_model, tmp_path):
         assert server.process.wait() == 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("seconds", "signals"), [(0.5, 1), (600, 2)])
+def test_clients_that_stall_cannot_keep_the_server_from_stopping(chat_model, tmp_path, seconds, signals):
+    with running_server(tmp_path / "log", model=chat_model, shutdown_seconds=seconds, **SETTINGS) as server:
+        url, endless = httpx2.URL(server.url), ENDLESS | {"stream": True, "n": 128, "logprobs": 20}
+        with send_and_hold(server, endless), socket.create_connection((url.host, url.port)) as halfway:
+            head = f"POST {TEXT} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {API_KEY}\r\nContent-Length: 9"
+            halfway.sendall(f"{head}\r\n\r\n{{".encode())
+            with server.http.stream("POST", TEXT, json=endless) as reading:
+                workers = psutil.Process(server.process.pid).children(recursive=True)
+                for _ in range(signals):
+                    server.process.send_signal(signal.SIGTERM)
+                    while "Stopping" not in server.log.read_text():
+                        time.sleep(0.02)
+                assert b"The server is stopping" in reading.read()
+            assert server.process.wait(60) in (0, 128 + signal.SIGTERM)[:signals]
+        assert "Traceback" not in server.log.read_text()
+        assert workers and not psutil.wait_procs(workers, 10)[1]
+
+
 def test_a_taken_port_is_refused_before_the_model_is_read(server, capsys):
     assert main(["serve", "--model=/missing", f"--port={httpx2.URL(server.url).port}"]) == 1
     assert "choose another --host or --port" in capsys.readouterr().err
@@ -225,7 +289,8 @@ def test_generation_config_gives_defaults_that_a_request_overrides(engine, tmp_p
     (folder / "generation_config.json").write_text('{"temperature": 0.6, "top_k": 20, "do_sample": true}')
     for enabled, temperature in {True: 0.6, False: 1}.items():
         service = Service(engine, open_model(str(folder)), ServerOptions(generation_config=enabled))
-        params = prepare_completion(service, b'{"prompt": "a", "top_k": -1}').submissions[0].params
+        order, _ = asyncio.run(service.read(CompletionRequest, prepare_completion, b'{"prompt": "a", "top_k": -1}'))
+        params = order.params
         assert (params.temperature, params.top_k) == (temperature, -1)
 
 

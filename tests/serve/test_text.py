@@ -72,6 +72,15 @@ def test_text_ends_at_the_first_stop_string_to_be_completed(text, stops, keep):
     assert streamed(PIECES, ids, stop=stops, include_stop_str_in_output=keep) == expected
 
 
+@given(st.lists(st.integers(256, 262)))
+def test_an_answer_of_its_own_begins_as_the_tokenizer_decodes_it(ids):
+    assert streamed(PIECES, ids, starts_text=True) == PIECES.decode(ids)
+
+
+def test_a_byte_level_answer_keeps_its_first_space(byte_level):
+    assert streamed(byte_level, [*b" a"], starts_text=True) == " a"
+
+
 def test_a_stray_byte_after_a_whole_character_is_replaced():
     """The tokenizer's own stream raises an error here, as it would take the é back."""
     assert streamed(PIECES, [0xC3, 0xA9, 0xFF, 257, 0xC3]) == "é\ufffda\ufffd"

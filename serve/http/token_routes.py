@@ -1,0 +1,27 @@
+"""`/tokenize` and `/detokenize`."""
+
+from ...paging.errors import UserError
+from .conversation import render
+from .errors import to_json
+from .limits import MAX_TOKENS, check_count
+from .protocol import DetokenizeRequest, TokenizeRequest
+from .reader import Reader, check_ids
+
+
+def tokenize(reader: Reader, request: TokenizeRequest) -> bytes:
+    dialect = reader.dialect(request.model)
+    tokenizer = dialect.tokenizer
+    if (request.prompt is None) != bool(request.messages):
+        raise UserError("Give either prompt or messages")
+    text = render(request, request.tools, tokenizer, dialect.tool_format) if request.prompt is None else request.prompt
+    special = not request.messages if request.add_special_tokens is None else request.add_special_tokens
+    ids = tokenizer.encode(text, add_special_tokens=special)
+    check_count("tokens", len(ids), MAX_TOKENS)
+    names = [tokenizer.compiled.id_to_token(token) for token in ids] if request.return_token_strs else None
+    return to_json({"count": len(ids), "max_model_len": reader.max_model_len, "tokens": ids, "token_strs": names})
+
+
+def detokenize(reader: Reader, request: DetokenizeRequest) -> bytes:
+    tokenizer = reader.dialect(request.model).tokenizer
+    check_ids("tokens", request.tokens, tokenizer.size)
+    return to_json({"prompt": tokenizer.decode(request.tokens, skip_special_tokens=False)})
