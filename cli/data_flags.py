@@ -6,13 +6,17 @@ from absl import flags
 
 from ..train.data import DataOptions
 
+_FILE_FLAGS = {
+    "data": "A JSON Lines, JSON, CSV, Parquet or text file; a gs:// URL; or a quoted pattern with *",
+    "eval_data": "A file like --data, on which loss is measured but not trained",
+}
 _TEXT_FLAGS = {
-    "data": "A JSON Lines, JSON, CSV or Parquet file; a gs:// URL; or a quoted pattern with *.",
-    "eval_data": "A file like --data, on which loss is measured but not trained.",
     "messages_column": "The column that holds a conversation. Default: messages or conversations.",
     "prompt_column": "The column that holds the prompt. Default: prompt, instruction or input.",
     "completion_column": "The column that holds the answer. Default: completion, output or response.",
     "text_column": "The column that holds plain text, all of which is trained. Default: text.",
+    "context_columns": "Columns that follow the prompt, between commas. Default: input and context.",
+    "message_keys": "Other names for a message's keys, such as thought:reasoning,keep:loss.",
     "system_prompt": "The system message of rows that have none.",
     "chat_template_kwargs": """Variables for the chat template, such as '{"enable_thinking": false}'.""",
     "data_encoding": "The files' encoding, such as cp1252. Default: UTF-8, or what a byte-order mark says.",
@@ -26,6 +30,8 @@ _SWITCHES = {
 
 def define_data_flags(values: flags.FlagValues) -> None:
     defaults = DataOptions()
+    for name, summary in _FILE_FLAGS.items():
+        flags.DEFINE_multi_string(name, None, summary, flag_values=values)
     for name, summary in _TEXT_FLAGS.items():
         flags.DEFINE_string(name, None, summary, flag_values=values)
     flags.DEFINE_integer(

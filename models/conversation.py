@@ -44,9 +44,9 @@ class Conversation:
             variables = {**variables, "tools": [read_tool(tool) for tool in tools]}
         return cls(template, fitted, variables)
 
-    def text(self) -> str:
-        """With every turn finished."""
-        return self._render(self.messages)
+    def text(self, count: int | None = None) -> str:
+        """The first `count` messages, or all of them, with every turn finished."""
+        return self._render(self.messages[:count])
 
     def prompt(self, count: int | None = None) -> str:
         """What the model is given to answer the first `count` messages, or all of them."""
@@ -68,7 +68,8 @@ class Conversation:
         None if the template cannot write the message as an answer to its own prompt.
         """
         earlier, message = self.messages[:index], self.messages[index]
-        if all(other["role"] == "system" for other in earlier):
+        is_first = all(other["role"] == "system" for other in earlier)
+        if not earlier or (is_first and self._prompt(earlier) == self._render(earlier)):
             return self._opening_turn(earlier, message)
         prompt = self._prompt(earlier)
         answer = self._after(prompt, earlier, message)
@@ -85,6 +86,19 @@ class Conversation:
         turn = dataclasses.replace(self, messages=probed).turn(index)
         return turn is not None and _PROBE in turn[1]
 
+    def shows(self, index: int, key: str) -> bool:
+        """Whether a key of message `index` makes a difference to the text."""
+        message = self.messages[index]
+        without = {name: value for name, value in message.items() if name != key}
+        try:
+            others = [
+                [*self.messages[:index], one, *self.messages[index + 1 :]]
+                for one in (without, {**message, key: _PROBE})
+            ]
+            return any(self._render(messages) != self.text() for messages in others)
+        except UserError:
+            return True
+
     def _prompt(self, messages: Sequence[Message]) -> str:
         prompt = self._render(messages, prompt=True)
         return self._with_header(prompt, messages) if _follows_text_and_call(messages) else prompt
@@ -100,7 +114,7 @@ class Conversation:
         return prompt if added.startswith(header.partition("\n")[0]) else closed + header
 
     def _opening_turn(self, earlier: Sequence[Message], message: Message) -> tuple[str, str] | None:
-        """Templates write no prompt before the first user message."""
+        """Some templates write no prompt before the first user message."""
         prompt = self._before_answer(earlier)
         answer = _rest(self._render([*earlier, message]), prompt)
         return None if answer is None else (prompt, answer)

@@ -39,6 +39,7 @@ class PastCalls:
         places = (*template.sources.values(), added_tokens) if template.mentions("tools") else ()
         self._spelling = next((form for place in places for form in _SPELLINGS if form.opener in place), None)
         self._template_writes = template.mentions("tool_calls")
+        self.can_write = self._template_writes or self._spelling is not None
 
     def fit(self, message: Mapping[str, Any]) -> dict[str, Any]:
         """`message` is from `read_message`."""

@@ -15,16 +15,16 @@ _TOKEN_SWITCHES = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 class TokenizerFiles:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._settings = self._read("tokenizer_config.json")
         self._older = self._read("special_tokens_map.json")
 
     def definition(self) -> tokenizers.Tokenizer:
         """`tokenizer.json` alone."""
-        path = self._folder / "tokenizer.json"
+        path = self.folder / "tokenizer.json"
         if not path.exists():
             raise UserError(
-                f"{self._folder} has no tokenizer.json; save the model's tokenizer there with save_pretrained"
+                f"{self.folder} has no tokenizer.json; save the model's tokenizer there with save_pretrained"
             )
         try:
             return tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
@@ -58,7 +58,7 @@ class TokenizerFiles:
                 for _, token in sorted(self._described(special, known).items())
             }
         except (TypeError, KeyError, ValueError) as error:
-            raise UserError(f"The added tokens in {self._folder} are malformed ({error!r}); save them again") from error
+            raise UserError(f"The added tokens in {self.folder} are malformed ({error!r}); save them again") from error
         only_named = [text for text in special if text not in described and text not in known]
         return [*described.values(), *(tokenizers.AddedToken(text, special=True) for text in only_named)]
 
@@ -72,8 +72,8 @@ class TokenizerFiles:
         return end_ids(self._read("generation_config.json"))
 
     def template(self, special_tokens: Mapping[str, str]) -> ChatTemplate | None:
-        if (file := self._folder / "chat_template.jinja").exists():
-            tool_use = self._folder / "additional_chat_templates" / "tool_use.jinja"
+        if (file := self.folder / "chat_template.jinja").exists():
+            tool_use = self.folder / "additional_chat_templates" / "tool_use.jinja"
             files = {"default": file} | ({"tool_use": tool_use} if tool_use.exists() else {})
             sources = {name: _read_template(path) for name, path in files.items()}
             return ChatTemplate(sources, special_tokens) if sources["default"] else None
@@ -85,7 +85,7 @@ class TokenizerFiles:
         return ChatTemplate(sources, special_tokens)
 
     def _read(self, name: str) -> Config:
-        return Config.read(self._folder / name, optional=True)
+        return Config.read(self.folder / name, optional=True)
 
 
 def end_ids(config: Config) -> list[int]:

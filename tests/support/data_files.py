@@ -30,3 +30,12 @@ def marked(examples, tokenizer):
         assert not trained[0]
         texts.append("".join(f"«{piece}»" if number % 2 else piece for number, piece in enumerate(pieces)))
     return texts
+
+
+def trained_turns(examples):
+    """For each run of tokens that carry loss: the ids before it, and its own."""
+    turns = []
+    for ids, trained in examples.items:
+        edges = [at for at in range(1, len(ids) + 1) if trained[at - 1] != (at < len(ids) and trained[at])]
+        turns += [(ids[:start].tolist(), ids[start:end].tolist()) for start, end in itertools.batched(edges, 2)]
+    return turns

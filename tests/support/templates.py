@@ -20,6 +20,9 @@ GRANITE = (
     "{% if loop.last and add_generation_prompt %}<turn>assistant:{% endif %}{% endfor %}"
 )
 
+# It lists tools and asks for calls after a marker, which is all that shows how a call is written.
+GRANITE_TOOLS = "{% for tool in tools or [] %}<|tool_call|> for {{ tool.function.name }}\n{% endfor %}" + GRANITE
+
 # Reasoning is written only after the last user message, and the last turn has a block for it even when it is empty.
 QWEN3 = _LAST_USER + (
     "{% if tools %}<turn>tools\n{{ tools | tojson }}<end>\n{% endif %}"

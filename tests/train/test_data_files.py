@@ -36,6 +36,19 @@ def parquet(rows):
     return buffer.getvalue()
 
 
+def parquet_with_times():
+    """Python's own times hold neither of these."""
+    fine, far = pyarrow.timestamp("ns", "UTC"), pyarrow.date32()
+    message = pyarrow.struct({"role": pyarrow.string(), "content": pyarrow.string(), "sent": fine})
+    columns = {
+        "messages": pyarrow.array([[m | {"sent": 10**18 + 1} for m in chat] for chat in CHATS], pyarrow.list_(message)),
+        "created": pyarrow.array([10**18 + 1] * 2, fine),
+        "expires": pyarrow.array([2**23] * 2, far),
+    }
+    pyarrow.parquet.write_table(pyarrow.table(columns), buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
 def table(rows, **dialect):
     csv.writer(buffer := io.StringIO(), **dialect).writerows(rows)
     return buffer.getvalue()
@@ -78,6 +91,16 @@ SAME_FILES = {
         {"instruction": row["prompt"], "input": "", "output": row["completion"], "text": "?"} for row in PAIRS
     ),
     "mixed.jsonl": lines([PAIRS[0], {"messages": CHATS[1]}]),
+    "pandas.json": json.dumps({key: dict(enumerate(row[key] for row in PAIRS)) for key in PAIRS[0]}),
+    "pandas-index.json": json.dumps(dict(enumerate(PAIRS))),
+    "pandas-split.json": json.dumps({"columns": [*PAIRS[0]], "index": [0, 1], "data": [[*p.values()] for p in PAIRS]}),
+    "columns.json": json.dumps({key: [row[key] for row in PAIRS] for key in PAIRS[0]}),
+    "chat-columns.json": json.dumps({"messages": CHATS}),
+    "quoted-messages.jsonl": lines({"messages": [*map(json.dumps, chat)]} for chat in CHATS),
+    "report.csv": f"Made by,an export\nRows,2\n{CSV}",
+    "spaced.csv": CSV.replace("prompt,", "prompt, ").replace(',"Say', ', "Say').replace(",42", ",  42"),
+    "spaced-quotes.csv": CSV.replace(',"Say', ', "Say'),
+    "times.parquet": parquet_with_times(),
     "plain.csv": CSV,
     "excel.csv": "\ufeffsep=;\r\n" + SEMICOLONS.replace("\n", "\r\n"),
     "mac.csv": CSV.replace("\n", "\r"),
@@ -95,7 +118,8 @@ SAME_FILES = {
 def test_every_form_trains_like_the_clean_file(tmp_path, tokenizer, name):
     examples = load(write(tmp_path / name, SAME_FILES[name]), tokenizer)
     assert marked(examples, tokenizer) == EXPECTED
-    assert examples.fingerprint == load(write(tmp_path / "clean.jsonl", JSONL), tokenizer).fingerprint
+    clean = load(write(tmp_path / "clean.jsonl", JSONL), tokenizer)
+    assert examples.fingerprint == clean.fingerprint or "message keys not read: 'sent'" in examples.summary
 
 
 @pytest.mark.parametrize(
@@ -113,6 +137,9 @@ def test_every_form_trains_like_the_clean_file(tmp_path, tokenizer, name):
         ),
         ('[{"content": "A", "prompt": "B", "output": "C"}]', {"text_column": "content"}, "<bos>«A<eos>»"),
         (json.dumps({"data": CHATS[1], "text": "?"}), {"messages_column": "data"}, EXPECTED[1]),
+        ('prompt,completion\n if a:,"  b"', {"raw": True}, "<bos> if a:«  b<eos>»"),
+        ("prompt,completion\nif a:,    b(1)", {"raw": True}, "<bos>if a:«    b(1)<eos>»"),
+        ("Source,wiki\nDate,today\n,\ntext,id\nA,1", {}, "<bos>«A<eos>»"),
         ("text\nA, b; c", {}, "<bos>«A, b; c<eos>»"),
         ("text\n“Café”".encode("cp1252"), {"data_encoding": "cp1252"}, "<bos>«“Café”<eos>»"),
     ],
@@ -127,7 +154,9 @@ def test_tool_calls_keep_their_own_arguments_in_parquet_and_sharegpt(tmp_path):
     user = {"role": "user", "content": "A", "tool_calls": None}
     write(tmp_path / "a", parquet([{"messages": [user, {"role": "assistant", "tool_calls": [c]}]} for c in calls]))
     write(tmp_path / "b", lines([user, {"from": "function_call", "value": json.dumps(call)}] for call in calls))
-    expected = [f"<bos><turn>user\nA<end>\n<turn>model\n«call:{call}<eos>»" for call in ('f{"x": 1}', 'g{"y": 2}')]
+    expected = [
+        f"<bos><turn>user\nA<end>\n<turn>model\n<turn>thought«call:{call}<eos>»" for call in ('f{"x": 1}', 'g{"y": 2}')
+    ]
     assert [marked(load(tmp_path / name, tokenizer), tokenizer) for name in "ab"] == [expected, expected]
 
 
@@ -142,7 +171,10 @@ BAD_FILES = {
     "nan.jsonl": ('{"prompt": "A", "completion": NaN}', "line 1: completion must be text, but is NaN"),
     "surrogate.jsonl": ('{"text": "\\ud83d"}', "line 1: The text is not valid Unicode"),
     "gsm8k.jsonl": ('{"question": "A", "answer": "B"}', "line 1: .*'question', 'answer'.*--prompt_column"),
-    "role.jsonl": (lines([[{"role": "narrator", "content": "A"}]]), "line 1: in message 1, the role is 'narrator'"),
+    "role.jsonl": (
+        lines([[{"role": "narrator", "content": "A"}, *CHATS[0]]]),
+        "line 1: In message 1, the role is 'narrator'",
+    ),
     "image.jsonl": (lines([[{"role": "user", "content": [{"type": "image"}]}]]), "line 1: .*type 'image'"),
     "silent.jsonl": (lines([CHATS[0], CHATS[0][:1]]), "line 2: there is no assistant message"),
     "comma.csv": (CSV + "A, B,C\n", "line 5: the row has 3 cell"),
@@ -150,6 +182,8 @@ BAD_FILES = {
     "quote.csv": (CSV + 'A,"B\nC,D\n', "line 5: the row is not valid CSV"),
     "empty.csv": (CSV + "A, \n", "line 5: completion is empty"),
     "unnamed.csv": ("question,answer\nWhich format?,text\nA,B\n", "line 1: the columns .'question', 'answer'."),
+    "unnamed.txt": ("question\tanswer\nA?\tB\n", "line 1: the columns .'question', 'answer'."),
+    "objects.json": (json.dumps({"prompt": CHATS[0][0], "completion": CHATS[0][1]}), "prompt must be text"),
     "twice.csv": ("text,Text\nA,B\n", "two columns named 'text'"),
     "latin.csv": (CSV.encode("cp1252"), "line 2: the text is not UTF-8.*--data_encoding"),
     "header.csv": ("prompt,completion\n", "has no rows"),
@@ -173,6 +207,31 @@ def test_bad_rows_can_be_skipped_and_are_counted(tmp_path, tokenizer):
     examples = load(path, tokenizer, skip_bad_rows=True)
     assert marked(examples, tokenizer) == EXPECTED
     assert "2 rows skipped as bad (first: line 2: the row is not valid JSON" in examples.summary
+
+
+def test_a_bad_row_costs_no_pass_over_the_rows_before_it(tmp_path, monkeypatch):
+    counted, construct = [], json.JSONDecodeError.__init__
+
+    def watched(error, *arguments):
+        construct(error, *arguments)
+        counted.append(error.lineno - 1)
+
+    monkeypatch.setattr(json.JSONDecodeError, "__init__", watched)
+    rows = list(read_rows(str(write(tmp_path / "data.jsonl", '{"text": "a"}\n{"text" 1}\n' * 100)), DataOptions()))
+    assert counted == [0] * 100
+    assert "line 200 column 9" in rows[-1].problem
+
+
+@pytest.mark.parametrize("name", ["tale.txt", "tale.md"])
+@pytest.mark.parametrize("text", ["At dawn, we left.\n  By noon, it rained.\n\nThe end", "[Scene 1]\nA room", "Word"])
+def test_a_text_file_is_one_text(tmp_path, tokenizer, name, text):
+    assert marked(load(write(tmp_path / name, text), tokenizer), tokenizer) == [f"<bos>«{text}<eos>»"]
+
+
+def test_every_file_of_a_repeated_flag_is_read(tmp_path, tokenizer):
+    define_data_flags(values := command_flags())
+    parse_flags(values, [f"--data={write_jsonl(tmp_path, [row], f'{n}.jsonl')}" for n, row in enumerate(PAIRS)])
+    assert marked(load_examples(values.data, tokenizer, DataOptions()), tokenizer) == EXPECTED
 
 
 def test_patterns_folders_and_missing_files(tmp_path, tokenizer):
@@ -204,13 +263,13 @@ def test_flags():
     assert data_options(values) == DataOptions(max_length=512, packing=True)
     parse_flags(values, ["--nopacking", "--max_length=64", "--prompt_column=q"])
     assert data_options(values) == DataOptions(max_length=64, packing=False, prompt_column="q")
-    for bad in ["--max_length=1"], ["--data_encoding=klingon"], ["--chat_template_kwargs=[]"]:
+    for bad in ["--max_length=1"], ["--data_encoding=klingon"], ["--chat_template_kwargs=[]"], ["--message_keys=a"]:
         parse_flags(values, bad)
         with pytest.raises(UserError, match=bad[0].partition("=")[0]):
             data_options(values)
 
 
-CELL = st.text(st.sampled_from('ab ,;|\t"\n\\{[ü\u2028'), min_size=1).filter(lambda text: text == text.strip())
+CELL = st.text(st.sampled_from('ab ,;|\t"\n\\{[ü\u2028'), min_size=1).filter(str.strip)
 
 
 @given(st.lists(st.tuples(CELL, CELL), min_size=1, max_size=4), st.sampled_from(",;\t|"), st.booleans())

@@ -7,10 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pagedmoe.models.config import Config
 from pagedmoe.models.source import DEFAULT_MODEL, open_model
+from pagedmoe.models.tokenizer import Tokenizer
 from pagedmoe.paging.errors import UserError
 from support import templates, tiny
-from support.data_files import load, marked, write_jsonl
+from support.data_files import load, marked, trained_turns, write_jsonl
 
 CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"x": 1}'}}
 
@@ -26,6 +28,8 @@ def answer(content, **others):
 
 TWO_TURNS = chat("s:Be brief", "u:Hi", "a:Hi", "u:Hi", "a:Hi")
 WITH_TOOL = chat("u:Sum?", answer(None, tool_calls=[CALL]), "t:2", "a:Two", "u:Ta", "a:Bye")
+GEMMA_CALL = "<bos><turn>user\nSum?<end>\n<turn>model\n"
+# A template, a row, and each example that it makes.
 CASES = {
     "granite": (
         templates.GRANITE,
@@ -36,30 +40,46 @@ CASES = {
     "granite, the assistant first": (
         templates.GRANITE,
         {"messages": chat("s:Greet", "a:Hello", "u:Bye")},
-        "<turn>system:Greet<eos>\n<turn>assistant:«Hello<eos>»\n<turn>user:Bye<eos>\n",
+        "<turn>system:Greet<eos>\n<turn>assistant:«Hello<eos>»\n",
+    ),
+    "granite, tools": (
+        templates.GRANITE_TOOLS,
+        {"messages": WITH_TOOL[:4], "tools": [{"name": "add"}]},
+        "<|tool_call|> for add\n<turn>system:May 09<eos>\n<turn>user:Sum?<eos>\n"
+        '<turn>assistant:«<|tool_call|>[{"name": "add", "arguments": {"x": 1}}]<eos>»\n'
+        "<turn>tool_response:2<eos>\n<turn>assistant:«Two<eos>»\n",
+    ),
+    "granite, a call that is also in the content": (
+        templates.GRANITE_TOOLS,
+        {"messages": chat("s:S", "u:A", answer('<|tool_call|>["add"]', tool_calls=[CALL]))},
+        '<turn>system:S<eos>\n<turn>user:A<eos>\n<turn>assistant:«<|tool_call|>["add"]<eos>»\n',
     ),
     "qwen3": (
         templates.QWEN3,
-        {"messages": TWO_TURNS},
-        "<turn>system\nBe brief<end>\n<turn>user\nHi<end>\n<turn>assistant\n«Hi<end>»\n"
+        {"messages": TWO_TURNS[1:]},
         "<turn>user\nHi<end>\n<turn>assistant\n«<think></think>Hi<end>»\n",
+        "<turn>user\nHi<end>\n<turn>assistant\nHi<end>\n<turn>user\nHi<end>\n<turn>assistant\n«<think></think>Hi<end>»\n",
     ),
-    "qwen3, reasoning": (
+    "qwen3, reasoning under each of its names": (
         templates.QWEN3,
-        {"messages": chat("u:A", answer("B", reasoning_content="long" * 9), "u:C", answer("D", reasoning_content="e"))},
-        "<turn>user\nA<end>\n<turn>assistant\n«B<end>»\n<turn>user\nC<end>\n<turn>assistant\n«<think>e</think>D<end>»\n",
+        {"messages": chat("u:A", answer("B", reasoning="<end>"), "u:C", answer("D", thinking="e"))},
+        "<turn>user\nA<end>\n<turn>assistant\n«<think><end></think>B<end>»\n",
+        "<turn>user\nA<end>\n<turn>assistant\nB<end>\n<turn>user\nC<end>\n<turn>assistant\n«<think>e</think>D<end>»\n",
     ),
     "qwen3, thinking off": (
         templates.QWEN3,
         {"messages": chat("u:A", "a:B", "u:C", "a:D"), "chat_template_kwargs": {"enable_thinking": False}},
-        "<turn>user\nA<end>\n<turn>assistant\n«B<end>»\n<turn>user\nC<end>\n<turn>assistant\n<think></think>«D<end>»\n",
+        "<turn>user\nA<end>\n<turn>assistant\n<think></think>«B<end>»\n",
+        "<turn>user\nA<end>\n<turn>assistant\nB<end>\n<turn>user\nC<end>\n<turn>assistant\n<think></think>«D<end>»\n",
     ),
     "qwen3, tools": (
         templates.QWEN3,
-        {"messages": WITH_TOOL, "tools": '["add"]'},
-        '<turn>tools\n["add"]<end>\n<turn>user\nSum?<end>\n<turn>assistant\n«call:add{"x": 1}<end>»\n'
-        "<turn>tool\n2<end>\n<turn>assistant\n«Two<end>»\n"
-        "<turn>user\nTa<end>\n<turn>assistant\n«<think></think>Bye<end>»\n",
+        {
+            "messages": chat("u:Sum?", answer("", tool_calls=[CALL], reasoning_content="r"), "t:2", "a:Two"),
+            "tools": "[1]",
+        },
+        '<turn>tools\n[1]<end>\n<turn>user\nSum?<end>\n<turn>assistant\n«<think>r</think>call:add{"x": 1}<end>»\n'
+        "<turn>tool\n2<end>\n<turn>assistant\n«<think></think>Two<end>»\n",
     ),
     "mixtral": (
         templates.MIXTRAL,
@@ -69,24 +89,26 @@ CASES = {
     "mixtral, tools that move": (
         templates.MIXTRAL_TOOLS,
         {"messages": TWO_TURNS[1:], "tools": ["add"]},
-        '<bos>[INST]Hi<turn>« Hi<eos>»["add"][INST]Hi<turn>« Hi<eos>»',
+        '<bos>["add"][INST]Hi<turn>« Hi<eos>»',
+        '<bos>[INST]Hi<turn> Hi<eos>["add"][INST]Hi<turn>« Hi<eos>»',
     ),
     "gemma4": (
         templates.GEMMA4,
         {"messages": chat("u:A", "a: <b> ", "u:C", "a:D\n")},
-        "<bos><turn>user\nA<end>\n<turn>model\n«<b><end>»\n<turn>user\nC<end>\n<turn>model\n«D<end>»\n",
+        "<bos><turn>user\nA<end>\n<turn>model\n<turn>thought«<b><end>»\n",
+        "<bos><turn>user\nA<end>\n<turn>model\n<b><end>\n<turn>user\nC<end>\n<turn>model\n<turn>thought«D<end>»\n",
     ),
     "gemma4, tools": (
         templates.GEMMA4,
-        {"messages": WITH_TOOL},
-        '<bos><turn>user\nSum?<end>\n<turn>model\n«call:add{"x": 1}<eos>»2;«Two<end>»\n'
-        "<turn>user\nTa<end>\n<turn>model\n«Bye<end>»\n",
+        {"messages": WITH_TOOL[:4]},
+        GEMMA_CALL + '<turn>thought«call:add{"x": 1}<eos>»',
+        GEMMA_CALL + 'call:add{"x": 1}<eos>2;«Two<end>»\n',
     ),
-    "gemma4, a turn that goes on after a tool": (
+    "gemma4, a turn with both text and a call": (
         templates.GEMMA4,
-        {"messages": chat("u:A", answer("Wait.", tool_calls=[CALL]), "t:2", "a:Two", "u:Ta", "a:Bye")},
-        '<bos><turn>user\nA<end>\n<turn>model\n«call:add{"x": 1}<eos>»2;Wait.«Two<end>»\n'
-        "<turn>user\nTa<end>\n<turn>model\n«Bye<end>»\n",
+        {"messages": chat("u:Sum?", answer("Wait.", tool_calls=[CALL]), "t:2", "a:Two")},
+        GEMMA_CALL + '<turn>thought«call:add{"x": 1}Wait.<eos>»',
+        GEMMA_CALL + 'call:add{"x": 1}<eos>2;Wait.<end>\n<turn>model\n<turn>thought«Two<end>»\n',
     ),
     "weight 0, and a stop token in an answer": (
         templates.MIXTRAL,
@@ -103,26 +125,27 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_loss_falls_on_every_answer_and_its_terminator(tmp_path, name):
-    template, row, expected = CASES[name]
+    template, row, *expected = CASES[name]
     tokenizer = templates.tokenizer_with(tmp_path, template)
     examples = load(write_jsonl(tmp_path, [row]), tokenizer)
-    assert marked(examples, tokenizer) == [expected]
+    assert marked(examples, tokenizer) == expected
     assert not examples.remarks
 
 
 @pytest.mark.parametrize("name", ["GRANITE", "QWEN3", "MIXTRAL", "GEMMA4"])
-def test_any_conversation_trains_its_answers_alone(tmp_path, name):
+def test_any_conversation_trains_its_answers_alone_after_their_served_prompts(tmp_path, name):
     """Only users write digits, and only the assistant writes capitals."""
     tokenizer = templates.tokenizer_with(tmp_path, getattr(templates, name))
 
     @given(st.lists(st.tuples(st.text("12 \n<", min_size=1), st.text("XÜ", min_size=1)), min_size=1, max_size=4))
     def check(turns):
         messages = chat("s:0", *(turn for user, reply in turns for turn in (f"u:{user}", f"a:{reply}")))
-        [(ids, trained)] = load(write_jsonl(tmp_path, [{"messages": messages}]), tokenizer, max_length=9999).items
-        assert ids.tolist() == tokenizer.encode_chat(messages, add_generation_prompt=False)
+        found = trained_turns(load(write_jsonl(tmp_path, [{"messages": messages}]), tokenizer, max_length=9999))
         stop = "<eos>" if name in ("GRANITE", "MIXTRAL") else "<end>"
-        text = tokenizer.decode(ids[trained].tolist(), skip_special_tokens=False)
-        assert text.replace("<think></think>", "").replace(" ", "") == "".join(reply + stop for _, reply in turns)
+        for number, ((prompt, written), (_, reply)) in enumerate(zip(found, turns, strict=True), 1):
+            assert prompt == tokenizer.encode_chat(messages[: 2 * number])
+            text = tokenizer.decode(written, skip_special_tokens=False)
+            assert text.replace("<think></think>", "").replace(" ", "") == reply + stop
 
     check()
 
@@ -152,9 +175,8 @@ def test_raw_text_has_one_bos_and_one_stop_token(tmp_path, row, adds_bos, expect
 @pytest.mark.parametrize(
     ("template", "messages", "complaint"),
     [
-        (templates.GRANITE, WITH_TOOL, "does not write the tool_calls of message 2"),
+        (templates.GRANITE, WITH_TOOL, "In message 2, there are tool_calls, which .* does not write"),
         (templates.MIXTRAL, chat("u:A", "u:B", "a:C"), "Roles must alternate"),
-        (templates.QWEN3, chat("u:A", answer("B", reasoning_content="<end>"), "u:C", "a:D"), "control token <end>"),
         (templates.GEMMA4, chat("u:A", "a: "), "message 2 is empty"),
         ("{{ messages[0].content }}", chat("u:A", "a:B"), "message 2 cannot be found"),
         (None, chat("u:A", "a:B"), "no chat template; add --raw"),
@@ -171,6 +193,46 @@ def test_a_template_with_no_stop_token_is_reported(tmp_path):
     examples = load(write_jsonl(tmp_path, [{"prompt": "A", "completion": "B"}]), tokenizer)
     assert marked(examples, tokenizer) == ["A|«B|»"]
     assert "1 row with no stop token to learn" in examples.summary
+
+
+def test_the_token_that_ends_a_turn_is_known_though_a_base_model_does_not_stop_at_it(tmp_path):
+    tiny.write_tokenizer(tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    tokenizer = Tokenizer.read(tmp_path, Config({}, "config.json"))
+    examples = load(write_jsonl(tmp_path, [{"prompt": "A", "completion": "B<eos>C"}, {"text": "D"}]), tokenizer)
+    assert marked(examples, tokenizer)[0].endswith("«B<eos>C<end>»\n")
+    assert (examples.end_ids, tokenizer.stop_ids, examples.remarks) == ({259}, {257}, {})
+
+
+def test_no_token_spans_the_prompt_and_the_answer(tmp_path):
+    tiny.write_tokenizer(tmp_path, "{% for m in messages %}{{ m.content }}{{ '<eos>' if loop.index == 2 }}{% endfor %}")
+    definition = json.loads((tmp_path / "tokenizer.json").read_text())
+    definition["model"] |= {"vocab": definition["model"]["vocab"] | {"ab": 260}, "merges": [["a", "b"]]}
+    definition["model"]["vocab"] |= {token: 256 + n for n, token in enumerate(tiny.SPECIAL_TOKENS)}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(definition))
+    tokenizer = Tokenizer.read(tmp_path, Config({}, "config.json"))
+    examples = load(write_jsonl(tmp_path, [{"prompt": "aba", "completion": "bab"}]), tokenizer)
+    assert trained_turns(examples) == [([260, 97], [98, 260, 257])]
+
+
+def test_reasoning_that_thinking_off_leaves_out_is_reported(tmp_path):
+    tokenizer = templates.tokenizer_with(tmp_path, templates.QWEN3)
+    path = write_jsonl(tmp_path, [{"messages": chat("u:A", answer("B", reasoning="B"))}])
+    examples = load(path, tokenizer, chat_template_kwargs='{"enable_thinking": false}')
+    assert marked(examples, tokenizer) == ["<turn>user\nA<end>\n<turn>assistant\n<think></think>«B<end>»\n"]
+    assert "1 row with reasoning that the template leaves out" in examples.summary
+
+
+def test_an_answer_that_cannot_follow_the_served_prompt_is_reported(tmp_path):
+    template = (
+        "{% for m in messages %}{{ '>' if m.role == 'assistant' }}"
+        "{{ '()' if m.role == 'assistant' and '(' not in m.content }}{{ m.content }}<eos>{% endfor %}"
+        "{{ '>()' if add_generation_prompt }}"
+    )
+    tokenizer = templates.tokenizer_with(tmp_path, template)
+    examples = load(write_jsonl(tmp_path, [{"prompt": "A", "completion": "(hm)B"}]), tokenizer)
+    assert marked(examples, tokenizer) == ["A<eos>>(«hm)B<eos>»"]
+    assert "1 row with an answer that cannot follow the served prompt" in examples.summary
 
 
 @pytest.mark.granite

@@ -1,8 +1,17 @@
 """From a data file to training batches: `load_examples`, then `batches`."""
 
 from .batching import Batch, batches, steps_per_epoch
-from .examples import Examples, load_examples
+from .examples import Examples, is_first_reading, load_examples
 from .options import DataOptions
 from .preview import preview
 
-__all__ = ["Batch", "DataOptions", "Examples", "batches", "load_examples", "preview", "steps_per_epoch"]
+__all__ = [
+    "Batch",
+    "DataOptions",
+    "Examples",
+    "batches",
+    "is_first_reading",
+    "load_examples",
+    "preview",
+    "steps_per_epoch",
+]

@@ -3,10 +3,13 @@
 import csv
 import io
 import itertools
+import re
 import string
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ...paging.errors import UserError
+from .findings import Findings
 from .layouts import find_layout, unknown_columns
 from .options import DataOptions
 from .rows import Row, column_key
@@ -14,61 +17,118 @@ from .rows import Row, column_key
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # For a file of one column, whose writer may have quoted any of them, or none.
 _HEADER_WITHIN = 10  # Rows. A title, or Excel's `sep=;`, may come first.
+_COLUMN_NAME = re.compile(r"[\w-]*( [\w-]+)?")
 
 
-def csv_rows(text: str, name: str, options: DataOptions) -> Iterator[Row]:
-    csv.field_size_limit(2**31 - 1)
+class _Record(NamedTuple):
+    line: int  # Its first.
+    cells: list[str]  # Without the spaces after a delimiter, so that `a, "b, c"` has two.
+    source: list[str]  # Its lines.
+
+
+class _Header(NamedTuple):
+    delimiter: str
+    above: list[_Record]
+    record: _Record
+
+
+def csv_rows(text: str, name: str, options: DataOptions, findings: Findings, keeps_indentation: bool) -> Iterator[Row]:
     if not text.strip(f"{string.whitespace}\ufeff"):
         return
-    delimiter, place, header = _find_header(text, name, options)
-    keys = [column_key(cell) for cell in header]
-    if twice := next((key for key in keys if key and keys.count(key) > 1), None):
+    header = _find_header(text, options)
+    if header is None:
+        raise UserError(f"{name}, line 1: {unknown_columns(_candidates(text)[0].record.cells, options)}")
+    names = [column_key(cell) for cell in header.record.cells]
+    if twice := next((key for key in names if key and names.count(key) > 1), None):
         raise UserError(f"{name} has two columns named {twice!r}; rename one")
-    for line, cells in itertools.islice(_records(text, name, delimiter), place + 1, None):
-        where = f"{name}, line {line}"
-        if len(cells) < len(header) or _filled(cells[len(header) :]):
+    if any(not record.source[0].startswith("sep=") for record in header.above):
+        findings.not_read("file", [f"what is above the header on line {header.record.line} of {name}"])
+    keys = [key or f"column {number}" for number, key in enumerate(names, 1)]
+    delimiter = header.delimiter if len(keys) > 1 else _NO_DELIMITER
+    # A file that has `prompt, completion` for its header has such spaces in its rows too.
+    is_exact = [keeps_indentation and not cell.startswith(" ") for cell in _exact(header.record, delimiter)]
+    for record in itertools.islice(_records(text, name, delimiter), len(header.above) + 1, None):
+        where, cells = f"{name}, line {record.line}", record.cells
+        if len(cells) < len(keys) or _filled(cells[len(keys) :]):
             # Spreadsheets write every cell, so this is a delimiter or a line break in text without quotes.
-            problem = f"the row has {len(cells)} cell(s) but the header has {len(header)}"
+            problem = f"the row has {len(cells)} cell(s) but the header has {len(keys)}"
             yield Row(where, None, f"{problem}; put text that holds {delimiter!r} or a line break in double quotes")
-        elif [column_key(cell) for cell in cells] != keys:  # Files that were joined repeat their header.
-            yield Row(where, {key: cell for key, cell in zip(keys, cells, strict=False) if key})
+        elif [column_key(cell) for cell in cells] != names:  # Files that were joined repeat their header.
+            columns = zip(keys, cells, _exact(record, delimiter), is_exact, strict=False)
+            yield Row(where, {key: exact if keep else cell for key, cell, exact, keep in columns})
 
 
-def _find_header(text: str, name: str, options: DataOptions) -> tuple[str, int, list[str]]:
-    """The delimiter, place and cells of the first row that names usable columns.
+def is_table(text: str, options: DataOptions) -> bool:
+    """Whether a file that may be prose has a usable header, or short names above rows that are just as wide."""
+    if options.messages_column or options.prompt_column or options.completion_column or _find_header(text, options):
+        return True
+    for delimiter in _DELIMITERS:
+        rows = [record.cells for record in _first_records(text, delimiter)]
+        is_even = len(rows) > 1 and len(rows[0]) > 1 and all(len(cells) == len(rows[0]) for cells in rows)
+        if is_even and all(_COLUMN_NAME.fullmatch(cell.strip()) for cell in rows[0]):
+            return True
+    return False
 
-    Prose is full of commas, so `csv.Sniffer`, which counts them, guesses wrongly.
+
+def _find_header(text: str, options: DataOptions) -> _Header | None:
+    """The first row that names usable columns. Prose is full of commas, so `csv.Sniffer` guesses wrongly.
+
+    Under rows as wide as itself, one word such as `text` may well be data, unless an empty row sets it apart.
     """
-    tables = {
-        delimiter: [cells for _, cells in itertools.islice(_records(text, name, delimiter, False), _HEADER_WITHIN)]
-        for delimiter in _DELIMITERS
-    }
-    candidates = [
-        (delimiter, place, cells)
-        for delimiter, rows in tables.items()
-        for place, cells in enumerate(rows)
-        if all(_filled(title) < max(2, _filled(cells)) for title in rows[:place])
+    usable = [
+        (header, layout)
+        for header in _candidates(text)
+        if (layout := find_layout({column_key(cell) for cell in header.record.cells}, options))
     ]
-    candidates.sort(key=lambda candidate: (candidate[1], -len(candidate[2])))
-    for delimiter, place, cells in candidates:
-        if find_layout({column_key(cell) for cell in cells}, options):
-            return delimiter if len(cells) > 1 else _NO_DELIMITER, place, cells
-    raise UserError(f"{name}, line 1: {unknown_columns(candidates[0][2], options)}")
+    for header, _ in usable:
+        if all(_filled(title.cells) < max(2, _filled(header.record.cells)) for title in header.above):
+            return header
+    return next((header for header, layout in usable if layout.prompt or _follows_gap(header)), None)
+
+
+def _follows_gap(header: _Header) -> bool:
+    title = header.above[-1]
+    return len(header.record.cells) > 1 and header.record.line > title.line + len(title.source)
+
+
+def _candidates(text: str) -> list[_Header]:
+    """From the top, and the widest first."""
+    tables = {delimiter: _first_records(text, delimiter) for delimiter in _DELIMITERS}
+    headers = [
+        _Header(delimiter, records[:place], record)
+        for delimiter, records in tables.items()
+        for place, record in enumerate(records)
+    ]
+    return sorted(headers, key=lambda header: (len(header.above), -len(header.record.cells)))
 
 
 def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _records(text: str, name: str, delimiter: str, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
-    """The first line and the cells of each row that is not blank."""
-    lines = (line.removeprefix("\ufeff") for line in io.StringIO(text))
+def _exact(record: _Record, delimiter: str) -> list[str]:
+    """Its cells with the spaces that begin them, where those do not stand before a quote."""
+    cells = next(csv.reader(record.source, delimiter=delimiter))
+    if len(cells) != len(record.cells):
+        return record.cells
+    return [exact if exact.lstrip(" ") == cell else cell for exact, cell in zip(cells, record.cells, strict=True)]
+
+
+def _first_records(text: str, delimiter: str) -> list[_Record]:
+    return list(itertools.islice(_records(text, "", delimiter, strict=False), _HEADER_WITHIN))
+
+
+def _records(text: str, name: str, delimiter: str, strict: bool = True) -> Iterator[_Record]:
+    """Each row that is not blank."""
+    csv.field_size_limit(2**31 - 1)
+    lines, sources = itertools.tee(line.removeprefix("\ufeff") for line in io.StringIO(text))
     reader = csv.reader(lines, delimiter=delimiter, strict=strict, skipinitialspace=True)
     line = 1
     try:
         for cells in reader:
+            source = list(itertools.islice(sources, reader.line_num + 1 - line))
             if _filled(cells):
-                yield line, cells
+                yield _Record(line, cells, source)
             line = reader.line_num + 1
     except csv.Error as error:
         raise UserError(

@@ -1,47 +1,43 @@
-"""A whole data file, checked and tokenised, so that a bad row is found before the model loads."""
+"""Whole data files, checked and tokenised, so that a bad row is found before the model loads."""
 
-import collections
 import dataclasses
 import datetime
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple
 
 from ...models.tokenizer import Tokenizer
 from ...paging.errors import UserError
 from .files import read_rows
-from .layouts import Chat, Text, read_example
+from .findings import Counted, Findings, Remark
+from .first_reading import FirstEncoder, first_example, first_tokenizer
+from .layouts import Chat, Text
 from .masking import Encoder, Example
 from .options import DataOptions
 from .packing import pack
+from .reading import Reader
+from .rows import listed
 
-type Remark = Literal["bad", "left_out", "cut", "endless"]
-
-_REMARKS: Mapping[Remark, str] = {
-    "bad": "skipped as bad",
-    "left_out": "left out because the prompt fills --max_length",
-    "cut": "cut at --max_length",
-    "endless": "with no stop token to learn",
-}
-
-
-class Counted(NamedTuple):
-    rows: int
-    first: str  # Where the first of them is.
+# A fingerprint begins with the way in which its rows were read. Those of the first release have no such part.
+_READING = "2-"
 
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
-    """The examples of one file.
+    """The examples of some files.
 
     Attributes:
+      path: The files, as they were named.
       items: Each has at most `max_length` tokens, and at least one with loss.
       sequences: The items in each row of a batch, by number. An epoch takes each sequence once.
-      lengths: The tokens in each good row of the file, before any cut.
+      lengths: The tokens in each good row's longest example, before any cut.
       remarks: The rows that are not trained in full.
+      notes: The remarks, and all that was not read, as text.
+      end_ids: The tokens that end its trained turns, whether or not the model stops at them.
       date: Today, as the chat template was told. Give it to `load_examples` again to resume a run exactly.
-      fingerprint: Of the examples' content and the chat template; not of the file's name or format, or the date.
+      checksum: Of the rows' content and the chat template; not of the file's name or format, or the date.
+      fingerprint: The checksum, and the way in which rows were read. A run resumes only with the same.
     """
 
     path: str
@@ -49,7 +45,10 @@ class Examples:
     sequences: Sequence[Sequence[int]]
     lengths: Sequence[int]
     remarks: Mapping[Remark, Counted]
+    notes: Sequence[str]
+    end_ids: frozenset[int]
     date: datetime.date
+    checksum: str
     fingerprint: str
 
     def __len__(self) -> int:
@@ -69,56 +68,101 @@ class Examples:
             f"{self.path}: {len(self):,} examples in {len(self.sequences):,} sequences, "
             f"{self.tokens:,} tokens of which {self.trained_tokens:,} carry loss"
         )
-        remarks = (
-            f"{rows:,} row{'s' * (rows > 1)} {_REMARKS[kind]} (first: {first.removeprefix(f'{self.path}, ')})"
-            for kind, (rows, first) in self.remarks.items()
-        )
-        return "; ".join([counts, *remarks])
+        return "; ".join([counts, *self.notes])
+
+
+def is_first_reading(fingerprint: str | None) -> bool:
+    """Whether it is that of a run which the first release began."""
+    return fingerprint is not None and not fingerprint.startswith(_READING)
 
 
 def load_examples(
-    path: str,
+    paths: str | Sequence[str],
     tokenizer: Tokenizer,
     options: DataOptions,
     date: datetime.date | None = None,
     on_row: Callable[[], object] = lambda: None,
+    resumes: str | None = None,
 ) -> Examples:
-    """`date` is as in `Examples`, by default today. `on_row` is called for each row, to show progress."""
-    date = date or datetime.date.today()
-    encoder, limit = Encoder(tokenizer, date), options.max_length
-    digest = hashlib.sha256(json.dumps([tokenizer.size, tokenizer.template and tokenizer.template.sources]).encode())
-    items: list[Example] = []
-    lengths: list[int] = []
-    places: dict[Remark, list[str]] = collections.defaultdict(list)
-    for row in read_rows(path, options):
+    """`on_row` is called for each row, to show progress.
+
+    To resume a run, give its `date`, and its fingerprint as `resumes`: rows are then read as they were when it began.
+    """
+    paths = [paths] if isinstance(paths, str) else list(paths)
+    date, findings = date or datetime.date.today(), Findings()
+    if is_first := is_first_reading(resumes):
+        if options.context_columns is not None or options.message_keys:
+            raise UserError("This run began without --context_columns and --message_keys; leave them out to resume it")
+        findings.not_read("file", (f"{path}, which the run began without" for path in paths[:-1]))
+        paths, tokenizer = paths[-1:], first_tokenizer(tokenizer)
+        read, encoder = functools.partial(first_example, options=options), FirstEncoder(tokenizer, date, findings)
+    else:
+        read, encoder = Reader(tokenizer, options, findings).read, Encoder(tokenizer, date, findings)
+    gathered = _Gathered(tokenizer, encoder, options.max_length, findings)
+    for row in (row for path in paths for row in read_rows(path, options, findings, is_first)):
         on_row()
+        findings.where = row.where
         try:
             if row.problem:
                 raise UserError(row.problem)
-            example = read_example(row.value, options)
-            whole = encoder.encode(example)
-        except UserError as error:
+            gathered.add(read(row.value))
+        except (UserError, RecursionError) as error:
+            cause = "the row is nested too deeply; remove it" if isinstance(error, RecursionError) else str(error)
             if not options.skip_bad_rows:
-                hint = " (--skip_bad_rows leaves such rows out)" if lengths else ""
-                raise UserError(f"{row.where}: {error}{hint}") from error
-            places["bad"].append(f"{row.where}: {error}")
-            continue
-        digest.update(json.dumps(example, sort_keys=True, default=str).encode())
-        lengths.append(len(whole.ids))
-        kept = [piece for piece in _fit(example, whole, limit) if piece.trained.any()]
-        items += kept
+                hint = " (--skip_bad_rows leaves such rows out)" if gathered.lengths else ""
+                raise UserError(f"{row.where}: {cause}{hint}") from error
+            findings.remark("bad", cause)
+    path, checksum = ", ".join(paths), gathered.digest.hexdigest()[:16]
+    if not gathered.items:
+        raise _nothing_to_train(path, gathered.lengths, findings.remarks, options.max_length)
+    if missing := [name for name in options.context_names() or () if name not in findings.columns]:
+        raise UserError(
+            f"{path} has no {missing[0]!r} for --context_columns; the columns are {listed(sorted(findings.columns))}"
+        )
+    sizes = [len(item.ids) for item in gathered.items]
+    notes = [*findings.sentences(path, options.text_column or "text")]
+    return Examples(
+        path=path,
+        items=gathered.items,
+        sequences=pack(sizes, options.max_length) if options.packing else [[index] for index in range(len(sizes))],
+        lengths=gathered.lengths,
+        remarks=findings.remarks,
+        notes=[*notes, "read as the earlier release that began this run did"] if is_first else notes,
+        end_ids=frozenset(gathered.end_ids),
+        date=date,
+        checksum=checksum,
+        fingerprint=checksum if is_first else _READING + checksum,
+    )
+
+
+class _Gathered:
+    """The examples of the rows so far, each within `limit` tokens."""
+
+    def __init__(self, tokenizer: Tokenizer, encoder: Encoder, limit: int, findings: Findings) -> None:
+        self._encoder, self._limit, self._findings = encoder, limit, findings
+        self._can_stop = bool(tokenizer.stop_ids)
+        self.items: list[Example] = []
+        self.lengths: list[int] = []
+        self.end_ids: set[int] = set()
+        sources = tokenizer.template and tokenizer.template.sources
+        self.digest = hashlib.sha256(json.dumps([tokenizer.size, sources]).encode())
+
+    def add(self, example: Chat | Text | None) -> None:
+        if example is None:
+            return self._findings.remark("marked")
+        wholes = self._encoder.encode(example)
+        self.digest.update(json.dumps(example, sort_keys=True, default=str).encode())
+        self.lengths.append(max(len(whole.ids) for whole in wholes))
+        kept = [piece for whole in wholes for piece in _fit(example, whole, self._limit) if piece.trained.any()]
+        self.items += kept
+        ends = {end for whole in wholes if isinstance(example, Chat) for end in self._encoder.end_tokens(whole)}
+        self.end_ids |= {end for end in ends if end is not None}
         if not kept:
-            places["left_out"].append(row.where)
-        elif _has_prompt(example) and whole.trained[limit:].any():
-            places["cut"].append(row.where)
-        elif tokenizer.stop_ids and tokenizer.stop_ids.isdisjoint(whole.ids[whole.trained].tolist()):
-            places["endless"].append(row.where)
-    if not items:
-        raise _nothing_to_train(path, lengths, places, limit)
-    sizes = [len(item.ids) for item in items]
-    sequences = pack(sizes, limit) if options.packing else [[index] for index in range(len(items))]
-    remarks: dict[Remark, Counted] = {kind: Counted(len(found), found[0]) for kind, found in places.items()}
-    return Examples(path, items, sequences, lengths, remarks, date, digest.hexdigest()[:16])
+            self._findings.remark("left_out")
+        elif _has_prompt(example) and any(whole.trained[self._limit :].any() for whole in wholes):
+            self._findings.remark("cut")
+        elif self._can_stop and None in ends:
+            self._findings.remark("endless")
 
 
 def _has_prompt(example: Chat | Text) -> bool:
@@ -133,12 +177,14 @@ def _fit(example: Chat | Text, whole: Example, limit: int) -> Iterator[Example]:
         yield Example(whole.ids[start : start + limit].copy(), trained)
 
 
-def _nothing_to_train(path: str, lengths: list[int], places: Mapping[Remark, list[str]], limit: int) -> UserError:
+def _nothing_to_train(path: str, lengths: list[int], remarks: Mapping[Remark, Counted], limit: int) -> UserError:
     if lengths:
         return UserError(
             f"No token in {path} carries loss, because every prompt fills --max_length={limit}; "
             f"raise it (the longest row has {max(lengths):,} tokens)"
         )
-    if "bad" in places:
-        return UserError(f"Every row is bad. {places['bad'][0]}")
+    if "marked" in remarks:
+        return UserError(f"Every good row of {path} is marked as not to be learnt; add some that are not")
+    if "bad" in remarks:
+        return UserError(f"Every row is bad. {remarks['bad'].first}")
     return UserError(f"{path} has no rows; give a file with at least one example")

@@ -7,24 +7,28 @@ import os
 import re
 import zlib
 from collections.abc import Iterator
-from typing import Any
 
 from etils import epath
 
 from ...paging.errors import UserError
-from .csv_rows import csv_rows
+from .csv_rows import csv_rows, is_table
+from .findings import Findings
 from .json_rows import json_rows
 from .options import DataOptions
 from .rows import Row
 
-_FORMATS = "JSON Lines, JSON, CSV or Parquet"
+_FORMATS = "JSON Lines, JSON, CSV, Parquet or text"
+_TEXT_SUFFIXES = ("txt", "text", "md", "markdown", "rst")
+_JSON_START = re.compile(r'\s*(\{\s*"|\[\s*[\[{])')  # Prose may begin with a bracket too.
 _FENCED = re.compile(r"```\w*(\n.*\n)```\s*", re.DOTALL)  # Data that was copied from a chat model's answer.
 
 
-def read_rows(path: str, options: DataOptions) -> Iterator[Row]:
+def read_rows(
+    path: str, options: DataOptions, findings: Findings | None = None, is_first_reading: bool = False
+) -> Iterator[Row]:
     """`path` is a file, a URL, or a pattern with `*`, whose files are read in order of name."""
     for name, content in _contents(path):
-        yield from _parse(content, name, options)
+        yield from _parse(content, name, options, findings or Findings(), is_first_reading)
 
 
 def _contents(name: str) -> Iterator[tuple[str, bytes]]:
@@ -44,7 +48,7 @@ def _contents(name: str) -> Iterator[tuple[str, bytes]]:
         raise UserError(f"Cannot read {name} ({cause}); check the path and your access to it") from error
 
 
-def _parse(content: bytes, name: str, options: DataOptions) -> Iterator[Row]:
+def _parse(content: bytes, name: str, options: DataOptions, findings: Findings, is_first: bool) -> Iterator[Row]:
     if content.startswith(b"\x1f\x8b"):
         try:
             content = gzip.decompress(content)
@@ -52,19 +56,22 @@ def _parse(content: bytes, name: str, options: DataOptions) -> Iterator[Row]:
             raise UserError(f"{name} is truncated or damaged ({error}); copy it again") from error
     suffix = name.lower().removesuffix(".gz").rpartition(".")[2]
     if content.startswith(b"PAR1"):
-        return _parquet_rows(content, name)
+        from .parquet_rows import parquet_rows  # pyarrow is slow to import.
+
+        return parquet_rows(content, name, reads_json=not is_first)
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UserError(f"{name} is a workbook or a zip archive; save its data as {_FORMATS}")
     if content.startswith(b"version https://git-lfs"):
         raise UserError(f"{name} is a Git LFS pointer; fetch the data with `git lfs pull`")
     if suffix in ("parquet", "arrow"):
         raise UserError(f"{name} is not a Parquet file; save its data as {_FORMATS}")
-    text = _decode(content, name, options.data_encoding)
-    if fenced := _FENCED.fullmatch(text):
-        text = fenced[1]
+    whole = _decode(content, name, options.data_encoding)
+    text = fenced[1] if (fenced := _FENCED.fullmatch(whole)) else whole
+    if suffix in _TEXT_SUFFIXES and text.strip() and not _JSON_START.match(text) and not is_table(text, options):
+        return iter([Row(name, {options.text_column or "text": whole})])
     if suffix in ("json", "jsonl", "ndjson") or text.lstrip()[:1] in ("{", "["):
-        return json_rows(text, name, options)
-    return csv_rows(text, name, options)
+        return json_rows(text, name, options, findings)
+    return csv_rows(text, name, options, findings, keeps_indentation=not is_first)
 
 
 def _decode(content: bytes, name: str, encoding: str | None) -> str:
@@ -80,22 +87,3 @@ def _decode(content: bytes, name: str, encoding: str | None) -> str:
             "or name its encoding, such as --data_encoding=cp1252 for a CSV file from Excel"
         ) from error
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _parquet_rows(content: bytes, name: str) -> Iterator[Row]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        batches = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content)).iter_batches(1024)
-        for number, value in enumerate((value for batch in batches for value in batch.to_pylist()), 1):
-            yield Row(f"{name}, row {number}", _without_nulls(value))
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise UserError(f"{name} is truncated or damaged ({error}); copy it again") from error
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object the keys of all the others, so one tool's call would get another's arguments."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

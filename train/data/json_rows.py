@@ -7,24 +7,63 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...paging.errors import UserError
-from .layouts import find_layout
+from .findings import Findings
+from .layouts import Layout, find_layout
 from .options import DataOptions
 from .rows import Row, column_key
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # Files that were joined keep their byte-order marks.
 
 
-def json_rows(text: str, name: str, options: DataOptions) -> Iterator[Row]:
-    """The file is a series of rows or of arrays of rows, or one object that holds such an array."""
+def json_rows(text: str, name: str, options: DataOptions, findings: Findings) -> Iterator[Row]:
+    """The file is a series of rows or of arrays of rows, or one object that holds such an array or a table."""
     reader, is_first = _Reader(text, name), True
     while reader.peek():
         if reader.peek() == "[":
             yield from _array_rows(reader)
         else:
             row = reader.row()
-            key = _wrapping_key(row.value, options) if is_first and not reader.peek() else None
-            yield from [row] if key is None else _array_rows(_Reader(text, name).enter(key))
+            is_all = is_first and not reader.peek() and isinstance(row.value, dict)
+            if is_all and (table := _table(row.value, options)) is not None:
+                yield from (Row(f"{name}, row {number}", value) for number, value in enumerate(table, 1))
+            elif is_all and (key := _wrapping_key(row.value, options)) is not None:
+                findings.not_read("file", (f"{other[:60]!r} in {name}" for other in row.value if other != key))
+                yield from _array_rows(_Reader(text, name).enter(key))
+            else:
+                yield row
         is_first = False
+
+
+def _table(value: dict[str, Any], options: DataOptions) -> list[Any] | None:
+    """The rows of an object that is a whole table: pandas's `columns`, `index` and `split`, or a list for a column."""
+    parts = list(value.values())
+    layout = find_layout(set(map(column_key, value)), options)
+    if _are(dict, parts) and layout:
+        indices = dict.fromkeys(index for column in parts for index in column)
+        rows = [{key: column.get(index) for key, column in value.items()} for index in indices]
+        return rows if all(index.isdigit() for index in indices) else None
+    if _are(dict, parts):
+        return parts if find_layout(set(map(column_key, parts[0])), options) else None
+    if not _are(list, parts):
+        return None
+    if value.keys() - {"index"} == {"columns", "data"} and _are(list, value["data"]):
+        names, rows = value["columns"], value["data"]
+    elif layout and len(set(map(len, parts))) == 1 and not _is_conversation(value, layout):
+        names, rows = list(value), list(zip(*parts, strict=True))
+    else:
+        return None
+    fits = all(len(cells) == len(names) for cells in rows)
+    return [dict(zip(map(str, names), cells, strict=True)) for cells in rows] if fits else None
+
+
+def _is_conversation(value: dict[str, list[Any]], layout: Layout) -> bool:
+    """Whether the lists hold messages, as objects or as JSON text, and so make one row."""
+    items = (item for key, items in value.items() if column_key(key) in layout for item in items)
+    return any(isinstance(item, dict) or (str(item).startswith("{") and '"role"' in item) for item in items)
+
+
+def _are(kind: Any, values: list[Any]) -> bool:
+    return bool(values) and all(isinstance(value, kind) for value in values)
 
 
 def _array_rows(reader: "_Reader") -> Iterator[Row]:
@@ -37,9 +76,9 @@ def _array_rows(reader: "_Reader") -> Iterator[Row]:
     yield from rows
 
 
-def _wrapping_key(value: Any, options: DataOptions) -> str | None:
+def _wrapping_key(value: dict[str, Any], options: DataOptions) -> str | None:
     """As `data` in {"version": 1, "data": [...]}."""
-    if not isinstance(value, dict) or find_layout(set(map(column_key, value)), options):
+    if find_layout(set(map(column_key, value)), options):
         return None
     keys = [key for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)]
     return keys[0] if len(keys) == 1 else None
@@ -53,11 +92,18 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
+class _Uncounted(str):
+    """For each error, `json` counts the lines from the start of the text. With many bad rows, that is quadratic."""
+
+    def count(self, *arguments: Any) -> int:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return 0
+
+
 class _Reader:
     """`json` parses each row. This steps over what lies between them, and counts lines."""
 
     def __init__(self, text: str, name: str) -> None:
-        self._text, self._name = text, name
+        self._text, self._name = _Uncounted(text), name
         self._position, self._line = 0, 1
         self._decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
 
@@ -100,16 +146,21 @@ class _Reader:
         try:
             value, end = self._decoder.raw_decode(self._text, start)
         except (ValueError, RecursionError) as error:
+            cause = str(error)
+            if isinstance(error, json.JSONDecodeError):
+                cause = f"{error.msg}: line {self._line + self._lines_to(error.pos)} column {error.colno}"
             end = self._text.find("\n", start)
             self._move(len(self._text) if end < 0 else end)
-            cause = str(error).partition(" (char")[0]
             return Row(where, None, f"the row is not valid JSON ({cause}); repair it")
         self._move(end)
         return Row(where, value)
 
     def _move(self, position: int) -> None:
-        self._line += self._text.count("\n", self._position, position)
+        self._line += self._lines_to(position)
         self._position = position
+
+    def _lines_to(self, position: int) -> int:
+        return str.count(self._text, "\n", self._position, position)
 
     def _where(self) -> str:
         return f"{self._name}, line {self._line}"

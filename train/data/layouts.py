@@ -1,10 +1,11 @@
 """The ways in which a row's columns hold an example."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ...models.messages import as_text
 from ...paging.errors import UserError
-from .messages import as_text, by_key, read_messages, structured
+from .messages import by_key, read_messages, structured
 from .options import DataOptions
 from .rows import column_key, listed
 
@@ -34,6 +35,22 @@ class Layout(NamedTuple):
     prompt: str | None = None
     completion: str | None = None
     text: str | None = None
+
+
+class Cells(dict[str, Any]):
+    """A row by `column_key`, which remembers what has been read."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        super().__init__(values)
+        self._taken: set[str] = set()
+
+    def take(self, key: str, default: Any = None) -> Any:
+        self._taken.add(key)
+        return self.get(key, default)
+
+    def unread(self) -> list[str]:
+        """Those that hold something."""
+        return [key for key, value in self.items() if key not in self._taken and value not in ("", [], {})]
 
 
 def find_layout(columns: Collection[str], options: DataOptions) -> Layout | None:
@@ -66,57 +83,69 @@ def unknown_columns(columns: Iterable[str], options: DataOptions) -> str:
     )
 
 
-def read_example(value: Any, options: DataOptions) -> Chat | Text:
+def find_cells(value: Any, options: DataOptions) -> tuple[Cells, Layout]:
     if isinstance(value, list):
         value = {options.messages_column or "messages": value}
     if not isinstance(value, dict):
         raise UserError("a row must be a JSON object")
-    row = by_key(value)
-    layout = find_layout(row, options)
-    if layout is None:
-        if nullable := find_layout(set(map(column_key, value)), options):
-            raise UserError(f"{next(key for key in nullable if key and key not in row)} is null; fill it in")
-        raise UserError(unknown_columns(value, options))
+    row = Cells(by_key(value))
+    if layout := find_layout(row, options):
+        return row, layout
+    if nullable := find_layout(set(map(column_key, value)), options):
+        raise UserError(f"{next(key for key in nullable if key and key not in row)} is null; fill it in")
+    raise UserError(unknown_columns(value, options))
+
+
+def read_example(row: Cells, layout: Layout, options: DataOptions, context: Sequence[str]) -> Chat | Text:
+    """The columns in `context` follow the prompt, or a conversation's first user message."""
     if layout.text:
         return Text("", _filled(row, layout.text))
     if layout.messages:
-        return _chat(read_messages(row[layout.messages], layout.messages), row, options)
+        return _chat(_messages(row, layout.messages, context), row, options)
     assert layout.prompt and layout.completion
     if options.raw and not isinstance(row[layout.prompt], list):
-        return Text(_prompt(row, layout.prompt), _filled(row, layout.completion))
-    return _chat(_pair(row, layout.prompt, layout.completion), row, options)
+        return Text(_prompt(row, layout.prompt, context), _filled(row, layout.completion))
+    return _chat(_pair(row, layout.prompt, layout.completion, context), row, options)
 
 
-def _filled(row: Mapping[str, Any], key: str) -> str:
-    text = as_text(row[key], key)
+def _filled(row: Cells, key: str) -> str:
+    text = as_text(row.take(key), key)
     if not text.strip():
         raise UserError(f"{key} is empty; fill it in")
     return text
 
 
-def _prompt(row: Mapping[str, Any], key: str) -> str:
-    """Alpaca's `input` and Dolly's `context` follow the instruction."""
-    names = (key, "input", "context") if key == "instruction" else (key,)
-    parts = [text for name in names if (text := as_text(row.get(name, ""), name)).strip()]
-    if not parts:
+def _passages(row: Cells, keys: Iterable[str]) -> list[str]:
+    return [text for key in keys if (text := as_text(row.take(key, ""), key)).strip()]
+
+
+def _prompt(row: Cells, key: str, context: Sequence[str]) -> str:
+    if not (parts := _passages(row, [key, *context])):
         raise UserError(f"{key} is empty; fill it in")
     return "\n\n".join(parts)
 
 
-def _pair(row: Mapping[str, Any], prompt: str, completion: str) -> list[dict[str, Any]]:
+def _messages(row: Cells, key: str, context: Sequence[str] = ()) -> list[dict[str, Any]]:
+    messages = read_messages(row.take(key), key)
+    if first := next((message for message in messages if message["role"] == "user"), None):
+        first["content"] = "\n\n".join([first["content"], *_passages(row, context)])
+    return messages
+
+
+def _pair(row: Cells, prompt: str, completion: str, context: Sequence[str]) -> list[dict[str, Any]]:
     """Either side is text or, as in TRL, a list of messages."""
     if isinstance(row[prompt], list):
-        before = [message | {"weight": 0} for message in read_messages(row[prompt], prompt)]
+        before = [message | {"weight": 0} for message in _messages(row, prompt, context)]
     else:
-        before = [*_history(row), {"role": "user", "content": _prompt(row, prompt)}]
+        before = [*_history(row), {"role": "user", "content": _prompt(row, prompt, context)}]
     if isinstance(row[completion], list):
-        return before + read_messages(row[completion], completion)
+        return before + _messages(row, completion)
     return [*before, {"role": "assistant", "content": _filled(row, completion)}]
 
 
-def _history(row: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _history(row: Cells) -> list[dict[str, Any]]:
     """LLaMA-Factory's earlier turns of an Alpaca row."""
-    pairs = structured(row.get("history") or [], "history")
+    pairs = structured(row.take("history") or [], "history")
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise UserError("history must be a list of [prompt, answer] pairs")
     roles = "user", "assistant"
@@ -127,18 +156,21 @@ def _history(row: Mapping[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-def _chat(messages: list[dict[str, Any]], row: Mapping[str, Any], options: DataOptions) -> Chat:
+def _chat(messages: list[dict[str, Any]], row: Cells, options: DataOptions) -> Chat:
     if options.raw:
         raise UserError("messages need the chat template; leave out --raw")
     if not any(map(is_trained, messages)):
         raise UserError("there is no assistant message to train on; add one")
-    system = as_text(row.get("system") or row.get("system_prompt") or options.system_prompt or "", "system")
+    column = "system" if row.get("system") else "system_prompt"
+    system = as_text(row.get(column) or options.system_prompt or "", "system")
     if system.strip() and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system}, *messages]
-    own = structured(row.get("chat_template_kwargs") or {}, "chat_template_kwargs")
+    if messages[0]["content"] == system:
+        row.take(column)
+    own = structured(row.take("chat_template_kwargs") or {}, "chat_template_kwargs")
     if not isinstance(own, dict):
         raise UserError("chat_template_kwargs must be a JSON object")
-    lists = {key: structured(row[key], key) for key in ("tools", "documents") if row.get(key)}
+    lists = {key: structured(row[key], key) for key in ("tools", "documents") if row.take(key)}
     return Chat(messages, options.template_variables() | own | lists)
 
 

@@ -1,23 +1,23 @@
 """An example's token ids, and which of them carry loss.
 
-A conversation's ids are always those of its whole rendering. Stock templates do not mark the assistant's text, so
-each answer is found by rendering the conversation up to it: it begins where serving's prompt would end, and ends with
-its turn's stop token.
+Each trained turn follows exactly the prompt that the server would send for it, and ends with its turn's end token.
+Turns share an example for as long as each prompt begins with all that came before. Where the template rewrites an
+earlier turn, as Qwen3's drops its thought, the conversation goes on in a new example.
 """
 
 import datetime
-import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...models.conversation import Conversation
 from ...models.tokenizer import Tokenizer
 from ...paging.errors import UserError
-from .alignment import end_of, last_control, shared_length
+from .findings import Findings, Remark
 from .layouts import Chat, Text, is_trained
 
-_PROBE = "\ue000"  # A private-use character, which stands for an answer.
+type Span = tuple[int, int]
 
 
 class Example(NamedTuple):
@@ -26,22 +26,47 @@ class Example(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer, date: datetime.date) -> None:
+    def __init__(self, tokenizer: Tokenizer, date: datetime.date, findings: Findings) -> None:
         """`date` is today for templates that write it, as Granite's does."""
         self._tokenizer = tokenizer
         self._clock = {"strftime_now": date.strftime}
-        self._controls = [token.content for token in tokenizer.compiled.added_tokens.values() if token.special]
+        self._findings = findings
         eos = tokenizer.special_tokens.get("eos_token")
         self._eos = tokenizer.compiled.token_to_id(eos) if eos else min(tokenizer.stop_ids, default=None)
+        written = " ".join([*(tokenizer.template.sources if tokenizer.template else {}).values()])
+        written += " ".join(tokenizer.special_tokens.values())
+        self._closers = {index for text, index in tokenizer.added.items() if text.strip() and text in written}
 
-    def encode(self, example: Chat | Text) -> Example:
-        ids, spans = self._chat(example) if isinstance(example, Chat) else self._text(example)
-        trained = np.zeros(len(ids), bool)
-        for start, end in spans:
-            trained[max(start, 1) : end] = True
-        return Example(np.array(ids, np.int32), trained)
+    def encode(self, example: Chat | Text) -> list[Example]:
+        if isinstance(example, Text):
+            return [self._text(example)]
+        if self._tokenizer.template is None:
+            raise UserError("this model has no chat template; add --raw to train on prompts and completions as text")
+        return self._chat(example)
 
-    def _text(self, example: Text) -> tuple[list[int], list[tuple[int, int]]]:
+    def end_tokens(self, example: Example) -> Iterator[int | None]:
+        """The token that ends each trained turn of a chat, or None for a turn that has none."""
+        edges = np.flatnonzero(np.diff(example.trained, append=False)) + 1
+        for start, end in edges.reshape(-1, 2):
+            answer = example.ids[start:end].tolist()
+            place = self._end_place(answer)
+            yield None if place is None else answer[place]
+
+    def _end_place(self, answer: Sequence[int]) -> int | None:
+        """That of the last stop token. A base model may have none there: its turn ends with the template's token."""
+        stop_ids, closer = self._tokenizer.stop_ids, None
+        for at in reversed(range(len(answer))):
+            if answer[at] in stop_ids:
+                return at
+            if answer[at] in self._closers:
+                closer = at if closer is None else closer
+            elif self._tokenizer.decode([answer[at]], skip_special_tokens=False).strip():
+                break
+        if closer is not None:
+            return closer
+        return next((at for at in reversed(range(len(answer))) if answer[at] in stop_ids), None)
+
+    def _text(self, example: Text) -> Example:
         """Text that was rendered beforehand may have its own BOS and stop token."""
         text, bos = example.prompt + example.completion, self._tokenizer.special_tokens.get("bos_token")
         add_bos = not (bos and text.startswith(bos))
@@ -49,67 +74,75 @@ class Encoder:
         start = shared_length(self._tokenizer.encode(example.prompt, add_special_tokens=add_bos), ids)
         if self._eos is not None and self._tokenizer.stop_ids.isdisjoint(self._ids(text.rstrip()[-64:])[-1:]):
             ids.append(self._eos)
-        return ids, [(start, len(ids))]
+        return with_loss(ids, [(start, len(ids))])
 
-    def _chat(self, chat: Chat) -> tuple[list[int], list[tuple[int, int]]]:
-        if self._tokenizer.template is None:
-            raise UserError("this model has no chat template; add --raw to train on prompts and completions as text")
-        text = self._render(chat, chat.messages)
-        ids, spans = self._ids(text), []
-        for index, message in enumerate(chat.messages):
-            if not is_trained(message):
-                continue
-            # Comparing ids, not text, puts a token that straddles the boundary inside the answer.
-            start = shared_length(self._ids(self._before(chat, index, text)), ids)
-            end = len(ids)
-            if index + 1 < len(chat.messages):
-                end = shared_length(self._ids(text[: self._locate(chat, index + 1, text)]), ids)
-            end = next((at + 1 for at in reversed(range(start, end)) if ids[at] in self._tokenizer.stop_ids), end)
-            if not (spans[-1][1] if spans else 0) <= start < end:
-                raise UserError(f"message {index + 1} cannot be found in what the chat template writes; remove it")
-            self._check_answer(message, index, ids[start:end])
-            spans.append((start, end))
-        return ids, spans
+    def _chat(self, chat: Chat) -> list[Example]:
+        conversation = self._tokenizer.conversation(chat.messages, chat.variables | self._clock)
+        examples: list[Example] = []
+        ids: list[int] = []
+        spans: list[Span] = []
+        remarks: set[Remark] = set()
+        for index in (index for index, message in enumerate(chat.messages) if is_trained(message)):
+            prompt_text, answer_text = self._turn(conversation, index, remarks)
+            check_answer(chat.messages[index], index, answer_text)
+            prompt = self._ids(prompt_text)
+            if spans and prompt[: spans[-1][1]] != ids[: spans[-1][1]]:
+                examples.append(with_loss(ids, spans))
+                spans = []
+            answer = self._answer_ids(prompt, prompt_text, answer_text)
+            end = self._end_place(answer)
+            ids = prompt + answer
+            spans.append((len(prompt), len(ids) if end is None else len(prompt) + end + 1))
+        for kind in sorted(remarks):
+            self._findings.remark(kind)
+        return [*examples, with_loss(ids, spans)]
 
-    def _before(self, chat: Chat, index: int, text: str) -> str:
-        """`text` up to message `index`, with the generation prompt. Gemma's holds more than a finished turn does."""
-        earlier = chat.messages[:index]
-        if all(message["role"] == "system" for message in earlier):  # Templates write no prompt after these alone.
-            probe = [*earlier, {"role": "assistant", "content": _PROBE}, *chat.messages[index + 1 :]]
-            return self._render(chat, probe).partition(_PROBE)[0]
-        prompt = self._render(chat, earlier, prompt=True)
-        if text.startswith(prompt):
-            return prompt
-        header = prompt[shared_length(prompt, self._render(chat, earlier)) :]
-        return text[: self._locate(chat, index, text)] + header
+    def _turn(self, conversation: Conversation, index: int, remarks: set[Remark]) -> tuple[str, str]:
+        """The text before message `index`, and its own. Adds to `remarks` where that is not what the row says."""
+        if (turn := conversation.turn(index)) is None:
+            remarks.add("unlike")
+            text = conversation.text(index + 1)
+            start = shared_length(conversation.prompt(index), text)
+            turn = text[:start], text[start:] if text.startswith(conversation.text(index)) else ""
+        elif "reasoning" in conversation.messages[index] and not conversation.answers_with_reasoning(index):
+            remarks.add("thought")
+        if not turn[1]:
+            raise UserError(f"message {index + 1} cannot be found in what the chat template writes; remove it")
+        return turn
 
-    def _locate(self, chat: Chat, count: int, text: str) -> int:
-        """Where the first `count` messages end in `text`."""
-        part = self._render(chat, chat.messages[:count])
-        if text.startswith(part):
-            return len(part)
-        control = last_control(part, self._controls)
-        if control and control in json.dumps(chat.messages[:count], ensure_ascii=False, default=str):
-            raise UserError(f"a message holds the control token {control}, which the template adds itself; remove it")
-        if (end := end_of(part, text, self._controls)) is None:
-            raise UserError(f"the end of message {count} cannot be found in what the chat template writes; remove it")
-        return end
-
-    def _check_answer(self, message: dict[str, Any], index: int, ids: list[int]) -> None:
-        calls = message.get("tool_calls", ())
-        if not (calls or message["content"].strip()):
-            raise UserError(f"the assistant's message {index + 1} is empty; fill it in")
-        written = self._tokenizer.decode(ids, skip_special_tokens=False) if calls else ""
-        if not all(call["function"]["name"] in written for call in calls):
-            raise UserError(
-                f"this model's chat template does not write the tool_calls of message {index + 1}; "
-                "put the call in its content, as the model would write it"
-            )
-
-    def _render(self, chat: Chat, messages: Sequence[dict[str, Any]], prompt: bool = False) -> str:
-        variables = chat.variables | self._clock
-        assert self._tokenizer.template
-        return self._tokenizer.template.render(messages, add_generation_prompt=prompt, variables=variables)
+    def _answer_ids(self, prompt: list[int], prompt_text: str, answer: str) -> list[int]:
+        """No token may span both, as the model is given the prompt's tokens before it writes any."""
+        ids = self._ids(prompt_text + answer)
+        if ids[: len(prompt)] == prompt:
+            return ids[len(prompt) :]
+        anchor, ids = self._ids("\n"), self._ids(f"\n{answer}")  # Alone, it could get a text's opening space.
+        return ids[len(anchor) :] if ids[: len(anchor)] == anchor else self._ids(answer)
 
     def _ids(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False)
+
+
+def check_answer(message: Mapping[str, Any], index: int, written: str) -> None:
+    calls = message.get("tool_calls", ())
+    if not (calls or message["content"].strip()):
+        raise UserError(f"the assistant's message {index + 1} is empty; fill it in")
+    if not all(call["function"]["name"] in written for call in calls):
+        raise UserError(
+            f"this model's chat template does not write the tool_calls of message {index + 1}; "
+            "put the call in its content, as the model would write it"
+        )
+
+
+def with_loss(ids: Sequence[int], spans: Sequence[Span]) -> Example:
+    trained = np.zeros(len(ids), bool)
+    for start, end in spans:
+        trained[max(start, 1) : end] = True
+    return Example(np.array(ids, np.int32), trained)
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Of the common prefix."""
+    length = min(len(first), len(second))
+    if first[:length] == second[:length]:
+        return length
+    return next(at for at in range(length) if first[at] != second[at])

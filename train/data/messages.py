@@ -1,10 +1,11 @@
-"""Messages in OpenAI's or ShareGPT's spelling, brought into the one that chat templates read."""
+"""Messages in OpenAI's or ShareGPT's spelling, as data files have them. `models.conversation` reads the result."""
 
 import ast
 import json
 from collections.abc import Mapping
 from typing import Any
 
+from ...models.messages import read_call, read_content
 from ...paging.errors import UserError
 from .rows import column_key, listed
 
@@ -50,53 +51,24 @@ def structured(value: Any, name: str) -> Any:
             raise UserError(f"{name} is text that is not valid JSON ({error}); repair it") from error
 
 
-def as_text(value: Any, name: str) -> str:
-    """An answer such as 42 or true is often stored without quotes."""
-    if isinstance(value, bool | int) or (isinstance(value, float) and value == value):  # pandas writes NaN for null.
-        return json.dumps(value)
-    if not isinstance(value, str):
-        raise UserError(f"{name} must be text, but is {json.dumps(value, default=str)[:40]}")
-    return value
-
-
 def _read_message(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError("an object with a role and content is needed")
     message = by_key(value)
     spelt = column_key(str(message.pop("role", None) or message.pop("from", "")))
-    if spelt not in _ROLES:
-        raise UserError(f"the role is {spelt!r}, but must be system, user, assistant or tool")
+    role = _ROLES.get(spelt, spelt)
     content = message.pop("content" if "content" in message else "value", None)
     if spelt == "function_call":
         message["tool_calls"], content = content, None
     if calls := message.pop("tool_calls", None) or message.pop("function_call", None):
         calls = structured(calls, "tool_calls")
-        message["tool_calls"] = [_read_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+        message["tool_calls"] = [
+            read_call(call, structured) for call in (calls if isinstance(calls, list) else [calls])
+        ]
     elif content is None:
         raise UserError(f"content is missing or null; the keys are {listed(value)}")
     if "tool_responses" in message:
         raise UserError("tool_responses would be trained as part of the answer; give each as a message of role tool")
     if message.get("weight", 1) not in (0, 1):
         raise UserError(f"weight is {message['weight']!r}, but must be 0 or 1")
-    return {"role": _ROLES[spelt], "content": _read_content(content, _ROLES[spelt]), **message}
-
-
-def _read_content(content: Any, role: str) -> str:
-    parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
-    if parts:
-        if other := next((part for part in content if part["type"] != "text"), None):
-            raise UserError(f"a part has the type {other['type']!r}, but only text can be trained; remove it")
-        return "\n".join(as_text(part.get("text"), "a part's text") for part in content)
-    if role == "tool" and isinstance(content, dict | list):
-        return json.dumps(content, ensure_ascii=False, default=str)
-    return "" if content is None else as_text(content, "content")
-
-
-def _read_call(call: Any) -> dict[str, Any]:
-    """OpenAI's arguments are JSON text, but templates want the object."""
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise UserError("a tool call has no function name")
-    arguments = structured(function.get("arguments") or {}, "a tool call's arguments")
-    identity = {"id": call["id"]} if "id" in call else {}
-    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    return {"role": role, "content": read_content(content, role), **message}

@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from ...paging.errors import UserError
+from .rows import column_key
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,8 @@ class DataOptions:
     prompt_column: str | None = None
     completion_column: str | None = None
     text_column: str | None = None
+    context_columns: str | None = None  # Names between commas.
+    message_keys: str | None = None  # KEY:MEANING between commas.
     system_prompt: str | None = None
     chat_template_kwargs: str | None = None  # A JSON object.
     data_encoding: str | None = None
@@ -35,6 +38,16 @@ class DataOptions:
         except LookupError as error:
             raise UserError(f"--data_encoding={self.data_encoding} is unknown; use a name such as cp1252") from error
         self.template_variables()
+        self.renamed_keys()
+
+    def context_names(self) -> list[str] | None:
+        return None if self.context_columns is None else _items(self.context_columns)
+
+    def renamed_keys(self) -> dict[str, str]:
+        pairs = [_items(item, ":") for item in _items(self.message_keys or "")]
+        if any(len(pair) != 2 for pair in pairs):
+            raise UserError("--message_keys takes KEY:MEANING between commas, such as thought:reasoning,keep:loss")
+        return {pair[0]: pair[1] for pair in pairs}
 
     def template_variables(self) -> dict[str, Any]:
         try:
@@ -44,3 +57,7 @@ class DataOptions:
         if not isinstance(variables, dict):
             raise UserError("""--chat_template_kwargs must be a JSON object, such as '{"enable_thinking": false}'""")
         return variables
+
+
+def _items(text: str, separator: str = ",") -> list[str]:
+    return [column_key(item) for item in text.split(separator) if item.strip()]
