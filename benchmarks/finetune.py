@@ -50,7 +50,7 @@ def write_peft_job(job: Job, folder: Path) -> None:
     recipe, steps, record = job.recipe, range(job.recipe.steps), job.record(0)
     factors = {key: Factors(*pair, record.scales[key[1]]) for key, pair in job.first_factors().items()}
     folder.mkdir(parents=True)
-    for name, content in peft_files(Adapter(factors, "the first factors", record.base_model), job.source).items():
+    for name, content in peft_files(Adapter(factors, "the first factors"), job.source).items():
         (folder / name).write_bytes(content)
     train = batches(job.examples, job.data_options, recipe.batch_size, recipe.seed)
     parts = {"train": [train[step] for step in steps]}

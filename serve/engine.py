@@ -19,7 +19,7 @@ from ..models.spreading import device_bytes
 from ..models.tokenizer import Tokenizer
 from ..paging.errors import UserError
 from ..paging.trace import TraceWriter
-from .answer import Answer
+from .answer import Answer, waiting_for_masks
 from .kv import KvManager
 from .limits import EngineLimits, EngineOptions, plan_engine
 from .pages import PagePool
@@ -61,12 +61,14 @@ class Engine:
         adapters: Sequence[str] = (),
         bank: Bank | None = None,
         record_routing: bool = False,
+        adapter_tokenizers: Mapping[str, Tokenizer] | None = None,
     ) -> None:
-        """`adapters` names those in the `bank`."""
+        """`adapters` names those in the `bank`. Some have their own template and end tokens."""
         self.adapters = list(adapters)
         self.model = model
         self.tokenizer = tokenizer
         self.vocabulary = Vocabulary(tokenizer)
+        self._vocabularies = {name: Vocabulary(own) for name, own in (adapter_tokenizers or {}).items()}
         self.limits = limits
         self.counters = Counters()
         architecture = model.architecture
@@ -128,6 +130,7 @@ class Engine:
             list(adapters or ()),
             place_bank(bank, model.layout, model.memories.device),
             tracing,
+            {name: one.chat.applied_to(tokenizer) for name, one in zip(adapters or (), read, strict=True) if one.chat},
         )
         if options.routing_trace is not None and moe and processes.is_first():  # Only now is an earlier trace replaced.
             engine._trace = TraceWriter(options.routing_trace, source.name, moe.experts)
@@ -142,6 +145,14 @@ class Engine:
     def busy(self) -> bool:
         """Whether `step` has anything to do."""
         return bool(self._answers or self._in_flight)
+
+    def vocabulary_of(self, adapter: str | None) -> Vocabulary:
+        """With the tokenizer that prompts and stops that adapter. Any thread may call this."""
+        if adapter is not None and adapter not in self.adapters:
+            raise UserError(
+                f"There is no adapter {adapter!r}; the loaded ones are {', '.join(self.adapters) or 'none'}"
+            )
+        return self._vocabularies.get(adapter or "", self.vocabulary)
 
     def check(self, prompt: Sequence[int], params: SamplingParams) -> int:
         """Refuses a request that could never finish. Returns the most tokens of its prompt and answer together."""
@@ -176,17 +187,14 @@ class Engine:
         adapter: str | None = None,
     ) -> Answer:
         """Queues a request. `step` calls `listener` with each update."""
-        if adapter is not None and adapter not in self.adapters:
-            raise UserError(
-                f"There is no adapter {adapter!r}; the loaded ones are {', '.join(self.adapters) or 'none'}"
-            )
+        vocabulary = self.vocabulary_of(adapter)
         index = BASE if adapter is None else self.adapters.index(adapter)
         # A cached prefix has no logits, so a prompt that is to be scored is computed whole.
         length, scheduler = self.check(prompt, params), self.scheduler
         if len(self.schedulers) > 1:
             scheduler = min(self.schedulers, key=lambda scheduler: scheduler.burden(prompt, index))
         job = scheduler.add(prompt, length, params.prompt_logprobs is None, index)
-        self._answers[job] = answer = Answer(job, params, self.vocabulary, listener, constraint)
+        self._answers[job] = answer = Answer(job, params, vocabulary, listener, constraint)
         if self.controller:
             self.controller.arrived(job)
         return answer
@@ -208,7 +216,9 @@ class Engine:
             self._collect()
         if self.controller:
             self._move(self.controller.choose(self.runner.split, streaming=self.modes.last == "stream"))
-        parts = [(chunk, self._answers[chunk.job]) for scheduler in self.schedulers for chunk in scheduler.schedule()]
+        resting = waiting_for_masks([self._answers[job] for scheduler in self.schedulers for job in scheduler.running])
+        chunks = [chunk for scheduler in self.schedulers for chunk in scheduler.schedule(resting)]
+        parts = [(chunk, self._answers[chunk.job]) for chunk in chunks]
         for _, answer in parts:
             answer.started_at = answer.started_at or time.monotonic()
         bucket = self.runner.bucket(max(self._rank_tokens(parts)))

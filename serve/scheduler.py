@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from .kv import Holding, KvManager
@@ -67,12 +67,13 @@ class Scheduler:
     def _new_holding(self, adapter: int) -> Holding:
         return self.kv.new_holding(adapter.to_bytes(32, signed=True))  # An adapter changes keys and values.
 
-    def schedule(self) -> list[Chunk]:
+    def schedule(self, resting: Container[Job] = ()) -> list[Chunk]:
+        """Jobs that are `resting` keep their lanes and pages, but have no part in this step."""
         chunks: list[Chunk] = []
         budget, preemptions = self.max_step_tokens, self.preemptions
         for job in self.running:  # Preemption shortens the list from its end, so no job in `chunks` is a victim.
             ends_in_flight = job.pending and len(job.tokens) + job.pending >= job.max_length
-            if budget and not ends_in_flight and (chunk := self._advance(job, budget)):
+            if budget and not ends_in_flight and job not in resting and (chunk := self._advance(job, budget)):
                 chunks.append(chunk)
                 budget -= chunk.end - chunk.start
         while budget and self.preemptions == preemptions and (chunk := self._admit(budget)):

@@ -31,4 +31,5 @@ def private_caches(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("pagedmoe.models.checked.cache_folder", lambda: folder)
         patch.setattr("pagedmoe.models.quantising.cache_folder", lambda: folder)
+        patch.setattr("pagedmoe.models.identity.cache_folder", lambda: folder)
         yield

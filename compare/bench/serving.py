@@ -63,7 +63,7 @@ class ServingBench:
 
         The client has a process of its own, or it would take the GIL from the engine as no other server's does.
         """
-        source = open_model(model_options.model)
+        source = open_model(model_options.model, model_options.revision)
         engine = Engine.load(source, model_options, engine_options, progress)
         engine.runner.warm_up(progress)
         with _served(engine, source) as server, other_process() as call:
@@ -95,7 +95,7 @@ def measure_serving(
     progress: Progress = no_progress,
 ) -> Iterator[Result]:
     """Loads the model once, for the longest of the workloads, and only when nothing else can be refused."""
-    source = open_model(model_options.model)
+    source = open_model(model_options.model, model_options.revision)
     longest = max(workload.input_len + workload.output_len for workload in workloads)
     limits = {
         "the model": source.architecture.max_positions,

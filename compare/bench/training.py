@@ -36,7 +36,7 @@ def measure_training(
     """The first step is not timed. Nothing is saved, so the job's hours leave out checkpoints and evaluation."""
     steps, compiling, stage = 1 + workload.measured_steps, _CompileWatch(progress), f"Measuring {workload.name}".strip()
     with tempfile.TemporaryDirectory(prefix="pagedmoe-bench-") as folder:
-        job = _job(workload, open_model(options.model), options, Path(folder))
+        job = _job(workload, open_model(options.model, options.revision), options, Path(folder))
         with compiling.listening(), Trainer.open(job, compiling) as trainer:
             entries = []
             progress(stage, 0, steps)
@@ -82,7 +82,7 @@ def measure_training(
         workload=workload,
         conditions=Conditions.ours(options.dtype, loss_mask="all" if every_token else "assistant"),
         training=training,
-        text_sha256=examples.fingerprint if workload.data else Prompts("text", job.source.tokenizer).sha256,
+        text_sha256=examples.checksum if workload.data else Prompts("text", job.source.tokenizer).sha256,
         notes=tuple(notes),
         **fields,
     )

@@ -113,6 +113,11 @@ def test_an_abort_frees_the_pages_with_a_step_in_flight(engine):
 
 def test_a_failing_constraint_ends_only_its_own_answer(engine):
     class Failing:
+        ready = True
+
+        def poll(self, wait):
+            pass
+
         def fill_mask(self, mask):
             raise UserError("too complex")
 
@@ -123,3 +128,29 @@ def test_a_failing_constraint_ends_only_its_own_answer(engine):
         engine.step()
     assert [(update.finish_reason, update.error) for update in failed] == [("error", "too complex")]
     assert [update.finish_reason for update in other] == [None, None, "length"]
+
+
+def test_an_answer_whose_mask_is_late_sits_steps_out_and_then_goes_on_unchanged(engine):
+    class Late:
+        ready = True
+
+        def poll(self, wait):
+            pass
+
+        def fill_mask(self, mask):
+            assert self.ready
+
+        def accept(self, token):
+            self.ready = False
+
+    params, constraint = SamplingParams(max_tokens=2, temperature=0, ignore_eos=True), Late()
+    late, other = [], []
+    engine.submit([1], params, late.append, constraint)
+    engine.submit([1], SamplingParams(max_tokens=5, temperature=0, ignore_eos=True), other.append)
+    for _ in range(8):
+        engine.step()
+    assert (len(late), len(other)) == (1, 5)
+    constraint.ready = True
+    while engine.busy:
+        engine.step()
+    assert [update.tokens[0].id for update in late] == [update.tokens[0].id for update in other[:2]]
