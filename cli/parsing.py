@@ -26,6 +26,8 @@ def parse_flags(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         if stray:
             raise UserError(f"Unexpected argument {stray[0]!r}; write flags as --name=value, and quote spaces")
         if values.config:
+            if values["config"].present > 1:
+                raise UserError("--config is given twice, and only one file is read; put the settings in one")
             _apply_config(values, Path(values.config))
             values.validate_all_flags()
     except flags.UnrecognizedFlagError as error:
@@ -45,11 +47,14 @@ def flag_size(values: flags.FlagValues, name: str) -> int:
 def _apply_config(values: flags.FlagValues, path: Path) -> None:
     try:
         # Scalars stay text for the flag's own parser: YAML would read the prompt `no` as false, and 1:30 as 90.
-        settings: Any = yaml.load(path.read_bytes(), yaml.BaseLoader) or {}
+        settings: Any = yaml.load(content := path.read_bytes(), yaml.BaseLoader) or {}
     except (OSError, yaml.YAMLError) as error:
         raise UserError(f"Cannot read --config={path}: {' '.join(str(error).split())}") from error
     if not isinstance(settings, dict):
         raise UserError(f"{path} must hold lines of the form `flag_name: value`")
+    names = [key.value for key, _ in yaml.compose(content, yaml.BaseLoader).value] if settings else []
+    if twice := [name for name in settings if names.count(name) > 1]:
+        raise UserError(f"{path} sets {twice[0]} twice; keep one, or write a list if the flag takes several values")
     for name, value in settings.items():
         if name not in values or name == "config":
             raise UserError(f"{path} sets {name}, which is no flag of this command; {_suggestion(name, values)}")

@@ -16,6 +16,7 @@ from pagedmoe.models.loading import Target
 from pagedmoe.models.model import weight_demand
 from pagedmoe.models.source import open_model
 from pagedmoe.paging.budget import Limits, plan_memory
+from pagedmoe.paging.errors import UserError
 from pagedmoe.train.memory import training_demand, training_target
 from pagedmoe.train.settings import LoraSettings, Recipe
 from pagedmoe.train.step import learning_rate
@@ -43,6 +44,17 @@ def test_a_recipe_parses_and_fits_the_device_it_names(name):
     recipe.lora.all_adapted(architecture)
     add = training_demand(recipe, finetune.FLAGS.max_length, Target(BF16, backend, None, None))
     plan_memory(add(architecture, weight_demand(architecture, BF16)), Limits(int(memory), host=2**40))
+
+
+def test_a_setting_that_would_be_dropped_is_refused(tmp_path):
+    (tmp_path / "twice.yaml").write_text("data: a.jsonl\nsteps: 3\ndata: b.jsonl\n")
+    (tmp_path / "list.yaml").write_text("data: [a.jsonl, b.jsonl]\n")
+    with pytest.raises(UserError, match="sets data twice"):
+        parse_flags(finetune.FLAGS, [f"--config={tmp_path / 'twice.yaml'}"])
+    with pytest.raises(UserError, match="--config is given twice"):
+        parse_flags(finetune.FLAGS, [f"--config={tmp_path / name}" for name in ("twice.yaml", "list.yaml")])
+    parse_flags(finetune.FLAGS, [f"--config={tmp_path / 'list.yaml'}"])
+    assert finetune.FLAGS.data == ["a.jsonl", "b.jsonl"]
 
 
 def test_the_plan_counts_the_factors_and_both_moments():
