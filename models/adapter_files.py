@@ -32,7 +32,7 @@ def read_adapter(path: str, source: ModelSource) -> Adapter:
 
 def read_adapter_chat(path: str, source: ModelSource) -> AdapterChat:
     """`read_adapter(...).chat`, without reading the factors."""
-    return read_record(find_checkpoint(path)).chat if _is_run(path) else _peft_chat(_peft_folder(path), source)
+    return read_record(find_checkpoint(path)).tuned_chat if _is_run(path) else _peft_chat(_peft_folder(path), source)
 
 
 def adapter_base_model(path: str) -> BaseModel | None:

@@ -14,7 +14,7 @@ import dataclasses
 import functools
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -45,11 +45,16 @@ class Record(NamedTuple):
     date: str = ""  # The day that the chat template was told, in ISO form.
     format_version: int = FORMAT_VERSION
     model: Identity | None = None
-    chat: AdapterChat = AdapterChat()
+    chat: AdapterChat = AdapterChat()  # That of the adapter which the run began from. The data is read with it.
+    end_ids: Sequence[int] = ()  # The further tokens that end its trained turns.
 
     @property
     def base(self) -> BaseModel:
         return BaseModel(self.base_model, self.settings.get("revision"))
+
+    @property
+    def tuned_chat(self) -> AdapterChat:
+        return dataclasses.replace(self.chat, stop_ids=[*self.chat.stop_ids, *self.end_ids])
 
     def stored_with(self, trees: Mapping[str, Any]) -> dict[str, Any]:
         """As JSON, for a checkpoint whose other items are `trees`."""
@@ -115,7 +120,7 @@ def read_run_adapter(path: str) -> Adapter:
         layer, target = key.split(".", 1)
         factors[int(layer), target] = Factors(pair["a"], pair["b"], record.scales[target])
     expert_dtype = record.settings["expert_dtype"] or UNQUANTISED
-    return Adapter(dict(sorted(factors.items())), path, record.base, expert_dtype, record.model, record.chat)
+    return Adapter(dict(sorted(factors.items())), path, record.base, expert_dtype, record.model, record.tuned_chat)
 
 
 @contextlib.contextmanager

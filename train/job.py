@@ -28,6 +28,7 @@ _WEIGHTS = {"dtype", "expert_dtype", "random_weights"}
 _PATHS = {"model", "revision", "expert_placement", "data", "eval_data", "adapter", "output_dir"}
 # The data's fingerprint covers what these change.
 _IN_FINGERPRINT = {"messages_column", "prompt_column", "completion_column", "text_column", "data_encoding"}
+_IN_FINGERPRINT |= {"context_columns", "message_keys"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,8 +74,12 @@ class Job:
         adapted, settings = self.recipe.lora.all_adapted(self.source.architecture), self.settings()
         scales = {name: one.scale for (_, name), one in adapted.items()}
         date = self.examples.date.isoformat()
-        fingerprint, chat = self.examples.fingerprint, AdapterChat.between(self.source.tokenizer, self.tokenizer)
-        return run_folder.Record(step, settings["model"], scales, settings, fingerprint, date, model=model, chat=chat)
+        chat = AdapterChat.between(self.source.tokenizer, self.tokenizer)
+        end_ids = sorted(map(int, self.examples.end_ids - self.tokenizer.stop_ids))
+        data = self.examples.fingerprint, date
+        return run_folder.Record(
+            step, settings["model"], scales, settings, *data, model=model, chat=chat, end_ids=end_ids
+        )
 
     def require_same(self) -> None:
         """Refuses the processes of a job if they would not take the same steps."""
@@ -111,12 +116,13 @@ def prepare(
         )
     checkpoint, saved = _saved(options)
     date = datetime.date.fromisoformat(saved.date) if saved else None
+    resumes = saved.data_fingerprint if saved else None
     chat = saved.chat if saved else read_adapter_chat(options.adapter, source) if options.adapter else AdapterChat()
     tokenizer = chat.applied_to(source.tokenizer)
-    examples = load_examples(options.data, tokenizer, data_options, date, on_row)
+    examples = load_examples(options.data, tokenizer, data_options, date, on_row, resumes)
     eval_examples = None
     if options.eval_data:
-        eval_examples = load_examples(options.eval_data, tokenizer, data_options, examples.date, on_row)
+        eval_examples = load_examples(options.eval_data, tokenizer, data_options, examples.date, on_row, resumes)
     if not recipe.steps:
         recipe = dataclasses.replace(
             recipe, steps=math.ceil(recipe.epochs * len(examples.sequences) / recipe.batch_size)
@@ -171,9 +177,11 @@ def _refuse_conflicts(saved: run_folder.Record, job: Job) -> None:
             f"use the run's values to resume it, or another --output_dir (with --adapter={where} to start from it)"
         )
     if saved.data_fingerprint != now.data_fingerprint:
+        paths = saved.settings["data"]
+        was = " ".join(f"--data={path}" for path in ([paths] if isinstance(paths, str) else paths))
         raise UserError(
-            f"{where} holds a run on other examples than those in --data={job.options.data}, or with another chat "
-            f"template; give its data ({saved.settings['data']}, as it was) to resume it, or another --output_dir"
+            f"{where} holds a run on other examples than those in {job.examples.path}, or with another chat "
+            f"template; give its data ({was}, as it was) to resume it, or another --output_dir"
         )
 
 

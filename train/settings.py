@@ -128,9 +128,9 @@ class Recipe:
 class RunOptions:
     """Where a run reads and writes, and how often."""
 
-    data: str
+    data: str | Sequence[str]
     output_dir: str = ""
-    eval_data: str | None = None
+    eval_data: str | Sequence[str] | None = None
     adapter: str | None = None  # To start from.
     eval_every: int = 100
     checkpoint_every: int = 100

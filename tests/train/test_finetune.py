@@ -45,8 +45,8 @@ class Project:
 
     def arguments(self, output_dir, *more):
         flags = "--dtype=float32 --max_length=48 --steps=10 --learning_rate=0.01 --lora_dropout=0.1 --expert_rank=2"
-        paths = f"--model={self.model}", f"--data={self.data}", f"--output_dir={output_dir}"
-        return ["finetune", *paths, *flags.split(), *more]
+        data = [] if any(flag.startswith("--data=") for flag in more) else [f"--data={self.data}"]
+        return ["finetune", f"--model={self.model}", *data, f"--output_dir={output_dir}", *flags.split(), *more]
 
     def run(self, output_dir, *more):
         return main(self.arguments(output_dir, *more))
@@ -143,6 +143,17 @@ def test_4_and_6_steps_across_an_epochs_end_equal_10(project, tmp_path, monkeypa
     moved = shutil.copy(project.data, "moved.jsonl")
     project.assert_finishes_like_the_whole_run("a", f"--data={moved}", f"--model={os.path.relpath(project.model)}")
     assert "from step 4" in capsys.readouterr().err
+
+
+def test_a_run_on_two_files_equals_one_on_their_rows_and_needs_both_to_resume(project, tmp_path, capsys):
+    lines, both = project.data.read_text().splitlines(keepends=True), []
+    for name, part in ("a.jsonl", lines[:3]), ("b.jsonl", lines[3:]):
+        (tmp_path / name).write_text("".join(part))
+        both.append(f"--data={tmp_path / name}")
+    assert project.run(tmp_path / "run", *both, "--stop_after=4") == 0
+    assert project.run(tmp_path / "run", both[1]) == 1
+    assert " ".join(both) in refusal(capsys)
+    project.assert_finishes_like_the_whole_run(tmp_path / "run", *both)
 
 
 def test_a_finished_run_is_left_alone_and_its_settings_are_a_config(project, no_loading, capsys):
