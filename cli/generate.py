@@ -14,7 +14,7 @@ from ..paging.sizes import format_size
 from ..serve.engine import Engine
 from ..serve.limits import EngineOptions
 from ..serve.request import SamplingParams, Token, Update
-from .adapter_flags import with_base_model
+from .adapter_flags import adapter_tokenizer, with_base_model
 from .memory_table import memory_table
 from .model_flags import define_model_flags, model_options
 from .paging_flags import define_paging_flags
@@ -46,13 +46,10 @@ def main() -> None:
     join_processes(FLAGS)
     adapters = {} if FLAGS.adapter is None else {FLAGS.adapter: FLAGS.adapter}
     options, progress = with_base_model(model_options(FLAGS), FLAGS, list(adapters)), ProgressBars()
-    source = open_model(options.model)
+    source = open_model(options.model, options.revision)
+    tokenizer = adapter_tokenizer(FLAGS.adapter, source)
     text = processes.gather(sys.stdin.read() if FLAGS.prompt == "-" and processes.is_first() else FLAGS.prompt)[0]
-    prompt = (
-        source.tokenizer.encode(text)
-        if FLAGS.raw
-        else source.tokenizer.encode_chat([{"role": "user", "content": text}])
-    )
+    prompt = tokenizer.encode(text) if FLAGS.raw else tokenizer.encode_chat([{"role": "user", "content": text}])
     positions = source.architecture.max_positions
     if not 0 < len(prompt) < positions:
         raise UserError(f"The prompt has {len(prompt)} tokens, but this model takes from 1 to {positions - 1}")

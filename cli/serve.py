@@ -70,12 +70,12 @@ def main() -> int:
     options = with_base_model(model_options(FLAGS), FLAGS, list(adapters.values()))
     sizes = engine_options(FLAGS)
     if not processes.is_first():
-        engine = Engine.load(open_model(options.model), options, sizes, stage_progress(), adapters)
+        engine = Engine.load(open_model(options.model, options.revision), options, sizes, stage_progress(), adapters)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The first process needs this one until its requests have ended.
         engine.runner.follow()
         return 0
     with bind(FLAGS.host, FLAGS.port) as listener:
-        source, progress = open_model(options.model), stage_progress()
+        source, progress = open_model(options.model, options.revision), stage_progress()
         engine = Engine.load(source, options, sizes, progress, adapters)
         service = Service(engine, source, server_options)
         engine.runner.warm_up(progress)

@@ -47,6 +47,7 @@ class LLM:
         self,
         model: str | os.PathLike[str] = DEFAULT_MODEL,
         *,
+        revision: str | None = None,
         adapters: Mapping[str, str | os.PathLike[str]] | None = None,
         dtype: str = "bfloat16",
         device_memory: int | str | None = None,
@@ -68,6 +69,7 @@ class LLM:
     ) -> None:
         model_options = ModelOptions(
             model=os.fspath(model),
+            revision=revision,
             dtype=dtype,
             device_memory=_bytes(device_memory),
             host_memory=_bytes(host_memory),
@@ -89,7 +91,7 @@ class LLM:
             memory_splits=memory_splits,
         )
         paths = {name: os.fspath(path) for name, path in (adapters or {}).items()}
-        self._engine = Engine.load(open_model(model_options.model), model_options, options, adapters=paths)
+        self._engine = Engine.load(open_model(model_options.model, revision), model_options, options, adapters=paths)
 
     @property
     def backend(self) -> str:
@@ -111,15 +113,15 @@ class LLM:
         adapters = [adapter] * len(given) if adapter is None or isinstance(adapter, str) else adapter
         if len(adapters) != len(given):
             raise UserError(f"There are {len(given)} prompts but {len(adapters)} adapters; give one, or one for each")
-        encoded = [self._encode(prompt) for prompt in given]
+        encoded = [self._encode(prompt, its) for prompt, its in zip(given, adapters, strict=True)]
         each = [
             dataclasses.replace(its, starts_text=True) if _is_chat(prompt) else its
             for prompt, its in zip(given, each, strict=True)
         ]
         return complete_all(self._engine, encoded, each, adapters)
 
-    def _encode(self, prompt: Any) -> list[int]:
-        tokenizer = self._engine.tokenizer
+    def _encode(self, prompt: Any, adapter: str | None) -> list[int]:
+        tokenizer = self._engine.vocabulary_of(adapter).tokenizer
         if isinstance(prompt, str):
             return tokenizer.encode(prompt)
         try:

@@ -36,7 +36,7 @@ def create_app(service: Service) -> FastAPI:
         generation = service.admit(order)
         http.state.cleanup.callback(service.thread.close, generation)
         await service.start(generation, seconds_left)
-        return await respond(generation, service.engine.vocabulary)
+        return await respond(generation, service.engine.vocabulary_of(generation.adapter))
 
     async def convert[R: RequestBody](http: Request, kind: type[R], handle: Callable[[Reader, R], bytes]) -> Response:
         reply, _ = await service.read(kind, handle, http.state.body)

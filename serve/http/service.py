@@ -50,7 +50,7 @@ class Service:
         self.sampling_defaults = _sampling_defaults(source) if options.generation_config else {}
         reader = Reader(
             models=self.models,
-            tokenizers=dict.fromkeys((None, *engine.adapters), engine.tokenizer),
+            tokenizers={name: engine.vocabulary_of(name).tokenizer for name in (None, *engine.adapters)},
             sampling_defaults=self.sampling_defaults,
             model_ids=engine.model.architecture.vocabulary,
             max_model_len=engine.limits.max_model_len,
