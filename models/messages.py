@@ -23,6 +23,8 @@ def read_message(value: Any) -> dict[str, Any]:
     if reasoning := next(filter(None, thoughts), None):
         message |= dict.fromkeys(REASONING_KEYS, reasoning)
     if calls := message.pop("tool_calls", None):
+        if not isinstance(calls, list | tuple):
+            raise UserError("tool_calls must be a list")
         message["tool_calls"] = [read_call(call) for call in calls]
     return message
 
