@@ -5,6 +5,7 @@ putting a probe there: a random word that neither a template nor a user can know
 """
 
 import dataclasses
+import os
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -48,9 +49,9 @@ class Conversation:
         """The first `count` messages, or all of them, with every turn finished."""
         return self._render(self.messages[:count])
 
-    def prompt(self, count: int | None = None) -> str:
-        """What the model is given to answer the first `count` messages, or all of them."""
-        return self._prompt(self.messages[:count])
+    def prompt(self) -> str:
+        """What the model is given to answer."""
+        return self._prompt(self.messages)
 
     def continued(self) -> str:
         """Up to the end of the last message's content, for the model to go on from there."""
@@ -79,6 +80,12 @@ class Conversation:
             plain = {key: value for key, value in message.items() if key not in REASONING_KEYS}
             answer = _rest(self._render([_QUESTION, plain]), self._before_answer([_QUESTION]))
         return None if answer is None else (prompt, answer)
+
+    def turn_as_written(self, index: int) -> tuple[str, str]:
+        """The rendering up to message `index`, cut where another answer's would first differ."""
+        text = self.text(index + 1)
+        start = len(os.path.commonprefix([text, self._before_answer(self.messages[:index])]))
+        return text[:start], text[start:]
 
     def answers_with_reasoning(self, index: int) -> bool:
         """Whether the reasoning of message `index` is part of its `turn`."""

@@ -8,6 +8,7 @@ from ..paging.errors import UserError
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # Templates differ in which they read.
+UNSUPPORTED_KEYS = ("audio", "function_call")
 
 
 def read_message(value: Any) -> dict[str, Any]:
@@ -15,7 +16,7 @@ def read_message(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping) or not isinstance(value.get("role"), str):
         raise UserError("an object with a role and content is needed")
     message = {key: item for key, item in value.items() if item is not None}
-    if message.get("audio") or message.get("function_call"):
+    if any(message.get(key) for key in UNSUPPORTED_KEYS):
         raise UserError("audio and function_call are not supported; use text and tool_calls")
     message["role"] = "system" if message["role"] == "developer" else message["role"]
     message["content"] = read_content(message.get("content"), message["role"])

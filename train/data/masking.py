@@ -101,9 +101,7 @@ class Encoder:
         """The text before message `index`, and its own. Adds to `remarks` where that is not what the row says."""
         if (turn := conversation.turn(index)) is None:
             remarks.add("unlike")
-            text = conversation.text(index + 1)
-            start = shared_length(conversation.prompt(index), text)
-            turn = text[:start], text[start:] if text.startswith(conversation.text(index)) else ""
+            turn = conversation.turn_as_written(index)
         elif "reasoning" in conversation.messages[index] and not conversation.answers_with_reasoning(index):
             remarks.add("thought")
         if not turn[1]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...models.chat_template import ChatTemplate
-from ...models.messages import REASONING_KEYS
+from ...models.messages import REASONING_KEYS, UNSUPPORTED_KEYS
 from ...models.past_calls import PastCalls
 from ...models.tokenizer import Tokenizer
 from .findings import Findings
@@ -70,24 +70,27 @@ class Reader:
         if "tools" in variables:
             variables["tools"] = read_tools(variables["tools"])
         self._findings.not_read("variable", (name for name in variables if not template.mentions(name)))
-        given = [self._without_unused_calls(_with_weight(message), template) for message in chat.messages]
+        given = [self._usable(_with_weight(message), template) for message in chat.messages]
         chat = Chat([_without_null_arguments(message, variables.get("tools")) for message in given], variables)
         if chat.messages != given:
             self._findings.remark("null")
         self._name_unread_keys(chat)
         return chat
 
-    def _without_unused_calls(self, message: dict[str, Any], template: ChatTemplate) -> dict[str, Any]:
-        """For a template that writes none, a row may have its calls in the content as well."""
-        if "tool_calls" not in message or template.mentions("tool_calls"):
-            return message
+    def _usable(self, message: dict[str, Any], template: ChatTemplate) -> dict[str, Any]:
+        """Without the keys that the server would refuse, which are named instead."""
+        unused = [key for key in UNSUPPORTED_KEYS if key in message]
+        if "tool_calls" in message and not template.mentions("tool_calls") and self._is_spare(message, template):
+            unused.append("tool_calls")
+        self._findings.not_read("variable", unused)
+        return {key: value for key, value in message.items() if key not in unused}
+
+    def _is_spare(self, message: dict[str, Any], template: ChatTemplate) -> bool:
+        """For a template that writes no calls, a row may have them in its content as well as in `tool_calls`."""
         names, content = [call["function"]["name"] for call in message["tool_calls"]], message["content"]
         if PastCalls(template, self._tokenizer.added).can_write:
-            is_unused = all(f'"{name}"' in content for name in names)
-        else:
-            is_unused = not is_trained(message) or all(name in content for name in names)
-        self._findings.not_read("variable", ["tool_calls"] * is_unused)
-        return {key: value for key, value in message.items() if key != "tool_calls" or not is_unused}
+            return all(f'"{name}"' in content for name in names)
+        return not is_trained(message) or all(name in content for name in names)
 
     def _name_unread_keys(self, chat: Chat) -> None:
         for index, message in enumerate(chat.messages):
