@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -104,6 +105,53 @@ def test_a_request_chooses_its_adapter_by_name(tuned, tmp_path, capsys):
         == 0
     )
     assert json.loads(capsys.readouterr().out)["logprobs"] == pytest.approx(scores[0], abs=1e-5)
+
+
+OWN_TEMPLATE = "Q: {{ messages[0].content }} A:"
+HI = [{"role": "user", "content": "Hi"}]
+
+
+def ending_at_its_first_token(tuned, folder):
+    """An adapter with a template of its own, whose end token is the one that it answers `HI` with."""
+    model, first, _ = tuned
+    llm, params = LLM(model, adapters={"first": first}, **SETTINGS), SamplingParams(max_tokens=1, temperature=0)
+    llm._engine.runner.bucket = lambda tokens: 16
+    (token,) = llm.generate([list(b"Q: Hi A:")], params, adapter="first")[0].token_ids
+    assert token not in llm._engine.tokenizer.stop_ids
+    own = shutil.copytree(first, folder / "own")
+    (own / "chat_template.jinja").write_text(OWN_TEMPLATE)
+    (own / "generation_config.json").write_text(json.dumps({"eos_token_id": token}))
+    return own, token
+
+
+@slow
+def test_the_python_api_and_generate_use_an_adapters_template_and_end_token(tuned, tmp_path, capsys):
+    (model, first, _), (own, token) = tuned, ending_at_its_first_token(tuned, tmp_path)
+    llm, params = (
+        LLM(model, adapters={"own": own, "first": first}, **SETTINGS),
+        SamplingParams(max_tokens=2, temperature=0),
+    )
+    llm._engine.runner.bucket = lambda tokens: 16
+    ours, plain, base = llm.generate([HI, list(b"Q: Hi A:"), HI], params, adapter=["own", "first", None])
+    assert (bytes(ours.prompt_token_ids), ours.token_ids, ours.finish_reason) == (b"Q: Hi A:", [token], "stop")
+    assert plain.token_ids[0] == token and len(plain.token_ids) == 2
+    assert base.prompt_token_ids[:2] == [256, 258]
+    assert main(["generate", f"--adapter={own}", "--dtype=float32", "--prompt=Hi", "--max_tokens=2", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["token_ids"] == [token]
+
+
+@slow
+def test_the_server_uses_an_adapters_template_and_end_token(tuned, tmp_path):
+    own, _ = ending_at_its_first_token(tuned, tmp_path)
+    with running_server(tmp_path / "log", adapter=own, **SETTINGS) as server:
+        answer = server.client.chat.completions.create(model="own", messages=HI, max_tokens=2, temperature=0)
+        prompts = [
+            server.http.post("/tokenize", json={"model": name, "messages": HI}).json()["tokens"]
+            for name in ("own", str(tuned[0]))
+        ]
+    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (8, 1)
+    assert answer.choices[0].finish_reason == "stop"
+    assert bytes(prompts[0]) == b"Q: Hi A:" and prompts[1][:2] == [256, 258]
 
 
 def test_names():

@@ -18,6 +18,7 @@ from pagedmoe.train.export import export_merged
 from support import adapters, stepping, tiny
 from support.bucket import mock_bucket
 from support.data_files import write_jsonl
+from support.hub import stand_in_hub
 
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -129,6 +130,16 @@ def test_a_merged_folder_has_the_models_other_files_but_no_stale_weights(tmp_pat
     written = {file.name: file.read_bytes() for file in (tmp_path / "out").iterdir()}
     assert written.keys() == wanted.keys()
     assert all(written[name] == wanted[name] for name in wanted if not name.endswith(".safetensors"))
+
+
+def test_a_merge_into_a_hub_model_has_the_files_that_loading_does_not_download(tmp_path, monkeypatch):
+    prepare(tmp_path, "granite")
+    (tmp_path / "base/processor_config.json").write_text("{}")
+    with stand_in_hub(monkeypatch, tmp_path / "cache") as hub:
+        hub.publish("owner/tiny", tmp_path / "base", "v1")
+        assert export(tmp_path, "--merge", "--model=owner/tiny", "--revision=v1") == 0
+    written, wanted = ({file.name for file in (tmp_path / name).iterdir()} for name in ("out", "base"))
+    assert written == wanted
 
 
 def test_the_config_comes_last_and_an_interrupted_merge_leaves_nothing(tmp_path):
