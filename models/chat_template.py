@@ -10,6 +10,7 @@ import jinja2
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
+import jinja2.utils
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..paging.errors import UserError
@@ -25,6 +26,19 @@ class _GenerationTag(jinja2.ext.Extension):
     def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
         next(parser.stream)
         return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """A shortcut for a template's own flags, which the sandbox allows too, but only after a dozen slow checks.
+
+        Gemma 4's template reads one for every pair of messages.
+        """
+        if type(obj) is jinja2.utils.Namespace and attribute[0] != "_":
+            value = getattr(obj, attribute, None)
+            if type(value) is bool:
+                return value
+        return super().getattr(obj, attribute)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
@@ -43,7 +57,7 @@ class ChatTemplate:
         self._special_tokens = special_tokens
         self._words = frozenset(re.findall(r"\w+", " ".join(sources.values())))
         self._quoted = frozenset(re.findall(r"""(?<=['"])\w+(?=['"])""", " ".join(sources.values())))
-        self._environment = ImmutableSandboxedEnvironment(
+        self._environment = _Sandbox(
             trim_blocks=True,
             lstrip_blocks=True,
             extensions=[_GenerationTag, jinja2.ext.loopcontrols],

@@ -112,11 +112,13 @@ class Conversation:
 
     def _with_header(self, prompt: str, messages: Sequence[Message]) -> str:
         """Gemma 4 closes a turn that has both text and a call, yet prompts as if that turn were still open."""
+        header = _rest(self._render([_QUESTION], prompt=True), self._render([_QUESTION]))
+        if not header or prompt.endswith(header):
+            return prompt
         closed = self._render(messages)
         ending = self._render([_QUESTION, _PROBE_ANSWER]).partition(_PROBE)[2]
-        header = _rest(self._render([_QUESTION], prompt=True), self._render([_QUESTION]))
         added = _rest(prompt, closed)
-        if not (ending and header and closed.endswith(ending)) or added is None:
+        if not (ending and closed.endswith(ending)) or added is None:
             return prompt
         return prompt if added.startswith(header.partition("\n")[0]) else closed + header
 

@@ -34,6 +34,7 @@ def test_end_tokens_come_from_every_file(tmp_path):
         (None, "--raw"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ namespace(a=true).__class__.mro() }}", "unsafe"),
         ("{% for %}", "chat template"),
     ],
 )
