@@ -5,7 +5,6 @@ putting a probe there: a random word that neither a template nor a user can know
 """
 
 import dataclasses
-import os
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -84,7 +83,7 @@ class Conversation:
     def turn_as_written(self, index: int) -> tuple[str, str]:
         """The rendering up to message `index`, cut where another answer's would first differ."""
         text = self.text(index + 1)
-        start = len(os.path.commonprefix([text, self._before_answer(self.messages[:index])]))
+        start = shared_length(text, self._before_answer(self.messages[:index]))
         return text[:start], text[start:]
 
     def answers_with_reasoning(self, index: int) -> bool:
@@ -141,6 +140,14 @@ class Conversation:
 
     def _render(self, messages: Sequence[Message], prompt: bool = False) -> str:
         return self.template.render(messages, add_generation_prompt=prompt, variables=self.variables)
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Of the common prefix."""
+    length = min(len(first), len(second))
+    if first[:length] == second[:length]:
+        return length
+    return next(at for at in range(length) if first[at] != second[at])
 
 
 def _rest(text: str, start: str) -> str | None:

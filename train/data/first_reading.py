@@ -10,12 +10,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...models.chat_template import ChatTemplate
+from ...models.conversation import shared_length
 from ...models.messages import ROLES
 from ...models.tokenizer import Tokenizer
 from ...paging.errors import UserError
 from .findings import Findings
 from .layouts import Chat, Text, find_cells, is_trained, read_example
-from .masking import Encoder, Example, check_answer, shared_length, with_loss
+from .masking import Encoder, Example, check_answer, with_loss
 from .options import DataOptions
 
 _PROBE = "\ue000"

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...models.conversation import Conversation
+from ...models.conversation import Conversation, shared_length
 from ...models.tokenizer import Tokenizer
 from ...paging.errors import UserError
 from .findings import Findings, Remark
@@ -136,11 +136,3 @@ def with_loss(ids: Sequence[int], spans: Sequence[Span]) -> Example:
     for start, end in spans:
         trained[max(start, 1) : end] = True
     return Example(np.array(ids, np.int32), trained)
-
-
-def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """Of the common prefix."""
-    length = min(len(first), len(second))
-    if first[:length] == second[:length]:
-        return length
-    return next(at for at in range(length) if first[at] != second[at])
