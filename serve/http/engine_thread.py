@@ -140,7 +140,8 @@ class EngineThread:
     def _feed(self, generation: Generation) -> None:
         """The engine gets at most one batch of a request's answers, so a later request need not wait for them all."""
         order, masks = generation.order, generation.masks
-        while generation.submitted < order.answers and len(generation.answers) < self.lanes:
+        lanes = max(self.lanes - 1, 1) if masks else self.lanes  # Answers keep their lanes while a mask is late.
+        while generation.submitted < order.answers and len(generation.answers) < lanes:
             index, (prompt, params) = generation.submitted, order.submission(generation.submitted)
             listener = functools.partial(self._listen, generation, index)
             constraint = RemoteConstraint(masks, index) if masks else None

@@ -25,7 +25,9 @@ _NOT_SIGNS = bytes(set(range(256)) - set(b'"[]{},:'))
 
 def check_shape(body: bytes) -> None:
     """Refuses JSON that is too deep or has too many parts, from its punctuation alone: no value is built."""
-    signs = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_SIGNS)
+    if b"\\" in body:
+        body = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    signs = body.translate(None, _NOT_SIGNS)
     codes = np.frombuffer(signs, np.uint8)
     quoted = codes == ord('"')
     np.logical_xor.accumulate(quoted, out=quoted)

@@ -29,7 +29,7 @@ class Masks:
         """`seconds` is what reading the request left of its allowance."""
         self._worker = worker
         self._allowance = allowance
-        self._first: bytes = worker.call(_compile, model, grammar, seconds=seconds)
+        self._first: bytes = worker.call(compile_grammar, model, grammar, seconds=seconds)
         self._masks: dict[int, bytes | None] = {}  # None while it is being made.
         self._moves: Moves = {}
         self._asked_at: float | None = None
@@ -102,7 +102,7 @@ class RemoteConstraint:
         self._masks.move(self._index, token)
 
 
-def _compile(reader: Reader, state: dict[Any, Any], model: str, grammar: Grammar) -> bytes:
+def compile_grammar(reader: Reader, state: dict[Any, Any], model: str, grammar: Grammar) -> bytes:
     """Returns the first mask. Some grammars show only then that no text fits them."""
     dialect = reader.dialect(model)
     start: Matcher | AfterThinking = dialect.grammars.compile(grammar.source)

@@ -45,14 +45,6 @@ class Reader:
             self._dialects[tokenizer] = Dialect(tokenizer, self.model_ids)
         return self._dialects[tokenizer]
 
-    def warm_up(self) -> None:
-        """Does once what would otherwise count against the first request of each worker."""
-        for name in self.models.names:
-            try:
-                self.dialect(name).tokenizer.encode_chat([{"role": "user", "content": "Hello"}])
-            except UserError:  # A request will be told the same.
-                continue
-
     def encode(
         self, request: GenerationRequest, prompts: Sequence[str | list[int]], add_special_tokens: bool
     ) -> list[TokenIds]:
@@ -70,6 +62,8 @@ class Reader:
                 prompt = tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
             check_count("tokens", total := total + len(prompt), MAX_TOKENS)
             ids = prompt[-(request.truncate_prompt_tokens or 0) :]
+            if len(ids) > self.max_model_len:
+                raise self._too_long(f"{len(ids)} tokens")
             check_ids("prompt", ids, self.model_ids)
             encoded.append(array.array("i", ids))
         if request.return_token_ids:
@@ -81,11 +75,14 @@ class Reader:
         length = 16 * self.max_model_len
         while length < len(text):
             if len(tokenizer.encode(text[:length])) > 2 * self.max_model_len:
-                raise UserError(
-                    f"This model's maximum context length is {self.max_model_len} tokens, but the prompt has more "
-                    "than twice as many; shorten it"
-                )
+                raise self._too_long("more than twice as many")
             length *= 2
+
+    def _too_long(self, count: str) -> UserError:
+        return UserError(
+            f"This model's maximum context length is {self.max_model_len} tokens, but the prompt has {count}; "
+            "shorten it"
+        )
 
 
 def read[R: RequestBody, T](

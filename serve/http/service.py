@@ -20,6 +20,7 @@ from .order import Order
 from .protocol import RequestBody
 from .reader import Reader, read
 from .served_models import ServedModels
+from .warming import warm_up
 from .workers import Allowance, Workers
 
 _MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -56,7 +57,7 @@ class Service:
             max_model_len=engine.limits.max_model_len,
             capacity=self.thread.capacity,
         )
-        self._workers = Workers(reader, Reader.warm_up, options.allowance)
+        self._workers = Workers(reader, warm_up, options.allowance)
         self._waiters = ThreadPoolExecutor(_READERS, "reader")
         self._grammar_places = asyncio.Semaphore(2 * self.thread.lanes)  # Each is a process.
         self._ignored = IgnoredFields()
@@ -86,13 +87,18 @@ class Service:
     async def start(self, generation: Generation, seconds: float) -> None:
         order = generation.order
 
-        def compile_grammar(grammar: Grammar) -> Masks:
-            return Masks(self._workers.take(), self.options.allowance, seconds, order.model, grammar)
+        def new_masks(grammar: Grammar) -> Masks:
+            worker = self._workers.take()
+            try:
+                return Masks(worker, self.options.allowance, seconds, order.model, grammar)
+            except UserError:
+                self._workers.give_back(worker)
+                raise
 
         if order.grammar is not None:
             await self._grammar_places.acquire()
             generation.at_end.callback(self._grammar_places.release)
-            generation.masks = await asyncio.wrap_future(self._waiters.submit(compile_grammar, order.grammar))
+            generation.masks = await asyncio.wrap_future(self._waiters.submit(new_masks, order.grammar))
         self.thread.submit(generation)
 
 

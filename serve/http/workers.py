@@ -112,7 +112,7 @@ class Workers:
         with theirs:
             self._parent = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"import {__name__} as workers; workers.run_parent()"],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,  # Ctrl-C is for the server, which needs its workers while it drains.
             )

@@ -26,6 +26,7 @@ from pagedmoe.serve.http.protocol import ChatRequest, CompletionRequest, Detoken
 from pagedmoe.serve.http.reader import Reader, read
 from pagedmoe.serve.http.served_models import ServedModels
 from pagedmoe.serve.http.token_routes import detokenize, tokenize
+from pagedmoe.serve.http.warming import warm_up
 from pagedmoe.serve.http.workers import Allowance, Workers
 from support import worker_jobs
 from support.serving import TEMPLATE, write_chat_tokenizer
@@ -201,8 +202,9 @@ def test_workers_are_replaced_after_they_and_their_parent_were_killed(workers):
 
 
 def test_a_grammar_that_hangs_is_not_waited_for_and_one_that_dies_is_the_requests_error(reader):
-    workers = Workers(dataclasses.replace(reader, _dialects={}), Reader.warm_up, Allowance())
+    workers = Workers(dataclasses.replace(reader, _dialects={}), warm_up, Allowance())
     worker = workers.take()
+    assert not worker.call(worker_jobs.has_imported, "jax")
     process = psutil.Process(worker.call(worker_jobs.identify)[1])
     constraint = RemoteConstraint(Masks(worker, Allowance(), 1, "tiny", Grammar('start: "abc"')), 0)
     constraint.accept(ord("a"))

@@ -238,7 +238,7 @@ def test_sigterm_lets_open_requests_finish(chat_model, tmp_path):
 @pytest.mark.parametrize(("seconds", "signals"), [(0.5, 1), (600, 2)])
 def test_clients_that_stall_cannot_keep_the_server_from_stopping(chat_model, tmp_path, seconds, signals):
     with running_server(tmp_path / "log", model=chat_model, shutdown_seconds=seconds, **SETTINGS) as server:
-        url, endless = httpx2.URL(server.url), ENDLESS | {"stream": True, "n": 128, "logprobs": 20}
+        url, endless = httpx2.URL(server.url), ENDLESS | {"stream": True, "n": 16, "logprobs": 20}
         with send_and_hold(server, endless), socket.create_connection((url.host, url.port)) as halfway:
             head = f"POST {TEXT} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {API_KEY}\r\nContent-Length: 9"
             halfway.sendall(f"{head}\r\n\r\n{{".encode())

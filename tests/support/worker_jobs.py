@@ -2,11 +2,16 @@
 
 import os
 import signal
+import sys
 import time
 
 
 def identify(context, state):
     return type(context), os.getpid(), os.getppid()
+
+
+def has_imported(context, state, name):
+    return name in sys.modules
 
 
 def spin(context, state):

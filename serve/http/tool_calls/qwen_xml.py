@@ -13,7 +13,7 @@ import llguidance
 from ....paging.errors import UserError
 from ..lark import Lark, Schema
 from .base import Call, Schemas, ToolFormat
-from .schemas import alternatives, json_type, part_of, types_of
+from .schemas import alternatives, json_type, listed_values, part_of, types_of
 from .values import LooseReader
 
 _FUNCTION, _END = "<function=", "</parameter>"
@@ -106,8 +106,7 @@ def _value_term(lark: Lark, schema: Any, root: Schema) -> str:
     terms, end = [], json.dumps(f"\n{_END}")
     for option in alternatives(schema, root):
         types = types_of(option)
-        if "const" in option or "enum" in option:
-            values = [option["const"]] if "const" in option else option["enum"]
+        if (values := listed_values(option)) is not None:
             terms += [json.dumps(f"{v if isinstance(v, str) else json.dumps(v)}\n{_END}") for v in values]
             continue
         if "string" in types and "format" not in option:  # A format is known only to JSON's grammar, with its quotes.

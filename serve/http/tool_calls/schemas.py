@@ -21,10 +21,15 @@ def json_type(value: Any) -> str:
     return _TYPES[type(value)]
 
 
+def listed_values(schema: Schema) -> list[Any] | None:
+    """All that a value may be, if the schema lists them."""
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else None
+
+
 def types_of(schema: Schema) -> set[str]:
     """The types that a value may have."""
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    if isinstance(values, list):
+    if (values := listed_values(schema)) is not None:
         return set(map(json_type, values))
     given = schema.get("type", list(_TYPES.values()))
     types = set(map(str, given)) if isinstance(given, list) else {str(given)}
