@@ -1,22 +1,26 @@
-"""`pagedmoe check`: the kernels on this device, or compiled for another."""
+"""`pagedmoe check`: the kernels on this device or compiled for another, or with `--full` the whole product."""
 
 import dataclasses
 import json
+import math
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from absl import flags
 
-from ..compare.check import KernelResult, check_for
-from ..compare.platforms import read_platform
+from ..common.child import ChildError
+from ..common.errors import UserError
+from ..compare.acceptance.run import SUMMARY, Acceptance
 from ..compare.tuning.device import DeviceCheck
 from ..compare.tuning.timing import Timing
 from ..configs import config_names
-from ..models.checked import findings_path
-from ..models.loading import DTYPES, ModelOptions, local_target
+from ..models.checked import Findings, findings_path
+from ..models.hardware import survey
+from ..models.loading import DTYPES
 from ..models.source import open_model
-from ..paging.errors import UserError
+from ..models.trials.attempt import KernelResult
 from .parsing import command_flags
 
 FLAGS = command_flags()
@@ -32,19 +36,49 @@ flags.DEFINE_bool(
     "peers", None, "Also time other people's kernels for the same jobs. Default: on a TPU or GPU.", flag_values=FLAGS
 )
 flags.DEFINE_bool("json", False, "Print one JSON object at the end.", flag_values=FLAGS)
+flags.DEFINE_bool("full", False, "Run the whole product with random weights, stage by stage.", flag_values=FLAGS)
+flags.DEFINE_string("output_dir", None, "For --full: the run's folder. It goes on with one there.", flag_values=FLAGS)
+flags.DEFINE_float("minutes", None, "For --full: stop after this long. Default: when done.", flag_values=FLAGS)
 
 
 def main() -> int:
-    platform = None if FLAGS.platform is None else read_platform(FLAGS.platform)
-    if platform and FLAGS.peers:
+    others = ("platform", "model", "dtype", "peers") if FLAGS.full else ("output_dir", "minutes")
+    if given := [name for name in others if FLAGS[name].present]:
+        raise UserError(f"--{given[0]} {'does not apply to' if FLAGS.full else 'needs'} --full; leave it out")
+    try:
+        return _accept() if FLAGS.full else _check_kernels()
+    except ChildError as error:
+        raise UserError(f"The device could not be checked: {error}. Is another program using it?") from error
+
+
+def _accept() -> int:
+    if not FLAGS.output_dir:
+        raise UserError("--full needs a folder for what it finds; add --output_dir=DIR")
+    if FLAGS.minutes is not None and not 0 < FLAGS.minutes < math.inf:
+        raise UserError(f"--minutes is {FLAGS.minutes:g}, but must be above 0")
+    run = Acceptance(Path(FLAGS.output_dir), survey())
+    for stage in run.run(FLAGS.minutes):
+        print(f"{stage.status:8}{stage.name:24}{stage.reason or f'{stage.seconds:.0f} s'}", file=sys.stderr, flush=True)
+    print(json.dumps(run.as_json()) if FLAGS.json else (run.folder / SUMMARY).read_text("utf-8").rstrip())
+    if not run.complete:
+        print("The time ran out before the last stage; the same command goes on from here", file=sys.stderr)
+    return int(any(stage.status == "failed" for stage in run.stages.values()))
+
+
+def _check_kernels() -> int:
+    if FLAGS.platform is not None and FLAGS.peers:
         raise UserError("--peers times kernels on this device; leave out --platform, or see benchmarks/kernel_table.py")
     architectures = {name: open_model(name).architecture for name in FLAGS.model}
     report: dict[str, Any] = {"platform": FLAGS.platform, "kernels": []}
-    for model, architecture in architectures.items():
-        if platform is None:
-            target = local_target(architecture, ModelOptions(dtype=FLAGS.dtype))
-            _check_here(DeviceCheck(model, architecture, target), report)
-        else:
+    if FLAGS.platform is None:
+        for model, architecture in architectures.items():
+            _check_here(DeviceCheck(model, architecture, survey(), FLAGS.dtype), report)
+    else:
+        from ..compare.check import check_for
+        from ..compare.platforms import read_platform
+
+        platform = read_platform(FLAGS.platform)
+        for model, architecture in architectures.items():
             _show_kernels(check_for(platform, model, architecture, FLAGS.dtype), report)
     if FLAGS.json:
         print(json.dumps(report))
@@ -68,10 +102,9 @@ def _show_kernels(results: Iterable[KernelResult], report: dict[str, Any]) -> No
 
 
 def _check_here(check: DeviceCheck, report: dict[str, Any]) -> None:
-    report["platform"] = check.device.device_kind
+    report["platform"] = kind = check.hardware.device_kind
     _show_kernels(check.kernels(), report)
-    saved = check.save()  # Before the peers, one of which could take the process down.
-    report |= {"link_bytes_per_s": saved.link_bytes_per_s, "saved": str(findings_path(check.device))}
+    report |= {"link_bytes_per_s": Findings.read(kind).link_bytes_per_s, "saved": str(findings_path(kind))}
     if link := check.findings.link_bytes_per_s:
         _show(f"  misses are copied from the host at {link / 1e9:.1f} GB/s")
     plans, peers = report.setdefault("plans", []), report.setdefault("peers", [])
@@ -79,13 +112,16 @@ def _check_here(check: DeviceCheck, report: dict[str, Any]) -> None:
         _show(f"  chosen for {layer.tokens} tokens: {plan}")
         plans.append({"model": check.model, "tokens": layer.tokens, **plan._asdict()})
     if check.findings.failures:
-        _show(f"  later runs use {check.target.backend}")
-    if FLAGS.peers or (FLAGS.peers is None and check.device.platform != "cpu"):
-        for timings in check.peers():
-            _show(f"  {timings[0].job}, {timings[0].tokens} tokens")
-            for timing in timings:
-                _show(_timing_line(timing, timings[0].seconds))
-                peers.append(dataclasses.asdict(timing))
+        _show(f"  later runs use {check.backend}")
+    if FLAGS.peers or (FLAGS.peers is None and check.hardware.platform != "cpu"):
+        try:
+            for timings in check.peers():
+                _show(f"  {timings[0].job}, {timings[0].tokens} tokens")
+                for timing in timings:
+                    _show(_timing_line(timing, timings[0].seconds))
+                    peers.append(dataclasses.asdict(timing))
+        except ChildError as error:
+            print(f"  The other peers were not timed: {error}", file=sys.stderr)
 
 
 def _timing_line(timing: Timing, ours: float | None) -> str:

@@ -45,6 +45,9 @@ def define_model_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "expert_placement", None, "A routing trace. Experts chosen together in it share a device.", flag_values=values
     )
+    flags.DEFINE_string(
+        "kernels", None, "xla, or forms such as expert_ffn=split,miss_copy=loop. Default: the best.", flag_values=values
+    )
     flags.DEFINE_bool("random_weights", False, "Use random weights, and download none.", flag_values=values)
 
 
@@ -62,6 +65,7 @@ def model_options(values: flags.FlagValues) -> ModelOptions:
         expert_placement=values.expert_placement,
         expert_dtype=values.expert_dtype,
         revision=values.revision,
+        kernels=values.kernels,
     )
 
 

@@ -15,7 +15,7 @@ from ..compare.results import Figures, Result, read_result
 from ..compare.wording import dollars, number, rate_name
 from ..compare.workloads import Finetuning, Serving, read_workload
 from ..configs import config_names
-from ..models.device import open_device
+from ..models.device import configure_jax
 from ..models.source import ModelSource, open_model
 from ..paging.errors import UserError
 from ..paging.sizes import format_size
@@ -55,8 +55,8 @@ def main() -> int:
         raise UserError(f"--{given[0]} does not apply to fine-tuning; leave it out")
     settings = Settings(model_options(FLAGS), engine_options(FLAGS), trace=FLAGS.trace, compile=FLAGS.compile)
     jax.config.update("jax_platforms", "cpu")  # An accelerator that is here may be in use, and is not needed.
-    open_device()  # For the cache of compiled programs.
-    source = open_model(settings.model.model)
+    configure_jax()
+    source = open_model(settings.model.model, settings.model.revision)
     prediction = predict(source, platform, workload, settings, _calibration(platform, source))
     offered = [] if prediction.fits else fixes(source.architecture, platform, workload, settings)
     if FLAGS.json:

@@ -5,7 +5,6 @@ import logging
 from absl import flags
 
 from ..models import processes
-from ..models.device import configure_jax
 from ..models.processes import ProcessOptions
 
 _log = logging.getLogger(__name__)
@@ -32,6 +31,5 @@ def join_processes(values: flags.FlagValues) -> None:
     options = ProcessOptions(values.coordinator, values.num_processes, values.process_id, values.heartbeat_timeout)
     if options.coordinator is not None:
         _log.info("Waiting for the other processes")
-        configure_jax(budgeted=values.device_memory is not None)
         processes.join(options)
         _log.info("Each of the %d processes has joined", processes.count())

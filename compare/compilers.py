@@ -8,7 +8,6 @@ import importlib.metadata
 import importlib.util
 import logging
 import os
-import pickle
 import shutil
 import subprocess
 import sys
@@ -19,23 +18,11 @@ from typing import Any, Literal
 
 from filelock import FileLock
 
+from ..common.child import ChildError, call_in_child
 from ..models.device import cache_folder
 from ..paging.errors import UserError
 
 type Kind = Literal["cpu", "gpu", "tpu"]
-
-_WORKER = """
-import pickle, sys
-from pathlib import Path
-from pagedmoe.paging.errors import UserError
-
-function, arguments = pickle.load(sys.stdin.buffer)
-try:
-    result = function(*arguments)
-except UserError as error:
-    result = error
-Path(sys.argv[1]).write_bytes(pickle.dumps(result))
-"""
 
 _log = logging.getLogger(__name__)
 
@@ -44,41 +31,31 @@ class CompilerError(Exception):
     """The compiler's process failed or ran out of time."""
 
 
+class NoCompiler(UserError):
+    """The compiler is not here, and cannot be installed."""
+
+
 def with_compiler[R](kind: Kind, function: Callable[..., R], *arguments: Any, time_limit: float = 900) -> R:
     """`function(*arguments)`. The function must be importable, and its arguments and result must pickle."""
-    search_path = [*filter(None, sys.path), *map(str, _compiler_folders(kind))]
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(search_path),
+    environment = {
+        "PYTHONPATH": os.pathsep.join([*filter(None, sys.path), *map(str, _compiler_folders(kind))]),
         "JAX_PLATFORMS": "cpu",
         "JAX_ENABLE_COMPILATION_CACHE": "false",  # A program for an absent device cannot be loaded again.
         "TPU_SKIP_MDS_QUERY": "1",
     }
     with tempfile.TemporaryDirectory() as scratch:
-        output = Path(scratch, "result")
+        environment["TPU_LOG_DIR"] = scratch
         try:
-            process = subprocess.run(
-                [sys.executable, "-P", "-c", _WORKER, str(output)],
-                input=pickle.dumps((function, arguments)),
-                env=environment | {"TPU_LOG_DIR": scratch},
-                capture_output=True,
-                timeout=time_limit,
-            )
-        except subprocess.TimeoutExpired as error:
-            raise CompilerError(f"The {kind.upper()} compiler did not finish in {time_limit:g} s") from error
-        if not output.exists():
-            log = process.stderr.decode(errors="replace")[-4000:].strip()
-            raise CompilerError(f"The {kind.upper()} compiler's process ended with status {process.returncode}:\n{log}")
-        result = pickle.loads(output.read_bytes())
-    if isinstance(result, UserError):
-        raise result
-    return result
+            return call_in_child(function, *arguments, time_limit=time_limit, environment=environment)
+        except ChildError as error:
+            raise CompilerError(f"The {kind.upper()} compiler failed: {error}\n{error.log}".strip()) from error
 
 
 def _compiler_folders(kind: Kind) -> list[Path]:
     """None if this environment has the compiler already."""
     version = importlib.metadata.version("jaxlib")
     if kind == "gpu" and version.startswith("0.11."):  # Its CUDA plugin carries no descriptions of GPUs.
-        raise UserError(f"Compiling for a GPU that is not here needs JAX 0.12 or newer, not {version}; upgrade jax")
+        raise NoCompiler(f"Compiling for a GPU that is not here needs JAX 0.12 or newer, not {version}; upgrade jax")
     if kind == "cpu" or importlib.util.find_spec("libtpu" if kind == "tpu" else "jax_cuda13_plugin"):
         return []
     folder = cache_folder() / "compilers" / f"{kind}-{version}-{sys.implementation.cache_tag}"
@@ -107,12 +84,12 @@ def _install(requirements: list[str], folder: Path) -> None:
     elif uv := shutil.which("uv"):
         installer = [uv, "pip", "install", "--python", sys.executable]
     else:
-        raise UserError(f"Installing {requirements[0]} needs pip or uv; run `python -m ensurepip`")
+        raise NoCompiler(f"Installing {requirements[0]} needs pip or uv; run `python -m ensurepip`")
     _log.info("Installing %s into %s, once", requirements[0], folder)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         target = Path(scratch, "packages")
         process = subprocess.run([*installer, "--target", str(target), *requirements], capture_output=True, text=True)
         if process.returncode:
             cause = process.stderr.strip().rpartition("\n")[2]
-            raise UserError(f"Cannot install {requirements[0]} ({cause}); it needs a package index and x86-64 Linux")
+            raise NoCompiler(f"Cannot install {requirements[0]} ({cause}); it needs a package index and x86-64 Linux")
         target.rename(folder)

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from .chips import H100, V6E, Chip
-from .plans import Layer, Plan
+from .plans import Form, Layer, Plan
 
 type Platform = Literal["cpu", "gpu", "tpu"]
 type BackendName = Literal["pallas-tpu", "pallas-gpu", "native", "xla", "reference"]
@@ -34,7 +34,8 @@ class Backend:
       reason: Why this is not the platform's best back end; empty when it is.
       instruction_set: What the native kernels were built for.
       chip: What the Pallas kernels are built for; by default an H100 or a v6e.
-      failed: The ops whose kernels failed `pagedmoe check` on this device. XLA computes them instead.
+      failed: The ops that XLA computes, as their kernels failed a check on this device or the user asks for it.
+      expert_forms: Those that a serving step's experts may take. Where none can run, they are `dispatched`.
       plans: The fastest plans for the experts, as `pagedmoe check` measured them on this device.
       link_bytes_per_s: The rate of the miss copy that it measured, if it has.
     """
@@ -46,12 +47,16 @@ class Backend:
     instruction_set: str = ""
     chip: Chip | None = None
     failed: frozenset[str] = frozenset()
+    expert_forms: tuple[Form, ...] = ("fused", "split", "dispatched")
     plans: tuple[tuple[Layer, Plan], ...] = dataclasses.field(default=(), repr=False)
     link_bytes_per_s: float | None = None
 
     def __str__(self) -> str:
         name = f"xla with native {self.instruction_set} kernels" if self.name == "native" else self.name
         return f"{name} on {self.platform}" + (f" ({self.reason})" if self.reason else "")
+
+    def changed(self, why: str, **changes: Any) -> "Backend":
+        return dataclasses.replace(self, reason="; ".join(filter(None, [self.reason, why])), **changes)
 
     def fall_back(self, reason: str) -> "Backend":
         """The XLA path, for a job that needs a kernel which this back end lacks."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-from typing import Any
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -13,54 +12,14 @@ from ..kernels.chips import gpu_chip, tpu_chip
 from ..kernels.native import library
 from ..paging.errors import UserError
 from .architecture import Architecture
-from .checked import QUANTISED, Findings
+from .checked import QUANTISED
 from .device import cache_folder
 
 _CPU_KERNELS = "PAGEDMOE_CPU_KERNELS"
 
 
-def generation_of(device: Any) -> str:
-    """A GPU's compute capability, such as `9.0`, or a TPU's kind, such as `TPU v5 lite`."""
-    return str(getattr(device, "compute_capability", "")) if device.platform == "gpu" else device.device_kind
-
-
-def choose_backend(
-    platform: Platform, generation: str, architecture: Architecture, dtype: DTypeLike, device: Any = None
-) -> Backend:
-    """Our own kernels where they can run this model, else the XLA path with the reason.
-
-    With the `device` that will run them, it follows what `pagedmoe check` found there.
-    """
-    backend = _best_backend(platform, generation, architecture, dtype)
-    return backend if device is None else Findings.read(device).apply(backend, dtype)
-
-
-def quantised_backend(
-    backend: Backend, architecture: Architecture, dtype: DTypeLike, expert_dtype: str, under_lora: bool = False
-) -> Backend:
-    """`backend`, with XLA in the place of an expert kernel that cannot take the format."""
-    assert architecture.moe is not None
-    op, sizes = expert_train if under_lora else expert_ffn, (architecture.moe.width, architecture.hidden)
-    name = op.__name__.rpartition(".")[2]
-    if QUANTISED in backend.failed:
-        return dataclasses.replace(backend, failed=backend.failed | {name})
-    if reason := op.unsupported_quantised(*sizes, dtype, quantised.BITS[expert_dtype], backend):
-        reason = "; ".join(filter(None, [backend.reason, f"XLA computes {name} for {expert_dtype}: {reason}"]))
-        return dataclasses.replace(backend, failed=backend.failed | {name}, reason=reason)
-    return backend
-
-
-def load_host_functions() -> str | None:
-    """Loads the native library for its functions that prepare weights, on any back end. Says why if it cannot."""
-    try:
-        if library.loaded() is None:
-            library.load(library.instruction_sets()[0], cache_folder() / "kernels")
-    except library.BuildError as error:
-        return str(error)
-    return None
-
-
-def _best_backend(platform: Platform, generation: str, architecture: Architecture, dtype: DTypeLike) -> Backend:
+def choose_backend(platform: Platform, generation: str, architecture: Architecture, dtype: DTypeLike) -> Backend:
+    """Our own kernels where they can run this model, else the XLA path with the reason."""
     if platform == "cpu":
         return _cpu_backend(architecture, dtype)
     if platform == "gpu":
@@ -80,6 +39,36 @@ def _best_backend(platform: Platform, generation: str, architecture: Architectur
         reasons.append(expert_ffn.unsupported(architecture.moe.width, architecture.hidden, dtype, best))
     reason = next(filter(None, reasons), None)
     return best if reason is None else Backend("xla", platform, reason=f"no Pallas kernel: {reason}")
+
+
+def quantised_backend(
+    backend: Backend, architecture: Architecture, dtype: DTypeLike, expert_dtype: str, under_lora: bool = False
+) -> Backend:
+    """`backend`, with XLA in the place of an expert kernel that cannot take the format."""
+    assert architecture.moe is not None
+    op, sizes = expert_train if under_lora else expert_ffn, (architecture.moe.width, architecture.hidden)
+    name = op.__name__.rpartition(".")[2]
+    if QUANTISED in backend.failed:
+        return dataclasses.replace(backend, failed=backend.failed | {name})
+    if reason := op.unsupported_quantised(*sizes, dtype, quantised.BITS[expert_dtype], backend):
+        return backend.changed(f"XLA computes {name} for {expert_dtype}: {reason}", failed=backend.failed | {name})
+    return backend
+
+
+def load_kernels(backend: Backend) -> None:
+    """Readies a back end that another process chose."""
+    if backend.instruction_set:
+        library.load(backend.instruction_set, cache_folder() / "kernels")
+
+
+def load_host_functions() -> str | None:
+    """Loads the native library for its functions that prepare weights, on any back end. Says why if it cannot."""
+    try:
+        if library.loaded() is None:
+            library.load(library.instruction_sets()[0], cache_folder() / "kernels")
+    except library.BuildError as error:
+        return str(error)
+    return None
 
 
 def _cpu_backend(architecture: Architecture, dtype: DTypeLike) -> Backend:

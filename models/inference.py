@@ -1,7 +1,7 @@
 """One forward step over a flat ragged batch, with paged KV and paged experts."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from .expert_compute import ExpertJob, start_experts
 from .layers import Routing
 from .layout import Layout
 from .model import Model
+from .routing_script import RoutingScript
 from .spreading import cut_by, describe_spread
 
 _KV_AXES = None, "tokens", None, None, "kv_heads"
@@ -115,6 +116,7 @@ class _PagedRuntime:
     sequences: list[Sequences]
     real: jax.Array  # [T] which tokens are not padding.
     backend: Backend
+    reroute: Callable[[Routing, jax.Array], Routing] | None
 
     def attend(
         self, state: _State, kind: AttentionSpec, layer: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array
@@ -133,6 +135,7 @@ class _PagedRuntime:
         layout, backend = self.layout, self.backend
         moe, own = layout.architecture.moe, layout.local.moe
         assert moe is not None and own is not None and self.store is not None
+        routing = self.reroute(routing, layer) if self.reroute else routing
         expert_ids = jnp.where(self.real[:, None], routing.expert_ids, moe.experts)
         chunks = plan_chunks(layout, layer, expert_ids, routing.gates, SERVING_CHUNKS, backend)
 
@@ -170,13 +173,15 @@ def forward(
     *,
     streaming: bool = False,
     record_routing: bool = False,
+    script: RoutingScript | None = None,
 ) -> tuple[jax.Array, Caches, Activity]:
     """Final hidden states [T, H]. Call it under `Layout.run`, and compile it with `COMPILER_OPTIONS`."""
     sequences = [Sequences(batch.query_starts, batch.kv_lengths, table) for table in batch.page_tables]
     owners, positions, real = locate_tokens(sequences[0], len(batch.tokens))
     if bank is not None:
         decoder = with_adapters(decoder, bank, batch.adapters[owners])
-    runtime = _PagedRuntime(decoder.layout, store, sequences, real, backend)
+    reroute = script and partial(script.reroute, sequences=batch.page_tables[0][owners, 0], positions=positions)
+    runtime = _PagedRuntime(decoder.layout, store, sequences, real, backend, reroute)
     experts: Any = start_stream(caches.experts) if streaming and caches.experts else caches.experts
     state = _State(caches.kv, experts, _no_activity(decoder.layout, len(real) if record_routing else None))
     hidden, (kv, experts, activity) = decoder(batch.tokens, positions, runtime, state)

@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
-import functools
+import itertools
 import logging
+import os
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +18,13 @@ from ..paging.buffers import Memories
 from ..paging.errors import DoesNotFit, UserError
 from ..paging.policy import Policy
 from ..paging.policy_names import DEFAULT_POLICY, load_policy
-from ..paging.probe import working_miss_copy
-from . import processes
+from . import allocators, processes
 from .architecture import Architecture
-from .backends import choose_backend, generation_of, quantised_backend
+from .backends import choose_backend, quantised_backend
 from .checked import Findings
-from .device import check_pinned_limit, memory_limits, open_device
+from .device import configure_jax, free_host_memory
+from .hardware import Hardware, is_open, survey
+from .kernel_choice import KernelChoice
 from .layout import Layout, Placement
 from .mesh import MeshShape, check_mesh, choose_mesh, workable_meshes
 from .model import (
@@ -40,6 +41,8 @@ from .random_weights import RandomWeights
 from .reading import load_weights, with_raw_experts
 from .source import DEFAULT_MODEL, ModelSource
 from .spreading import memories_on
+from .trials import first_run
+from .trials.first_run import Work
 
 DTYPES = ("bfloat16", "float32")
 EXPERT_DTYPES = tuple(quantised.BITS)
@@ -66,8 +69,14 @@ class ModelOptions:
     expert_placement: str | None = None  # A routing trace to place the experts by.
     expert_dtype: str | None = None  # One of `EXPERT_DTYPES` to quantise the experts to.
     revision: str | None = None  # The branch, tag or commit of a hub model.
+    kernels: str | None = None  # As `KernelChoice.parse` takes it.
+
+    @property
+    def kernel_choice(self) -> KernelChoice:
+        return KernelChoice.parse(self.kernels)
 
     def __post_init__(self) -> None:
+        KernelChoice.parse(self.kernels)
         if self.mesh is not None:
             MeshShape.parse(self.mesh)
         if self.dtype not in DTYPES:
@@ -186,60 +195,108 @@ class Target:
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
-    """The devices of all of a job's processes."""
+    """The devices of all of a job's processes. An accelerator is opened only at the end of `choose_target`."""
 
-    devices: list[Any]
-    host_devices: int
-    limits: Limits  # From `memory_limits`.
     options: ModelOptions
+    hardware: Hardware  # This process's.
+    devices: int
+    host_devices: int  # The most that share one host.
+    usable: tuple[int, ...]  # As in `Hardware`, for the first n devices at place n - 1.
+    free_host: int
     findings: Findings
 
     @classmethod
     def open(cls, options: ModelOptions) -> "Machine":
-        open_device(budgeted=options.device_memory is not None)
-        devices = jax.devices() if processes.count() > 1 else jax.local_devices()
-        limits = memory_limits(options.device_memory, options.host_memory, options.resident_experts)
-        return cls(devices, processes.host_devices(), limits, options, Findings.shared(jax.local_devices()[0]))
+        configure_jax()
+        own = survey()
+        processes.keep_in_step(own.platform)
+        everyone, free = zip(*processes.gather((own, free_host_memory())), strict=True)
+        usable = tuple(itertools.accumulate((size for each in everyone for size in each.usable), min))
+        devices, on_host = sum(each.devices for each in everyone), processes.host_devices(own.devices)
+        return cls(options, own, devices, on_host, usable, min(free), Findings.read(own.device_kind).shared())
+
+    def limits(self, mesh: MeshShape) -> Limits:
+        """The user's budgets, within what is free. On a CPU, the limits of a "device" are those of its whole host."""
+        options, on_host = self.options, min(mesh.devices, self.host_devices)
+
+        def budget(asked: int | None, free: int) -> int:
+            return free if asked is None else min(asked, free)
+
+        if self.hardware.platform == "cpu":
+            device = self.free_host if options.device_memory is None else options.device_memory
+            host = budget(options.host_memory, self.free_host)
+            return Limits(device, host, options.resident_experts, combined=self.free_host // on_host)
+        host = budget(options.host_memory, max(self.free_host - on_host * allocators.PINNED_MARGIN, 0))
+        return Limits(budget(options.device_memory, self.usable[mesh.devices - 1]), host, options.resident_experts)
+
+    def best_backend(self, architecture: Architecture, mesh: MeshShape) -> Backend:
+        """With the user's choices, and before any failure."""
+        platform, generation, own = self.hardware.platform, self.hardware.generation, Layout(architecture, mesh).local
+        return self.options.kernel_choice.apply(choose_backend(platform, generation, own, self.options.dtype))
 
     def target(self, architecture: Architecture, mesh: MeshShape) -> Target:
-        options, limits, device = self.options, self.limits, jax.local_devices()[0]
-        dtype, own = jnp.dtype(options.dtype), Layout(architecture, mesh).local
-        backend = self.findings.apply(choose_backend(device.platform, generation_of(device), own, dtype), dtype)
-        if device.platform == "gpu" and architecture.moe:
-            backend = working_miss_copy(backend, Memories.of(device))
-        if limits.combined is not None:
-            limits = dataclasses.replace(limits, combined=limits.combined // min(mesh.devices, self.host_devices))
-        memories = memories_on(mesh, self.devices)
+        """To plan with: its memories are on no device."""
+        options, dtype = self.options, jnp.dtype(self.options.dtype)
+        backend = self.findings.apply(self.best_backend(architecture, mesh), dtype, options.kernel_choice.ops)
+        sizes = {"mesh": mesh, "host_devices": self.host_devices}
         return Target(
-            dtype, backend, memories, limits, None, options.pack_experts, mesh=mesh, host_devices=self.host_devices
+            dtype, backend, memories_on(mesh, None), self.limits(mesh), None, options.pack_experts, **sizes
         ).quantised(architecture, options.expert_dtype)
 
     def choose_target(
         self,
         architecture: Architecture,
-        plan: Callable[[Target], object] = lambda target: None,
+        describe: Callable[[Target], Model] | None = None,
         sequences: int | None = None,
-        training: bool = False,
+        work: Work = "serving",
     ) -> Target:
-        """On the options' mesh, or else on the best of all devices for which `plan` raises no `UserError`."""
-        options, count = self.options, len(self.devices)
+        """On the options' mesh, or else on the best of all devices for which `describe` raises no `UserError`.
+
+        On an accelerator, the described model's kernels are tried first, and the allocators are sized to its plan.
+        """
+        options = self.options
         asked = None if options.mesh is None else MeshShape.parse(options.mesh)
         if asked:
-            check_mesh(asked, architecture, count, processes.count())
+            check_mesh(asked, architecture, self.devices, processes.count())
         policy = load_policy(options.paging_policy, *architecture.routing_sizes)
-        workable = workable_meshes(architecture, count, self.host_devices, sequences, training)
-        target_on = functools.cache(functools.partial(self.target, architecture))  # On a GPU, each compiles a probe.
-        target = target_on(choose_mesh(asked, workable, lambda mesh: plan(target_on(mesh))))
+        workable = workable_meshes(architecture, self.devices, self.host_devices, sequences, work == "training")
+        mesh = choose_mesh(asked, workable, lambda mesh: (describe or id)(self.target(architecture, mesh)))
+        placement = None
         if options.expert_placement is not None:
-            parts = target.layout(architecture).parts("experts")
-            target = dataclasses.replace(
-                target, placement=read_placement(options.expert_placement, architecture, parts)
-            )
+            parts = Layout(architecture, mesh).parts("experts")
+            placement = read_placement(options.expert_placement, architecture, parts)
         processes.require_same(
-            {"the mesh": str(target.mesh), "a placement with checksum": hash(target.placement or ())},
+            {"the mesh": str(mesh), "a placement with checksum": hash(placement or ())},
             "give them all the same flags and files",
         )
-        return dataclasses.replace(target, policy=policy)
+
+        def target_of(machine: Machine) -> Target:
+            return dataclasses.replace(machine.target(architecture, mesh), policy=policy, placement=placement)
+
+        machine = self
+        if describe and self.hardware.platform in first_run.PLATFORMS:
+            while tried := machine._after_trials(model := describe(target_of(machine)), work):
+                machine = tried
+            self._size_allocators(model)
+        devices = jax.devices() if processes.count() > 1 else jax.local_devices()
+        return dataclasses.replace(target_of(machine), memories=memories_on(mesh, devices))
+
+    def _after_trials(self, model: Model, work: Work) -> "Machine | None":
+        """None if no process had a kernel left to try."""
+        options, best = self.options, self.best_backend(model.architecture, model.mesh)
+        use, forced = first_run.Use.of(model, work), options.kernel_choice.ops
+        found = first_run.try_kernels(use, self.hardware, self.findings, options.model, best, forced)
+        if not any(processes.gather(found != Findings())):
+            return None
+        return dataclasses.replace(self, findings=self.findings.joined(found).shared())
+
+    def _size_allocators(self, model: Model) -> None:
+        own, budget = self.hardware, self.limits(model.mesh).device
+        if not is_open():
+            wanted = allocators.settings(
+                own.platform, budget, own.total, model.plan, min(own.devices, model.mesh.devices)
+            )
+            os.environ.update({name: value for name, value in wanted.items() if name not in os.environ})
 
 
 def local_target(architecture: Architecture, options: ModelOptions) -> Target:
@@ -252,7 +309,7 @@ def load_model(
 ) -> Model:
     """Refuses a model that does not fit before it is downloaded, and a damaged one before it is read."""
     described = target.describe(source.architecture, job)
-    check_pinned_limit(target.backend.platform, described.plan.host_bytes)
+    allocators.check_pinned_limit(target.backend.platform, described.plan.pool_bytes)
     if described.plan.paged and target.backend.miss_copy == "host" and target.mesh.devices > 1:
         raise UserError(f"Paging here works on one device only ({target.backend.reason}); use --mesh={MeshShape()}")
     weights = RandomWeights(source.architecture, target.dtype) if options.random_weights else source.open_checkpoint()
@@ -269,5 +326,6 @@ def load_model(
         return with_raw_experts(model, raw, described.plan)
     _log.info("%d experts do not pack, which changes the memory plan; loading again", count)
     del model, raw
+    allocators.check_pinned_limit(target.backend.platform, described.plan.pool_bytes)
     model, raw = load_weights(described, weights, progress)
     return with_raw_experts(model, raw, described.plan) if described.plan.demand.raw_experts else model

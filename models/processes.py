@@ -18,7 +18,7 @@ _JOIN_SECONDS = 600
 _WAIT_MILLISECONDS = 1000  # Between two waits, a process can take a signal.
 
 _rounds = itertools.count()
-_count = 1
+_count, _index = 1, 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +47,7 @@ class ProcessOptions:
 
 def join(options: ProcessOptions) -> None:
     """Call it before JAX uses a device. From then on, JAX ends this process once another has gone silent."""
-    global _count
+    global _count, _index
     if options.coordinator is None:
         return
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from the commands.
@@ -68,8 +68,12 @@ def join(options: ProcessOptions) -> None:
         raise UserError(
             f"Cannot find the other processes ({error}); give --coordinator=HOST:PORT, --num_processes and --process_id"
         ) from error
-    _count = jax.process_count()
-    if jax.default_backend() == "cpu":
+    _count, _index = _job().num_processes, _job().process_id  # `jax.process_count` would open the devices.
+
+
+def keep_in_step(platform: str) -> None:
+    """Call it before the first program is traced."""
+    if _count > 1 and platform == "cpu":
         # There a collective waits for ever unless each process has the very same program, and a program records the
         # Python frames that traced it. Those differ between processes, and from those of a cached program.
         jax.config.update("jax_traceback_in_locations_limit", 0)
@@ -83,7 +87,7 @@ def count() -> int:
 
 def is_first() -> bool:
     """The first process writes files and listens for requests."""
-    return _count == 1 or jax.process_index() == 0
+    return _index == 0
 
 
 def abandon(status: int) -> None:
@@ -97,8 +101,8 @@ def gather[T](value: T) -> list[T]:
         return [value]
     name, others = f"gather/{next(_rounds)}", range(1, _count)
     if not is_first():
-        _post(f"{name}/from", [jax.process_index()], value)
-        return _take(f"{name}/to", jax.process_index())
+        _post(f"{name}/from", [_index], value)
+        return _take(f"{name}/to", _index)
     values = [value, *(_take(f"{name}/from", process) for process in others)]
     _post(f"{name}/to", others, values)
     return values
@@ -114,9 +118,9 @@ def require_same(what: dict[str, Any], fix: str) -> None:
             )
 
 
-def host_devices() -> int:
-    """How many of the job's devices share one host's memory."""
-    hosts = gather((socket.gethostname(), jax.local_device_count()))
+def host_devices(own: int) -> int:
+    """How many of the job's devices share one host's memory, given this process's."""
+    hosts = gather((socket.gethostname(), own))
     return max(sum(size for other, size in hosts if other == host) for host, _ in hosts)
 
 
@@ -131,32 +135,32 @@ class Channel:
         _post(next(self._names), range(1, _count), message)
 
     def receive(self) -> Any:
-        return _take(next(self._names), jax.process_index())
+        return _take(next(self._names), _index)
 
 
-def _store() -> Any:
-    """The coordinator's key-value store. JAX has no public name for it; Orbax takes it from here too."""
+def _job() -> Any:
+    """Its `client` is the coordinator's key-value store. JAX has no public name for it, and Orbax uses this one."""
     from jax._src.distributed import global_state
 
-    return global_state.client
+    return global_state
 
 
 def _post(name: str, processes: Sequence[int], value: Any) -> None:
     data = zlib.compress(pickle.dumps(value), 1)
     for process in processes:
-        _store().key_value_set_bytes(f"pagedmoe/{name}/{process}", data)
+        _job().client.key_value_set_bytes(f"pagedmoe/{name}/{process}", data)
 
 
 def _take(name: str, process: int) -> Any:
     key = f"pagedmoe/{name}/{process}"
     while True:
         try:
-            data = _store().blocking_key_value_get_bytes(key, _WAIT_MILLISECONDS)
+            data = _job().client.blocking_key_value_get_bytes(key, _WAIT_MILLISECONDS)
         except jax.errors.JaxRuntimeError as error:
             if "DEADLINE_EXCEEDED" not in str(error):
                 raise
         else:
-            _store().key_value_delete(key)
+            _job().client.key_value_delete(key)
             return pickle.loads(zlib.decompress(data))
 
 

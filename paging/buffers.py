@@ -5,7 +5,7 @@ import functools
 import math
 import mmap
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from jax import lax
 
 _MOST_THREADS = 8
 _LOADING_BYTES = 128 * 2**20
+_STAGED_BYTES = 16 * 2**20  # A GPU copies through pinned buffers, which stay as large as they have ever been.
 _RUN_BYTES = 32 * 2**20  # Threads that fault on the same huge page each clear one.
 
 
@@ -61,11 +62,26 @@ def assemble(spec: jax.ShapeDtypeStruct, pieces: Iterable[Piece]) -> jax.Array:
     """The array `spec`, from pieces that cover it. One piece at a time passes through device memory."""
     if all(device.platform == "cpu" for device in spec.sharding.device_set):
         return _assemble_in_place(spec, pieces)
+    if all(device.platform == "gpu" for device in spec.sharding.device_set):
+        pieces = (part for piece in pieces for part in cut_piece(piece, _STAGED_BYTES))
     array = allocator(spec)()
     for start, values in pieces:
         # Waiting here, after the next piece has been read, overlaps reading with copying but lets no queue build up.
         array = writer(spec.sharding)(array.block_until_ready(), values.view(spec.dtype), np.array(start, np.int32))
     return array.block_until_ready()
+
+
+def cut_piece(piece: Piece, most_bytes: int) -> Iterator[Piece]:
+    """Parts that cover it, cut along its leading axes."""
+    start, values = piece
+    if values.nbytes <= max(most_bytes, values.itemsize):
+        yield piece
+        return
+    axis = next(axis for axis, size in enumerate(values.shape) if size > 1)
+    step = max(most_bytes * values.shape[axis] // values.nbytes, 1)
+    for first in range(0, values.shape[axis], step):
+        moved = *start[:axis], start[axis] + first, *start[axis + 1 :]
+        yield from cut_piece(Piece(moved, values[(*[slice(None)] * axis, slice(first, first + step))]), most_bytes)
 
 
 def fill_rows(

@@ -1,9 +1,5 @@
-"""The error for a user's mistake. It lives in the lowest package that can meet one."""
+"""The errors for a user's mistake, under the name that they were released with."""
 
+from ..common.errors import DoesNotFit, UserError
 
-class UserError(ValueError):
-    """Bad input. The message is one line that names the cause and the fix."""
-
-
-class DoesNotFit(UserError):
-    """A memory budget is too small."""
+__all__ = ["DoesNotFit", "UserError"]

@@ -11,9 +11,11 @@ import numpy as np
 from ..kernels.paged_attention import page_size
 from ..models import processes
 from ..models.adapter_bank import BASE, Bank, adapter_target, bank_specs, place_bank, stack_adapters
+from ..models.device import free_host_memory
 from ..models.inference import Activity
 from ..models.loading import Machine, ModelOptions, Target, load_model
 from ..models.model import Model, Progress, no_progress
+from ..models.routing_script import RoutingScript
 from ..models.source import ModelSource
 from ..models.spreading import device_bytes
 from ..models.tokenizer import Tokenizer
@@ -25,13 +27,14 @@ from .limits import EngineLimits, EngineOptions, plan_engine
 from .pages import PagePool
 from .paging_mode import ModeSwitch
 from .programs import Programs
-from .request import Constraint, Listener, SamplingParams, Token
+from .request import Constraint, Listener, SamplingParams, Token, Update
 from .runner import Launch, Runner, read_tokens
 from .scheduler import Chunk, Job, Scheduler
 from .split_costs import new_controller
 from .vocabulary import Vocabulary
 
 _PATHS = ("model", "expert_placement", "routing_trace")  # Options that may differ between the hosts of a job.
+_MOVE_TRIES = 3
 
 
 @dataclasses.dataclass
@@ -62,6 +65,7 @@ class Engine:
         bank: Bank | None = None,
         record_routing: bool = False,
         adapter_tokenizers: Mapping[str, Tokenizer] | None = None,
+        script: RoutingScript | None = None,
     ) -> None:
         """`adapters` names those in the `bank`. Some have their own template and end tokens."""
         self.adapters = list(adapters)
@@ -73,7 +77,7 @@ class Engine:
         self.counters = Counters()
         architecture = model.architecture
         valid_ids = min(tokenizer.size, architecture.vocabulary)
-        self.runner = Runner(Programs(model, limits, valid_ids, bank, record_routing))
+        self.runner = Runner(Programs(model, limits, valid_ids, bank, record_routing, script))
         self.schedulers = [self._new_scheduler(rank) for rank in range(model.mesh.ranks)]
         self.modes = ModeSwitch(limits.paging_mode, architecture.moe, model.layout.parts("experts"))
         self.controller = new_controller(self.runner.splits, self.scheduler)
@@ -82,6 +86,7 @@ class Engine:
             self._count_copies(model.plan.slots * model.mesh.devices)
         self._answers: dict[Job, Answer] = {}
         self._in_flight: Launch | None = None
+        self._failed_moves = 0  # In a row.
 
     @classmethod
     def load(
@@ -118,8 +123,12 @@ class Engine:
                 target, options, make_model, device_bytes(bank, target.mesh, bank_specs(bank, layout))
             ), bank
 
-        describe = functools.partial(plan, make_model=lambda target, job: target.describe(architecture, job))
-        target = Machine.open(model_options).choose_target(architecture, describe, options.max_num_seqs)
+        def describe(target: Target) -> Model:
+            return plan(target, lambda target, job: target.describe(architecture, job))[0]
+
+        on_experts = any(factors.a.ndim == 3 for adapter in read for factors in adapter.factors.values())
+        machine, work = Machine.open(model_options), "adapters" if on_experts else "serving"
+        target = machine.choose_target(architecture, describe, options.max_num_seqs, work)
         model, limits, bank = plan(
             target, functools.partial(load_model, source, options=model_options, progress=progress)
         )
@@ -215,7 +224,7 @@ class Engine:
         if self.limits.speculative_tokens or any(self._answers[job].constraint for job in running):
             self._collect()
         if self.controller:
-            self._move(self.controller.choose(self.runner.split, streaming=self.modes.last == "stream"))
+            self.move_to(self.controller.choose(self.runner.split, streaming=self.modes.last == "stream"))
         resting = waiting_for_masks([self._answers[job] for scheduler in self.schedulers for job in scheduler.running])
         chunks = [chunk for scheduler in self.schedulers for chunk in scheduler.schedule(resting)]
         parts = [(chunk, self._answers[chunk.job]) for chunk in chunks]
@@ -241,16 +250,49 @@ class Engine:
             counts[chunk.job.rank] += chunk.end - chunk.start
         return counts
 
-    def _move(self, split: int) -> None:
+    def move_to(self, split: int) -> None:
         """Running answers keep their pages, so the KV cache shrinks only once they fit."""
-        if split == self.runner.split:
+        runner, scheduler, pages = self.runner, self.scheduler, self.runner.splits[split].pages
+        if split == runner.split or not scheduler.kv.could_shrink_to(pages):
             return
-        kv, pages = self.scheduler.kv, self.runner.splits[split].pages
-        if kv.could_shrink_to(pages):
-            self.runner.move(split, kv.resize(pages, [job.holding for job in self.scheduler.running]))
-            self.counters.split_moves += 1
-            if self.limits.paging_mode != "cache":
-                self._count_copies(self.runner.model.plan.slots * self.model.mesh.devices)
+        self._collect()
+        self._fit_host(pages)
+        holdings = [job.holding for job in scheduler.running]
+        runner.move(split, scheduler.kv.resize(pages, holdings))
+        if self.limits.paging_mode != "cache":
+            self._count_copies(runner.model.plan.slots * self.model.mesh.devices)
+        if runner.split == split:
+            self.counters.split_moves, self._failed_moves = self.counters.split_moves + 1, 0
+        else:
+            scheduler.kv.resize(runner.splits[runner.split].pages, holdings)  # The pages keep their new numbers.
+            self._after_failed_move()
+
+    def _fit_host(self, sizes: Sequence[int]) -> None:
+        """A move's pages wait on the host. Without room there, cached ones go, and then answers are computed again."""
+        programs, scheduler, room = self.runner.splits[0], self.scheduler, free_host_memory() // 2
+
+        def fits() -> bool:
+            kept = (pool.kept(size) for pool, size in zip(scheduler.kv.pools, sizes, strict=True))
+            on_device = sum(count * programs.page_bytes(kind) for kind, count in enumerate(kept))
+            return on_device * self.model.plan.demand.host_devices <= max(room, 0)
+
+        while not fits():
+            for pool in scheduler.kv.pools:
+                pool.forget()
+            if not fits():
+                scheduler.preempt()
+
+    def _after_failed_move(self) -> None:
+        """An answer that has outgrown the KV cache waits for a few more tries, and no longer."""
+        if self.controller:
+            self.controller.hold_off()
+        self._failed_moves += 1
+        room = self.runner.splits[self.runner.split].limits.kv_tokens
+        for answer in [answer for job, answer in self._answers.items() if len(job.tokens) >= room]:
+            if self._failed_moves >= _MOVE_TRIES:
+                self.abort(answer)
+                error = f"The device has no room for a KV cache of more than {room} tokens; end what else uses it"
+                answer.listener(Update(finish_reason="error", error=error))
 
     def _count_copies(self, experts: int) -> None:
         self.counters.expert_bytes_copied += experts * self.model.plan.demand.expert_bytes

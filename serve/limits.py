@@ -185,7 +185,7 @@ def _splits(
 ) -> list[int]:
     """Up to `count` sizes of KV cache, the largest at least `least_tokens`, at which the experts are still paged.
 
-    A move frees the slots and then holds two caches at once, so any two fit the memory of one and its slots.
+    Any two fit the memory of one and its slots, since on a CPU the pages that a move sets aside are in that memory.
     """
     shared = least.kv + room - least.expert_bytes  # Rounding down to whole slots may leave this much unused.
     weights = [(index + 1) ** 2 for index in range(count)]

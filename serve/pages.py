@@ -45,6 +45,15 @@ class PagePool:
         self._page_of = {name: page for page, name in self._name_of.items()}
         return kept
 
+    def kept(self, size: int) -> int:
+        """How many pages `resize` would keep."""
+        return min(self.size - self.free + sum(page in self._name_of for page in self._free), size)
+
+    def forget(self) -> None:
+        """No free page can be found any more."""
+        for page in self._free.keys() & self._name_of.keys():
+            del self._page_of[self._name_of.pop(page)]
+
     def take(self) -> int:
         page, _ = self._free.popitem(last=False)
         if page in self._name_of:

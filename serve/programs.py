@@ -1,6 +1,8 @@
 """The engine's compiled programs. They are built from shapes, so the model and its device need not exist."""
 
 import dataclasses
+import functools
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from ..kernels.backend import COMPILER_OPTIONS
 from ..kernels.paged_attention import page_size
 from ..models.adapter_bank import BASE, Bank, bank_specs
 from ..models.decoder import Decoder
+from ..models.device import compile_program
 from ..models.inference import (
     Activity,
     Batch,
@@ -20,16 +23,20 @@ from ..models.inference import (
     cache_specs,
     describe_caches,
     forward,
+    kv_shapes,
     slot_maker,
     whole_activity,
 )
 from ..models.model import Model
+from ..models.routing_script import RoutingScript
 from ..models.spreading import cut_by, describe_spread
 from ..paging.store import ExpertStore
 from .limits import SCORED_ROWS, EngineLimits
 from .paging_mode import Mode
 from .sampler import SamplerState, Scores, Settings, describe_state, load_lane, sample, score
-from .splits import model_at, move_pages
+from .splits import copy_pages, model_at
+
+_PARCEL_BYTES = 16 * 2**20
 
 
 class StepInput(NamedTuple):
@@ -58,6 +65,7 @@ class Programs:
     valid_ids: int
     bank: Bank | None = None
     record_routing: bool = False
+    script: RoutingScript | None = None
 
     def at_split(self, kv_tokens: int) -> "Programs":
         """Only the programs of one split have the shapes to compile with."""
@@ -68,7 +76,7 @@ class Programs:
     def pages(self) -> list[int]:
         return self.limits.pages(self.model.architecture, self.model.backend)
 
-    @property
+    @functools.cached_property
     def state_spec(self) -> DeviceState:
         model, architecture = self.model, self.model.architecture
         caches = describe_caches(model, self.pages)
@@ -112,7 +120,8 @@ class Programs:
     def compile_step(self, bucket: int, mode: Mode = "cache", name: str = "_step") -> jax.stages.Compiled:
         """(decoder, experts, bank, state, `StepInput`) -> (state, `StepOutput`, hidden states to score)."""
         model, layout, by_rank = self.model, self.model.layout, self._by_rank
-        run = partial(forward, backend=model.backend, streaming=mode == "stream", record_routing=self.record_routing)
+        options = {"streaming": mode == "stream", "record_routing": self.record_routing, "script": self.script}
+        run = partial(forward, backend=model.backend, **options)
         step: Any = partial(_step, run=run, valid_ids=self.valid_ids, hidden_rows=self._hidden_rows)
         step.__name__ = name
         state = DeviceState._make([cache_specs(layout), by_rank])
@@ -121,14 +130,43 @@ class Programs:
         arguments = model.decoder, model.experts, bank, self.state_spec, inputs
         return self._compile(step, arguments, specs, (state, jax.P(), by_rank), donated=(3,))
 
-    def compile_page_move(self, before: "Programs") -> jax.stages.Compiled:
-        """`move_pages`, from the split of `before` to this one."""
-        sources, counts = [np.zeros(size, np.int32) for size in self.pages], [np.int32(0)] * len(self.pages)
-        arguments, kv = (
-            (before.state_spec.caches.kv, *self._described((sources, counts))),
-            cache_specs(self.model.layout).kv,
-        )
-        return self._compile(move_pages, arguments, (kv, jax.P(), jax.P()), kv)
+    def parcel_pages(self, kind: int) -> int:
+        """How many pages of one kind of attention go to or from the host at a time. It is the same at every split."""
+        return max(_PARCEL_BYTES // self.page_bytes(kind), 1)
+
+    def page_bytes(self, kind: int) -> int:
+        """On each device."""
+        shape = kv_shapes(self.model.layout.local, [1] * len(self.pages), self.model.backend)[kind]
+        return math.prod(shape) * self.model.dtype.itemsize
+
+    def compile_page_reading(self, kind: int) -> jax.stages.Compiled:
+        """(that kind's cache, pages [parcel_pages], how many of them count) -> a parcel of those pages."""
+
+        def read(cache: jax.Array, pages: jax.Array, count: jax.Array) -> jax.Array:
+            parcel = jnp.zeros((len(cache), len(pages), *cache.shape[2:]), cache.dtype)
+            return copy_pages(cache, pages, parcel, jnp.arange(len(pages)), count)
+
+        kv, inputs = cache_specs(self.model.layout).kv, (np.zeros(self.parcel_pages(kind), np.int32), np.int32(0))
+        return self._compile(read, (self._kv_spec[kind], *self._described(inputs)), (kv, jax.P(), jax.P()), kv)
+
+    def compile_page_writing(self, kind: int) -> jax.stages.Compiled:
+        """(that kind's cache, a parcel, the page that it starts at, how many of its pages count) -> the cache."""
+
+        def write(cache: jax.Array, parcel: jax.Array, first: jax.Array, count: jax.Array) -> jax.Array:
+            pages = jnp.arange(parcel.shape[1])
+            return copy_pages(parcel, pages, cache, first + pages, count)
+
+        cache, kv = self._kv_spec[kind], cache_specs(self.model.layout).kv
+        parcel = cache.update(shape=(cache.shape[0], self.parcel_pages(kind), *cache.shape[2:]))
+        arguments = cache, parcel, *self._described((np.int32(0), np.int32(0)))
+        return self._compile(write, arguments, (kv, kv, jax.P(), jax.P()), kv, donated=(0,))
+
+    def compile_new_kv(self) -> jax.stages.Compiled:
+        """() -> the empty cache of each kind of attention."""
+        return _compile_zeros(self._kv_spec)
+
+    def compile_new_sampler(self) -> jax.stages.Compiled:
+        return _compile_zeros(self.state_spec.sampler)
 
     def compile_new_slots(self, first: bool = False) -> jax.stages.Compiled:
         """(experts, a policy's state, or None if `first`) -> a `SlotCache`. It is full if steps may stream."""
@@ -164,6 +202,10 @@ class Programs:
         return cut_by(self.model.memories.device, self._by_rank)
 
     @property
+    def _kv_spec(self) -> Any:
+        return self.state_spec.caches.kv
+
+    @property
     def _by_rank(self) -> jax.P:
         return self.model.layout.named_spec("tokens")
 
@@ -186,11 +228,15 @@ class Programs:
     ) -> jax.stages.Compiled:
         options: dict[str, Any] = {"out_shardings": self._shardings(out_specs)} if self.model.mesh.devices > 1 else {}
         run = self.model.layout.run(function, in_specs, out_specs)
-        return (
-            jax.jit(run, donate_argnums=donated, compiler_options=COMPILER_OPTIONS, **options)
-            .lower(*arguments)
-            .compile()
-        )
+        jitted = jax.jit(run, donate_argnums=donated, compiler_options=COMPILER_OPTIONS, **options)
+        return compile_program(jitted.lower(*arguments))
+
+
+def _compile_zeros(specs: Any) -> jax.stages.Compiled:
+    def zeros() -> Any:
+        return jax.tree.map(lambda spec: jnp.zeros(spec.shape, spec.dtype), specs)
+
+    return jax.jit(zeros, out_shardings=jax.tree.map(lambda spec: spec.sharding, specs)).lower().compile()
 
 
 def _step(

@@ -98,14 +98,18 @@ class Scheduler:
         else:
             self._stop(job)
 
+    def preempt(self) -> None:
+        """The newest running job gives up its pages, and is the next to be computed again."""
+        self.waiting.appendleft(self.running[-1])
+        self._stop(self.running[-1])
+        self.preemptions += 1
+
     def _advance(self, job: Job, budget: int) -> Chunk | None:
         """Preempts the newest jobs, and at last this one, until it has its pages."""
         while job.lane is not None:
             if chunk := self._reserve(job, budget, admitted=False):
                 return chunk
-            self.waiting.appendleft(self.running[-1])
-            self._stop(self.running[-1])
-            self.preemptions += 1
+            self.preempt()
         return None
 
     def _admit(self, budget: int) -> Chunk | None:

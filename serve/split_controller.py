@@ -16,6 +16,7 @@ from .scheduler import Job, Scheduler
 
 _INTERVAL_STEPS = 4
 _PAYBACK_STEPS = 64  # A move refills the slots, and must earn that back in this many steps.
+_HOLD_STEPS = 256  # After a move has failed, no other is tried for this long unless it is needed.
 _LOOKAHEAD_TOKENS = 64  # An answer is given room to grow by this many, and taken to end after twice as many.
 _DECAY = 0.5 ** (1 / 256)  # For each step.
 _REMEMBERED_CONVERSATIONS = 4096
@@ -41,7 +42,7 @@ class SplitController:
         self._costs = costs
         self._reuse = reuse
         self._scheduler = scheduler
-        self._steps = 0
+        self._steps = self._held_until = 0
         self._wanted: int | None = None
         self._generated = 1.0
         self._prefilled = np.zeros(len(splits))  # The tokens that each split would have prefilled again lately.
@@ -72,6 +73,9 @@ class SplitController:
         self._prefilled *= _DECAY
         self._written += generated
 
+    def hold_off(self) -> None:
+        self._held_until = self._steps + _HOLD_STEPS
+
     def choose(self, current: int, streaming: bool = False) -> int:
         """The split for the next step. A move is made once it is wanted twice in a row, or at once if it is needed."""
         scheduler = self._scheduler
@@ -81,7 +85,7 @@ class SplitController:
         lengths = [min(len(job.tokens) + len(job.drafts) + _LOOKAHEAD_TOKENS, job.max_length) for job in jobs]
         floor = next(index for index, split in enumerate(self.splits) if split.kv_tokens >= max(lengths))
         self._steps += 1
-        if current >= floor and self._steps % _INTERVAL_STEPS:
+        if current >= floor and (self._steps % _INTERVAL_STEPS or self._steps < self._held_until):
             return current
         size = scheduler.kv.page_size
         totals = np.cumsum([-(-length // size) * size for length in lengths])

@@ -1,10 +1,8 @@
-"""The ways to split device memory between KV pages and expert slots, and moving between them on the device."""
+"""The ways to split device memory between KV pages and expert slots, and copying pages to move between them."""
 
 import dataclasses
-from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from ..models.model import Model
@@ -21,15 +19,13 @@ def model_at(model: Model, limits: EngineLimits, kv_tokens: int) -> Model:
     return model.with_plan(plan)
 
 
-def move_pages(
-    kv: Sequence[jax.Array], sources: Sequence[jax.Array], counts: Sequence[jax.Array]
-) -> tuple[jax.Array, ...]:
-    """New caches with a page for each of `sources`, of which the first `counts` are copied from `kv`."""
+def copy_pages(
+    source: jax.Array, sources: jax.Array, target: jax.Array, targets: jax.Array, count: jax.Array
+) -> jax.Array:
+    """`target`, whose page `targets[i]` is page `sources[i]` of `source` for each i below `count`."""
 
-    def move(old: jax.Array, sources: jax.Array, count: jax.Array) -> jax.Array:
-        def move_page(page: jax.Array, new: jax.Array) -> jax.Array:
-            return lax.dynamic_update_slice_in_dim(new, lax.dynamic_slice_in_dim(old, sources[page], 1, 1), page, 1)
+    def copy_page(item: jax.Array, target: jax.Array) -> jax.Array:
+        page = lax.dynamic_slice_in_dim(source, sources[item], 1, 1)
+        return lax.dynamic_update_slice_in_dim(target, page, targets[item], 1)
 
-        return lax.fori_loop(0, count, move_page, jnp.zeros((len(old), len(sources), *old.shape[2:]), old.dtype))
-
-    return tuple(map(move, kv, sources, counts))
+    return lax.fori_loop(0, count, copy_page, target)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from ..models import processes
+from ..models.device import compile_program
 from ..models.identity import Identity
 from ..models.loading import JobDemand, Machine, Target, load_model
 from ..models.model import Model, Progress, no_progress
@@ -21,10 +22,10 @@ from .factors import describe_factors, stack, unstack
 from .frozen import freeze
 from .job import Job
 from .log import Entry, Log
-from .lowering import lower_step
+from .lowering import lower_evaluation, lower_step
 from .memory import training_demand, training_target
 from .output_folder import claimed
-from .step import State, evaluate, learning_rate
+from .step import State, learning_rate
 
 
 class _Files(NamedTuple):
@@ -45,13 +46,16 @@ class Trainer:
     def __init__(
         self, job: Job, model: Model, identity: Identity, state: State, files: _Files | None, progress: Progress
     ) -> None:
-        self._identity = identity
+        self._identity, length = identity, job.data_options.max_length
         self.job, self.model, self.step, self.saved_step = job, model, job.first_step, job.first_step
-        self._state, self._files, self._progress, self._frozen = state, files, progress, freeze(model)
+        self._state, self._files, self._progress = state, files, progress
         self._batches: Any = batches(job.examples, job.data_options, job.recipe.batch_size, job.recipe.seed)
         progress("Compiling", 0, 1)
-        self._step = lower_step(model, job.recipe, job.data_options.max_length).compile()
+        self._step = compile_program(lower_step(model, job.recipe, length))
+        if job.eval_examples is not None:
+            self._evaluate = compile_program(lower_evaluation(model, job.recipe, self._evaluated_rows, length))
         progress("Compiling", 1, 1)
+        self._frozen = freeze(model)  # Only now do experts fill the device: a GPU's compiler needs room too.
 
     @classmethod
     @contextlib.contextmanager
@@ -61,13 +65,16 @@ class Trainer:
 
         def plan(target: Target) -> tuple[Target, JobDemand]:
             target = training_target(target, architecture, recipe.lora)
-            demand = training_demand(recipe, length, target)
-            target.describe(architecture, demand)
-            return target, demand
+            return target, training_demand(recipe, length, target)
+
+        def describe(target: Target) -> Model:
+            target, demand = plan(target)
+            return target.describe(architecture, demand)
 
         try:
             machine = Machine.open(job.model_options)
-            target, demand = plan(machine.choose_target(architecture, plan, recipe.batch_size, training=True))
+            target, demand = plan(machine.choose_target(architecture, describe, recipe.batch_size, "training"))
+            target.describe(architecture, demand)
         except UserError as error:
             hint = "A lower --expert_rank, --lora_rank, --micro_batch_size or --max_length needs less"
             raise UserError(f"{error}. {hint}" if "does not fit" in str(error) else str(error)) from error
@@ -109,6 +116,11 @@ class Trainer:
             files.saver.wait()
         processes.gather(None)  # No process reports success before the last checkpoint is whole.
 
+    @property
+    def _evaluated_rows(self) -> int:
+        ranks = self.model.mesh.ranks
+        return ranks * self.job.recipe.micro_rows(self.job.data_options.max_length, ranks)
+
     def _is_due(self, every: int) -> bool:
         return self.step in (0, self.job.last_step) or (every > 0 and self.step % every == 0)
 
@@ -133,16 +145,14 @@ class Trainer:
         job, examples = self.job, self.job.eval_examples
         if examples is None or not self._is_due(job.options.eval_every):
             return
-        ranks = self.model.mesh.ranks
-        rows = ranks * job.recipe.micro_rows(job.data_options.max_length, ranks)
-        parts: Any = batches(examples, job.data_options, rows, None)
+        parts: Any = batches(examples, job.data_options, self._evaluated_rows, None)
         total = 0.0
         for index in range(len(parts)):
             stops = stopped()
             self._progress("Evaluating", len(parts) if stops else index, len(parts))
             if stops:
                 return
-            losses = evaluate(self._state.factors, self._frozen, parts[index], job.recipe.lora, self.model.backend)
+            losses = self._evaluate(self._state.factors, self._frozen, parts[index])
             total += np.asarray(losses).sum(dtype=np.float64).item()
         self._progress("Evaluating", len(parts), len(parts))
         yield self._log({"step": self.step, "eval_loss": total / examples.trained_tokens})

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from ...models.device import open_device
 from ...models.loading import ModelOptions
 from ...models.model import Progress, no_progress
 from ...paging.errors import UserError
@@ -21,8 +20,8 @@ def measure_here(
     progress: Progress = no_progress,
 ) -> Iterator[Result]:
     """Serving workloads come first, on one engine. A peak of memory is that of the process so far."""
-    open_device(budgeted=model_options.device_memory is not None)
-    if platform and not (machine := this_machine()).can_be(platform):
+    machine = this_machine()
+    if platform and not machine.can_be(platform):
         raise UserError(
             f"This machine has {machine.devices} x {machine.device}, so it is not the platform {platform.name}; "
             "correct --platform or leave it out"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import functools
 import platform as host
 import resource
 import sys
@@ -11,8 +12,7 @@ from typing import Any
 import jax
 
 from ...configs import config_names
-from ...models.backends import generation_of
-from ...models.device import open_device
+from ...models.hardware import survey
 from ...models.loading import ModelOptions
 from ...models.model import Model
 from ..platforms import Platform, read_platform
@@ -46,12 +46,13 @@ class Machine:
         return min(fitting, key=lambda platform: (self.distance(platform), platform.devices), default=None)
 
 
+@functools.cache
 def this_machine() -> Machine:
-    device = open_device()
-    if device.platform == "cpu":
-        return Machine("cpu", "cpu", read_platform("cpu").description, jax.local_device_count(), None)
-    memory = device.memory_stats()["bytes_limit"]
-    return Machine(device.platform, generation_of(device), device.device_kind, jax.device_count(), memory)
+    """Call it before a model loads, since the device's allocator is then no larger than that model's budget."""
+    own = survey()
+    if own.platform == "cpu":
+        return Machine("cpu", "cpu", read_platform("cpu").description, own.devices, None)
+    return Machine(own.platform, own.generation, own.device_kind, own.devices, own.total)
 
 
 def today() -> str:

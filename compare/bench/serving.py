@@ -52,22 +52,19 @@ class ServingBench:
 
     @classmethod
     @contextlib.contextmanager
-    def open(
+    def around(
         cls,
-        model_options: ModelOptions,
-        engine_options: EngineOptions,
+        engine: Engine,
+        source: ModelSource,
+        options: tuple[ModelOptions, EngineOptions],
         platform: Platform | None = None,
-        progress: Progress = no_progress,
     ) -> Iterator[Self]:
-        """`platform` names this machine; by default it is looked for among the provided ones.
+        """Serves an engine that was loaded with `options`. By default the `platform` is looked for among ours.
 
         The client has a process of its own, or it would take the GIL from the engine as no other server's does.
         """
-        source = open_model(model_options.model, model_options.revision)
-        engine = Engine.load(source, model_options, engine_options, progress)
-        engine.runner.warm_up(progress)
         with _served(engine, source) as server, other_process() as call:
-            yield cls(engine, (model_options, engine_options), platform, functools.partial(call, send_all), server)
+            yield cls(engine, options, platform, functools.partial(call, send_all), server)
 
     def run(self, workload: Serving, progress: Progress = no_progress) -> Result:
         sweep, limits = self._sweeper.run(workload, progress), self.engine.limits
@@ -108,7 +105,9 @@ def measure_serving(
     for origin in {workload.prompts for workload in workloads}:
         Prompts(origin, source.tokenizer)
     engine_options = dataclasses.replace(engine_options, max_model_len=engine_options.max_model_len or longest)
-    with ServingBench.open(model_options, engine_options, platform, progress) as bench:
+    engine = Engine.load(source, model_options, engine_options, progress)
+    engine.runner.warm_up(progress)
+    with ServingBench.around(engine, source, (model_options, engine_options), platform) as bench:
         for workload in workloads:
             yield bench.run(workload, progress)
 

@@ -19,7 +19,7 @@ import jax.extend.backend
 from ...models.architecture import Architecture
 from ...models.device import cache_folder
 from ...models.loading import Target
-from ..arrays import Random, describe
+from ...models.trials.arrays import Random, describe
 from ..platforms import Platform
 from . import schedule
 from .contest import MOST_STREAMS, OURS, Entry, ExpertJob, Job, QuantisedJob, expert_job, jobs

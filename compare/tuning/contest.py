@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from ...kernels.backend import Backend
-from ...kernels.expert_ffn.groups import Groups, group_by_expert
+from ...kernels.expert_ffn.groups import Groups
 from ...kernels.expert_ffn.routed import choose_plan, start_ffn
 from ...kernels.numerics import Activation
 from ...kernels.paged_attention import page_size, paged_attention
@@ -19,7 +19,8 @@ from ...kernels.paged_attention.sequences import Sequences
 from ...kernels.plans import Layer, Plan, skewed_routing
 from ...kernels.quantised import DTYPE, Quantised, quantised_shape
 from ...models.architecture import Architecture, AttentionSpec
-from ..arrays import Random
+from ...models.trials.arrays import Random
+from ...models.trials.cases import expert_layer, routed_arguments
 
 OURS = "pagedmoe"
 CONTEXT = 4096
@@ -62,19 +63,11 @@ class ExpertJob(NamedTuple):
         return self.ours(choose_plan(self.layer, dtype, backend), backend)
 
     def ours(self, plan: Plan, backend: Backend) -> Entry:
-        tokens, _, experts, width, hidden, _ = self.layer
-
         def run(x: jax.Array, weights: jax.Array, table: jax.Array, groups: Groups) -> jax.Array:
             compute, out = start_ffn(x, groups, plan, self.activation, backend)
             return compute(weights, table, out)
 
-        weights = Random((experts, 3, width, hidden), hidden**-0.5, stored=True)
-        groups = jax.device_get(
-            jax.jit(group_by_expert, static_argnums=(1, 2))(self.expert_ids, experts, plan.block_rows)
-        )
-        return Entry(
-            OURS, str(plan), run, (Random((tokens, hidden)), weights, np.arange(experts, dtype=np.int32), groups)
-        )
+        return Entry(OURS, str(plan), run, routed_arguments(self.layer, plan))
 
 
 class QuantisedJob(NamedTuple):
@@ -163,9 +156,7 @@ type Job = ExpertJob | QuantisedJob | AttentionJob
 
 
 def expert_job(architecture: Architecture, tokens: int) -> ExpertJob:
-    moe = architecture.moe
-    assert moe is not None
-    return ExpertJob(Layer(tokens, moe.top_k, moe.experts, moe.width, architecture.hidden), architecture.activation)
+    return ExpertJob(expert_layer(architecture, tokens), architecture.activation)
 
 
 def jobs(architecture: Architecture, tokens: int, context: int = CONTEXT) -> Iterator[Job]:

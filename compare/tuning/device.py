@@ -1,19 +1,26 @@
-"""All of `pagedmoe check` for one model on this device: kernels, plans, the pager, the host link and the peers."""
+"""All of `pagedmoe check` for one model on this device: kernels, plans, the pager, the host link and the peers.
 
-import dataclasses
-from collections.abc import Iterator
+Everything that touches the device runs in child processes, so a kernel that crashes or hangs costs only its own result.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
+from ...kernels.backend import Backend
 from ...kernels.expert_ffn.routed import rank_plans
-from ...kernels.plans import Layer, Plan
+from ...kernels.plans import Plan
 from ...models.architecture import Architecture
-from ...models.backends import choose_backend, generation_of
+from ...models.backends import choose_backend
 from ...models.checked import Failure, Findings, build_of
-from ...models.loading import Target
-from ...paging.probe import working_miss_copy
-from ..check import KernelResult, attempt, check_pager
-from ..kernel_cases import fitting_experts, kernel_cases, routed_case
-from .contest import CONTEXT, expert_job
+from ...models.hardware import Hardware
+from ...models.trials.attempt import KernelResult
+from ...models.trials.cases import Case, expert_layer, fitting_experts, kernel_cases, routed_case
+from ...models.trials.isolation import FirstDevice, Suite, attempt_all, on_device
+from ...models.trials.pager import PagerCase
+from .contest import CONTEXT
 from .timing import Timing, time_beside_peers
 
 _PLANS_TRIED = 3  # Of those predicted to be fastest.
@@ -35,65 +42,69 @@ ON_CPU = Sizes(64, 2**27, (1, 16), (1, 16), 256)
 class DeviceCheck:
     """Its steps add to `findings`, so each runs with what the ones before have found."""
 
-    def __init__(self, model: str, architecture: Architecture, target: Target) -> None:
-        (self.device,) = target.memories.device.device_set
-        self.model, self.architecture, self.findings = model, architecture, Findings()
-        self.sizes = ON_CPU if self.device.platform == "cpu" else ON_ACCELERATOR
+    def __init__(self, model: str, architecture: Architecture, hardware: Hardware, dtype: str) -> None:
+        self.model, self.architecture, self.hardware, self.findings = model, architecture, hardware, Findings()
+        self.sizes = ON_CPU if hardware.platform == "cpu" else ON_ACCELERATOR
+        self._dtype = jnp.dtype(dtype)
         # Without what earlier checks found, so that a kernel which failed then is tried again.
-        backend = choose_backend(self.device.platform, generation_of(self.device), architecture, target.dtype)
-        self._target, self.build = dataclasses.replace(target, backend=backend), build_of(backend, target.dtype)
+        self._best = choose_backend(hardware.platform, hardware.generation, architecture, self._dtype)
+        self._build = build_of(self._best, self._dtype)
 
     @property
-    def target(self) -> Target:
+    def backend(self) -> Backend:
         """As a later run will have it."""
-        backend = self.findings.apply(self._target.backend, self._target.dtype)
-        if self.device.platform == "gpu" and self.architecture.moe and backend.miss_copy != "host":
-            backend = working_miss_copy(backend, self._target.memories)
-        return dataclasses.replace(self._target, backend=backend)
+        return self.findings.apply(self._best, self._dtype)
 
     def kernels(self) -> Iterator[KernelResult]:
-        target, sizes = self._target, self.sizes
-        for case in kernel_cases(self.architecture, target.dtype, target.backend, sizes.tokens, sizes.expert_bytes):
-            result = self._note(attempt(case, self.model, target, "measured"))
-            if case.link_bytes and result.ok and result.seconds:
-                self.findings = dataclasses.replace(self.findings, link_bytes_per_s=case.link_bytes / result.seconds)
+        """What it finds is saved at once. The model's earlier failures are cleared only when it has finished."""
+        architecture, sizes = self.architecture, self.sizes
+        suite = functools.partial(kernel_cases, architecture, self._dtype, self._best, sizes.tokens, sizes.expert_bytes)
+        for result in self._attempt(suite):
+            if result.link_bytes and result.ok and result.seconds:
+                self._note(Findings(link_bytes_per_s=result.link_bytes / result.seconds))
             yield result
-        if self.architecture.moe:
+        if architecture.moe:
             yield from self._choose_plans()
-            fewer = fitting_experts(self.architecture, target.dtype, sizes.expert_bytes / 2)
-            yield self._note(check_pager(self.model, fewer, self.target))
+            pager = PagerCase(fitting_experts(architecture, self._dtype, sizes.expert_bytes / 2))
+            yield from self._attempt(functools.partial(iter, [pager]))
+        kind = self.hardware.device_kind
+        Findings.read(kind).cleared(self.model, self._build).joined(self.findings).write(kind)
+
+    def peers(self) -> Iterator[list[Timing]]:
+        """Raises `ChildError` if one of them takes the process down."""
+        architecture, sizes = self.architecture, self.sizes
+        if self.hardware.platform == "cpu" and architecture.moe:  # There XLA multiplies every row by every expert.
+            architecture = fitting_experts(architecture, self._dtype, sizes.expert_bytes)
+        rig = FirstDevice(self._dtype, self.backend)
+        return on_device(time_beside_peers, rig, self.model, architecture, sizes.contest, sizes.context)
 
     def _choose_plans(self) -> Iterator[KernelResult]:
-        target, drawn = self.target, {}
-        for tokens in self.sizes.buckets:
-            job = expert_job(self.architecture, tokens)
-            plans = list(rank_plans(job.layer, target.dtype, target.backend))[:_PLANS_TRIED]
+        backend, layers = self.backend, (expert_layer(self.architecture, tokens) for tokens in self.sizes.buckets)
+        ranked = {layer: rank_plans(layer, self._dtype, backend)[:_PLANS_TRIED] for layer in layers}
+        ranked = {layer: plans for layer, plans in ranked.items() if len(plans) > 1}
+        tried = [(layer.tokens, plan) for layer, plans in ranked.items() for plan in plans]
+        results = self._attempt(functools.partial(_plan_cases, self.architecture, tried, backend))
+        for layer, plans in ranked.items():
             seconds: dict[Plan, float] = {}
-            for plan in plans if len(plans) > 1 else ():
-                result = self._note(
-                    attempt(routed_case(job, plan, target.backend), self.model, target, "measured", drawn)
-                )
+            for plan, result in zip(plans, results, strict=False):
                 if result.ok and result.seconds:
                     seconds[plan] = result.seconds * (1 if plan == plans[0] else _LEAST_GAIN)
                 yield result
             if seconds:
-                chosen: tuple[Layer, Plan] = job.layer, min(seconds, key=seconds.__getitem__)
-                self.findings = dataclasses.replace(self.findings, plans=(*self.findings.plans, chosen))
+                self._note(Findings(plans=((layer, min(seconds, key=seconds.__getitem__)),)))
+        if ranked:
+            yield from results  # Lets the child end.
 
-    def _note(self, result: KernelResult) -> KernelResult:
-        """Running out of memory is no fault of the kernel's."""
-        failure = Failure(result.name, self.model, self.build)
-        if not result.ok and not result.out_of_memory and failure not in self.findings.failures:
-            self.findings = dataclasses.replace(self.findings, failures=(*self.findings.failures, failure))
-        return result
+    def _attempt(self, suite: Suite) -> Iterator[KernelResult]:
+        for result in attempt_all(suite, self.model, FirstDevice(self._dtype, self.backend), "measured"):
+            if result.at_fault:
+                self._note(Findings((Failure(result.name, self.model, self._build),)))
+            yield result
 
-    def peers(self) -> Iterator[list[Timing]]:
-        architecture = self.architecture
-        if self.device.platform == "cpu" and architecture.moe:  # There XLA multiplies every row by every expert.
-            architecture = fitting_experts(architecture, self._target.dtype, self.sizes.expert_bytes)
-        return time_beside_peers(self.model, architecture, self.target, self.sizes.contest, self.sizes.context)
+    def _note(self, found: Findings) -> None:
+        self.findings = self.findings.joined(found)
+        Findings.read(self.hardware.device_kind).joined(found).write(self.hardware.device_kind)
 
-    def save(self) -> Findings:
-        findings = Findings.read(self.device).updated(self.model, self.build, self.findings)
-        findings.write(self.device)
-        return findings
+
+def _plan_cases(architecture: Architecture, tried: Sequence[tuple[int, Plan]], backend: Backend) -> Iterator[Case]:
+    return (routed_case(architecture, tokens, plan, backend) for tokens, plan in tried)

@@ -19,7 +19,7 @@ from jax import lax
 from ...kernels.backend import Backend
 from ...kernels.numerics import activate
 from ...kernels.quantised import GROUP
-from ..arrays import Random
+from ...models.trials.arrays import Random
 from .contest import AttentionJob, Entry, ExpertJob, Job, QuantisedJob
 
 XLA, TOKAMAX = "XLA", "Tokamax"

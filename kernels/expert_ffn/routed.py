@@ -28,7 +28,7 @@ def rank_plans(layer: Layer, dtype: DTypeLike, backend: Backend) -> tuple[Plan, 
         return (plain,)
     # Blocks over twice the usual size would outgrow the memory that is planned for a step.
     costs = backend.module(_OP).predict_plans(layer, (usual // 2, usual, 2 * usual), backend.built_for)
-    return tuple(sorted(costs, key=costs.get)) or (plain,)
+    return tuple(plan for plan in sorted(costs, key=costs.get) if plan.form in backend.expert_forms) or (plain,)
 
 
 def choose_plan(layer: Layer, dtype: DTypeLike, backend: Backend) -> Plan:

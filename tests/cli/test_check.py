@@ -1,21 +1,23 @@
 import itertools
 import json
 
-import jax
 import pytest
 
 from pagedmoe.cli.main import main
-from pagedmoe.compare import check
-from pagedmoe.compare.arrays import Random
 from pagedmoe.compare.platforms import read_platform
 from pagedmoe.compare.tuning import device
-from pagedmoe.compare.tuning.contest import expert_job
 from pagedmoe.configs import config_names
 from pagedmoe.kernels.expert_ffn.routed import choose_plan, rank_plans
+from pagedmoe.kernels.plans import Layer, Plan
 from pagedmoe.models import checked
 from pagedmoe.models.backends import choose_backend, quantised_backend
+from pagedmoe.models.hardware import survey
 from pagedmoe.models.loading import ModelOptions, local_target
 from pagedmoe.models.source import open_model
+from pagedmoe.models.trials import attempt, isolation
+from pagedmoe.models.trials.arrays import Random
+from pagedmoe.models.trials.cases import Case, expert_layer
+from support import faults
 from support.gpu import GPU, interpreted
 from support.tiny import write_tiny_model
 
@@ -31,35 +33,46 @@ def run_check(capsys, *flags):
 @pytest.fixture(autouse=True)
 def findings(tmp_path, monkeypatch):
     monkeypatch.setattr(checked, "cache_folder", lambda: tmp_path)
-    return checked.findings_path(jax.devices()[0])
+    return checked.findings_path("cpu")
+
+
+@pytest.fixture
+def no_children(monkeypatch):
+    """Cases run here, where a test can replace them."""
+    monkeypatch.setattr(isolation, "on_device", lambda function, *arguments: function(*arguments))
 
 
 def backend_here():
-    return choose_backend("cpu", "", open_model("mixtral-8x7b").architecture, "bfloat16", jax.devices()[0])
+    return local_target(open_model("mixtral-8x7b").architecture, ModelOptions()).backend
 
 
 @pytest.mark.slow
-def test_every_kernel_and_the_pager_are_run_and_timed_beside_the_peers(capsys, tmp_path):
-    status, result = run_check(capsys, f"--model={write_tiny_model(tmp_path, 'kernel_sized')}", "--peers")
-    assert (status, result["platform"]) == (0, "cpu")
+def test_every_kernel_and_the_pager_are_run_and_timed_though_one_crashes(capsys, tmp_path, monkeypatch):
+    faults.inject(monkeypatch, tmp_path, paged_attention="crash")
+    status, result = run_check(capsys, f"--model={write_tiny_model(tmp_path / 'model', 'kernel_sized')}", "--peers")
+    assert (status, result["platform"]) == (1, "cpu")
     assert {kernel["name"] for kernel in result["kernels"]} > OPS | {"pager"}
-    assert all(kernel["ok"] and kernel["seconds"] > 0 and kernel["basis"] == "measured" for kernel in result["kernels"])
+    for kernel in result["kernels"]:
+        crashed = kernel["name"] == "paged_attention"
+        assert "signal 11" in kernel["error"] if crashed else kernel["ok"] and kernel["seconds"] > 0
+        assert kernel["basis"] == "measured"
+    assert backend_here().failed == {"paged_attention"}
     timed = {(peer["job"], peer["maker"]) for peer in result["peers"] if peer["seconds"]}
     assert timed >= set(itertools.product(["experts", "sliding attention"], ["pagedmoe", "XLA"]))
     assert backend_here().link_bytes_per_s == result["link_bytes_per_s"] > 0
 
 
 @pytest.mark.parametrize("fault", [1.1, float("nan")])
-def test_a_wrong_kernel_is_not_used_until_it_passes(fault, capsys, monkeypatch):
+def test_a_wrong_kernel_is_not_used_until_it_passes(fault, capsys, monkeypatch, no_children):
     def check_with(kernel):
-        case = check.Case("paged_attention", "", kernel, lambda x: x, (Random((8, 8)),))
+        case = Case("paged_attention", "", kernel, lambda x: x, (Random((8, 8)),))
         monkeypatch.setattr(device, "kernel_cases", lambda *_: [case])
         status, result = run_check(capsys, "--model=gemma4-31b")
         return status, result["kernels"][0]["ok"]
 
     best = backend_here()
     assert check_with(lambda x: x.at[3].multiply(fault * 4)) == (1, False)
-    assert "paged_attention failed `pagedmoe check --model=gemma4-31b`" in str(backend_here())
+    assert "XLA computes paged_attention until `pagedmoe check --model=gemma4-31b` passes" in str(backend_here())
     assert backend_here().module("pagedmoe.kernels.paged_attention").__name__.endswith(".cpu")
     assert backend_here().module("pagedmoe.kernels.expert_ffn") is best.module("pagedmoe.kernels.expert_ffn")
     assert check_with(lambda x: x) == (0, True)
@@ -69,7 +82,8 @@ def test_a_wrong_kernel_is_not_used_until_it_passes(fault, capsys, monkeypatch):
 @pytest.mark.parametrize(
     ("kernels", "expected"),
     [
-        (["routed_ffn", "unpack"], ("pallas-gpu", "kernel", {"expert_ffn", "packing"})),
+        (["expert_ffn", "unpack"], ("pallas-gpu", "kernel", {"expert_ffn", "packing"})),
+        (["routed_ffn"], ("pallas-gpu", "kernel", set())),
         (["miss_copy"], ("pallas-gpu", "loop", set())),
         (["pager", "miss_copy"], ("pallas-gpu", "host", set())),
         (["linear"], ("xla", "kernel", set())),
@@ -96,34 +110,53 @@ def test_processes_take_every_failure_and_the_firsts_measurements(monkeypatch):
         checked.Findings((checked.Failure(name, "m", "b"),), (), rate) for name, rate in [("a", 1), ("b", 2)]
     )
     monkeypatch.setattr(checked.processes, "gather", lambda own: [first, second, own, first])
-    assert checked.Findings.shared(jax.devices()[0]) == checked.Findings(first.failures + second.failures, (), 1)
+    assert checked.Findings().shared() == checked.Findings(first.failures + second.failures, (), 1)
 
 
 @pytest.mark.parametrize("text", ["{", "[]", '{"version": 2}', '{"plans": [[1, 2]]}', '{"link_bytes_per_s": -1}'])
 def test_damaged_findings_are_ignored_with_a_warning(text, findings, caplog):
     findings.parent.mkdir()
     findings.write_text(text)
-    assert checked.Findings.read(jax.devices()[0]) == checked.Findings()
+    assert checked.Findings.read("cpu") == checked.Findings()
     assert "run `pagedmoe check` again" in caplog.text
 
 
+def test_findings_of_the_first_release_are_read(findings):
+    findings.parent.mkdir()
+    findings.write_text(
+        '{"failures": [{"kernel": "unpack", "model": "m", "build": "b"}], '
+        '"plans": [[[1, 8, 32, 512, 1024, 1.0], ["split", 16]]], "link_bytes_per_s": 2e10, "version": 1}'
+    )
+    plans = ((Layer(1, 8, 32, 512, 1024), Plan("split", 16)),)
+    assert checked.Findings.read("cpu") == checked.Findings((checked.Failure("unpack", "m", "b"),), plans, 2e10)
+
+
+def test_a_failure_is_kept_if_the_check_is_interrupted(monkeypatch, no_children):
+    def cases(*_):
+        yield Case("paged_attention", "", lambda x: 2 * x, lambda x: x, (Random((8, 8)),))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(device, "kernel_cases", cases)
+    assert main(["check", "--model=gemma4-31b"]) == 130
+    assert backend_here().failed == {"paged_attention"}
+
+
 @pytest.mark.slow
-def test_the_fastest_plan_is_saved_and_later_chosen(tmp_path, monkeypatch):
+def test_the_fastest_plan_is_saved_and_later_chosen(tmp_path, monkeypatch, no_children):
     """With the GPU kernels in their interpreter, and a clock by which the plan predicted to be second is fastest."""
     architecture = open_model(str(write_tiny_model(tmp_path, "kernel_sized"))).architecture
-    layer = expert_job(architecture, 1).layer
+    layer = expert_layer(architecture, 1)
     first, second, *_ = rank_plans(layer, "bfloat16", GPU)
     monkeypatch.setattr(device, "choose_backend", lambda *_: GPU)
     monkeypatch.setattr(device, "kernel_cases", lambda *_: [])
     monkeypatch.setattr(device, "ON_CPU", device.ON_CPU._replace(buckets=(1,)))
     monkeypatch.setattr(device, "_PLANS_TRIED", 2)
-    monkeypatch.setattr(check, "seconds_per_call", lambda _, times=[1.0, 2.0]: times.pop())
-    run = device.DeviceCheck("tiny", architecture, local_target(architecture, ModelOptions()))
+    monkeypatch.setattr(attempt, "seconds_per_call", lambda _, times=[1.0, 2.0]: times.pop())
+    run = device.DeviceCheck("tiny", architecture, survey(), "bfloat16")
     with interpreted():
         results = list(run.kernels())
     assert [(result.name, result.error) for result in results] == [("routed_ffn", None)] * 2 + [("pager", None)]
-    run.save()
-    later = choose_backend("gpu", "9.0", architecture, "bfloat16", jax.devices()[0])
+    later = checked.Findings.read("cpu").apply(choose_backend("gpu", "9.0", architecture, "bfloat16"), "bfloat16")
     assert choose_plan(layer, "bfloat16", later) == second != first
 
 

@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pagedmoe.models.device import check_pinned_limit
 from pagedmoe.paging.budget import Demand, Limits, plan_memory
 from pagedmoe.paging.errors import UserError
 from pagedmoe.paging.sizes import format_size, parse_size
@@ -64,10 +63,3 @@ def test_a_refusal_lists_every_size(limits, cause):
         plan_memory(QWEN, limits)
     for part in ("weights 3.00GiB", "pool 54.00GiB", "slots", "KV 1.00GiB", "scratch 512.00MiB", "optimiser state"):
         assert part in str(caught.value)
-
-
-def test_a_pool_beyond_the_pinned_limit_names_host_memory(monkeypatch):
-    monkeypatch.setenv("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "64")
-    check_pinned_limit("gpu", 54 * GIB)
-    with pytest.raises(UserError, match=r"host memory.*XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"):
-        check_pinned_limit("gpu", 84 * GIB)

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from pagedmoe.common.errors import UserError
 from pagedmoe.models.loading import ModelOptions
 from pagedmoe.models.model import tree_bytes
 from pagedmoe.models.source import open_model
@@ -52,12 +53,24 @@ def assert_same_tokens(actual, expected):
     np.testing.assert_allclose(actual, expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.slow
-def test_the_split_follows_the_load_within_the_budget_and_changes_no_answer(source, resident, monkeypatch, caplog):
+@pytest.fixture(scope="module")
+def budget(resident):
     demand = resident.model.plan.demand
-    budget = demand.weights + demand.scratch + demand.all_experts * 9 // 10
+    return demand.weights + demand.scratch + demand.all_experts * 9 // 10
+
+
+@pytest.fixture(scope="module")
+def moving(source, budget):
     engine = new_engine(source, {"device_memory": budget}, host_link_speed=10**9)
     engine.runner.warm_up(lambda *_: None, [16])
+    return engine
+
+
+@pytest.mark.slow
+def test_the_split_follows_the_load_within_the_budget_and_changes_no_answer(
+    moving, budget, resident, monkeypatch, caplog
+):
+    engine, demand = moving, resident.model.plan.demand
     phases = [(1, 20, 35), (8, 60, 1), (1, 30, 30)]
     expected, splits = [answers(resident, *phase) for phase in phases], []
     runner, own = engine.runner, set(map(id, jax.tree.leaves(engine.runner._state.caches)))
@@ -66,15 +79,15 @@ def test_the_split_follows_the_load_within_the_budget_and_changes_no_answer(sour
     assert len(plans) == 3 and all(plan.device_bytes <= budget for plan in plans)
     peaks = []
 
-    def measured(find_program):
-        def run(key, *arguments):
-            result = find_program(*key)(*arguments)
+    def measured(make):
+        def run(*arguments):
+            result = make(*arguments)
             peaks.append(tree_bytes([x for x in jax.live_arrays() if x.ndim >= 4 and id(x) not in others]))
             return result
 
-        return lambda *key: lambda *arguments: run(key, *arguments)
+        return run
 
-    for name in ("_move_program", "_slots_program"):
+    for name in ("_new_kv", "_new_slots"):
         monkeypatch.setattr(runner, name, measured(getattr(runner, name)))
     with jax.log_compiles():
         for phase, its_answers in zip(phases, expected, strict=True):
@@ -86,9 +99,43 @@ def test_the_split_follows_the_load_within_the_budget_and_changes_no_answer(sour
     assert plans[0].slot_bytes < max(peaks) <= budget - demand.weights - demand.scratch
 
 
+def no_room(*_):
+    raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1 bytes")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("short", ["device", "host"])
+def test_a_move_that_is_short_of_memory_loses_no_request(short, moving, resident, monkeypatch, caplog):
+    runner, make = moving.runner, moving.runner._new_kv
+    moving.move_to(0)
+    monkeypatch.setattr(moving.controller, "choose", lambda current, streaming: 2 * (moving.counters.steps % 9 == 8))
+    if short == "device":
+        monkeypatch.setattr(runner, "_new_kv", lambda split, pages: (no_room if split else make)(split, pages))
+    else:
+        monkeypatch.setattr("pagedmoe.serve.engine.free_host_memory", lambda: 0)
+    moves, preemptions = moving.counters.split_moves, moving.scheduler.preemptions
+    assert_same_tokens(answers(moving, 1, 20, 36), answers(resident, 1, 20, 36))
+    if short == "device":
+        assert "no room for a KV cache" in caplog.text and moving.counters.split_moves == moves
+    else:
+        assert moving.counters.split_moves > moves and moving.scheduler.preemptions > preemptions
+    assert moving.scheduler.kv.usage == 0
+
+
+@pytest.mark.slow
+def test_a_request_that_can_never_get_its_kv_is_told_so(moving, monkeypatch):
+    runner, make = moving.runner, moving.runner._new_kv
+    moving.move_to(0)
+    monkeypatch.setattr(runner, "_new_kv", lambda split, pages: (no_room if split else make)(split, pages))
+    with pytest.raises(UserError, match="no room for a KV cache"):
+        complete_all(moving, [[1] * (runner.splits[0].limits.kv_tokens + 1)], [SamplingParams(max_tokens=1)])
+    assert len(answers(moving, 1, 2, 36)[0]) == 2
+
+
 @pytest.mark.slow
 def test_streaming_changes_no_answer_and_leaves_the_slots_alone(source, resident, tmp_path):
     engine = new_engine(source, {"resident_experts": 0.25}, paging_mode="stream", routing_trace=str(tmp_path / "trace"))
+    engine.runner.warm_up(lambda *_: None, [16], rehearse=False)
     owners = np.asarray(engine.runner._state.caches.experts.owners)
     assert answers(engine, 3, 8, first=20) == answers(resident, 3, 8, first=20)
     np.testing.assert_array_equal(engine.runner._state.caches.experts.owners, owners)

@@ -6,7 +6,7 @@ that the compiler's process can import it, and gets its `Target` from `platform.
 
 from typing import NamedTuple
 
-from pagedmoe.compare.check import custom_calls
+from pagedmoe.models.trials.attempt import custom_calls
 
 
 class Report(NamedTuple):

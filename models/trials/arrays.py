@@ -1,15 +1,29 @@
 """Stand-ins for a kernel's arguments, which become shapes to compile with or random values to run on."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..kernels import packing, quantised
-from ..kernels.quantised.encode import quantise
-from ..models.loading import Target
+from ...kernels import packing, quantised
+from ...kernels.backend import Backend
+from ...kernels.quantised.encode import quantise
+from ...paging.buffers import Memories
+
+
+class Rig(Protocol):
+    """The device, type and kernels that a case runs with."""
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    @property
+    def backend(self) -> Backend: ...
+
+    @property
+    def memories(self) -> Memories: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,13 +38,13 @@ class Random:
     bits: int | None = None  # Experts too, given as the words of this format.
 
 
-def describe(arguments: Any, target: Target) -> Any:
+def describe(arguments: Any, rig: Rig) -> Any:
     """The shapes of a tree of `Random`s and index arrays."""
-    return jax.tree.map(lambda argument: _describe(argument, target), arguments)
+    return jax.tree.map(lambda argument: _describe(argument, rig), arguments)
 
 
-def draw(arguments: Any, target: Target, drawn: dict[Random, jax.Array] | None = None) -> Any:
-    """The same tree on the target's device.
+def draw(arguments: Any, rig: Rig, drawn: dict[Random, jax.Array] | None = None) -> Any:
+    """The same tree on the rig's device.
 
     `drawn` keeps this call's arrays for the next, which frees those that it does not need. Equal `Random`s are then one
     array.
@@ -41,22 +55,22 @@ def draw(arguments: Any, target: Target, drawn: dict[Random, jax.Array] | None =
         del drawn[stale]  # pyright: ignore[reportOptionalSubscript]
 
     def put(argument: Any) -> jax.Array:
-        sharding = _describe(argument, target).sharding
+        sharding = _describe(argument, rig).sharding
         if not isinstance(argument, Random):
             return jax.device_put(argument, sharding)
         kept = {} if drawn is None else drawn
         if argument not in kept:
-            kept[argument] = jax.device_put(values_of(argument, target, rng), sharding)
+            kept[argument] = jax.device_put(values_of(argument, rig, rng), sharding)
         return kept[argument]
 
     return jax.tree.map(put, arguments)
 
 
-def _describe(argument: Any, target: Target) -> jax.ShapeDtypeStruct:
+def _describe(argument: Any, rig: Rig) -> jax.ShapeDtypeStruct:
     if not isinstance(argument, Random):
-        return jax.ShapeDtypeStruct(argument.shape, argument.dtype, sharding=target.memories.device)
-    dtype = target.backend.storage_dtype(target.dtype) if argument.stored else target.dtype
-    memory = target.memories.host if argument.on_host else target.memories.device
+        return jax.ShapeDtypeStruct(argument.shape, argument.dtype, sharding=rig.memories.device)
+    dtype = rig.backend.storage_dtype(rig.dtype) if argument.stored else rig.dtype
+    memory = rig.memories.host if argument.on_host else rig.memories.device
     if argument.packed:
         count, _, width, hidden = argument.shape
         return jax.ShapeDtypeStruct(
@@ -69,9 +83,9 @@ def _describe(argument: Any, target: Target) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(argument.shape, dtype, sharding=memory)
 
 
-def values_of(argument: Random, target: Target, rng: np.random.Generator) -> np.ndarray:
+def values_of(argument: Random, rig: Rig, rng: np.random.Generator) -> np.ndarray:
     """Drawing billions of normals is slow, so a stock of prime length repeats."""
-    stock = (rng.standard_normal(1_000_003, np.float32) * argument.scale).astype(target.dtype)
+    stock = (rng.standard_normal(1_000_003, np.float32) * argument.scale).astype(rig.dtype)
     if argument.bits:  # So is quantising, and the experts differ only by a turn of their columns.
         words = quantise(np.resize(stock.astype(jnp.bfloat16), argument.shape[1:]), argument.bits)
         assert words is not None
@@ -79,4 +93,4 @@ def values_of(argument: Random, target: Target, rng: np.random.Generator) -> np.
     values = np.resize(stock, argument.shape)
     if argument.packed:
         return np.array([packing.pack(expert) for expert in values])
-    return values.view(_describe(argument, target).dtype)
+    return values.view(_describe(argument, rig).dtype)

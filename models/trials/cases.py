@@ -12,24 +12,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from ..kernels import expert_train, grouped_matmul, packing
-from ..kernels.backend import Backend
-from ..kernels.expert_ffn import block_rows, expert_ffn, unsupported_quantised
-from ..kernels.expert_ffn.groups import Groups, combine, group_by_expert
-from ..kernels.expert_ffn.routed import choose_plan, start_ffn
-from ..kernels.expert_train.arrays import Backward, Forward, Inputs
-from ..kernels.flash_attention import flash_attention
-from ..kernels.linear import native_linear
-from ..kernels.miss_copy import Copies, miss_copy
-from ..kernels.miss_copy import reference as miss_copy_reference
-from ..kernels.numerics import einsum, from_storage
-from ..kernels.paged_attention import page_size, paged_attention
-from ..kernels.paged_attention.sequences import Sequences
-from ..kernels.plans import Plan, skewed_routing
-from ..kernels.quantised import BITS, Quantised
-from ..models.architecture import Architecture, AttentionSpec
+from ...kernels import expert_train, grouped_matmul, packing
+from ...kernels.backend import Backend
+from ...kernels.expert_ffn import block_rows, expert_ffn, unsupported_quantised
+from ...kernels.expert_ffn.groups import Groups, combine, group_by_expert
+from ...kernels.expert_ffn.routed import choose_plan, start_ffn
+from ...kernels.expert_train.arrays import Backward, Forward, Inputs
+from ...kernels.flash_attention import flash_attention
+from ...kernels.linear import native_linear
+from ...kernels.miss_copy import Copies, miss_copy
+from ...kernels.miss_copy import reference as miss_copy_reference
+from ...kernels.numerics import einsum, from_storage
+from ...kernels.paged_attention import page_size, paged_attention
+from ...kernels.paged_attention.sequences import Sequences
+from ...kernels.plans import Layer, Plan, skewed_routing
+from ...kernels.quantised import BITS, Quantised
+from ..architecture import Architecture, AttentionSpec
 from .arrays import Random
-from .tuning.contest import ExpertJob, expert_job
+
+PACKED = "packed"
 
 _RANK = 8
 _STREAMS = 16
@@ -46,6 +47,7 @@ class Case(NamedTuple):
     donated: tuple[int, ...] = ()
     exact: bool = False  # Every bit must agree.
     link_bytes: int = 0  # That it copies from the host.
+    stored: str | None = None  # The format of its experts: `packed`, or the name of a quantised one.
 
 
 def kernel_cases(
@@ -80,18 +82,46 @@ def fitting_experts(architecture: Architecture, dtype: DTypeLike, expert_bytes: 
     return dataclasses.replace(architecture, moe=fewer)
 
 
-def routed_case(job: ExpertJob, plan: Plan, backend: Backend) -> Case:
-    """From tokens to their mixtures of experts, as a serving step has it."""
+def expert_layer(architecture: Architecture, tokens: int) -> Layer:
+    moe = architecture.moe
+    assert moe is not None
+    return Layer(tokens, moe.top_k, moe.experts, moe.width, architecture.hidden)
+
+
+def routed_arguments(layer: Layer, plan: Plan) -> tuple[Random, Random, np.ndarray, Groups]:
+    """The tokens, weights, table and groups of a step whose routing is skewed."""
+    tokens, top_k, experts, width, hidden, _ = layer
+    weights, ids = Random((experts, 3, width, hidden), hidden**-0.5, True), skewed_routing(tokens, top_k, experts)
+    groups = jax.device_get(jax.jit(group_by_expert, static_argnums=(1, 2))(ids, experts, plan.block_rows))
+    return Random((tokens, hidden)), weights, np.arange(experts, dtype=np.int32), groups
+
+
+def routed_case(
+    architecture: Architecture, tokens: int, plan: Plan, backend: Backend, stored: str | None = None
+) -> Case:
+    """From tokens to their mixtures of experts, as a serving step has it. `stored` is as in `Case`."""
 
     def mix(x: jax.Array, weights: Any, table: jax.Array, groups: Groups, plan: Plan, backend: Backend) -> jax.Array:
-        compute, out = start_ffn(x, groups, plan, job.activation, backend)
+        compute, out = start_ffn(x, groups, plan, architecture.activation, backend)
         return combine(compute(weights, table, out), jnp.ones(groups.pair_rows.shape), groups)
 
-    reference = partial(mix, plan=plan._replace(form="dispatched"), backend=Backend("xla", backend.platform))
-    shape = f"{job.layer.tokens} tokens, {job.layer.top_k} of {job.layer.experts} experts, {plan}"
-    return Case(
-        "routed_ffn", shape, partial(mix, plan=plan, backend=backend), reference, job.ours(plan, backend).arguments
+    layer = expert_layer(architecture, tokens)
+    case = Case(
+        routed_name(plan, stored),
+        f"{tokens} tokens, {layer.top_k} of {layer.experts} experts, {plan}",
+        partial(mix, plan=plan, backend=backend),
+        partial(mix, plan=plan._replace(form="dispatched"), backend=Backend("xla", backend.platform)),
+        routed_arguments(layer, plan),
     )
+    if stored is None:
+        return case
+    return _packed(case, backend) if stored == PACKED else _quantised(case.name, case, stored)
+
+
+def routed_name(plan: Plan, stored: str | None) -> str:
+    if stored is None:
+        return "expert_ffn" if plan.form == "dispatched" else "routed_ffn"
+    return "packed_ffn" if stored == PACKED else "quantised_ffn"
 
 
 def _pair(function: Callable[..., Any], backend: Backend) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -171,38 +201,20 @@ def _expert_cases(architecture: Architecture, dtype: DTypeLike, backend: Backend
     packed = dataclasses.replace(weights, packed=True)
     unpack = partial(packing.unpack, width=moe.width, hidden=hidden)
 
-    def packed_ffn(x: Any, packed: jax.Array, table: Any, groups: Groups) -> jax.Array:
-        return ffn(x, packing.Packed(packed, moe.width, hidden), table, groups, backend)
-
-    def unpack_all(packed: jax.Array) -> jax.Array:
-        return unpack(packed, jnp.arange(experts), jnp.int32(experts), backend=Backend("xla", backend.platform))
-
-    def unpack_then_ffn(x: Any, packed: jax.Array, table: Any, groups: Groups) -> jax.Array:
-        return ffn(x, unpack_all(packed), table, groups, backend)
-
     def serving(shape: str, groups: Groups, wide: Random) -> Iterator[Case]:
-        yield on_blocks("expert_ffn", ffn, shape, groups, wide)
+        yield (case := on_blocks("expert_ffn", ffn, shape, groups, wide))
         if packs and packing.fuses(backend):
-            arguments = wide, packed, table, groups
-            yield Case("packed_ffn", shape, packed_ffn, unpack_then_ffn, arguments, exact=True)
+            yield _packed(case, backend)
+
+    def as_served(count: int, stored: str | None = None) -> Case:
+        plan = choose_plan(expert_layer(architecture, count), dtype, backend)
+        return routed_case(architecture, count, plan, backend, stored)
 
     def gathering(count: int) -> Iterator[Case]:
-        job = expert_job(architecture, count)
-        plan = choose_plan(job.layer, dtype, backend)
-        if plan.form == "dispatched":
-            return
-        case = routed_case(job, plan, backend)
-        yield case
-        if packs and packing.fuses(backend):
-            x, _, *routing = case.arguments
-            yield Case(
-                "packed_ffn",
-                case.shape,
-                lambda x, packed, *rest: case.kernel(x, packing.Packed(packed, moe.width, hidden), *rest),
-                lambda x, packed, *rest: case.kernel(x, unpack_all(packed), *rest),
-                (x, packed, *routing),
-                exact=True,
-            )
+        if (case := as_served(count)).name == "routed_ffn":
+            yield case
+            if packs and packing.fuses(backend):
+                yield _packed(case, backend)
 
     yield from gathering(_STREAMS)
     yield from gathering(tokens)
@@ -215,20 +227,19 @@ def _expert_cases(architecture: Architecture, dtype: DTypeLike, backend: Backend
         on_blocks("expert_backward", backward, shape, groups, (inputs, wide, narrow)),
     ]
     yield from passes
-    for bits in BITS.values():
+    for name, bits in BITS.items():
         if not unsupported_quantised(moe.width, hidden, dtype, bits, backend):
-            for job in (expert_job(architecture, count) for count in (_STREAMS, tokens)):
-                case = routed_case(job, choose_plan(job.layer, dtype, backend), backend)
-                yield _quantised("quantised_ffn", case, bits)
+            yield from (as_served(count, name) for count in (_STREAMS, tokens))
         if not expert_train.unsupported_quantised(moe.width, hidden, dtype, bits, backend):
-            yield from (_quantised(case.name.replace("expert", "quantised"), case, bits) for case in passes)
+            yield from (_quantised(case.name.replace("expert", "quantised"), case, name) for case in passes)
     factor = Random((experts, _RANK, hidden))
     yield Case("grouped_matmul", f"{shape}, rank {_RANK}", *_pair(low_rank, backend), (wide, factor, groups))
     copies = Copies._make((table, table[::-1], np.int32(experts // 2)))
-    for slots in (weights, packed) if packs else (weights,):
+    formats = {None: weights} | ({PACKED: packed} if packs else {})
+    for stored, slots in (formats | {name: dataclasses.replace(weights, bits=b) for name, b in BITS.items()}).items():
         yield Case(
             "miss_copy",
-            f"{experts // 2} {'packed ' * slots.packed}experts of {moe.width} x {hidden}",
+            f"{experts // 2} {stored or 'plain'} experts of {moe.width} x {hidden}",
             partial(miss_copy, backend=backend),
             lambda pool, slots, copies: miss_copy_reference.miss_copy(
                 jax.device_put(pool, jax.memory.Space.Device), slots, *copies
@@ -236,22 +247,42 @@ def _expert_cases(architecture: Architecture, dtype: DTypeLike, backend: Backend
             (dataclasses.replace(slots, on_host=True), slots, copies),
             donated=(1,),
             exact=True,
-            link_bytes=0 if slots.packed else experts // 2 * 3 * moe.width * hidden * jnp.dtype(dtype).itemsize,
+            link_bytes=0 if stored else experts // 2 * 3 * moe.width * hidden * jnp.dtype(dtype).itemsize,
+            stored=stored,
         )
     if packs:
         arguments = packed, table[:2], np.int32(2)
-        yield Case("unpack", f"2 experts of {moe.width} x {hidden}", *_pair(unpack, backend), arguments, exact=True)
+        shape = f"2 experts of {moe.width} x {hidden}"
+        yield Case("unpack", shape, *_pair(unpack, backend), arguments, exact=True, stored=PACKED)
 
 
-def _quantised(name: str, case: Case, bits: int) -> Case:
-    """`case`, whose second argument is the weights, with those quantised."""
+def _packed(case: Case, backend: Backend) -> Case:
+    """`case`, whose second argument is the weights, with those packed. It must give the bits of unpacked ones."""
     operands, weights, *routing = case.arguments
+    count, _, *sizes = weights.shape
+
+    def kernel(operands: Any, packed: jax.Array, *rest: Any) -> Any:
+        return case.kernel(operands, packing.Packed(packed, *sizes), *rest)
+
+    def reference(operands: Any, packed: jax.Array, *rest: Any) -> Any:
+        plain = Backend("xla", backend.platform)
+        unpacked = packing.unpack(packed, jnp.arange(count), jnp.int32(count), *sizes, backend=plain)
+        return case.kernel(operands, unpacked, *rest)
+
+    arguments = operands, dataclasses.replace(weights, packed=True), *routing
+    return Case("packed_ffn", case.shape, kernel, reference, arguments, exact=True, stored=PACKED)
+
+
+def _quantised(name: str, case: Case, stored: str) -> Case:
+    """`case`, whose second argument is the weights, with those quantised."""
+    (operands, weights, *routing), bits = case.arguments, BITS[stored]
 
     def reading_words(function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda operands, words, *rest: function(operands, Quantised(words, weights.shape[2], bits), *rest)
 
     arguments = operands, dataclasses.replace(weights, bits=bits), *routing
-    return Case(name, f"{case.shape}, int{bits}", reading_words(case.kernel), reading_words(case.reference), arguments)
+    kernel, reference = reading_words(case.kernel), reading_words(case.reference)
+    return Case(name, f"{case.shape}, {stored}", kernel, reference, arguments, stored=stored)
 
 
 def _block_by_block(reference: Callable[..., Any], operands: Any, weights: Any, table: Any, groups: Groups) -> Any:

@@ -1,0 +1,149 @@
+"""The trial that each kernel must pass, once, before a run on an accelerator uses it."""
+
+import dataclasses
+import functools
+import hashlib
+import logging
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Literal
+
+from ... import kernels
+from ...common.child import ChildError
+from ...common.errors import UserError
+from ...kernels import packing
+from ...kernels.backend import Backend
+from ...kernels.expert_ffn.routed import choose_plan
+from ...kernels.plans import Plan
+from ..architecture import Architecture
+from ..checked import OPS, Failure, Findings, build_of
+from ..hardware import Hardware
+from ..model import Model
+from .cases import PACKED, Case, expert_layer, fitting_experts, kernel_cases, routed_case, routed_name
+from .isolation import FirstDevice, attempt_all
+from .pager import PagerCase
+
+# `adapters` is serving with LoRA on the experts, which goes through the training kernels.
+type Work = Literal["serving", "adapters", "training"]
+
+PLATFORMS = ("gpu", "tpu")  # The CPU's kernels run in the tests.
+
+_TOKENS = 256
+_EXPERT_BYTES = 2**27
+_STEP_TOKENS = (1, 4, 16, 64, 256, 1024, 2048)
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Use:
+    """What a run asks of the kernels on one device."""
+
+    architecture: Architecture
+    rig: FirstDevice
+    work: Work
+    stored: str | None  # As in `Case`.
+    paged: bool
+
+    @classmethod
+    def of(cls, model: Model, work: Work) -> "Use":
+        demand = model.plan.demand
+        stored = PACKED if demand.packed else demand.expert_dtype
+        return cls(model.layout.local, FirstDevice(model.dtype, model.backend), work, stored, model.plan.paged)
+
+    @property
+    def names(self) -> list[str]:
+        """Of the cases that cover it. The pager comes last, as it rests on the others."""
+        backend, names = self.rig.backend, ["flash_attention" if self.work == "training" else "paged_attention"]
+        if self.architecture.moe and self.work == "serving":
+            names += [routed_name(plan, stored) for plan in self._plans for stored in self._served_formats]
+        elif self.architecture.moe:
+            kind = "expert" if self.stored in (None, PACKED) else "quantised"
+            names += [f"{kind}_forward", *[f"{kind}_backward"] * (self.work == "training"), "grouped_matmul"]
+        if self.stored == PACKED and not (self.work == "serving" and packing.fuses(backend)):
+            names.append("unpack")
+        ours = [name for name in dict.fromkeys(names) if backend.family(OPS[name]) != "xla"]
+        copies = self.paged and backend.miss_copy != "host"
+        return ours + ["miss_copy"] * copies + ["pager"] * (copies and self.work == "serving")
+
+    def cases(self, names: Collection[str]) -> Iterator[Case | PagerCase]:
+        """At the model's own widths, with few tokens and few experts."""
+        dtype, backend = self.rig.dtype, self.rig.backend
+        small = fitting_experts(self.architecture, dtype, _EXPERT_BYTES) if self.architecture.moe else self.architecture
+        for case in kernel_cases(small, dtype, backend, _TOKENS):
+            if case.name in names and case.stored in (None, self.stored) and OPS[case.name] != "expert_ffn":
+                yield case
+        for plan in self._plans if small.moe else ():
+            for stored in (stored for stored in self._served_formats if routed_name(plan, stored) in names):
+                yield routed_case(small, 2 * plan.block_rows, plan, backend, stored)
+        if "pager" in names:
+            yield PagerCase(small)
+
+    def key(self, name: str, hardware: Hardware) -> str:
+        """Changes with whatever could make the cases of that name fail after they have passed."""
+        own, rig = self.architecture, self.rig
+        if "attention" in name:
+            sizes = [(kind.heads, kind.kv_heads, kind.head_size, kind.window) for kind in own.attention_kinds]
+        else:
+            forms = {"expert_ffn": self._plans, "miss_copy": rig.backend.miss_copy}.get(OPS[name])
+            sizes = [own.hidden, own.moe and own.moe.width, own.activation, self.stored, forms]
+        described = name, sizes, build_of(rig.backend, rig.dtype), hardware.runtime, _source_digest()
+        return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+
+    @property
+    def _plans(self) -> list[Plan]:
+        layers = (expert_layer(self.architecture, tokens) for tokens in _STEP_TOKENS)
+        return sorted({choose_plan(layer, self.rig.dtype, self.rig.backend) for layer in layers})
+
+    @property
+    def _served_formats(self) -> list[str | None]:
+        """Packed experts are compared with plain ones, or are unpacked first."""
+        if self.stored == PACKED:
+            return [None, PACKED] if packing.fuses(self.rig.backend) else [None]
+        return [self.stored]
+
+
+def try_kernels(
+    use: Use, hardware: Hardware, known: Findings, model: str, best: Backend, forced: Collection[str]
+) -> Findings:
+    """What new trials found, which is nothing once every kernel in use has passed. Call it again until then.
+
+    `best` is the back end before any failure. The user has `forced` the forms of some ops, which are not tried.
+    """
+    names = [x for x in use.names if OPS[x] not in forced and use.key(x, hardware) not in known.passes]
+    names = [name for name in names if name != "pager"] or names
+    if not names:
+        return Findings()
+
+    def failure(name: str) -> Failure:
+        if OPS[name] == "miss_copy":
+            name = "miss_copy" if use.rig.backend.miss_copy == best.miss_copy else "pager"
+        return Failure(name, model, build_of(best, use.rig.dtype))
+
+    _log.info("Trying %s on this %s, once", ", ".join(names), hardware.device_kind)
+    failed: dict[str, bool] = {}  # Whether the kernel itself is at fault.
+    try:
+        for result in attempt_all(functools.partial(use.cases, names), model, use.rig, "compared"):
+            if not result.ok:
+                _log.warning("%s failed its trial (%s): %s", result.name, result.shape, _first_line(result.error))
+                failed[result.name] = failed.get(result.name, False) or result.at_fault
+    except ChildError as error:
+        _log.warning("The kernels could not be tried (%s), so this run goes without them", error)
+        failed = dict.fromkeys(names, False) | failed
+    passes = tuple(use.key(name, hardware) for name in names if name not in failed)
+    lasting = Findings(tuple(failure(name) for name, at_fault in failed.items() if at_fault), passes=passes)
+    try:
+        Findings.read(hardware.device_kind).joined(lasting).write(hardware.device_kind)
+    except UserError as error:
+        _log.warning("%s", error)
+    return Findings(tuple(map(failure, failed)), passes=passes)
+
+
+def _first_line(text: str | None) -> str:
+    return (text or "").strip().partition("\n")[0][:300]
+
+
+@functools.cache
+def _source_digest() -> str:
+    files = sorted(file for folder in kernels.__path__ for file in Path(folder).rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -1,0 +1,73 @@
+"""The pager on this device: a few steps through a small cache must give the bits of resident experts."""
+
+import time
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...kernels.backend import COMPILER_OPTIONS
+from ...kernels.expert_ffn.groups import combine, group_by_expert
+from ...kernels.expert_ffn.routed import choose_plan, start_ffn
+from ...kernels.plans import skewed_routing
+from ...paging.budget import Demand, MemoryPlan
+from ...paging.policy import Usage
+from ...paging.store import PagedExperts, fill_store, store_spec
+from ..architecture import Architecture
+from .arrays import Random, Rig, draw, values_of
+from .cases import expert_layer
+
+LAYERS, STEPS, TOKENS = 2, 3, 16
+
+
+class PagerCase(NamedTuple):
+    architecture: Architecture
+    name: str = "pager"
+
+    @property
+    def shape(self) -> str:
+        return f"{STEPS} steps of {TOKENS} tokens, a quarter of {self.architecture.routing_sizes[1]} experts resident"
+
+
+def run_pager(architecture: Architecture, rig: Rig) -> tuple[float, float]:
+    """The share of the results' values that paging changes, and the seconds of a paged layer.
+
+    A layer has slots for a quarter of its experts, so a step takes several waves and the next one evicts.
+    """
+    moe, backend = architecture.moe, rig.backend
+    assert moe is not None
+    plan = choose_plan(expert_layer(architecture, TOKENS), rig.dtype, backend)
+    weights = Random((LAYERS * moe.experts, 3, moe.width, architecture.hidden), architecture.hidden**-0.5, stored=True)
+    experts = values_of(weights, rig, np.random.default_rng(1))
+    ids = np.stack([skewed_routing(TOKENS, moe.top_k, moe.experts, seed) for seed in range(STEPS * LAYERS)])
+    visits = draw(
+        (np.arange(len(ids), dtype=np.int32) % LAYERS, ids, Random((len(ids), TOKENS, architecture.hidden))), rig
+    )
+
+    @jax.jit(donate_argnums=1, compiler_options=COMPILER_OPTIONS)
+    def run(store: Any, cache: Any, visits: Any) -> tuple[Any, tuple[jax.Array, jax.Array]]:
+        def visit(cache: Any, inputs: Any) -> tuple[Any, tuple[jax.Array, jax.Array]]:
+            layer, ids, x = inputs
+            groups = group_by_expert(ids, moe.experts, plan.block_rows)
+            compute, results = start_ffn(x, groups, plan, architecture.activation, backend)
+            usage = Usage(ids, jnp.bincount(ids.ravel(), length=moe.experts), jnp.zeros((TOKENS, moe.experts)))
+            results, cache, traffic = store.run(cache, layer, usage, compute, results, backend)
+            return cache, (combine(results, jnp.ones(ids.shape), groups), traffic.misses)
+
+        return jax.lax.scan(visit, cache, visits)
+
+    def attempt(slots: int, paged: bool) -> tuple[np.ndarray, float]:
+        memory = MemoryPlan(Demand(LAYERS, moe.experts, experts[0].nbytes, 0), slots, paged)
+        store = fill_store(store_spec(experts.shape[1:], experts.dtype, memory, rig.memories), experts, backend)
+        cache = store.new_cache(memory) if isinstance(store, PagedExperts) else None
+        program = run.lower(store, cache, visits).compile()
+        start = time.perf_counter()
+        results, misses = jax.device_get(program(store, cache, visits)[1])
+        if paged and not misses.all():
+            raise RuntimeError("a step that needs more experts than there are slots copied none")
+        return results, (time.perf_counter() - start) / len(ids)
+
+    expected, _ = attempt(len(experts), paged=False)
+    actual, seconds = attempt(LAYERS * max(moe.experts // 4, 1), paged=True)
+    return float((actual != expected).mean()), seconds

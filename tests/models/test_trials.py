@@ -1,0 +1,171 @@
+"""A first run tries its kernels. Here the CPU's native ones stand for an accelerator's."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import pytest
+
+from pagedmoe.common.child import ChildError
+from pagedmoe.common.errors import UserError
+from pagedmoe.kernels.backend import Backend
+from pagedmoe.kernels.expert_ffn.routed import choose_plan
+from pagedmoe.models import checked, loading
+from pagedmoe.models.hardware import Hardware
+from pagedmoe.models.kernel_choice import KernelChoice
+from pagedmoe.models.loading import Machine, ModelOptions
+from pagedmoe.models.source import open_model
+from pagedmoe.models.trials import first_run, isolation
+from pagedmoe.models.trials.attempt import KernelResult
+from pagedmoe.models.trials.cases import expert_layer
+from pagedmoe.serve import SamplingParams
+from pagedmoe.serve.api import complete_all
+from pagedmoe.serve.engine import Engine
+from pagedmoe.serve.limits import EngineOptions
+from support import faults
+from support.gpu import GPU
+from support.tiny import write_tiny_model
+
+H100 = Hardware("gpu", "NVIDIA H100", "9.0", 1, (75 * 2**30,), 80 * 2**30, "driver 1")
+QWEN = open_model("qwen3-30b-a3b").architecture
+
+
+@pytest.fixture(autouse=True)
+def findings(tmp_path, monkeypatch):
+    monkeypatch.setattr(checked, "cache_folder", lambda: tmp_path)
+
+
+@pytest.mark.slow
+def test_kernels_that_lie_crash_and_hang_are_replaced_and_the_run_goes_on(tmp_path, monkeypatch, caplog):
+    source = open_model(str(write_tiny_model(tmp_path / "model", "kernel_sized")))
+
+    def answer(**options):
+        model = ModelOptions(model=source.name, resident_experts=0.5, pack_experts=False, **options)
+        engine = Engine.load(source, model, EngineOptions(max_model_len=16, max_num_batched_tokens=1))
+        return complete_all(engine, [[1, 2, 3]], [SamplingParams(max_tokens=4, temperature=0)]), engine.model.backend
+
+    expected, _ = answer(kernels="paged_attention=xla,expert_ffn=xla,miss_copy=loop")
+    faults.inject(monkeypatch, tmp_path, paged_attention="lie", expert_ffn="crash", miss_copy="hang")
+    monkeypatch.setattr(first_run, "PLATFORMS", ("cpu",))
+    monkeypatch.setattr(isolation, "CASE_SECONDS", 30)
+    actual, backend = answer()
+    assert actual == expected
+    assert (backend.failed, backend.miss_copy) == ({"paged_attention", "expert_ffn"}, "loop")
+    assert all(cause in caplog.text for cause in ("differs from its reference", "signal 11", "did not finish"))
+    assert all(f"{op} failed here" in str(backend) for op in ("paged_attention", "expert_ffn", "miss_copy"))
+    monkeypatch.setattr(first_run, "attempt_all", None)
+    assert answer() == (expected, backend)
+
+
+class Device:
+    """An H100 on which the cases that `fails` names do so. It keeps the names of each round."""
+
+    def __init__(self, monkeypatch, fails=lambda name, backend: None, hardware=H100):
+        self.rounds, self._fails = [], fails
+        monkeypatch.setattr(loading, "survey", lambda: hardware)
+        monkeypatch.setattr(loading, "free_host_memory", lambda: 2**40)
+        monkeypatch.setattr(loading, "is_open", lambda: True)
+        monkeypatch.setattr(first_run, "attempt_all", self._attempt_all)
+
+    def _attempt_all(self, suite, model, rig, basis):
+        self.rounds.append(names := list(suite.args[0]))
+        for name in names:
+            error = self._fails(name, rig.backend)
+            yield KernelResult(name, model, "", "", basis, ok=error is None, error=error)
+
+    def backend(self, work="serving", **options):
+        self.rounds.clear()
+        machine = Machine.open(ModelOptions(**{"model": "qwen", "resident_experts": 0.5} | options))
+        return machine.choose_target(QWEN, lambda x: x.describe(QWEN, lambda _, demand: demand), work=work).backend
+
+
+@pytest.mark.parametrize(
+    ("work", "options", "names"),
+    [
+        ("serving", {}, ["paged_attention", "routed_ffn", "unpack", "miss_copy", "pager"]),
+        ("serving", {"resident_experts": 1}, ["paged_attention", "routed_ffn"]),
+        ("serving", {"expert_dtype": "int4"}, ["paged_attention", "quantised_ffn"]),
+        ("adapters", {"resident_experts": 1}, ["paged_attention", "expert_forward", "grouped_matmul"]),
+        (
+            "training",
+            {"expert_dtype": "int8", "resident_experts": 0.1},
+            ["flash_attention", "quantised_forward", "quantised_backward", "grouped_matmul", "miss_copy"],
+        ),
+        ("serving", {"kernels": "xla"}, ["miss_copy", "pager"]),
+        ("serving", {"kernels": "expert_ffn=split,miss_copy=kernel,packing=xla"}, ["paged_attention"]),
+    ],
+)
+def test_a_run_tries_the_kernels_that_it_uses_once(work, options, names, monkeypatch):
+    device = Device(monkeypatch)
+    backend = device.backend(work, **options)
+    assert [name for round in device.rounds for name in round] == names
+    assert (device.backend(work, **options), device.rounds) == (backend, [])
+
+
+@pytest.mark.parametrize("stored", [None, "packed", "int4"])
+@pytest.mark.parametrize("work", ["serving", "training"])
+def test_every_name_has_a_case(work, stored):
+    granite = open_model("granite-3.1-1b-a400m").architecture
+    for backend in (GPU, Backend("pallas-tpu", "tpu")):
+        use = first_run.Use(granite, isolation.FirstDevice(jnp.dtype("bfloat16"), backend), work, stored, paged=True)
+        assert {case.name for case in use.cases(use.names)} == set(use.names)
+
+
+def test_a_new_driver_is_tried_again(monkeypatch):
+    Device(monkeypatch).backend()
+    device = Device(monkeypatch, hardware=dataclasses.replace(H100, runtime="driver 2"))
+    device.backend()
+    assert device.rounds
+
+
+@pytest.mark.parametrize(
+    ("fails", "expected"),
+    [
+        (lambda name, _: name == "routed_ffn", ("dispatched", True, "kernel")),
+        (lambda name, _: name in ("routed_ffn", "expert_ffn"), ("dispatched", False, "kernel")),
+        (lambda name, backend: (name, backend.miss_copy) == ("pager", "kernel"), ("split", True, "loop")),
+        (lambda name, _: name == "miss_copy", ("split", True, "host")),
+    ],
+)
+def test_an_op_that_fails_takes_its_next_form_which_is_tried_too(fails, expected, monkeypatch):
+    device = Device(monkeypatch, lambda name, backend: "wrong" if fails(name, backend) else None)
+    backend = device.backend()
+    form = choose_plan(expert_layer(QWEN, 1), "bfloat16", backend).form
+    assert (form, backend.is_pallas("expert_ffn"), backend.miss_copy) == expected
+    assert (device.backend(), device.rounds) == (backend, [])
+    forced = device.backend(kernels="expert_ffn=kernel,miss_copy=kernel")
+    assert (forced.is_pallas("expert_ffn"), forced.miss_copy, len(forced.expert_forms)) == (True, "kernel", 3)
+
+
+def no_child(name, backend):
+    raise ChildError("the device is busy")
+
+
+@pytest.mark.parametrize("fails", [no_child, lambda *_: "RESOURCE_EXHAUSTED: Out of memory"])
+def test_a_kernel_that_cannot_be_tried_is_left_out_of_this_run_only(fails, monkeypatch):
+    backend = Device(monkeypatch, fails).backend()
+    assert (backend.failed, backend.miss_copy) == ({"paged_attention", "expert_ffn", "packing"}, "host")
+    assert Device(monkeypatch).backend().reason == ""
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("fast", "use auto, xla, or OP=FORM for paged_attention"),
+        ("miss_copy=xla", "its forms are kernel, loop, host"),
+        ("packing=xla,packing=kernel", "two forms"),
+        ("xla,expert_ffn=fused", "leaves no kernel"),
+    ],
+)
+def test_a_bad_choice_of_kernels_is_refused(text, message):
+    with pytest.raises(UserError, match=message):
+        ModelOptions(kernels=text)
+
+
+def test_a_choice_of_kernels_is_named_or_refused():
+    backend = KernelChoice.parse(" Expert_FFN = fused, packing=xla").apply(GPU)
+    assert choose_plan(expert_layer(QWEN, 1), "bfloat16", backend).form == "fused"
+    assert not backend.is_pallas("packing") and "--kernels asks for packing=xla" in str(backend)
+    assert KernelChoice.parse("xla").apply(GPU) == Backend("xla", "gpu", "loop", "--kernels asks for it")
+    assert KernelChoice.parse("auto").apply(GPU) == GPU
+    with pytest.raises(UserError, match="xla on gpu has no such kernel"):
+        KernelChoice.parse("paged_attention=kernel").apply(Backend("xla", "gpu"))
