@@ -18,6 +18,10 @@ class Chip(NamedTuple):
         """Whether a GPU has TMA and `wgmma`. On earlier and later ones the kernels use `cp.async` and `mma.sync`."""
         return self.generation == "9.0"
 
+    @property
+    def blackwell(self) -> bool:
+        return self.generation in ("10.0", "12.0")
+
     def tile_bytes(self, thread_blocks: int) -> int:
         """For the tiles of each block that shares an SM. The rest is for the driver, barriers and reductions."""
         return self.fast_bytes // thread_blocks - 4096

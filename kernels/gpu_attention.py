@@ -25,7 +25,7 @@ from .gpu_common import (
     unsupported_dtype,
 )
 from .gpu_inline import as_left_operand
-from .gpu_pipeline import Load, Pipeline, await_sends, barriers, load_tiles, mma, publish_tiles, start_send
+from .gpu_pipeline import MMA_DEPTH, Load, Pipeline, await_sends, barriers, load_tiles, mma, publish_tiles, start_send
 from .online_softmax import MASKED
 
 LOG2_E = math.log2(math.e)  # The hardware's exponential has base 2.
@@ -54,7 +54,9 @@ class Tiling(NamedTuple):
         parts = 1 if head_size <= 256 else 2
         # Before Hopper, operands take registers beside the result's, and two stages may not fit in shared memory.
         most = 64 if head_size <= (256 if chip.hopper else 128) else 32
-        tilings = [cls(chip, head_size, parts, chunk) for chunk in (most, most // 2)]
+        if head_size > 256 and chip.blackwell:  # Its compiler keeps more of a step in registers.
+            most = 16
+        tilings = [cls(chip, head_size, parts, chunk) for chunk in (most, max(most // 2, MMA_DEPTH))]
         return next((tiling for tiling in tilings if tiling.stages > 1), tilings[1])
 
     @property
