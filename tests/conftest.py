@@ -33,3 +33,18 @@ def private_caches(tmp_path_factory):
         patch.setattr("pagedmoe.models.quantising.cache_folder", lambda: folder)
         patch.setattr("pagedmoe.models.identity.cache_folder", lambda: folder)
         yield
+
+
+@pytest.fixture(autouse=True)
+def skip_without_a_compiler(request, monkeypatch):
+    """A package index may not offer a compiler. One that is there and refuses a program still fails its test."""
+    if request.node.get_closest_marker("compiler"):
+        from pagedmoe.compare import compilers
+
+        def folders(kind, find=compilers._compiler_folders):
+            try:
+                return find(kind)
+            except compilers.NoCompiler as error:
+                pytest.skip(f"no {kind.upper()} compiler: {error}")
+
+        monkeypatch.setattr(compilers, "_compiler_folders", folders)

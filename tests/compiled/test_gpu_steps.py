@@ -1,4 +1,4 @@
-"""Whole paged steps for GPUs before Hopper, through the real compiler.
+"""Whole paged steps for GPUs before and after Hopper, through the real compiler.
 
 Mosaic refuses a kernel that needs more shared memory than the GPU has, and ptxas says what it built each for.
 """
@@ -28,7 +28,13 @@ KERNELS = {
 
 
 @pytest.mark.parametrize(
-    ("name", "architecture", "job"), [("gpu-rtx3090", "sm_86", "serving"), ("gpu-a100-1", "sm_80", "training")]
+    ("name", "architecture", "job"),
+    [
+        ("gpu-rtx3090", "sm_86", "serving"),
+        ("gpu-a100-1", "sm_80", "training"),
+        *(("gpu-rtx5090", "sm_120a", job) for job in KERNELS),
+        *(("gpu-b200-1", "sm_100a", job) for job in KERNELS),
+    ],
 )
 def test_a_paged_step_holds_our_kernels_built_for_the_gpu_without_spills(name, architecture, job):
     result, built = with_compiler("gpu", compile_step, read_platform(name), job, "qwen3-30b-a3b", 24 * 10**9)
