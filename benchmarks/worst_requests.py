@@ -5,10 +5,14 @@ Usage: python benchmarks/worst_requests.py [--template=FILE] [--only=WORD]
 The server has the default model's tokenizer and context length, but one small layer of random weights, so that the
 figures are the server's and not the model's. `--template` takes another chat template. Each body is sent twice: once
 while memory is sampled, and once while a second client sends short requests, one after another.
+
+A body that asks for 128 answers also fills the batch, as any such request does. It is judged by what it adds to a
+plain request for the same prompt and answers.
 """
 
 import argparse
 import contextlib
+import functools
 import http.client
 import json
 import random
@@ -34,6 +38,7 @@ TARGETS = {"seconds": 1.0, "MiB": 200, "delay ms": 100}
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 SMALL = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "num_local_experts": 8}
 SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "num_experts_per_tok": 2}
+BASE = {"max_tokens": 1, "temperature": 0}
 HELLO = [{"role": "user", "content": "Hello"}]
 FILLER = "\0filler"  # Stands for the part of a body that is repeated.
 
@@ -42,9 +47,7 @@ def body(fields: dict[str, Any], unit: str = "", start: str = "", end: str = "")
     """Of the full size. `unit` is repeated in place of `FILLER`; otherwise an ignored string makes up the size."""
     if not unit:
         fields, unit, start, end = fields | {"metadata": FILLER}, "x", '"', '"'
-    head, _, tail = json.dumps({"max_tokens": 1, "temperature": 0} | fields, separators=(",", ":")).partition(
-        json.dumps(FILLER)
-    )
+    head, _, tail = json.dumps(BASE | fields, separators=(",", ":")).partition(json.dumps(FILLER))
     head, repeated, tail = (head + start).encode(), unit.encode(), (end + tail).encode()
     assert len(head + tail) <= SIZE
     return head + repeated * ((SIZE - len(head + tail)) // len(repeated)) + tail
@@ -56,11 +59,17 @@ def bodies() -> Iterator[tuple[str, str, bytes]]:
     yield from texts()
     yield from conversations()
     yield from grammars()
-    sampling = {"stop_token_ids": [*range(limits.MAX_STOP_TOKENS)], "min_tokens": 1, "seed": 1, "n": 128}
-    sampling |= {"logit_bias": dict.fromkeys(range(limits.MAX_BIASES), 1), "stop": ["a" * 256] * 64}
     yield "50,000 stop tokens, n=128", TEXT, body({"prompt": "a", "n": 128, "stop_token_ids": [1] * 50_000})
-    yield "every sampling list at its limit, n=128", TEXT, body({"prompt": "a"} | sampling)
-    yield "8 MiB echoed", TEXT, body({"prompt": " " * 2**16, "n": 128, "echo": True, "max_tokens": 0})
+
+
+def batches() -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
+    """Each has a name, a plain request that fills the batch, and what makes that request costly."""
+    sampling = {"stop_token_ids": [*range(limits.MAX_STOP_TOKENS)], "min_tokens": 1, "stop": ["a" * 256] * 64}
+    sampling |= {"logit_bias": dict.fromkeys(range(limits.MAX_BIASES), 1)}
+    choices = [f"{n:090}" for n in range(limits.MAX_CHOICES)]
+    yield "every sampling list at its limit, n=128", {"prompt": "a", "n": 128}, sampling
+    yield "10,000 choices, n=128", {"prompt": "a", "n": 128}, {"guided_choice": choices}
+    yield "7.5 MiB echoed, n=128", {"prompt": " " * 240 * 256 + "a", "n": 128}, {"echo": True}
 
 
 def malformed() -> Iterator[tuple[str, str, bytes]]:
@@ -121,7 +130,6 @@ def grammars() -> Iterator[tuple[str, str, bytes]]:
         "an array of a billion items": {"guided_json": {"type": "array", "minItems": 10**9}},
         "a regex of a million letters, n=16": {"guided_regex": "(a{1000}){1000}", "n": 16},
         "the same after a free letter": {"guided_regex": "[xy](a{1000}){1000}", "n": 16, "max_tokens": 2},
-        "10,000 choices, n=128": {"guided_choice": [f"{n:090}" for n in range(limits.MAX_CHOICES)], "n": 128},
         "a GBNF grammar of 1 MiB": {"guided_grammar": "root ::= " + '"a" | ' * 174_000 + '"b"'},
         "a Lark grammar in 500,000 brackets": {"guided_grammar": f'start: {"(" * 500_000}"a"{")" * 500_000}'},
     }
@@ -139,7 +147,7 @@ def server(template: Path | None) -> Iterator[tuple[psutil.Process, int]]:
         config.write_text(json.dumps(json.loads(config.read_text()) | SMALL))
         if template:
             Path(name, "chat_template.jinja").write_bytes(template.read_bytes())
-        flags = ["--random_weights", "--port=0", "--max_num_seqs=16", "--max_num_batched_tokens=16"]
+        flags = ["--random_weights", "--port=0", "--max_num_batched_tokens=64"]
         command = [sys.executable, "-P", "-m", "pagedmoe.cli.main", "serve", f"--model={name}", *flags]
         process = psutil.Popen([*command, "--kv_cache_tokens=131072"], stderr=file, stdin=subprocess.DEVNULL)
         try:
@@ -164,6 +172,7 @@ def post(port: int, route: str, content: bytes) -> tuple[float, int, bytes]:
 
 
 def short_request(port: int) -> float:
+    time.sleep(0.01)  # Otherwise this client and the engine would keep two cores busy by themselves.
     seconds, status, reply = post(
         port, TEXT, b'{"prompt": "Hello", "max_tokens": 2, "temperature": 0, "ignore_eos": true}'
     )
@@ -189,24 +198,34 @@ def sampled[T](send: Callable[[], T], sample: Callable[[], float]) -> tuple[T, f
         return sending.result(), max(samples)
 
 
+def measure(process: psutil.Process, port: int, usual: float, name: str, route: str, content: bytes) -> list[float]:
+    """Prints and returns a figure for each of `TARGETS`. `usual` is the time of a short request alone."""
+    send, before = functools.partial(post, port, route, content), memory(process)
+    _, peak = sampled(send, lambda: memory(process))
+    (seconds, status, reply), slowest = sampled(send, lambda: short_request(port))
+    mebibytes, delay = max(peak - before, 0) / 2**20, (slowest - usual) * 1e3
+    cause = reply.decode(errors="replace").partition('"message":"')[2][:70]
+    print(f"{name:44}{status:7}{seconds:10.2f}{mebibytes:10.0f}{delay:10.0f}  {cause}", flush=True)
+    assert status < 500
+    return [seconds, mebibytes, delay]
+
+
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--template", type=Path)
     parser.add_argument("--only", default="", help="Sends only the bodies that have this in their name.")
-    arguments, rows = parser.parse_args(), {}
+    arguments = parser.parse_args()
     with server(arguments.template) as (process, port):
         alone = [short_request(port) for _ in range(100)][10:]
         usual = statistics.median(alone)
         print(f"A short request alone takes {usual * 1e3:.0f} ms, and at most {max(alone) * 1e3:.0f} ms.\n")
         print(f"{'body':44}{'status':>7}{''.join(f'{name:>10}' for name in TARGETS)}  reply")
-        for name, route, content in (case for case in bodies() if arguments.only in case[0]):
-            before = memory(process)
-            _, peak = sampled(lambda: post(port, route, content), lambda: memory(process))  # noqa: B023
-            (seconds, status, reply), slowest = sampled(lambda: post(port, route, content), lambda: short_request(port))  # noqa: B023
-            rows[name] = row = seconds, max(peak - before, 0) / 2**20, (slowest - usual) * 1e3
-            cause = reply.decode(errors="replace").partition('"message":"')[2][:70]
-            print(f"{name:44}{status:7}{row[0]:10.2f}{row[1]:10.0f}{row[2]:10.0f}  {cause}", flush=True)
-            assert status < 500
+        run = functools.partial(measure, process, port, usual)
+        rows = {case[0]: run(*case) for case in bodies() if arguments.only in case[0]}
+        for name, plain, costly in (case for case in batches() if arguments.only in case[0]):
+            rows[name] = run(name, TEXT, body(plain | costly))
+            seconds, _, delay = run("  the same answers, asked for plainly", TEXT, json.dumps(BASE | plain).encode())
+            rows[name] = [rows[name][0] - seconds, rows[name][1], rows[name][2] - delay]
     print()
     met = True
     for column, (figure, target) in enumerate(TARGETS.items()):

@@ -20,6 +20,7 @@ from .order import Order
 _log = logging.getLogger(__name__)
 
 _DEAD = "The engine has failed; see the server's log, and restart it"
+_ADJUSTED_PER_STEP = 4  # Of one request. An answer with a bias or penalties starts by loading a row for every token id.
 
 
 class Generation:
@@ -71,6 +72,7 @@ class EngineThread:
         self._metrics = metrics
         self._open: set[Generation] = set()
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._feeding: dict[Generation, None] = {}  # Those with answers still to submit, oldest first.
         self._made: list[tuple[Generation, int, Update]] = []
 
     def start(self) -> None:
@@ -122,7 +124,7 @@ class EngineThread:
                     if not self._obey():
                         return
                 self._engine.step()
-                for generation in {generation for generation, _, update in self._made if update.finish_reason}:
+                for generation in list(self._feeding):
                     self._feed(generation)
                 if self._made:  # One wake-up of the loop serves the whole step.
                     loop.call_soon_threadsafe(_deliver, self._made)
@@ -141,7 +143,10 @@ class EngineThread:
         """The engine gets at most one batch of a request's answers, so a later request need not wait for them all."""
         order, masks = generation.order, generation.masks
         lanes = max(self.lanes - 1, 1) if masks else self.lanes  # Answers keep their lanes while a mask is late.
-        while generation.submitted < order.answers and len(generation.answers) < lanes:
+        room = lanes - len(generation.answers)
+        if order.params.logit_bias or order.params.penalised:
+            room = min(room, _ADJUSTED_PER_STEP)
+        for _ in range(min(room, order.answers - generation.submitted)):
             index, (prompt, params) = generation.submitted, order.submission(generation.submitted)
             listener = functools.partial(self._listen, generation, index)
             constraint = RemoteConstraint(masks, index) if masks else None
@@ -149,8 +154,10 @@ class EngineThread:
             answer.submitted_at = generation.opened_at
             generation.answers[index] = answer
             generation.submitted += 1
-        if masks and not generation.answers:
-            masks.close()
+        if generation.submitted < order.answers:
+            self._feeding[generation] = None
+        else:
+            self._feeding.pop(generation, None)
 
     def _listen(self, generation: Generation, index: int, update: Update) -> None:
         self._made.append((generation, index, update))
@@ -158,8 +165,11 @@ class EngineThread:
             del generation.answers[index]
             if generation.masks:
                 generation.masks.move(index, None)
+                if not generation.answers and generation.submitted == generation.order.answers:
+                    generation.masks.close()
 
     def _abort(self, generation: Generation) -> None:
+        self._feeding.pop(generation, None)
         while generation.answers:
             self._engine.abort(generation.answers.popitem()[1])
         if generation.masks:

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -70,7 +71,7 @@ class Service:
         def call() -> tuple[Any, float]:
             worker = self._workers.take()
             try:
-                return worker.call(read, kind, handle, body), worker.seconds_left
+                return worker.call(read, kind, handle, pickle.PickleBuffer(body)), worker.seconds_left
             finally:
                 self._workers.give_back(worker)
 

@@ -65,9 +65,14 @@ class Worker:
         return self.receive()
 
     def send(self, function: Callable[..., Any], *arguments: Any, seconds: float | None = None) -> None:
+        """An argument that is a `PickleBuffer` arrives as bytes, and is not copied here, which would hold the GIL."""
         self.reusable = False
+        buffers: list[pickle.PickleBuffer] = []
+        job = function, arguments, self._allowance.seconds if seconds is None else seconds
         with contextlib.suppress(OSError):  # `receive` reports it.
-            self.connection.send((function, arguments, self._allowance.seconds if seconds is None else seconds))
+            self.connection.send_bytes(pickle.dumps(job, 5, buffer_callback=buffers.append))
+            for buffer in buffers:
+                self.connection.send_bytes(buffer.raw())
 
     def receive(self) -> Any:
         try:
@@ -156,7 +161,7 @@ def _run_worker(connection: Connection, context: Any, allowance: Allowance) -> N
     with contextlib.suppress(ValueError):  # macOS has no such limit.
         resource.setrlimit(resource.RLIMIT_AS, (size + allowance.memory, resource.getrlimit(resource.RLIMIT_AS)[1]))
     while True:
-        function, arguments, seconds = connection.recv()
+        function, arguments, seconds = pickle.loads(connection.recv_bytes(), buffers=iter(connection.recv_bytes, None))
         start, result, error = time.process_time(), None, None
         signal.setitimer(signal.ITIMER_PROF, max(seconds, 1e-3))  # Its signal ends the process, even in native code.
         try:

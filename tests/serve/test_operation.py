@@ -157,6 +157,13 @@ def test_a_request_for_many_answers_does_not_keep_a_later_one_waiting_for_all(se
     )
 
 
+def test_answers_with_a_bias_join_a_few_at_a_time_and_all_end(server):
+    before = server.wait_for(running=False)["pagedmoe:steps_total"]
+    choices = post(server, TEXT, {"prompt": [1], "n": 14, "max_tokens": 1, "logit_bias": {97: 100}}).json()["choices"]
+    assert [choice["text"] for choice in choices] == ["a"] * 14
+    assert server.metrics()["pagedmoe:steps_total"] - before >= 4  # One step has room for them all.
+
+
 def test_other_errors_have_their_status(server):
     assert refusal(server.http.post(TEXT, content="{"))[0] == 400
     assert refusal(server.http.post(TEXT, content="[]"))[0] == 400
