@@ -98,11 +98,11 @@ def refusal(response):
     return response.status_code, error["message"]
 
 
-def send_and_hold(server, fields):
+def send_and_hold(server, fields, path=TEXT):
     """An open connection that has sent a request and reads nothing."""
     url, body = httpx2.URL(server.url), json.dumps(fields)
     connection = socket.create_connection((url.host, url.port))
-    head = f"POST {TEXT} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {API_KEY}\r\nContent-Length: {len(body)}"
+    head = f"POST {path} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {API_KEY}\r\nContent-Length: {len(body)}"
     connection.sendall(f"{head}\r\n\r\n{body}".encode())
     return connection
 
@@ -244,9 +244,12 @@ def test_sigterm_lets_open_requests_finish(chat_model, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("seconds", "signals"), [(0.5, 1), (600, 2)])
 def test_clients_that_stall_cannot_keep_the_server_from_stopping(chat_model, tmp_path, seconds, signals):
-    with running_server(tmp_path / "log", model=chat_model, shutdown_seconds=seconds, **SETTINGS) as server:
-        url, endless = httpx2.URL(server.url), ENDLESS | {"stream": True, "n": 16, "logprobs": 20}
-        with send_and_hold(server, endless), socket.create_connection((url.host, url.port)) as halfway:
+    flags = SETTINGS | {"shutdown_seconds": seconds, "request_cpu_seconds": 30}
+    with running_server(tmp_path / "log", model=chat_model, **flags) as server:
+        url, endless = httpx2.URL(server.url), ENDLESS | {"stream": True, "n": 16}
+        unread = send_and_hold(server, {"prompt": "\0" * 10**6, "return_token_strs": True}, "/tokenize")
+        with unread, socket.create_connection((url.host, url.port)) as halfway:
+            assert unread.recv(12) == b"HTTP/1.1 200"  # The rest is more than the sockets hold.
             head = f"POST {TEXT} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {API_KEY}\r\nContent-Length: 9"
             halfway.sendall(f"{head}\r\n\r\n{{".encode())
             with server.http.stream("POST", TEXT, json=endless) as reading:
@@ -257,7 +260,7 @@ def test_clients_that_stall_cannot_keep_the_server_from_stopping(chat_model, tmp
                         time.sleep(0.02)
                 assert b"The server is stopping" in reading.read()
             assert server.process.wait(60) in (0, 128 + signal.SIGTERM)[:signals]
-        assert "Traceback" not in server.log.read_text()
+        assert "Cutting off 3" in server.log.read_text() and "Traceback" not in server.log.read_text()
         assert workers and not psutil.wait_procs(workers, 10)[1]
 
 
