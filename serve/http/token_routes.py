@@ -1,5 +1,7 @@
 """`/tokenize` and `/detokenize`."""
 
+import functools
+
 from ...paging.errors import UserError
 from .conversation import render
 from .errors import to_json
@@ -17,7 +19,8 @@ def tokenize(reader: Reader, request: TokenizeRequest) -> bytes:
     special = not request.messages if request.add_special_tokens is None else request.add_special_tokens
     ids = tokenizer.encode(text, add_special_tokens=special)
     check_count("tokens", len(ids), MAX_TOKENS)
-    names = [tokenizer.compiled.id_to_token(token) for token in ids] if request.return_token_strs else None
+    name = functools.cache(tokenizer.compiled.id_to_token)  # A string for each use would take most of the memory.
+    names = [name(token) for token in ids] if request.return_token_strs else None
     return to_json({"count": len(ids), "max_model_len": reader.max_model_len, "tokens": ids, "token_strs": names})
 
 

@@ -244,7 +244,7 @@ def test_sigterm_lets_open_requests_finish(chat_model, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("seconds", "signals"), [(0.5, 1), (600, 2)])
 def test_clients_that_stall_cannot_keep_the_server_from_stopping(chat_model, tmp_path, seconds, signals):
-    flags = SETTINGS | {"shutdown_seconds": seconds, "request_cpu_seconds": 30}
+    flags = SETTINGS | {"shutdown_seconds": seconds, "request_cpu_seconds": 30, "request_memory": "1GiB"}
     with running_server(tmp_path / "log", model=chat_model, **flags) as server:
         url, endless = httpx2.URL(server.url), ENDLESS | {"stream": True, "n": 16}
         unread = send_and_hold(server, {"prompt": "\0" * 10**6, "return_token_strs": True}, "/tokenize")
