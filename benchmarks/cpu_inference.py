@@ -15,9 +15,9 @@ from pathlib import Path
 
 from cpu_workloads import WORKLOADS, Subject, Workload
 
-from pagedmoe.models.loading import EXPERT_DTYPES
+from pagedmoe.models.loading.load.load import EXPERT_DTYPES
 from pagedmoe.models.model import Model, tree_bytes
-from pagedmoe.models.source import DEFAULT_MODEL
+from pagedmoe.models.weights.source import DEFAULT_MODEL
 
 HERE = Path(__file__).parent
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

@@ -23,8 +23,8 @@ from pagedmoe.kernels.expert_ffn import block_rows, expert_ffn
 from pagedmoe.kernels.expert_ffn.groups import dispatch, group_by_expert
 from pagedmoe.kernels.linear import native_linear
 from pagedmoe.kernels.packing import Packed
-from pagedmoe.models.decoder import named_parameters
 from pagedmoe.models.model import Model
+from pagedmoe.models.network.decoder import named_parameters
 from pagedmoe.paging.trace import read_trace
 
 

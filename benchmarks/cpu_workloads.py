@@ -9,11 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pagedmoe.models.loading import ModelOptions
-from pagedmoe.models.source import DEFAULT_MODEL, open_model
+from pagedmoe.models.loading.load.load import ModelOptions
+from pagedmoe.models.weights.source import DEFAULT_MODEL, open_model
 from pagedmoe.serve import SamplingParams
 from pagedmoe.serve.engine import Engine
-from pagedmoe.serve.limits import EngineOptions
+from pagedmoe.serve.memory.limits import EngineOptions
 
 
 class Workload(NamedTuple):

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from pagedmoe.models.tokenizer import Tokenizer
+from pagedmoe.models.hf.tokenizer import Tokenizer
 from pagedmoe.train.data import DataOptions, load_examples
 
 

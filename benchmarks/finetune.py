@@ -19,8 +19,8 @@ import numpy as np
 
 from pagedmoe.cli import finetune
 from pagedmoe.cli.parsing import parse_flags
-from pagedmoe.models.adapter import Adapter, Factors
-from pagedmoe.models.peft_writer import peft_files
+from pagedmoe.models.lora.adapter import Adapter, Factors
+from pagedmoe.models.lora.peft_writer import peft_files
 from pagedmoe.train.data import Batch, batches
 from pagedmoe.train.job import Job
 from pagedmoe.train.step import learning_rate

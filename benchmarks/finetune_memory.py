@@ -10,11 +10,11 @@ import sys
 from pagedmoe.cli import finetune
 from pagedmoe.cli.model_flags import model_options
 from pagedmoe.cli.parsing import parse_flags
+from pagedmoe.common.sizes import format_size
 from pagedmoe.compare.compilers import with_compiler
 from pagedmoe.compare.platforms import Platform, read_platform
-from pagedmoe.models.source import open_model
+from pagedmoe.models.weights.source import open_model
 from pagedmoe.paging.budget import Limits
-from pagedmoe.paging.sizes import format_size
 from pagedmoe.train.lowering import lower_step
 from pagedmoe.train.memory import training_demand, training_target
 

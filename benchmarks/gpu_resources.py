@@ -22,19 +22,19 @@ import jax.numpy as jnp
 from jax.experimental.pallas.ops.gpu import attention_mgpu
 from jax.typing import DTypeLike
 
+from kernel_figures.ptxas import with_output
 from pagedmoe.compare.platforms import Platform, read_platform
-from pagedmoe.compare.tuning.ptxas import with_output
 from pagedmoe.kernels.chips import H100, Chip, gpu_chip
 from pagedmoe.kernels.expert_ffn import gpu as expert_ffn
 from pagedmoe.kernels.expert_ffn.groups import group_by_expert
-from pagedmoe.kernels.expert_ffn.work import Work
 from pagedmoe.kernels.expert_train import gpu as expert_train
 from pagedmoe.kernels.expert_train.arrays import Backward, Forward, Inputs
 from pagedmoe.kernels.flash_attention import gpu as flash_attention
+from pagedmoe.kernels.formats.quantised import BITS, DTYPE, Quantised, quantised_shape
 from pagedmoe.kernels.grouped_matmul import gpu as grouped_matmul
 from pagedmoe.kernels.miss_copy import gpu as miss_copy
-from pagedmoe.kernels.quantised import BITS, DTYPE, Quantised, quantised_shape
 from pagedmoe.kernels.targets import absent_devices, absent_shardings
+from pagedmoe.kernels.work import Work
 
 EXPERTS, TOP_K, WIDTH, HIDDEN = 128, 8, 768, 2048  # Qwen3-30B-A3B.
 HEADS = {"Qwen3-30B-A3B": (32, 4, 128), "Gemma 4, sliding": (16, 8, 256), "Gemma 4, global": (16, 2, 512)}

@@ -8,13 +8,13 @@ import itertools
 
 import jax
 
+from kernel_figures.rows import Row, compile_rows
+from pagedmoe.compare.check.compiled.contest import MOST_STREAMS, OURS
+from pagedmoe.compare.check.compiled.peers import TOKAMAX, XLA
 from pagedmoe.compare.compilers import with_compiler
 from pagedmoe.compare.platforms import read_platform
-from pagedmoe.compare.tuning.compiled import Row, compile_rows
-from pagedmoe.compare.tuning.contest import MOST_STREAMS, OURS
-from pagedmoe.compare.tuning.peers import TOKAMAX, XLA
-from pagedmoe.kernels.quantised import BITS
-from pagedmoe.models.source import open_model
+from pagedmoe.kernels.formats.quantised import BITS
+from pagedmoe.models.weights.source import open_model
 
 MOST_DECODE_BYTES = 1.1  # Over the weights of the chosen experts.
 COLUMNS = (

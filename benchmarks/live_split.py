@@ -10,14 +10,14 @@ import dataclasses
 import itertools
 from pathlib import Path
 
-from pagedmoe.models.loading import ModelOptions
-from pagedmoe.models.source import DEFAULT_MODEL, open_model
+from pagedmoe.models.loading.load.load import ModelOptions
+from pagedmoe.models.weights.source import DEFAULT_MODEL, open_model
 from pagedmoe.serve import SamplingParams
 from pagedmoe.serve.api import complete_all
 from pagedmoe.serve.engine import Engine
-from pagedmoe.serve.limits import EngineOptions
-from pagedmoe.serve.split_costs import DEVICE_SPEED
-from pagedmoe.serve.splits import model_at
+from pagedmoe.serve.memory.limits import EngineOptions
+from pagedmoe.serve.memory.split_costs import DEVICE_SPEED
+from pagedmoe.serve.memory.splits import model_at
 
 DEVICE_MEMORY = 1800 * 2**20
 LINK_SPEED = 25 * 10**9

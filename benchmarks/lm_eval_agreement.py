@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 from absl import app, flags
 
-from pagedmoe.models.source import DEFAULT_MODEL
+from pagedmoe.models.weights.source import DEFAULT_MODEL
 
 _MODEL = flags.DEFINE_string("model", DEFAULT_MODEL, "A hub id or a folder.")
 _PYTHON = flags.DEFINE_string("lm_eval_python", sys.executable, "The Python that has lm-eval and torch.")

@@ -8,9 +8,9 @@ It runs the cases whose names have all the words. Every figure is compiled, and 
 import sys
 from pathlib import Path
 
+from pagedmoe.common.sizes import format_size
 from pagedmoe.compare.compilers import with_compiler
 from pagedmoe.compare.platforms import read_platform
-from pagedmoe.paging.sizes import format_size
 from support.compiled_mesh import compile_serving, compile_training
 
 RECIPES = Path(__file__).parents[1] / "configs/recipes"

@@ -27,11 +27,12 @@ import numpy as np
 from pagedmoe.kernels.backend import COMPILER_OPTIONS, Backend
 from pagedmoe.kernels.expert_ffn import block_rows, expert_ffn
 from pagedmoe.kernels.expert_ffn.groups import dispatch, group_by_expert
-from pagedmoe.kernels.packing import PACKED_DTYPE, Packed, layout, pack, packed_shape, unpack
+from pagedmoe.kernels.formats.packed import layout
+from pagedmoe.kernels.packing import PACKED_DTYPE, Packed, pack, packed_shape, unpack
 from pagedmoe.kernels.targets import absent_devices, absent_shardings
-from pagedmoe.models.backends import choose_backend
-from pagedmoe.models.source import DEFAULT_MODEL, open_model
-from pagedmoe.paging.buffers import Memories, Piece, assemble
+from pagedmoe.models.machine.backends import choose_backend
+from pagedmoe.models.weights.source import DEFAULT_MODEL, open_model
+from pagedmoe.paging.pools.buffers import Memories, Piece, assemble
 
 SHAPES = {"Granite": (512, 1024), "Gemma 4": (704, 2816), "Qwen3": (768, 2048), "Mixtral": (14336, 4096)}
 EXPERTS, TOP_K, LAYERS = 32, 8, 8  # The default model's, with enough layers to outgrow a CPU's caches.

@@ -9,8 +9,8 @@ import sys
 
 import numpy as np
 
-from pagedmoe.models.layout import contiguous_places
-from pagedmoe.models.placement import fit_placement, imbalance, visits
+from pagedmoe.models.parallel.layout import contiguous_places
+from pagedmoe.models.parallel.placement import fit_placement, imbalance, visits
 from pagedmoe.paging.trace import read_trace
 
 

@@ -18,9 +18,9 @@ from pagedmoe.compare.planner.calibration import FIGURES
 from pagedmoe.compare.platforms import read_platform
 from pagedmoe.compare.results import Result, read_result, write_result
 from pagedmoe.compare.workloads import Finetuning, Serving
-from pagedmoe.models.loading import ModelOptions
-from pagedmoe.models.source import DEFAULT_MODEL, open_model
-from pagedmoe.serve.limits import EngineOptions
+from pagedmoe.models.loading.load.load import ModelOptions
+from pagedmoe.models.weights.source import DEFAULT_MODEL, open_model
+from pagedmoe.serve.memory.limits import EngineOptions
 
 ENGINE = EngineOptions(max_model_len=512, max_num_batched_tokens=256, kv_cache_tokens=2048)
 FIT, HELD_OUT = "fit", "held-out"

@@ -14,7 +14,7 @@ import numpy as np
 from pagedmoe.compare.planner.pager import hit_curve
 from pagedmoe.compare.planner.routing import GRANITE_LIKE, UNIFORM, Traced
 from pagedmoe.models.architecture import MoeSpec
-from pagedmoe.paging.policy_lru import LeastRecentlyUsed
+from pagedmoe.paging.policies.lru import LeastRecentlyUsed
 from pagedmoe.paging.trace import Step, Trace, read_trace
 
 

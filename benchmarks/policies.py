@@ -12,9 +12,9 @@ import yaml
 from absl import app, flags
 
 from pagedmoe.cli.model_flags import define_model_flags, model_options
-from pagedmoe.models.source import open_model
+from pagedmoe.models.weights.source import open_model
 from pagedmoe.serve.engine import Counters, Engine
-from pagedmoe.serve.limits import EngineOptions
+from pagedmoe.serve.memory.limits import EngineOptions
 from pagedmoe.serve.request import SamplingParams
 
 define_model_flags(flags.FLAGS)

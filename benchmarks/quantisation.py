@@ -14,12 +14,12 @@ import jax
 import numpy as np
 
 from pagedmoe.kernels.paged_attention import page_size
-from pagedmoe.models.checkpoint import Checkpoint
-from pagedmoe.models.inference import Batch, Caches, forward, new_kv
-from pagedmoe.models.loading import EXPERT_DTYPES, ModelOptions, local_target
+from pagedmoe.models.loading.load.load import EXPERT_DTYPES, ModelOptions, local_target
+from pagedmoe.models.loading.load.reading import load_weights
 from pagedmoe.models.model import Model
-from pagedmoe.models.reading import load_weights
-from pagedmoe.models.source import DEFAULT_MODEL, ModelSource, open_model
+from pagedmoe.models.step.forward import Batch, Caches, forward, new_kv
+from pagedmoe.models.weights.checkpoint import Checkpoint
+from pagedmoe.models.weights.source import DEFAULT_MODEL, ModelSource, open_model
 
 WINDOW = 512
 

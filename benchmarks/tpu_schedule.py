@@ -22,12 +22,12 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import megablox, splash_attention
 
-from pagedmoe.compare.tuning.schedule import dump_flags, read_schedule
-from pagedmoe.kernels.expert_ffn.work import Work
+from kernel_figures.schedule import dump_flags, read_schedule
 from pagedmoe.kernels.expert_train import tpu as expert_train
 from pagedmoe.kernels.expert_train.arrays import Backward, Forward, Inputs
 from pagedmoe.kernels.flash_attention import tpu as flash_attention
 from pagedmoe.kernels.targets import absent_devices, absent_shardings
+from pagedmoe.kernels.work import Work
 
 TARGET = "v6e:2x4"
 EXPERTS, WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD_SIZE = 128, 768, 2048, 32, 4, 128  # Qwen3-30B-A3B.

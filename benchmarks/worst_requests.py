@@ -30,8 +30,8 @@ from typing import Any
 import huggingface_hub
 import psutil
 
-from pagedmoe.models.source import DEFAULT_MODEL
-from pagedmoe.serve.http import limits
+from pagedmoe.models.weights.source import DEFAULT_MODEL
+from pagedmoe.serve import request_limits as limits
 
 SIZE = 16 * 2**20
 TARGETS = {"seconds": 1.0, "MiB": 200, "delay ms": 100}

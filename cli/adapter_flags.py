@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from ..models.loading import ModelOptions
-from ..models.source import ModelSource
-from ..models.tokenizer import Tokenizer
-from ..paging.errors import UserError
+from ..common.errors import UserError
+from ..models.hf.tokenizer import Tokenizer
+from ..models.loading.load import ModelOptions
+from ..models.weights.source import ModelSource
 
 
 def named_adapters(given: Sequence[str]) -> dict[str, str]:
@@ -28,7 +28,7 @@ def adapter_tokenizer(path: str | None, source: ModelSource) -> Tokenizer:
     """The model's, with the adapter's own template and end tokens."""
     if path is None:
         return source.tokenizer
-    from ..models.adapter_files import read_adapter_chat
+    from ..models.lora.files import read_adapter_chat
 
     return read_adapter_chat(path, source).applied_to(source.tokenizer)
 
@@ -37,7 +37,7 @@ def with_base_model(options: ModelOptions, values: flags.FlagValues, paths: Sequ
     """Without `--model` and `--revision`, the model is the one that the first adapter was trained on."""
     if not paths:
         return options
-    from ..models.adapter_files import adapter_base_model
+    from ..models.lora.files import adapter_base_model
 
     if (base := adapter_base_model(paths[0])) is None:
         return options

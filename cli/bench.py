@@ -7,14 +7,14 @@ from pathlib import Path
 
 from absl import flags
 
+from ..common.errors import UserError
+from ..common.sizes import format_size
 from ..compare.bench.client import ENDPOINTS, Server
 from ..compare.platforms import Platform, read_platform
 from ..compare.results import Figures, Result, check_folder, write_result
 from ..compare.wording import file_name, number, rate_name
 from ..compare.workloads import Finetuning, Serving, Workload, read_workload, workload_from
 from ..configs import config_names
-from ..paging.errors import UserError
-from ..paging.sizes import format_size
 from .engine_flags import define_engine_flags, engine_options
 from .model_flags import define_model_flags, model_options
 from .paging_flags import define_paging_flags

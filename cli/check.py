@@ -13,14 +13,14 @@ from absl import flags
 from ..common.child import ChildError
 from ..common.errors import UserError
 from ..compare.acceptance.run import SUMMARY, Acceptance
-from ..compare.tuning.device import DeviceCheck
-from ..compare.tuning.timing import Timing
+from ..compare.check.device import DeviceCheck
+from ..compare.check.timing import Timing
 from ..configs import config_names
-from ..models.checked import Findings, findings_path
-from ..models.hardware import survey
-from ..models.loading import DTYPES
-from ..models.source import open_model
+from ..models.loading.load import DTYPES
+from ..models.machine.findings import Findings, findings_path
+from ..models.machine.hardware import survey
 from ..models.trials.attempt import KernelResult
+from ..models.weights.source import open_model
 from .parsing import command_flags
 
 FLAGS = command_flags()
@@ -74,7 +74,7 @@ def _check_kernels() -> int:
         for model, architecture in architectures.items():
             _check_here(DeviceCheck(model, architecture, survey(), FLAGS.dtype), report)
     else:
-        from ..compare.check import check_for
+        from ..compare.check.compiled import check_for
         from ..compare.platforms import read_platform
 
         platform = read_platform(FLAGS.platform)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from absl import flags
 
+from ..common.errors import UserError
 from ..compare.report.build import build_report, write_report
 from ..compare.report.config import read_comparison
 from ..compare.report.document import Callout, Report, Table
@@ -14,8 +15,7 @@ from ..compare.report.evidence import gather
 from ..compare.report.matching import match, read_results
 from ..compare.results import check_folder
 from ..configs import config_names
-from ..models.source import open_model
-from ..paging.errors import UserError
+from ..models.weights.source import open_model
 from .progress import ProgressBars, stage_progress
 from .terminal import plain, print_table, width
 

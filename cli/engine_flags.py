@@ -4,7 +4,7 @@ import dataclasses
 
 from absl import flags
 
-from ..serve.limits import EngineOptions
+from ..serve.memory.limits import EngineOptions
 from .parsing import flag_size
 
 _COUNTS = {

@@ -4,11 +4,11 @@ import sys
 
 from absl import flags
 
-from ..models.adapter import UNQUANTISED, Adapter
-from ..models.adapter_files import adapter_base_model, read_adapter
-from ..models.model import Progress
-from ..models.source import ModelSource, open_model
-from ..paging.errors import UserError
+from ..common.errors import UserError
+from ..common.progress import Progress
+from ..models.lora.adapter import UNQUANTISED, Adapter
+from ..models.lora.files import adapter_base_model, read_adapter
+from ..models.weights.source import ModelSource, open_model
 from ..train.export import check_output_dir, export_merged, export_peft
 from .parsing import command_flags
 from .progress import ProgressBars

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 from absl import flags
 from tqdm import tqdm
 
-from ..models import processes, run_folder
+from ..common.errors import UserError
+from ..models.lora import run_folder
 from ..models.model import tree_bytes
-from ..paging.errors import UserError
+from ..models.parallel import processes
 from ..train.data import preview
 from ..train.factors import describe_factors
 from ..train.job import Job, open_run_model, prepare

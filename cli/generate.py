@@ -7,12 +7,12 @@ import time
 
 from absl import flags
 
-from ..models import processes
-from ..models.source import open_model
-from ..paging.errors import UserError
-from ..paging.sizes import format_size
+from ..common.errors import UserError
+from ..common.sizes import format_size
+from ..models.parallel import processes
+from ..models.weights.source import open_model
 from ..serve.engine import Engine
-from ..serve.limits import EngineOptions
+from ..serve.memory.limits import EngineOptions
 from ..serve.request import SamplingParams, Token, Update
 from .adapter_flags import adapter_tokenizer, with_base_model
 from .memory_table import memory_table

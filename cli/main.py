@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Sequence
 from types import ModuleType
 
-from ..paging.errors import UserError
+from ..common.errors import UserError
 from .parsing import parse_flags
 
 _COMMANDS = {
@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _job() -> ModuleType | None:
     """The module `processes`, if this is one process of several. Importing it here would import JAX."""
-    module = sys.modules.get("pagedmoe.models.processes")
+    module = sys.modules.get("pagedmoe.models.parallel.processes")
     return module if module and module.count() > 1 else None
 
 

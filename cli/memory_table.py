@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import jax
 
-from ..models import processes
+from ..common.sizes import format_size
 from ..models.model import Model
-from ..paging.sizes import format_size
-from ..serve.limits import EngineLimits
+from ..models.parallel import processes
+from ..serve.memory.limits import EngineLimits
 
 _COLUMNS = ("weights", "slots", "KV", "scratch", "device", "host pool", "experts", "KV tokens")
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from absl import flags
 
-from ..models.loading import DTYPES, EXPERT_DTYPES, ModelOptions
-from ..models.source import DEFAULT_MODEL
-from ..paging.policy_names import DEFAULT_POLICY, POLICY_FORMS
+from ..models.loading.load import DTYPES, EXPERT_DTYPES, ModelOptions
+from ..models.weights.source import DEFAULT_MODEL
+from ..paging.policies.names import DEFAULT_POLICY, POLICY_FORMS
 from .parsing import flag_size
 
 

@@ -2,7 +2,7 @@
 
 from absl import flags
 
-from ..serve.paging_mode import MODES
+from ..serve.memory.paging_mode import MODES
 
 
 def define_paging_flags(values: flags.FlagValues) -> None:

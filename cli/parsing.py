@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 from absl import flags
 
-from ..paging.errors import UserError
-from ..paging.sizes import parse_size
+from ..common.errors import UserError
+from ..common.sizes import parse_size
 
 
 def command_flags() -> flags.FlagValues:

@@ -8,6 +8,8 @@ from pathlib import Path
 import jax
 from absl import flags
 
+from ..common.errors import UserError
+from ..common.sizes import format_size
 from ..compare.planner import Calibration, Prediction, Settings, calibrate, predict
 from ..compare.planner.fixes import fixes
 from ..compare.platforms import Platform, read_platform
@@ -15,11 +17,9 @@ from ..compare.results import Figures, Result, read_result
 from ..compare.wording import dollars, number, rate_name
 from ..compare.workloads import Finetuning, Serving, read_workload
 from ..configs import config_names
-from ..models.device import configure_jax
-from ..models.source import ModelSource, open_model
-from ..paging.errors import UserError
-from ..paging.sizes import format_size
-from ..serve.paging_mode import MODES
+from ..models.machine.device import configure_jax
+from ..models.weights.source import ModelSource, open_model
+from ..serve.memory.paging_mode import MODES
 from .engine_flags import define_engine_flags, engine_options
 from .model_flags import define_model_flags, model_options
 from .parsing import command_flags

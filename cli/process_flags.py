@@ -4,8 +4,8 @@ import logging
 
 from absl import flags
 
-from ..models import processes
-from ..models.processes import ProcessOptions
+from ..models.parallel import processes
+from ..models.parallel.processes import ProcessOptions
 
 _log = logging.getLogger(__name__)
 

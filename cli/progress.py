@@ -6,7 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..models.model import Progress
+from ..common.progress import Progress
 
 _log = logging.getLogger(__name__)
 

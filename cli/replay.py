@@ -6,10 +6,10 @@ import math
 
 from absl import flags
 
-from ..compare.replay import MissCurves, miss_curves
+from ..common.errors import UserError
+from ..compare.replay.policies import MissCurves, miss_curves
 from ..paging.budget import Demand, MemoryPlan
-from ..paging.errors import UserError
-from ..paging.policy_names import DEFAULT_POLICY, POLICY_FORMS, load_policy
+from ..paging.policies.names import DEFAULT_POLICY, POLICY_FORMS, load_policy
 from ..paging.trace import Trace, read_trace
 from .parsing import command_flags
 from .progress import ProgressBars
@@ -36,7 +36,7 @@ def main() -> None:
     curves = miss_curves(trace, policies, quotas, ProgressBars())
     print(json.dumps(dataclasses.asdict(curves)) if FLAGS.json else _table(curves), flush=True)
     if FLAGS.output:
-        from ..compare.replay_plot import plot_curves  # matplotlib is slow to import.
+        from ..compare.replay.plot import plot_curves  # matplotlib is slow to import.
 
         plot_curves(curves, FLAGS.output)
 

@@ -6,9 +6,9 @@ import signal
 
 from absl import flags
 
-from ..models import processes
-from ..models.source import open_model
-from ..paging.errors import UserError
+from ..common.errors import UserError
+from ..models.parallel import processes
+from ..models.weights.source import open_model
 from ..serve.engine import Engine
 from ..serve.http.server import bind, serve
 from ..serve.http.service import ServerOptions, Service

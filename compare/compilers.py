@@ -18,9 +18,9 @@ from typing import Any, Literal
 
 from filelock import FileLock
 
+from ..common.cache import cache_folder
 from ..common.child import ChildError, call_in_child
-from ..models.device import cache_folder
-from ..paging.errors import UserError
+from ..common.errors import UserError
 
 type Kind = Literal["cpu", "gpu", "tpu"]
 

@@ -1,7 +1,7 @@
 """The arithmetic that a model needs, whatever its kernels spend: the numerator of MFU."""
 
-from ..models.adapter import layer_targets
 from ..models.architecture import Architecture
+from ..models.lora.adapter import layer_targets
 from ..train.settings import LoraSettings
 
 

@@ -17,20 +17,20 @@ import jax.numpy as jnp
 import psutil
 from jax.typing import DTypeLike
 
+from ..common.documents import find_document, read_yaml
+from ..common.errors import UserError
+from ..common.sizes import parse_size
 from ..configs import config_names
 from ..kernels.native.library import instruction_sets
 from ..kernels.targets import absent_devices, absent_shardings
 from ..models.architecture import Architecture
-from ..models.backends import choose_backend
-from ..models.layout import Layout
-from ..models.loading import Target
-from ..models.mesh import MeshShape
-from ..models.spreading import memories_on
+from ..models.loading.load import Target
+from ..models.machine.backends import choose_backend
+from ..models.parallel.layout import Layout
+from ..models.parallel.mesh import MeshShape
+from ..models.parallel.spreading import memories_on
 from ..paging.budget import Limits
-from ..paging.buffers import Memories
-from ..paging.errors import UserError
-from ..paging.sizes import parse_size
-from .documents import find_document, read_yaml
+from ..paging.pools.buffers import Memories
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from ..paging.errors import UserError
-from .documents import Strict, validate
+from ..common.documents import Strict, validate
+from ..common.errors import UserError
 from .workloads import Finetuning, Rate, Serving
 
 if TYPE_CHECKING:

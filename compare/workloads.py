@@ -9,8 +9,8 @@ import numpy as np
 import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from ..paging.errors import UserError
-from .documents import Strict, find_document, one_or_many, read_yaml, validate
+from ..common.documents import Strict, find_document, one_or_many, read_yaml, validate
+from ..common.errors import UserError
 
 if TYPE_CHECKING:
     from ..train.settings import Recipe

@@ -1,7 +1,7 @@
 """The ops that a model step is made of, one folder each.
 
 A folder holds the op's function (`__init__.py`), a plain XLA `reference.py`, Pallas kernels (`tpu.py`, `gpu.py`) and
-a tuned XLA form (`cpu.py`), which also serves accelerators that the Pallas kernels do not cover. Where that
+a tuned XLA form (`xla.py`), which also serves accelerators that the Pallas kernels do not cover. Where that
 form leaves much of a CPU unused, there is a C++ kernel too (`native.cc`, called by `native.py`).
 
 Axis names, here and in the packages above:

@@ -20,7 +20,7 @@ type MissCopy = Literal["kernel", "loop", "host"]
 # gives different bits inside and outside the pager's loops.
 COMPILER_OPTIONS = {"xla_allow_excess_precision": False}
 
-_MODULES = {"pallas-tpu": "tpu", "pallas-gpu": "gpu", "native": "native", "xla": "cpu", "reference": "reference"}
+_MODULES = {"pallas-tpu": "tpu", "pallas-gpu": "gpu", "native": "native", "xla": "xla", "reference": "reference"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Backend:
     def module(self, op: str) -> ModuleType:
         """This back end's implementation of the op in package `op`. Pallas is slow to import, so it loads late."""
         if self.name == "native" and importlib.util.find_spec(f"{op}.native") is None:
-            return importlib.import_module(f"{op}.cpu")
+            return importlib.import_module(f"{op}.xla")
         return importlib.import_module(f"{op}.{_MODULES[self.family(op)]}")
 
     @property

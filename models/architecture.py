@@ -5,7 +5,11 @@ import itertools
 from typing import NamedTuple
 
 from ..kernels.numerics import Activation
-from .rope import Rope
+
+
+class Rope(NamedTuple):
+    frequencies: tuple[float, ...]  # One for each pair (i, i + D / 2).
+    magnitude: float = 1.0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,33 +2,26 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..kernels import packing, quantised
+from ..kernels import packing
 from ..kernels.backend import Backend
+from ..kernels.formats import quantised
 from ..paging.budget import Demand, MemoryPlan
-from ..paging.buffers import Memories
-from ..paging.packed import Packing, unpacked_at_once
-from ..paging.policy import Policy
-from ..paging.quantised import Quantisation
+from ..paging.policies.base import Policy
+from ..paging.pools.buffers import Memories
+from ..paging.pools.packed import Packing, unpacked_at_once
+from ..paging.pools.quantised import Quantisation
 from ..paging.store import ExpertStore, PagedExperts, store_spec
 from .architecture import Architecture
-from .decoder import Decoder
-from .layout import Layout
-from .mesh import MeshShape
-from .spreading import describe_spread, device_bytes
-
-# Called with a stage's name, its work done so far, and its total.
-type Progress = Callable[[str, int, int], None]
-
-
-def no_progress(stage: str, done: int, total: int) -> None:
-    """The `Progress` of a caller that shows none."""
+from .network.decoder import Decoder
+from .parallel.layout import Layout
+from .parallel.mesh import MeshShape
+from .parallel.spreading import describe_spread, device_bytes
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .policy import Policy, Usage
+    from .policies.base import Policy, Usage
 
 __all__ = ["Policy", "Usage"]
 
@@ -12,6 +12,6 @@ def __getattr__(name: str) -> Any:
     """Imports JAX late: `pagedmoe --help` and the budget do without it."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from . import policy
+    from .policies import base as policy
 
     return getattr(policy, name)

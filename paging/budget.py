@@ -4,8 +4,8 @@ import bisect
 import dataclasses
 import math
 
-from .errors import DoesNotFit, UserError
-from .sizes import format_size
+from ..common.errors import DoesNotFit, UserError
+from ..common.sizes import format_size
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .policy import Usage
+from .policies.base import Usage
 
 
 class Wave(NamedTuple):

@@ -13,11 +13,11 @@ from ..kernels.backend import Backend
 from ..kernels.miss_copy import Copies, miss_copy
 from ..kernels.miss_copy.host import HostPool
 from .budget import MemoryPlan
-from .buffers import Memories, Piece, assemble
-from .packed import Compute
-from .policy import Policy, Usage
-from .policy_successors import Successors
-from .quantised import StorageFormat
+from .policies.base import Policy, Usage
+from .policies.successors import Successors
+from .pools.buffers import Memories, Piece, assemble
+from .pools.packed import Compute
+from .pools.quantised import StorageFormat
 from .slots import Wave, run_waves
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .errors import UserError
+from ..common.errors import UserError
 
 _FORMAT, _VERSION = "pagedmoe routing trace", 1
 _LONGEST_HEADER = 2**16

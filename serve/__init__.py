@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ..paging.errors import UserError
+from ..common.errors import UserError
 from .request import SamplingParams, Token
 
 if TYPE_CHECKING:

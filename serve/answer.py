@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..paging.errors import UserError
+from ..common.errors import UserError
 from .request import Constraint, FinishReason, Listener, SamplingParams, Token, Update
-from .scheduler import Job
-from .speculation import PromptLookup
-from .text import TextStream
-from .vocabulary import Vocabulary
+from .schedule.scheduler import Job
+from .schedule.speculation import PromptLookup
+from .text.stream import TextStream
+from .text.vocabulary import Vocabulary
 
 
 class Answer:

@@ -6,13 +6,13 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..models.loading import ModelOptions
-from ..models.source import DEFAULT_MODEL, open_model
-from ..paging.errors import UserError
-from ..paging.policy_names import DEFAULT_POLICY
-from ..paging.sizes import parse_size
+from ..common.errors import UserError
+from ..common.sizes import parse_size
+from ..models.loading.load import ModelOptions
+from ..models.weights.source import DEFAULT_MODEL, open_model
+from ..paging.policies.names import DEFAULT_POLICY
 from .engine import Engine
-from .limits import EngineOptions
+from .memory.limits import EngineOptions
 from .request import SamplingParams, Token, Update
 
 # Raw text, token ids, or a conversation for the model's chat template.

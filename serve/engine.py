@@ -8,30 +8,31 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 import numpy as np
 
+from ..common.errors import UserError
+from ..common.progress import Progress, no_progress
 from ..kernels.paged_attention import page_size
-from ..models import processes
-from ..models.adapter_bank import BASE, Bank, adapter_target, bank_specs, place_bank, stack_adapters
-from ..models.device import free_host_memory
-from ..models.inference import Activity
-from ..models.loading import Machine, ModelOptions, Target, load_model
-from ..models.model import Model, Progress, no_progress
-from ..models.routing_script import RoutingScript
-from ..models.source import ModelSource
-from ..models.spreading import device_bytes
-from ..models.tokenizer import Tokenizer
-from ..paging.errors import UserError
+from ..models.hf.tokenizer import Tokenizer
+from ..models.loading.load import Machine, ModelOptions, Target, load_model
+from ..models.lora.bank import BASE, Bank, adapter_target, bank_specs, place_bank, stack_adapters
+from ..models.machine.device import free_host_memory
+from ..models.model import Model
+from ..models.network.routing_script import RoutingScript
+from ..models.parallel import processes
+from ..models.parallel.spreading import device_bytes
+from ..models.step.forward import Activity
+from ..models.weights.source import ModelSource
 from ..paging.trace import TraceWriter
 from .answer import Answer, waiting_for_masks
-from .kv import KvManager
-from .limits import EngineLimits, EngineOptions, plan_engine
-from .pages import PagePool
-from .paging_mode import ModeSwitch
-from .programs import Programs
+from .memory.limits import EngineLimits, EngineOptions, plan_engine
+from .memory.paging_mode import ModeSwitch
+from .memory.split_costs import new_controller
 from .request import Constraint, Listener, SamplingParams, Token, Update
-from .runner import Launch, Runner, read_tokens
-from .scheduler import Chunk, Job, Scheduler
-from .split_costs import new_controller
-from .vocabulary import Vocabulary
+from .schedule.kv import KvManager
+from .schedule.pages import PagePool
+from .schedule.scheduler import Chunk, Job, Scheduler
+from .step.programs import Programs
+from .step.runner import Launch, Runner, read_tokens
+from .text.vocabulary import Vocabulary
 
 _PATHS = ("model", "expert_placement", "routing_trace")  # Options that may differ between the hosts of a job.
 _MOVE_TRIES = 3
@@ -105,7 +106,7 @@ class Engine:
         if options.routing_trace is not None and processes.is_first():
             TraceWriter.check(options.routing_trace)
         if adapters:
-            from ..models.adapter_files import read_adapter
+            from ..models.lora.files import read_adapter
 
             read = [read_adapter(path, source) for path in adapters.values()]
         for adapter in read:

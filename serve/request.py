@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from ..paging.errors import UserError
+from ..common.errors import UserError
 
 MAX_ALTERNATIVES = 20
 

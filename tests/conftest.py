@@ -29,9 +29,9 @@ def private_caches(tmp_path_factory):
     """What the user's own `pagedmoe check` saved would change the kernels under test. Tests' experts are not kept."""
     folder = tmp_path_factory.mktemp("findings")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("pagedmoe.models.checked.cache_folder", lambda: folder)
-        patch.setattr("pagedmoe.models.quantising.cache_folder", lambda: folder)
-        patch.setattr("pagedmoe.models.identity.cache_folder", lambda: folder)
+        patch.setattr("pagedmoe.models.machine.findings.cache_folder", lambda: folder)
+        patch.setattr("pagedmoe.models.weights.quantising.cache_folder", lambda: folder)
+        patch.setattr("pagedmoe.models.weights.identity.cache_folder", lambda: folder)
         yield
 
 

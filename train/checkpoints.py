@@ -1,4 +1,4 @@
-"""Saving a run's state in the background, and restoring it. `models/run_folder.py` has the format."""
+"""Saving a run's state in the background, and restoring it. `models/lora/run_folder.py` has the format."""
 
 from typing import Any
 
@@ -7,8 +7,9 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from ..common.storage import drop_late_callbacks
-from ..models import processes, run_folder
 from ..models.architecture import Architecture
+from ..models.lora import run_folder
+from ..models.parallel import processes
 from .factors import ByLayer, Pair
 
 

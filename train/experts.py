@@ -13,7 +13,7 @@ from ..kernels.backend import Backend
 from ..kernels.expert_ffn.groups import Groups, combine, dispatch
 from ..kernels.expert_train.arrays import Backward, Forward, Inputs
 from ..kernels.numerics import Activation, from_storage, to_storage
-from ..paging.streaming import ExpertStream
+from ..paging.stream.training import ExpertStream
 from .factors import Pair
 
 

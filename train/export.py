@@ -9,15 +9,15 @@ from typing import IO
 
 from etils import epath
 
-from ..models.adapter import Adapter
-from ..models.hub import fetch_processor
-from ..models.model import Progress, no_progress
-from ..models.peft_writer import peft_files
-from ..models.run_folder import explained, is_url, run_path
-from ..models.source import ModelSource
-from ..models.tensor_files import INDEX_FILE, SINGLE_FILE
-from ..paging.errors import UserError
-from ..paging.sizes import format_size
+from ..common.errors import UserError
+from ..common.progress import Progress, no_progress
+from ..common.sizes import format_size
+from ..models.hf.hub import fetch_processor
+from ..models.hf.tensor_files import INDEX_FILE, SINGLE_FILE
+from ..models.lora.adapter import Adapter
+from ..models.lora.peft_writer import peft_files
+from ..models.lora.run_folder import explained, is_url, run_path
+from ..models.weights.source import ModelSource
 from .export_chat import chat_files, is_chat_file
 from .export_merge import merged_shard, plan_merge
 

@@ -9,10 +9,10 @@ from typing import BinaryIO, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from ..models.adapter import EXPERTS_GATE_UP, Adapter, Factors
-from ..models.checkpoint import Checkpoint
-from ..models.peft_names import EXPERT_TARGETS
-from ..paging.errors import UserError
+from ..common.errors import UserError
+from ..models.lora.adapter import EXPERTS_GATE_UP, Adapter, Factors
+from ..models.lora.peft_names import EXPERT_TARGETS
+from ..models.weights.checkpoint import Checkpoint
 
 _PIECE_BYTES = 16 * 2**20
 _DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..models.adapter import Adapter
+from ..common.errors import UserError
 from ..models.architecture import Architecture
-from ..models.layout import Axis, Layout
-from ..models.spreading import cut_by, fetch, put
-from ..paging.errors import UserError
+from ..models.lora.adapter import Adapter
+from ..models.parallel.layout import Axis, Layout
+from ..models.parallel.spreading import cut_by, fetch, put
 from .settings import Adapted, LoraSettings
 
 

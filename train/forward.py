@@ -14,11 +14,11 @@ from ..kernels.expert_ffn.groups import group_by_expert
 from ..kernels.flash_attention import flash_attention
 from ..kernels.numerics import from_storage, to_storage
 from ..models.architecture import AttentionSpec
-from ..models.decoder import Decoder
-from ..models.exchange import TRAINING_CHUNKS, Chunk, own_block_rows, plan_chunks
-from ..models.layers import Routing
-from ..models.layout import Layout
-from ..paging.streaming import ExpertStream
+from ..models.network.decoder import Decoder
+from ..models.network.layers import Routing
+from ..models.parallel.exchange import TRAINING_CHUNKS, Chunk, own_block_rows, plan_chunks
+from ..models.parallel.layout import Layout
+from ..paging.stream.training import ExpertStream
 from .data import Batch
 from .experts import Fixed, Source, Trained, mix_experts
 from .lora import ExpertLora

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ..models.decoder import Decoder
 from ..models.model import Model
-from ..models.spreading import cut_by
+from ..models.network.decoder import Decoder
+from ..models.parallel.spreading import cut_by
 from ..paging.store import PagedExperts
-from ..paging.streaming import ExpertStream, copy_kept, stream_of
+from ..paging.stream.training import ExpertStream, copy_kept, stream_of
 
 
 class Frozen(NamedTuple):

@@ -8,15 +8,16 @@ from typing import Any
 
 from etils import epath
 
-from ..models import processes, run_folder
-from ..models.adapter_chat import AdapterChat
-from ..models.adapter_files import adapter_base_model, read_adapter, read_adapter_chat
-from ..models.identity import Identity
-from ..models.loading import ModelOptions
-from ..models.model import Progress, no_progress
-from ..models.source import ModelSource, open_model
-from ..models.tokenizer import Tokenizer
-from ..paging.errors import UserError
+from ..common.errors import UserError
+from ..common.progress import Progress, no_progress
+from ..models.hf.adapter_chat import AdapterChat
+from ..models.hf.tokenizer import Tokenizer
+from ..models.loading.load import ModelOptions
+from ..models.lora import run_folder
+from ..models.lora.files import adapter_base_model, read_adapter, read_adapter_chat
+from ..models.parallel import processes
+from ..models.weights.identity import Identity
+from ..models.weights.source import ModelSource, open_model
 from .data import DataOptions, Examples, load_examples
 from .factors import ByLayer, adopt_factors, new_factors
 from .settings import Recipe, RunOptions

@@ -13,7 +13,7 @@ from tensorboardX.proto import event_pb2
 from tensorboardX.summary import scalar
 
 from ..common.files import write_whole
-from ..models.run_folder import explained, is_url
+from ..models.lora.run_folder import explained, is_url
 
 LOG_FILE, EVENTS = "log.jsonl", "tensorboard"
 _FLUSH_SECONDS = 10

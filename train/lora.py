@@ -9,10 +9,10 @@ import numpy as np
 from flax import nnx
 
 from ..kernels.numerics import einsum
-from ..models.adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, layer_targets
-from ..models.decoder import Decoder
-from ..models.layers import Linear, read
-from ..models.layout import Layout
+from ..models.lora.adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, layer_targets
+from ..models.network.decoder import Decoder
+from ..models.network.layers import Linear, read
+from ..models.parallel.layout import Layout
 from .factors import Pair, Stacked
 from .settings import Adapted, LoraSettings
 

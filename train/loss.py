@@ -10,8 +10,8 @@ from jax import lax
 from ..kernels.backend import Backend
 from ..kernels.numerics import compact, einsum, from_storage
 from ..models.architecture import Architecture
-from ..models.decoder import Decoder
-from ..models.layout import Layout
+from ..models.network.decoder import Decoder
+from ..models.parallel.layout import Layout
 
 CHUNK_TOKENS = 256  # Enough for the head's product to be bound by arithmetic on every platform.
 

@@ -7,12 +7,12 @@ import numpy as np
 from ..kernels import expert_train, flash_attention, grouped_matmul
 from ..kernels.backend import Backend
 from ..models.architecture import Architecture
-from ..models.exchange import TRAINING_CHUNKS, expert_rows
-from ..models.layout import Axis, Layout
-from ..models.loading import JobDemand, Target
+from ..models.loading.load import JobDemand, Target
 from ..models.model import tree_bytes
-from ..models.scratch import mesh_bytes
-from ..models.spreading import device_bytes
+from ..models.parallel.exchange import TRAINING_CHUNKS, expert_rows
+from ..models.parallel.layout import Axis, Layout
+from ..models.parallel.spreading import device_bytes
+from ..models.step.scratch import mesh_bytes
 from ..paging.budget import Demand
 from .factors import describe_factors, stored_specs
 from .loss import CHUNK_TOKENS

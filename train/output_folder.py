@@ -7,10 +7,10 @@ from pathlib import Path
 
 import filelock
 
+from ..common.errors import UserError
 from ..common.files import write_whole
-from ..models.peft_config import CONFIG_FILE
-from ..models.run_folder import CHECKPOINTS, SETTINGS_FILE, explained, is_url, last_checkpoint
-from ..paging.errors import UserError
+from ..models.lora.peft_config import CONFIG_FILE
+from ..models.lora.run_folder import CHECKPOINTS, SETTINGS_FILE, explained, is_url, last_checkpoint
 from .job import Job
 from .log import LOG_FILE
 

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..models.adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, Target, layer_targets
+from ..common.errors import UserError
 from ..models.architecture import Architecture
-from ..paging.errors import UserError
+from ..models.lora.adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, Target, layer_targets
 
 SCHEDULES = ("cosine", "linear", "constant")
 MICRO_BATCH_TOKENS = 2048

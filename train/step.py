@@ -9,8 +9,8 @@ import optax
 from jax import lax
 
 from ..kernels.backend import COMPILER_OPTIONS, Backend
-from ..models.layout import Layout
-from ..models.spreading import spread_factor
+from ..models.parallel.layout import Layout
+from ..models.parallel.spreading import spread_factor
 from .data import Batch
 from .factors import Stacked, map_factors, stored_specs
 from .forward import forward

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from ..models import processes
-from ..models.device import compile_program
-from ..models.identity import Identity
-from ..models.loading import JobDemand, Machine, Target, load_model
-from ..models.model import Model, Progress, no_progress
-from ..models.spreading import put
-from ..paging.errors import UserError
+from ..common.errors import UserError
+from ..common.progress import Progress, no_progress
+from ..models.loading.load import JobDemand, Machine, Target, load_model
+from ..models.machine.device import compile_program
+from ..models.model import Model
+from ..models.parallel import processes
+from ..models.parallel.spreading import put
+from ..models.weights.identity import Identity
 from .checkpoints import Saver, restore
 from .data import batches
 from .factors import describe_factors, stack, unstack

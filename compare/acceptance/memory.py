@@ -7,15 +7,16 @@ import time
 import jax.numpy as jnp
 import psutil
 
-from ...models.allocators import PINNED_MARGIN
-from ...models.hardware import look
-from ...models.loading import ModelOptions
-from ...models.model import Progress, no_progress, weight_demand
-from ...models.source import open_model
-from ...paging.sizes import format_size
+from ...common.progress import Progress, no_progress
+from ...common.sizes import format_size
+from ...models.loading.load import ModelOptions
+from ...models.machine.allocators import PINNED_MARGIN
+from ...models.machine.hardware import look
+from ...models.model import weight_demand
+from ...models.weights.source import open_model
 from ...serve.api import complete_all
 from ...serve.engine import Engine
-from ...serve.limits import EngineOptions
+from ...serve.memory.limits import EngineOptions
 from ...serve.request import SamplingParams
 from .sizes import GEMMA, QWEN, options
 from .stages import Outcome, Setting

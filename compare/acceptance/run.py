@@ -15,8 +15,8 @@ from typing import Any, Literal
 from ...common.child import ChildError, call_in_child
 from ...common.errors import UserError
 from ...common.files import write_whole
-from ...models.device import free_host_memory
-from ...models.hardware import Hardware
+from ...models.machine.device import free_host_memory
+from ...models.machine.hardware import Hardware
 from .stages import STAGE_SECONDS, STAGES, Setting, Stage
 from .summary import summary
 

@@ -4,14 +4,14 @@ import dataclasses
 
 import numpy as np
 
-from ...models.loading import Machine, ModelOptions
-from ...models.mesh import MeshShape
-from ...models.model import no_progress
-from ...models.routing_script import RoutingScript
-from ...models.source import open_model
+from ...common.progress import no_progress
+from ...models.loading.load import Machine, ModelOptions
+from ...models.network.routing_script import RoutingScript
+from ...models.parallel.mesh import MeshShape
+from ...models.weights.source import open_model
 from ...serve.api import complete_all
 from ...serve.engine import Engine
-from ...serve.limits import EngineOptions, plan_engine
+from ...serve.memory.limits import EngineOptions, plan_engine
 from ...serve.request import SamplingParams, Update
 from ..bench.machine import this_machine
 from ..bench.serving import ServingBench

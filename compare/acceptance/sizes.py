@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from ...common.errors import UserError
 from ...common.files import write_whole
 from ...configs import read_config
-from ...models.loading import ModelOptions
-from ...models.mesh import MeshShape
+from ...models.hf.tokenizer import Tokenizer
+from ...models.loading.load import ModelOptions
 from ...models.model import weight_demand
-from ...models.source import open_model
-from ...models.tokenizer import Tokenizer
+from ...models.parallel.mesh import MeshShape
+from ...models.weights.source import open_model
 from .stages import Setting
 
 GRANITE, QWEN, GEMMA = "granite-3.1-1b-a400m", "qwen3-30b-a3b", "gemma4-31b"

@@ -5,8 +5,8 @@ import importlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...models.device import configure_jax
-from ...models.hardware import Hardware
+from ...models.machine.device import configure_jax
+from ...models.machine.hardware import Hardware
 
 STAGE_SECONDS = 900
 

@@ -12,11 +12,11 @@ from ...kernels.miss_copy import Copies, miss_copy
 from ...kernels.numerics import compact
 from ...models.model import Model
 from ...paging.budget import MemoryPlan
-from ...paging.layer_stream import fill_slots
-from ...paging.packed import Compute
-from ...paging.policy import Usage
-from ...paging.policy_static import Static
+from ...paging.policies.base import Usage
+from ...paging.policies.static import Static
+from ...paging.pools.packed import Compute
 from ...paging.store import PagedExperts, SlotCache, Traffic
+from ...paging.stream.serving import fill_slots
 
 
 @jax.tree_util.register_dataclass

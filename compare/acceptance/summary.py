@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ...paging.sizes import format_size
+from ...common.sizes import format_size
 from ..wording import number
 from .stages import SERVING_SIDES
 

@@ -10,17 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...common.child import call_in_child
-from ...models.backends import choose_backend
-from ...models.loading import ModelOptions
-from ...models.source import open_model
+from ...models.loading.load import ModelOptions
+from ...models.machine.backends import choose_backend
 from ...models.trials.attempt import attempt
 from ...models.trials.cases import kernel_cases
 from ...models.trials.isolation import FirstDevice
+from ...models.weights.source import open_model
 from ...serve.api import complete_all
 from ...serve.engine import Engine
-from ...serve.limits import EngineOptions
+from ...serve.memory.limits import EngineOptions
 from ...serve.request import SamplingParams
-from ..tuning.device import DeviceCheck
+from ..check.device import DeviceCheck
 from .sizes import GRANITE, options
 from .stages import STAGE_SECONDS, Outcome, Setting
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import aiohttp
 
-from ...paging.errors import UserError
+from ...common.errors import UserError
 
 ENDPOINTS = {"completions": "/v1/completions", "chat": "/v1/chat/completions"}
 _CONNECT_SECONDS = 30

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from ...models.loading import ModelOptions
-from ...models.model import Progress, no_progress
-from ...paging.errors import UserError
-from ...serve.limits import EngineOptions
+from ...common.errors import UserError
+from ...common.progress import Progress, no_progress
+from ...models.loading.load import ModelOptions
+from ...serve.memory.limits import EngineOptions
 from ..platforms import Platform
 from ..results import Result
 from ..workloads import Finetuning, Serving, Workload

@@ -12,8 +12,8 @@ from typing import Any
 import jax
 
 from ...configs import config_names
-from ...models.hardware import survey
-from ...models.loading import ModelOptions
+from ...models.loading.load import ModelOptions
+from ...models.machine.hardware import survey
 from ...models.model import Model
 from ..platforms import Platform, read_platform
 from ..results import model_shape

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from typing import Any
 
-from ...paging.errors import UserError
+from ...common.errors import UserError
 
 
 @contextlib.contextmanager

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from ... import configs
-from ...models.tokenizer import Tokenizer
-from ...paging.errors import UserError
+from ...common.errors import UserError
+from ...models.hf.tokenizer import Tokenizer
 
 type Prompt = str | list[int]
 

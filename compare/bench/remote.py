@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...common.documents import validate
+from ...common.errors import UserError
+from ...common.progress import Progress, no_progress
 from ...configs import config_names
-from ...models.config import Config
-from ...models.model import Progress, no_progress
-from ...models.tokenizer import Tokenizer
-from ...paging.errors import UserError
-from ..documents import validate
+from ...models.hf.config import Config
+from ...models.hf.tokenizer import Tokenizer
 from ..platforms import Platform
 from ..results import CONDITIONS, Conditions, Result
 from ..workloads import Serving
@@ -91,7 +91,7 @@ def _tokenizer(model: str, declared: Declared) -> Tokenizer:
         if not (folder := Path(model).expanduser()).is_dir():
             if model in config_names("models"):
                 return Tokenizer.of_bytes()
-            from ...models.hub import fetch_description
+            from ...models.hf.hub import fetch_description
 
             folder = fetch_description(model)
         return Tokenizer.read(folder, Config.read(folder / "config.json", optional=True))

@@ -12,15 +12,15 @@ from typing import Any, Self
 
 import uvicorn
 
-from ...models.loading import ModelOptions
-from ...models.model import Progress, no_progress
-from ...models.source import ModelSource, open_model
-from ...paging.errors import UserError
+from ...common.errors import UserError
+from ...common.progress import Progress, no_progress
+from ...models.loading.load import ModelOptions
+from ...models.weights.source import ModelSource, open_model
 from ...serve.engine import Engine
 from ...serve.http.app import create_app
 from ...serve.http.server import bind
 from ...serve.http.service import ServerOptions, Service
-from ...serve.limits import EngineOptions
+from ...serve.memory.limits import EngineOptions
 from ..platforms import Platform
 from ..results import Conditions, Result
 from ..workloads import Serving

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ...models.model import Progress, no_progress
-from ...models.tokenizer import Tokenizer
-from ...paging.errors import UserError
+from ...common.errors import UserError
+from ...common.progress import Progress, no_progress
+from ...models.hf.tokenizer import Tokenizer
 from ..latency import Timing, summarise
 from ..results import Point, Sample
 from ..workloads import Serving

@@ -12,9 +12,9 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from ...models.loading import ModelOptions
-from ...models.model import Progress, no_progress
-from ...models.source import ModelSource, open_model
+from ...common.progress import Progress, no_progress
+from ...models.loading.load import ModelOptions
+from ...models.weights.source import ModelSource, open_model
 from ...train.data import DataOptions
 from ...train.job import Job, prepare
 from ...train.settings import RunOptions

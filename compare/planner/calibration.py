@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ...common.errors import UserError
 from ...configs import config_names
 from ...models.architecture import Architecture
-from ...models.source import ModelSource, open_model
-from ...paging.errors import UserError
+from ...models.weights.source import ModelSource, open_model
 from ..platforms import Platform, read_platform
 from ..results import Point, Result, model_shape
 from ..workloads import Finetuning, Serving

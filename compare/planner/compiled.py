@@ -4,11 +4,11 @@ import dataclasses
 import logging
 from typing import Any
 
+from ...common.errors import UserError
 from ...models.architecture import Architecture
-from ...models.mesh import MeshShape
-from ...paging.errors import UserError
-from ...serve.paging_mode import bucket_modes
-from ...serve.programs import Programs
+from ...models.parallel.mesh import MeshShape
+from ...serve.memory.paging_mode import bucket_modes
+from ...serve.step.programs import Programs
 from ...train.lowering import lower_step
 from ..compilers import CompilerError, with_compiler
 from ..platforms import Platform

@@ -7,20 +7,20 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from ...common.errors import UserError
 from ...kernels.backend import Backend
 from ...models.architecture import Architecture
-from ...models.backends import choose_backend
-from ...models.layout import Layout
-from ...models.loading import Target
-from ...models.mesh import MeshShape
+from ...models.loading.load import Target
+from ...models.machine.backends import choose_backend
 from ...models.model import Model
-from ...models.spreading import memories_on
+from ...models.parallel.layout import Layout
+from ...models.parallel.mesh import MeshShape
+from ...models.parallel.spreading import memories_on
 from ...paging.budget import Limits, MemoryPlan
-from ...paging.errors import UserError
-from ...paging.policy import Policy
-from ...paging.policy_names import load_policy
-from ...serve.limits import EngineLimits, plan_engine
-from ...serve.splits import model_at
+from ...paging.policies.base import Policy
+from ...paging.policies.names import load_policy
+from ...serve.memory.limits import EngineLimits, plan_engine
+from ...serve.memory.splits import model_at
 from ...train.memory import training_demand, training_target
 from ..platforms import Platform
 from ..workloads import Finetuning, Serving, Workload

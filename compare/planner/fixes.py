@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import jax.numpy as jnp
 
+from ...common.errors import UserError
 from ...configs import config_names
 from ...models.architecture import Architecture
-from ...models.loading import smaller_expert_dtypes
+from ...models.loading.load import smaller_expert_dtypes
 from ...models.model import weight_demand
-from ...paging.errors import UserError
 from ..platforms import Platform, read_platform
 from ..workloads import Finetuning, Workload
 from .deployment import check_request, deploy

@@ -10,9 +10,9 @@ from collections import Counter
 import numpy as np
 
 from ...kernels import packing
-from ...models.adapter import layer_targets
 from ...models.architecture import AttentionSpec
-from ...models.exchange import expert_rows, own_block_rows
+from ...models.lora.adapter import layer_targets
+from ...models.parallel.exchange import expert_rows, own_block_rows
 from .deployment import Deployment
 from .roofline import Column, Cost, Roofline, cost, hidden_behind, seconds
 

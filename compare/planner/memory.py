@@ -3,10 +3,10 @@
 import dataclasses
 
 from ...kernels import packing
-from ...models.exchange import SERVING_CHUNKS, TRAINING_CHUNKS, chunk_count, expert_rows
-from ...paging.layer_stream import wave_size
-from ...paging.packed import unpacked_at_once
-from ...paging.streaming import divide_slots
+from ...models.parallel.exchange import SERVING_CHUNKS, TRAINING_CHUNKS, chunk_count, expert_rows
+from ...paging.pools.packed import unpacked_at_once
+from ...paging.stream.serving import wave_size
+from ...paging.stream.training import divide_slots
 from ...train.loss import CHUNK_TOKENS
 from ..workloads import Finetuning, Workload
 from .deployment import Deployment

@@ -3,9 +3,9 @@
 import contextlib
 import math
 
+from ...common.errors import UserError
 from ...models.architecture import Architecture
-from ...models.mesh import MeshShape, check_mesh, workable_meshes
-from ...paging.errors import UserError
+from ...models.parallel.mesh import MeshShape, check_mesh, workable_meshes
 from ..platforms import Platform
 from ..workloads import Finetuning, Serving, Workload
 from .deployment import Deployment, deploy

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from ...models.architecture import MoeSpec
-from ...paging.policy import Policy, Usage
+from ...paging.policies.base import Policy, Usage
 from ...paging.slots import run_waves
 from .routing import STEPS, STREAMS, Routing, samples_of
 

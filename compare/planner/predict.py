@@ -5,8 +5,8 @@ import functools
 import os
 from typing import Any
 
-from ...models.source import ModelSource
-from ...paging.errors import UserError
+from ...common.errors import UserError
+from ...models.weights.source import ModelSource
 from ...paging.trace import read_trace
 from ..platforms import Platform
 from ..results import Conditions, Result

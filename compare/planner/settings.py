@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
-from ...models.loading import ModelOptions
-from ...serve.limits import EngineOptions
+from ...models.loading.load import ModelOptions
+from ...serve.memory.limits import EngineOptions
 
 
 @dataclasses.dataclass(frozen=True)

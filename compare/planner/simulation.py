@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...kernels.paged_attention import page_size
-from ...serve.kv import Holding, KvManager
-from ...serve.pages import PagePool
-from ...serve.scheduler import Chunk, Job, Scheduler
+from ...serve.schedule.kv import Holding, KvManager
+from ...serve.schedule.pages import PagePool
+from ...serve.schedule.scheduler import Chunk, Job, Scheduler
 from ..latency import Timing
 from ..workloads import Serving
 from .layers import no_costs

@@ -5,8 +5,8 @@ from collections import Counter
 
 import numpy as np
 
-from ...models.exchange import TRAINING_CHUNKS, chunk_count
-from ...paging.streaming import divide_slots
+from ...models.parallel.exchange import TRAINING_CHUNKS, chunk_count
+from ...paging.stream.training import divide_slots
 from ...train.loss import CHUNK_TOKENS
 from ..workloads import Finetuning
 from .deployment import Deployment

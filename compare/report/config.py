@@ -8,11 +8,11 @@ from typing import Annotated, Any
 import pydantic
 from pydantic import NonNegativeFloat, PositiveFloat
 
-from ...models.loading import ModelOptions
-from ...paging.errors import UserError
-from ...paging.sizes import parse_size
-from ...serve.limits import EngineOptions
-from ..documents import Strict, find_document, one_or_many, read_yaml, validate
+from ...common.documents import Strict, find_document, one_or_many, read_yaml, validate
+from ...common.errors import UserError
+from ...common.sizes import parse_size
+from ...models.loading.load import ModelOptions
+from ...serve.memory.limits import EngineOptions
 from ..platforms import Platform, read_platform
 from ..wording import file_name
 from ..workloads import LatencyTarget, Workload, read_workload, workload_from

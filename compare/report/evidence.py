@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from ...models.model import Progress, no_progress
-from ...models.source import ModelSource, open_model
-from ...paging.errors import UserError
+from ...common.errors import UserError
+from ...common.progress import Progress, no_progress
+from ...models.weights.source import ModelSource, open_model
 from ..planner import Calibration, Prediction, Settings, calibrate, predict
 from ..platforms import Platform
 from ..results import Kind, Result, model_shape

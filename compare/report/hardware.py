@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 
-from ...paging.sizes import format_size
+from ...common.sizes import format_size
 from ..platforms import Platform
 from ..results import Result
 from .document import Block, Cell, Chart, Charts, Figure, Section, Series, Table, figure

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from ...common.errors import UserError
 from ...configs import config_names
-from ...paging.errors import UserError
 from ..platforms import Platform, read_platform
 from ..results import Result, read_result
 from ..workloads import Workload

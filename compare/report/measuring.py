@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ...models.model import Progress
-from ...paging.errors import UserError
+from ...common.errors import UserError
+from ...common.progress import Progress
 from ..bench.local import measure_here
 from ..bench.machine import this_machine
 from ..bench.processes import other_process

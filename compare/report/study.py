@@ -7,7 +7,7 @@ from typing import Annotated
 import pydantic
 from pydantic import PositiveFloat
 
-from ..documents import Strict, find_document, read_yaml, validate
+from ...common.documents import Strict, find_document, read_yaml, validate
 from ..platforms import Platform, read_platform
 from ..results import Conditions, Point, Result, Training
 from ..workloads import read_workload

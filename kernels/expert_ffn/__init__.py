@@ -13,11 +13,11 @@ import jax
 from jax.typing import DTypeLike
 
 from ..backend import Backend
+from ..formats.packed.layout import Packed
+from ..formats.quantised import Quantised
 from ..numerics import Activation
-from ..packing import Packed, fuses
-from ..quantised import Quantised
+from ..work import list_work
 from .groups import Groups
-from .work import list_work
 
 __all__: list[str] = []
 
@@ -40,6 +40,11 @@ def unsupported_quantised(width: int, hidden: int, dtype: DTypeLike, bits: int, 
         if backend.is_pallas(__name__)
         else None
     )
+
+
+def fuses(backend: Backend) -> bool:
+    """Whether the back end's `expert_ffn` takes `Packed` weights."""
+    return backend.family(__name__) in ("native", "pallas-tpu")
 
 
 def check_weights(weights: jax.Array | Packed | Quantised, hidden: int, backend: Backend) -> None:

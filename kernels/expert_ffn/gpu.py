@@ -9,13 +9,13 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from ..chips import H100, Chip
-from ..gpu_common import unsupported_dtype
-from ..gpu_fused import STEP, count_fused_stages, fused_matmuls
-from ..gpu_matmul import MULTIPLE, Term, block_matmul, tile_rows
-from ..gpu_weights import QUANTISED_COLUMNS, Weights
+from ..gpu.common import unsupported_dtype
+from ..gpu.fused import STEP, count_fused_stages, fused_matmuls
+from ..gpu.matmul import MULTIPLE, Term, block_matmul, tile_rows
+from ..gpu.weights import QUANTISED_COLUMNS, Weights
 from ..numerics import Activation
 from ..plans import Layer, Plan, overlapped
-from .work import Work
+from ..work import Work
 
 GATE, UP, DOWN = range(3)
 

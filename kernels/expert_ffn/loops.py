@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ..formats.quantised import Quantised
+from ..formats.quantised.decode import dequantise
 from ..numerics import from_storage, to_storage
-from ..quantised import Quantised
-from ..quantised.decode import dequantise
-from .work import Work
+from ..work import Work
 
 type Matrix = Callable[[int], jax.Array]
 type Weights = jax.Array | Quantised

@@ -4,15 +4,15 @@ import jax
 from jax.typing import DTypeLike
 
 from .. import native
+from ..formats.quantised import Quantised
 from ..numerics import Activation
 from ..packing import Packed
-from ..quantised import Quantised
-from . import cpu
-from .work import Work
+from ..work import Work
+from . import xla
 
 
 def block_rows(tokens: int, top_k: int, experts: int) -> int:
-    return min(cpu.block_rows(tokens, top_k, experts), 32)
+    return min(xla.block_rows(tokens, top_k, experts), 32)
 
 
 def unsupported(width: int, hidden: int, dtype: DTypeLike) -> str | None:

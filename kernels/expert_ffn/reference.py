@@ -6,9 +6,9 @@ import jax
 from jax.typing import DTypeLike
 
 from ..numerics import Activation
+from ..work import Work
 from .block import ffn_block
 from .loops import Weights, all_at_once
-from .work import Work
 
 
 def block_rows(tokens: int, top_k: float, experts: int) -> int:

@@ -12,9 +12,9 @@ from jax.typing import DTypeLike
 from ..backend import Backend
 from ..numerics import Activation
 from ..plans import Layer, Plan
+from ..work import list_work
 from . import block_rows, check_weights, expert_ffn
 from .groups import Groups, dispatch
-from .work import list_work
 
 _OP = str(__package__)
 

@@ -11,15 +11,15 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from ..chips import Chip
+from ..formats.packed.layout import STRIP, Packed
+from ..formats.quantised import Quantised
 from ..numerics import Activation, activate, from_storage
-from ..packing.layout import STRIP, Packed
 from ..plans import Layer, Plan, count_blocks, overlapped
-from ..quantised import Quantised
-from ..tpu_blocks import Blocks, Counts, choose_tile, map_blocks, unsupported_blocks
-from ..tpu_common import SUBLANES, Ref, matmul
-from ..tpu_gather import HIDDEN_MULTIPLE, heights
-from ..tpu_packed import MOST_STRIPS
-from .work import Work
+from ..tpu.blocks import Blocks, Counts, choose_tile, map_blocks, unsupported_blocks
+from ..tpu.common import SUBLANES, Ref, matmul
+from ..tpu.gather import HIDDEN_MULTIPLE, heights
+from ..tpu.packed import MOST_STRIPS
+from ..work import Work
 
 _COUNTS = Counts(hidden=2, width=0, matrices=3)
 _MAX_BLOCK_ROWS = 512  # About where the arithmetic on a v6e takes as long as reading the weights.

@@ -19,9 +19,9 @@ from jax.typing import DTypeLike
 
 from ..backend import Backend
 from ..expert_ffn.groups import Groups
-from ..expert_ffn.work import list_work
+from ..formats.quantised import Quantised
 from ..numerics import Activation
-from ..quantised import Quantised
+from ..work import list_work
 from .arrays import Backward, Forward, Inputs
 
 __all__: list[str] = []

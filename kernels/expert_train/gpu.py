@@ -6,10 +6,10 @@ from ..chips import H100, Chip
 from ..expert_ffn.gpu import DOWN, GATE, UP, activate_with_slope
 from ..expert_ffn.gpu import unsupported as unsupported
 from ..expert_ffn.gpu import unsupported_quantised as unsupported_quantised
-from ..expert_ffn.work import Work
-from ..gpu_matmul import Term, block_matmul
-from ..gpu_weights import Weights
+from ..gpu.matmul import Term, block_matmul
+from ..gpu.weights import Weights
 from ..numerics import Activation
+from ..work import Work
 from .arrays import Backward, Forward, Inputs
 
 

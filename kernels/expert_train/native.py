@@ -6,8 +6,8 @@ from .. import native
 from ..expert_ffn.loops import Weights
 from ..expert_ffn.native import kernel_for
 from ..expert_ffn.native import unsupported as unsupported
-from ..expert_ffn.work import Work
 from ..numerics import Activation
+from ..work import Work
 from .arrays import Backward, Forward, Inputs
 
 

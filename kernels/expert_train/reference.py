@@ -6,8 +6,8 @@ import jax
 from jax.typing import DTypeLike
 
 from ..expert_ffn.loops import Weights, all_at_once
-from ..expert_ffn.work import Work
 from ..numerics import Activation
+from ..work import Work
 from .arrays import Backward, Forward, Inputs
 from .block import backward_block, forward_block
 

@@ -3,11 +3,11 @@
 import jax
 from jax.typing import DTypeLike
 
-from ..expert_ffn.work import Work
+from ..formats.quantised import Quantised
 from ..numerics import Activation, activate
-from ..quantised import Quantised
-from ..tpu_blocks import Blocks, Counts, map_blocks, unsupported_blocks
-from ..tpu_common import Ref, matmul
+from ..tpu.blocks import Blocks, Counts, map_blocks, unsupported_blocks
+from ..tpu.common import Ref, matmul
+from ..work import Work
 from .arrays import Backward, Forward, Inputs
 
 _COUNTS = Counts(hidden=3, width=7, matrices=3)  # The backward pass holds more in VMEM, so it decides.

@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..chips import H100, Chip
-from ..gpu_attention import (
+from ..gpu.attention import (
     BY_COLUMN,
     BY_ROW,
     LOG2_E,
@@ -25,9 +25,9 @@ from ..gpu_attention import (
     times_transposed,
     zeros,
 )
-from ..gpu_attention import unsupported as unsupported
-from ..gpu_common import WGMMA_ROWS, Ref, count_stages, div, for_wgmma, launch, rem, smem_tile, span
-from ..gpu_pipeline import Load, Pipeline, barriers, load_tiles
+from ..gpu.attention import unsupported as unsupported
+from ..gpu.common import WGMMA_ROWS, Ref, count_stages, div, for_wgmma, launch, rem, smem_tile, span
+from ..gpu.pipeline import Load, Pipeline, barriers, load_tiles
 from ..online_softmax import MASKED
 
 

@@ -9,8 +9,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from ..chips import H100, Chip
-from ..expert_ffn.work import Work
-from ..gpu_common import (
+from ..gpu.common import (
     TILE_ROWS,
     WGMMA_ROWS,
     Ref,
@@ -22,8 +21,9 @@ from ..gpu_common import (
     span,
     unsupported_dtype,
 )
-from ..gpu_matmul import MULTIPLE, Term, block_matmul
-from ..gpu_pipeline import Add, Load, Pipeline, barriers, send_tiles, sum_products
+from ..gpu.matmul import MULTIPLE, Term, block_matmul
+from ..gpu.pipeline import Add, Load, Pipeline, barriers, send_tiles, sum_products
+from ..work import Work
 
 
 def unsupported(rank: int, wide: int, dtype: DTypeLike) -> str | None:

@@ -9,9 +9,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
-from ..expert_ffn.work import Work
-from ..tpu_blocks import Blocks, Counts, map_blocks, unsupported_blocks
-from ..tpu_common import CORES, IN_HBM, LANES, VMEM_BUDGET, Ref, compiler_params, matmul, round_up
+from ..tpu.blocks import Blocks, Counts, map_blocks, unsupported_blocks
+from ..tpu.common import CORES, IN_HBM, LANES, VMEM_BUDGET, Ref, compiler_params, matmul, round_up
+from ..work import Work
 
 
 def unsupported(rank: int, wide: int, dtype: DTypeLike) -> str | None:

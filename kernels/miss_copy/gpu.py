@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from ..gpu_common import SMS, Ref, div, launch, rem, span, update
+from ..gpu.common import SMS, Ref, div, launch, rem, span, update
 
 _THREADS = 128
 _VECTOR_BYTES = 16

@@ -53,7 +53,7 @@ def instruction_sets() -> list[str]:
 @functools.cache
 def load(instruction_set: str, folder: Path) -> None:
     """Registers the kernels, building them in `folder` if they are not there. A process can load one set only."""
-    sources = sorted(_OPS.glob("*/native.cc"))
+    sources = sorted(_OPS.rglob("native.cc"))
     options = ["-std=c++17", "-O2", "-DNDEBUG", "-ffp-contract=fast", "-shared", "-fPIC", "-pthread", "-w"]
     options += [f"-m{feature.replace('_', '')}" for feature in INSTRUCTION_SETS[instruction_set]]
     text = "".join(file.read_text() for file in (*sources, *sorted(_OPS.glob("native/*.h"))))

@@ -1,4 +1,4 @@
-// Packed experts, in the format of `packing/layout.py`, and the two matrix products with them.
+// Packed experts, in the format of `formats/packed`, and the two matrix products with them.
 //
 // The products decode in registers for the tiles of `products.h`, which add in the same order as for unpacked weights,
 // so the bits are the same. Decoding into a buffer first leaves memory idle for part of the time.

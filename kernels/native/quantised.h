@@ -1,4 +1,4 @@
-// Quantised experts, in the format of `quantised/layout.py`, and the two matrix products with them.
+// Quantised experts, in the format of `formats/quantised`, and the two matrix products with them.
 //
 // A few rows dequantise in registers, and more through a buffer in the core's cache. Both use the tiles of
 // `products.h`, so the bits are those of the dequantised weights.

@@ -1,4 +1,4 @@
-"""Lossless packing of bfloat16 experts into about 12.2 bits a weight, at a fixed rate. `layout.py` has the format.
+"""Unpacks experts that `formats/packed` has packed, and names what users need of that format.
 
 Each implementation has `unsupported` and `unpack`.
 """
@@ -9,9 +9,10 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from ..backend import Backend
-from . import encode
-from .layout import DTYPE as PACKED_DTYPE
-from .layout import Packed, packed_shape, unsupported_shape
+from ..expert_ffn import fuses
+from ..formats.packed import encode
+from ..formats.packed.layout import DTYPE as PACKED_DTYPE
+from ..formats.packed.layout import Packed, packed_shape, unsupported_shape
 
 __all__ = ["PACKED_DTYPE", "Packed", "fuses", "pack", "packed_shape", "unpack", "unsupported"]
 
@@ -21,11 +22,6 @@ def unsupported(width: int, hidden: int, dtype: DTypeLike, backend: Backend) -> 
     if jnp.dtype(dtype) != jnp.bfloat16:
         return f"packing takes bfloat16, not {jnp.dtype(dtype).name}"
     return unsupported_shape(width, hidden) or backend.module(__name__).unsupported(width, hidden)
-
-
-def fuses(backend: Backend) -> bool:
-    """Whether the back end's `expert_ffn` takes `Packed` weights."""
-    return backend.family("expert_ffn") in ("native", "pallas-tpu")
 
 
 def pack(expert: np.ndarray) -> np.ndarray | None:

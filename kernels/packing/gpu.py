@@ -13,9 +13,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from ..gpu_common import SMS, Ref, div, launch, rem, span
-from . import layout
-from .layout import PACKED_STRIP, QUARTER, RECORD_COLUMNS, STRIP, Packed
+from ..formats.packed import layout
+from ..formats.packed.layout import PACKED_STRIP, QUARTER, RECORD_COLUMNS, STRIP, Packed
+from ..gpu.common import SMS, Ref, div, launch, rem, span
 
 _THREADS = 128
 _VECTOR = 8  # Words in the widest load.

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from .. import native
-from .layout import Packed
+from ..formats.packed.layout import Packed
 
 
 def unsupported(width: int, hidden: int) -> str | None:

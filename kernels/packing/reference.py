@@ -3,9 +3,9 @@
 import jax
 from jax.typing import DTypeLike
 
+from ..formats.packed.decode import decode
+from ..formats.packed.layout import Packed
 from ..numerics import to_storage
-from .decode import decode
-from .layout import Packed
 
 
 def unsupported(width: int, hidden: int) -> str | None:

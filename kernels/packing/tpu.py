@@ -10,9 +10,9 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from ..expert_ffn.tpu import unsupported_packed
-from ..tpu_common import CORES, IN_HBM, LANES, Ref, compiler_params
-from ..tpu_packed import PackedStream, Records
-from .layout import DTYPE, STRIP, Packed
+from ..formats.packed.layout import DTYPE, STRIP, Packed
+from ..tpu.common import CORES, IN_HBM, LANES, Ref, compiler_params
+from ..tpu.packed import PackedStream, Records
 
 _TILE_BYTES = 4 << 20  # Small beside an expert, so that the first read and the last write are short.
 

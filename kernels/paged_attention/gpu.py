@@ -14,9 +14,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from ..chips import H100, Chip
-from ..gpu_attention import Tiling, attend, indices, store_rows
-from ..gpu_attention import unsupported as unsupported
-from ..gpu_common import TILE_ROWS, WGMMA_ROWS, Ref, div, launch, rem, round_up, span
+from ..gpu.attention import Tiling, attend, indices, store_rows
+from ..gpu.attention import unsupported as unsupported
+from ..gpu.common import TILE_ROWS, WGMMA_ROWS, Ref, div, launch, rem, round_up, span
 from ..online_softmax import MASKED
 from .sequences import QueryTiles, Sequences, locate_tokens, query_tiles
 

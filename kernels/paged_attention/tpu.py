@@ -19,7 +19,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from ..online_softmax import MASKED, rows_by_kv_head, rows_by_token
-from ..tpu_common import (
+from ..tpu.common import (
     CORES,
     IN_HBM,
     LANES,

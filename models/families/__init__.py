@@ -1,7 +1,7 @@
 """One small module for each model family: a config reader and a weight mapping."""
 
-from ...paging.errors import UserError
-from ..config import Config
+from ...common.errors import UserError
+from ..hf.config import Config
 from . import gemma4, granite, mixtral, qwen3_moe
 from .common import Family
 

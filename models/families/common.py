@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ...common.errors import UserError
 from ...kernels.numerics import Activation
-from ...paging.errors import UserError
 from ..architecture import Architecture, AttentionSpec, LayerSpec, MoeSpec
-from ..config import Config
-from ..rope import read_rope
+from ..hf.config import Config
+from .rope import read_rope
 
 type Names = Mapping[str, tuple[str, ...]]
 

@@ -1,8 +1,8 @@
 """Gemma 4, MoE and dense, text only."""
 
-from ...paging.errors import UserError
+from ...common.errors import UserError
 from ..architecture import Architecture, LayerSpec
-from ..config import Config
+from ..hf.config import Config
 from . import common
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"

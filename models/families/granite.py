@@ -1,7 +1,7 @@
 """Granite MoE."""
 
 from ..architecture import Architecture, LayerSpec
-from ..config import Config
+from ..hf.config import Config
 from . import common
 
 

@@ -1,7 +1,7 @@
 """Mixtral."""
 
 from ..architecture import Architecture, LayerSpec
-from ..config import Config
+from ..hf.config import Config
 from . import common
 
 

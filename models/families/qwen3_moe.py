@@ -1,7 +1,7 @@
 """Qwen3-MoE."""
 
 from ..architecture import Architecture, LayerSpec
-from ..config import Config
+from ..hf.config import Config
 from . import common
 
 

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...kernels import packing, quantised
+from ...kernels import packing
 from ...kernels.backend import Backend
-from ...kernels.quantised.encode import quantise
-from ...paging.buffers import Memories
+from ...kernels.formats import quantised
+from ...kernels.formats.quantised.encode import quantise
+from ...paging.pools.buffers import Memories
 
 
 class Rig(Protocol):

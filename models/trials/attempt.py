@@ -14,7 +14,7 @@ import numpy as np
 
 from ...kernels.backend import COMPILER_OPTIONS
 from ...kernels.numerics import from_storage
-from ..device import out_of_memory
+from ..machine.device import out_of_memory
 from .arrays import Rig, describe, draw
 from .cases import Case
 from .pager import PagerCase, run_pager

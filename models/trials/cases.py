@@ -19,6 +19,7 @@ from ...kernels.expert_ffn.groups import Groups, combine, group_by_expert
 from ...kernels.expert_ffn.routed import choose_plan, start_ffn
 from ...kernels.expert_train.arrays import Backward, Forward, Inputs
 from ...kernels.flash_attention import flash_attention
+from ...kernels.formats.quantised import BITS, Quantised
 from ...kernels.linear import native_linear
 from ...kernels.miss_copy import Copies, miss_copy
 from ...kernels.miss_copy import reference as miss_copy_reference
@@ -26,7 +27,6 @@ from ...kernels.numerics import einsum, from_storage
 from ...kernels.paged_attention import page_size, paged_attention
 from ...kernels.paged_attention.sequences import Sequences
 from ...kernels.plans import Layer, Plan, skewed_routing
-from ...kernels.quantised import BITS, Quantised
 from ..architecture import Architecture, AttentionSpec
 from .arrays import Random
 

@@ -16,8 +16,8 @@ from ...kernels.backend import Backend
 from ...kernels.expert_ffn.routed import choose_plan
 from ...kernels.plans import Plan
 from ..architecture import Architecture
-from ..checked import OPS, Failure, Findings, build_of
-from ..hardware import Hardware
+from ..machine.findings import OPS, Failure, Findings, build_of
+from ..machine.hardware import Hardware
 from ..model import Model
 from .cases import PACKED, Case, expert_layer, fitting_experts, kernel_cases, routed_case, routed_name
 from .isolation import FirstDevice, attempt_all

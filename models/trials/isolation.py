@@ -10,10 +10,11 @@ import numpy as np
 
 from ...common.child import ChildError, iterate_in_child
 from ...kernels.backend import Backend
-from ...paging.buffers import Memories
-from .. import hardware, processes
-from ..backends import load_kernels
-from ..device import configure_jax
+from ...paging.pools.buffers import Memories
+from ..machine import hardware
+from ..machine.backends import load_kernels
+from ..machine.device import configure_jax
+from ..parallel import processes
 from .attempt import Basis, KernelResult, attempt, untried
 from .cases import Case
 from .pager import PagerCase

@@ -12,7 +12,7 @@ from ...kernels.expert_ffn.groups import combine, group_by_expert
 from ...kernels.expert_ffn.routed import choose_plan, start_ffn
 from ...kernels.plans import skewed_routing
 from ...paging.budget import Demand, MemoryPlan
-from ...paging.policy import Usage
+from ...paging.policies.base import Usage
 from ...paging.store import PagedExperts, fill_store, store_spec
 from ..architecture import Architecture
 from .arrays import Random, Rig, draw, values_of

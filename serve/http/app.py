@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
-from ...paging.errors import UserError
+from ...common.errors import UserError
 from .chat import prepare_chat
 from .completions import prepare_completion
 from .errors import ApiError

@@ -4,19 +4,20 @@ import dataclasses
 import uuid
 from typing import Any
 
-from ...paging.errors import UserError
+from ...common.errors import UserError
 from ..request import Update
-from ..vocabulary import Vocabulary
+from ..text.grammar import Grammar, as_grammar
+from ..text.lark import Schema
+from ..text.reply_parser import ReplyParser
+from ..text.thinking import Stage, Thinking
+from ..text.tool_calls import Schemas, ToolFormat
+from ..text.vocabulary import Vocabulary
 from .conversation import render
-from .grammar import Grammar, as_grammar, requested_format
-from .lark import Schema
+from .formats import requested_format
 from .logprobs import LogprobWriter
 from .order import ChoiceWriter, Order
 from .protocol import ChatRequest, Function, Tool
 from .reader import Dialect, Reader
-from .reply_parser import ReplyParser
-from .thinking import Stage, Thinking
-from .tool_calls import Schemas, ToolFormat
 
 _NO_ARGUMENTS = {"additionalProperties": False}
 

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..request import Update
-from ..text import Characters
-from ..vocabulary import Vocabulary
-from .grammar import Grammar, as_grammar, requested_format
-from .limits import MAX_REPEATED_LENGTH, check_count
+from ..request_limits import MAX_REPEATED_LENGTH, check_count
+from ..text.grammar import Grammar, as_grammar
+from ..text.stream import Characters
+from ..text.vocabulary import Vocabulary
+from .formats import requested_format
 from .logprobs import LogprobWriter
 from .order import ChoiceWriter, Order
 from .protocol import CompletionRequest

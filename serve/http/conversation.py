@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from ...models.tokenizer import Tokenizer
-from ...paging.errors import UserError
+from ...common.errors import UserError
+from ...models.hf.tokenizer import Tokenizer
+from ..text.tool_calls import ToolFormat
 from .protocol import Conversation, Tool
-from .tool_calls import ToolFormat
 
 
 def render(request: Conversation, tools: Sequence[Tool], tokenizer: Tokenizer, form: ToolFormat | None) -> str:

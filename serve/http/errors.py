@@ -5,7 +5,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from ...paging.errors import UserError
+from ...common.errors import UserError
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}

@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ...paging.sizes import format_size
+from ...common.sizes import format_size
 from .errors import ApiError
 
 _OPEN_PATHS = ("/health", "/metrics")

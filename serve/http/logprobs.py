@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..request import Token
-from ..vocabulary import Vocabulary
+from ..text.vocabulary import Vocabulary
 
 _FLOOR = -9999.0  # JSON has no minus infinity. This is OpenAI's stand-in.
 

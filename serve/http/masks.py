@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ...paging.errors import UserError
-from .grammar import Grammar, Matcher
+from ...common.errors import UserError
+from ..text.grammar import AfterThinking, Grammar, Matcher
 from .reader import Reader
-from .thinking import AfterThinking
 from .workers import Allowance, Worker
 
 _PATIENCE_SECONDS = 0.005  # How long a step waits for masks. One usually takes well under a millisecond.

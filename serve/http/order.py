@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ..request import SamplingParams, Update
-from ..vocabulary import Vocabulary
-from .grammar import Grammar
+from ..text.grammar import Grammar
+from ..text.vocabulary import Vocabulary
 from .protocol import ReplyOptions
 from .reader import TokenIds
 

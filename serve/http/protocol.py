@@ -8,10 +8,11 @@ import pydantic
 import pydantic_core
 from pydantic import Field, StrictInt
 
+from .. import request_limits as limits
 from ..request import MAX_ALTERNATIVES, SamplingParams
-from . import fields, limits
+from ..text.lark import Schema
+from . import fields
 from .errors import ApiError
-from .lark import Schema
 
 # Otherwise a list with a million wrong items gets a million errors.
 type Items[T] = Annotated[list[T], Field(fail_fast=True)]

@@ -5,15 +5,15 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ...models.tokenizer import Tokenizer
-from ...paging.errors import UserError
-from ..vocabulary import Vocabulary
-from .grammar import Grammars
-from .limits import MAX_PROMPTS, MAX_REPEATED_LENGTH, MAX_TOKENS, check_count
+from ...common.errors import UserError
+from ...models.hf.tokenizer import Tokenizer
+from ..request_limits import MAX_PROMPTS, MAX_REPEATED_LENGTH, MAX_TOKENS, check_count
+from ..text.grammar import Grammars
+from ..text.thinking import find_thinking
+from ..text.tool_calls import find_tool_format
+from ..text.vocabulary import Vocabulary
 from .protocol import GenerationRequest, RequestBody
 from .served_models import ServedModels
-from .thinking import find_thinking
-from .tool_calls import find_tool_format
 
 type TokenIds = array.array[int]  # Passes between processes as one block.
 

@@ -10,7 +10,7 @@ from fastapi import Response
 from fastapi.responses import StreamingResponse
 
 from ..request import Update
-from ..vocabulary import Vocabulary
+from ..text.vocabulary import Vocabulary
 from .engine_thread import Generation
 from .errors import ApiError, to_json
 from .order import ChoiceWriter, Order

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ...paging.errors import UserError
+from ...common.errors import UserError
 from .errors import ApiError
 
 

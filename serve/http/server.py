@@ -12,7 +12,7 @@ from types import FrameType
 
 import uvicorn
 
-from ...paging.errors import UserError
+from ...common.errors import UserError
 from .app import create_app
 from .errors import ApiError
 from .service import Service

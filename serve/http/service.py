@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ...models.config import Config
-from ...models.source import ModelSource
-from ...paging.errors import UserError
+from ...common.errors import UserError
+from ...models.hf.config import Config
+from ...models.weights.source import ModelSource
 from ..engine import Engine
 from ..request import SamplingParams
+from ..text.grammar import Grammar
 from .engine_thread import EngineThread, Generation
 from .fields import IgnoredFields
-from .grammar import Grammar
 from .masks import Masks
 from .metrics import Metrics
 from .order import Order

@@ -2,10 +2,10 @@
 
 import functools
 
-from ...paging.errors import UserError
+from ...common.errors import UserError
+from ..request_limits import MAX_TOKENS, check_count
 from .conversation import render
 from .errors import to_json
-from .limits import MAX_TOKENS, check_count
 from .protocol import DetokenizeRequest, TokenizeRequest
 from .reader import Reader, check_ids
 

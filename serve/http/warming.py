@@ -2,7 +2,7 @@
 
 import contextlib
 
-from ...paging.errors import UserError
+from ...common.errors import UserError
 from .chat import prepare_chat
 from .completions import prepare_completion
 from .masks import compile_grammar

@@ -24,8 +24,8 @@ from typing import Any, NoReturn
 
 import psutil
 
-from ...paging.errors import UserError
-from ...paging.sizes import format_size
+from ...common.errors import UserError
+from ...common.sizes import format_size
 from .errors import ApiError, shorten
 
 _IDLE_WORKERS = 16

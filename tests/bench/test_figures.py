@@ -11,7 +11,7 @@ from pagedmoe.compare.bench.repeats import interval, pool
 from pagedmoe.compare.flops import training_flops
 from pagedmoe.compare.latency import Timing, summarise
 from pagedmoe.compare.workloads import LatencyTarget, Serving
-from pagedmoe.models.source import open_model
+from pagedmoe.models.weights.source import open_model
 from pagedmoe.train.settings import LoraSettings
 from support.tiny import tiny_model, write_tiny_model
 

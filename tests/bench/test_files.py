@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pagedmoe.common.errors import UserError
 from pagedmoe.compare.bench.prompts import Prompts
 from pagedmoe.compare.results import Point, Result, read_result, write_result
 from pagedmoe.compare.workloads import Finetuning, Serving, read_workload
 from pagedmoe.configs import config_names
-from pagedmoe.models.source import DEFAULT_MODEL, open_model
-from pagedmoe.paging.errors import UserError
+from pagedmoe.models.weights.source import DEFAULT_MODEL, open_model
 from support.tiny import write_tiny_model
 
 LENGTHS = "input_len: 8\noutput_len: 4\n"

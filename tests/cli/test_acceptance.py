@@ -10,8 +10,8 @@ from pagedmoe.common.child import ChildError
 from pagedmoe.compare.acceptance import run, sizes
 from pagedmoe.compare.acceptance.stages import STAGES, Outcome, Setting
 from pagedmoe.compare.acceptance.static_offload import statically_offloaded
-from pagedmoe.models.hardware import Hardware
-from pagedmoe.models.source import open_model
+from pagedmoe.models.machine.hardware import Hardware
+from pagedmoe.models.weights.source import open_model
 from support import stepping
 from support.tiny import PROMPT, write_tiny_model
 

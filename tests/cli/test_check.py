@@ -4,19 +4,19 @@ import json
 import pytest
 
 from pagedmoe.cli.main import main
+from pagedmoe.compare.check import device
 from pagedmoe.compare.platforms import read_platform
-from pagedmoe.compare.tuning import device
 from pagedmoe.configs import config_names
 from pagedmoe.kernels.expert_ffn.routed import choose_plan, rank_plans
 from pagedmoe.kernels.plans import Layer, Plan
-from pagedmoe.models import checked
-from pagedmoe.models.backends import choose_backend, quantised_backend
-from pagedmoe.models.hardware import survey
-from pagedmoe.models.loading import ModelOptions, local_target
-from pagedmoe.models.source import open_model
+from pagedmoe.models.loading.load.load import ModelOptions, local_target
+from pagedmoe.models.machine import findings as checked
+from pagedmoe.models.machine.backends import choose_backend, quantised_backend
+from pagedmoe.models.machine.hardware import survey
 from pagedmoe.models.trials import attempt, isolation
 from pagedmoe.models.trials.arrays import Random
 from pagedmoe.models.trials.cases import Case, expert_layer
+from pagedmoe.models.weights.source import open_model
 from support import faults
 from support.gpu import GPU, interpreted
 from support.tiny import write_tiny_model
@@ -73,7 +73,7 @@ def test_a_wrong_kernel_is_not_used_until_it_passes(fault, capsys, monkeypatch, 
     best = backend_here()
     assert check_with(lambda x: x.at[3].multiply(fault * 4)) == (1, False)
     assert "XLA computes paged_attention until `pagedmoe check --model=gemma4-31b` passes" in str(backend_here())
-    assert backend_here().module("pagedmoe.kernels.paged_attention").__name__.endswith(".cpu")
+    assert backend_here().module("pagedmoe.kernels.paged_attention").__name__.endswith(".xla")
     assert backend_here().module("pagedmoe.kernels.expert_ffn") is best.module("pagedmoe.kernels.expert_ffn")
     assert check_with(lambda x: x) == (0, True)
     assert backend_here() == best

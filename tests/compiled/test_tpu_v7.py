@@ -5,8 +5,8 @@ from jax._src import tpu_info
 
 from pagedmoe.compare.compilers import with_compiler
 from pagedmoe.compare.platforms import read_platform
-from pagedmoe.kernels import tpu_common
 from pagedmoe.kernels.chips import V5E, V5P, V6E, V7X, tpu_chip
+from pagedmoe.kernels.tpu import common as tpu_common
 from pagedmoe.train.settings import Recipe
 from support.compiled_serving import compile_serving
 from support.compiled_training import compile_training

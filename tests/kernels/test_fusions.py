@@ -2,8 +2,8 @@
 
 import pytest
 
-from pagedmoe.compare.tuning.fusions import count_fusions
-from pagedmoe.compare.tuning.transfers import Uncountable
+from kernel_figures.fusions import count_fusions
+from kernel_figures.transfers import Uncountable
 
 PROGRAM = """
 %fused (a: f32[999]) -> f32[999] {

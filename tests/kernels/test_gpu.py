@@ -9,10 +9,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pagedmoe.kernels import expert_ffn, paged_attention
 from pagedmoe.kernels.chips import H100
 from pagedmoe.kernels.expert_ffn import gpu as expert_ffn_gpu
-from pagedmoe.kernels.expert_ffn.work import Work
-from pagedmoe.kernels.gpu_common import launch, smem_tile
+from pagedmoe.kernels.gpu.common import launch, smem_tile
 from pagedmoe.kernels.miss_copy import Copies, miss_copy
 from pagedmoe.kernels.miss_copy import gpu as miss_copy_gpu
+from pagedmoe.kernels.work import Work
 from support.gpu import GPU, interpreted, slow
 from support.kernel_cases import GROUP_SIZES, assert_close, check_expert_ffn, check_paged_attention, gated_ffn
 

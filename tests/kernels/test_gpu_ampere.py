@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 import pytest
 
-from pagedmoe.kernels import gpu_pipeline
-from pagedmoe.models.backends import choose_backend
-from pagedmoe.models.source import open_model
+from pagedmoe.kernels.gpu import pipeline as gpu_pipeline
+from pagedmoe.models.machine.backends import choose_backend
+from pagedmoe.models.weights.source import open_model
 from support.gpu import AMPERE, interpreted, slow
 from support.kernel_cases import GROUP_SIZES, check_expert_ffn, check_paged_attention
 from support.train_kernel_cases import check_expert_train, check_flash_attention, check_grouped_matmul

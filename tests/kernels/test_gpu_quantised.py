@@ -9,18 +9,18 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pagedmoe.kernels import gpu_weights
 from pagedmoe.kernels.backend import COMPILER_OPTIONS
 from pagedmoe.kernels.chips import H100, RTX_3090
 from pagedmoe.kernels.expert_ffn import gpu as expert_ffn
-from pagedmoe.kernels.expert_ffn.work import Work
 from pagedmoe.kernels.expert_train import gpu as expert_train
 from pagedmoe.kernels.expert_train.arrays import Backward, Forward, Inputs
-from pagedmoe.kernels.gpu_common import launch
-from pagedmoe.kernels.gpu_pipeline import barriers, load_tiles
+from pagedmoe.kernels.formats.quantised import DTYPE, Quantised, quantised_shape
+from pagedmoe.kernels.formats.quantised.layout import code_rows
+from pagedmoe.kernels.gpu import weights as gpu_weights
+from pagedmoe.kernels.gpu.common import launch
+from pagedmoe.kernels.gpu.pipeline import barriers, load_tiles
 from pagedmoe.kernels.miss_copy import gpu as miss_copy
-from pagedmoe.kernels.quantised import DTYPE, Quantised, quantised_shape
-from pagedmoe.kernels.quantised.layout import code_rows
+from pagedmoe.kernels.work import Work
 from support.gpu import interpreted, slow
 from support.kernel_cases import assert_close, gated_ffn
 from support.quantised import decoded

@@ -11,15 +11,15 @@ from pagedmoe.kernels import expert_train
 from pagedmoe.kernels.expert_ffn import expert_ffn
 from pagedmoe.kernels.expert_ffn.groups import group_by_expert
 from pagedmoe.kernels.expert_train.arrays import Backward, Forward, Inputs
+from pagedmoe.kernels.formats.packed import encode
+from pagedmoe.kernels.formats.quantised import Quantised
+from pagedmoe.kernels.formats.quantised.encode import quantise, quantise_in_numpy
 from pagedmoe.kernels.linear import native_linear
 from pagedmoe.kernels.miss_copy import Copies, miss_copy
 from pagedmoe.kernels.native import library
-from pagedmoe.kernels.packing import encode
-from pagedmoe.kernels.quantised import Quantised
-from pagedmoe.kernels.quantised.encode import quantise, quantise_in_numpy
-from pagedmoe.models.backends import choose_backend
-from pagedmoe.models.expert_reading import read_ahead, stack_expert
-from pagedmoe.models.source import open_model
+from pagedmoe.models.machine.backends import choose_backend
+from pagedmoe.models.weights.expert_reading import read_ahead, stack_expert
+from pagedmoe.models.weights.source import open_model
 from support.kernel_cases import GROUP_SIZES, assert_close, check_expert_ffn, check_paged_attention
 from support.quantised import decoded
 from support.train_kernel_cases import check_expert_train

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from pagedmoe.kernels.backend import Backend
 from pagedmoe.kernels.packing import PACKED_DTYPE, pack, packed_shape, unpack
-from pagedmoe.models.source import open_model
+from pagedmoe.models.weights.source import open_model
 
 BF16 = jnp.bfloat16
 ONE = 0x3F80

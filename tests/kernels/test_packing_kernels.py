@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pagedmoe.kernels import packing, tpu_blocks
+from pagedmoe.kernels import packing
 from pagedmoe.kernels.backend import COMPILER_OPTIONS, Backend
 from pagedmoe.kernels.expert_ffn import block_rows, expert_ffn
 from pagedmoe.kernels.expert_ffn.groups import dispatch, group_by_expert
@@ -16,8 +16,9 @@ from pagedmoe.kernels.miss_copy import Copies, miss_copy
 from pagedmoe.kernels.miss_copy.host import HostPool
 from pagedmoe.kernels.native import library
 from pagedmoe.kernels.packing import Packed, pack, unpack
-from pagedmoe.models.backends import choose_backend
-from pagedmoe.models.source import open_model
+from pagedmoe.kernels.tpu import blocks as tpu_blocks
+from pagedmoe.models.machine.backends import choose_backend
+from pagedmoe.models.weights.source import open_model
 from support import gpu, tpu
 from support.gpu import GPU
 from support.tpu import TPU, slow

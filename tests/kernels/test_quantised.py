@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pagedmoe.kernels.quantised import quantised_shape
-from pagedmoe.kernels.quantised.decode import dequantise
-from pagedmoe.kernels.quantised.encode import quantise
+from pagedmoe.kernels.formats.quantised import quantised_shape
+from pagedmoe.kernels.formats.quantised.decode import dequantise
+from pagedmoe.kernels.formats.quantised.encode import quantise
 from support.quantised import BF16, decoded, rounded
 
 pytestmark = pytest.mark.parametrize("bits", [8, 4])

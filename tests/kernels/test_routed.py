@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pagedmoe.kernels import chips, packing, tpu_blocks
+from pagedmoe.kernels import chips, packing
 from pagedmoe.kernels.backend import COMPILER_OPTIONS, Backend
 from pagedmoe.kernels.expert_ffn.groups import combine, group_by_expert
 from pagedmoe.kernels.expert_ffn.routed import choose_plan, rank_plans, start_ffn
 from pagedmoe.kernels.plans import Layer, Plan
+from pagedmoe.kernels.tpu import blocks as tpu_blocks
 from support import gpu, tpu
 from support.gpu import slow
 from support.kernel_cases import check_expert_ffn

@@ -5,12 +5,12 @@ import pytest
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pagedmoe.kernels import tpu_blocks
 from pagedmoe.kernels.expert_ffn import reference
 from pagedmoe.kernels.expert_ffn import tpu as ffn
-from pagedmoe.kernels.expert_ffn.work import Work
 from pagedmoe.kernels.paged_attention import tpu as attention
 from pagedmoe.kernels.paged_attention.sequences import Sequences
+from pagedmoe.kernels.tpu import blocks as tpu_blocks
+from pagedmoe.kernels.work import Work
 from support.kernel_cases import GROUP_SIZES, assert_close, check_expert_ffn, check_paged_attention
 from support.tpu import TPU, interpreted, record_copies, slow
 

@@ -5,14 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pagedmoe.kernels import tpu_blocks
 from pagedmoe.kernels.backend import COMPILER_OPTIONS
 from pagedmoe.kernels.expert_ffn import tpu as ffn
-from pagedmoe.kernels.expert_ffn.work import Work
 from pagedmoe.kernels.expert_train import tpu as train
 from pagedmoe.kernels.expert_train.arrays import Backward, Forward, Inputs
-from pagedmoe.kernels.quantised import Quantised, layout, quantised_shape
-from pagedmoe.kernels.tpu_common import matmul
+from pagedmoe.kernels.formats.quantised import Quantised, layout, quantised_shape
+from pagedmoe.kernels.tpu import blocks as tpu_blocks
+from pagedmoe.kernels.tpu.common import matmul
+from pagedmoe.kernels.work import Work
 from support.quantised import decoded
 from support.tpu import interpreted, slow
 

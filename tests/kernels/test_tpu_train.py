@@ -1,8 +1,8 @@
 import jax.numpy as jnp
 import pytest
 
-from pagedmoe.kernels import tpu_blocks
 from pagedmoe.kernels.flash_attention import tpu as flash
+from pagedmoe.kernels.tpu import blocks as tpu_blocks
 from support.kernel_cases import GROUP_SIZES
 from support.tpu import TPU, interpreted, slow
 from support.train_kernel_cases import check_expert_train, check_flash_attention, check_grouped_matmul

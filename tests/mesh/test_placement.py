@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pagedmoe.models.layout import contiguous_places
-from pagedmoe.models.placement import fit_placement, imbalance, read_placement, visits
-from pagedmoe.models.source import open_model
-from pagedmoe.paging.errors import UserError
+from pagedmoe.common.errors import UserError
+from pagedmoe.models.parallel.layout import contiguous_places
+from pagedmoe.models.parallel.placement import fit_placement, imbalance, read_placement, visits
+from pagedmoe.models.weights.source import open_model
 from support.meshes import write_trace
 
 

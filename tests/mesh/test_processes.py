@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from pagedmoe.cli.main import main
-from pagedmoe.models import run_folder
+from pagedmoe.models.lora import run_folder
 from pagedmoe.serve import LLM, SamplingParams
 from support import meshes
 from support.serving import API_KEY, Server

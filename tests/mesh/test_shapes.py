@@ -9,15 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pagedmoe.cli.main import main
+from pagedmoe.common.errors import UserError
 from pagedmoe.kernels.backend import Backend
-from pagedmoe.models.layout import Axis, Layout
-from pagedmoe.models.loading import Target
-from pagedmoe.models.mesh import MeshShape, check_mesh, choose_mesh, workable_meshes
+from pagedmoe.models.loading.load.load import Target
 from pagedmoe.models.model import weight_demand
-from pagedmoe.models.source import open_model
-from pagedmoe.models.spreading import memories_on
+from pagedmoe.models.parallel.layout import Axis, Layout
+from pagedmoe.models.parallel.mesh import MeshShape, check_mesh, choose_mesh, workable_meshes
+from pagedmoe.models.parallel.spreading import memories_on
+from pagedmoe.models.weights.source import open_model
 from pagedmoe.paging.budget import Limits
-from pagedmoe.paging.errors import UserError
 from support.tiny import write_tiny_model
 
 BF16, GIB = jnp.dtype("bfloat16"), 2**30

@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from pagedmoe.models.source import open_model
-from pagedmoe.paging.errors import UserError
+from pagedmoe.common.errors import UserError
+from pagedmoe.models.weights.source import open_model
 from support.tiny import tiny_model, write_checkpoint
 
 EXPERT = "model.layers.1.block_sparse_moe.experts.2.w3.weight"

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from pagedmoe.common import checksums
 from pagedmoe.kernels.native import library
-from pagedmoe.models.device import configure_jax
+from pagedmoe.models.machine.device import configure_jax
 
 DAMAGES = {
     "cut": lambda content: content[: len(content) // 2],

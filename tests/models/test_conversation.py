@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pagedmoe.models.messages import read_message, read_tool
-from pagedmoe.paging.errors import UserError
+from pagedmoe.common.errors import UserError
+from pagedmoe.models.hf.messages import read_message, read_tool
 from support import templates
 
 USER = {"role": "user", "content": "Hi"}

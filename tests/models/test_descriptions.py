@@ -5,7 +5,7 @@ import pytest
 
 from pagedmoe.configs import config_names
 from pagedmoe.models.model import weight_demand
-from pagedmoe.models.source import open_model
+from pagedmoe.models.weights.source import open_model
 
 BILLIONS = {
     "gemma4-26b-a4b": 25.2,

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from pagedmoe.models.source import DEFAULT_MODEL
+from pagedmoe.models.weights.source import DEFAULT_MODEL
 from pagedmoe.serve import LLM, SamplingParams
 from support.stepping import Stepper, load
 from support.tiny import FIXTURES

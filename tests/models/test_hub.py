@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from pagedmoe.models.source import open_model
-from pagedmoe.paging.errors import UserError
+from pagedmoe.common.errors import UserError
+from pagedmoe.models.weights.source import open_model
 from support.hub import stand_in_hub
 from support.tiny import tiny_model, write_checkpoint, write_tokenizer
 

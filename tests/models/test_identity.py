@@ -2,10 +2,10 @@
 
 import pytest
 
-from pagedmoe.models import identity
-from pagedmoe.models.identity import Identity
-from pagedmoe.models.source import open_model
-from pagedmoe.models.tensor_files import TensorFiles
+from pagedmoe.models.hf.tensor_files import TensorFiles
+from pagedmoe.models.weights import identity
+from pagedmoe.models.weights.identity import Identity
+from pagedmoe.models.weights.source import open_model
 from support.tiny import tiny_model, write_checkpoint, write_tiny_model
 
 EXPERT = "model.layers.0.block_sparse_moe.experts.{}.w1.weight"

@@ -7,10 +7,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from pagedmoe.models.adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, layer_targets
-from pagedmoe.models.adapter_files import adapter_base_model, read_adapter
-from pagedmoe.models.source import open_model
-from pagedmoe.paging.errors import UserError
+from pagedmoe.common.errors import UserError
+from pagedmoe.models.lora.adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, layer_targets
+from pagedmoe.models.lora.files import adapter_base_model, read_adapter
+from pagedmoe.models.weights.source import open_model
 from support.adapters import tiny_adapter, write_peft, write_tiny_adapter
 from support.tiny import tiny_model
 

@@ -3,9 +3,9 @@ import pickle
 
 import pytest
 
-from pagedmoe.models.config import Config
-from pagedmoe.models.tokenizer import Tokenizer
-from pagedmoe.paging.errors import UserError
+from pagedmoe.common.errors import UserError
+from pagedmoe.models.hf.config import Config
+from pagedmoe.models.hf.tokenizer import Tokenizer
 from support.tiny import FIXTURES, write_tokenizer
 
 CHATS = json.loads((FIXTURES / "chats.json").read_text())

@@ -9,18 +9,19 @@ from pagedmoe.common.child import ChildError
 from pagedmoe.common.errors import UserError
 from pagedmoe.kernels.backend import Backend
 from pagedmoe.kernels.expert_ffn.routed import choose_plan
-from pagedmoe.models import checked, loading
-from pagedmoe.models.hardware import Hardware
-from pagedmoe.models.kernel_choice import KernelChoice
-from pagedmoe.models.loading import Machine, ModelOptions
-from pagedmoe.models.source import open_model
+from pagedmoe.models.loading import load as loading
+from pagedmoe.models.loading.load.load import Machine, ModelOptions
+from pagedmoe.models.machine import findings as checked
+from pagedmoe.models.machine.hardware import Hardware
+from pagedmoe.models.machine.kernel_choice import KernelChoice
 from pagedmoe.models.trials import first_run, isolation
 from pagedmoe.models.trials.attempt import KernelResult
 from pagedmoe.models.trials.cases import expert_layer
+from pagedmoe.models.weights.source import open_model
 from pagedmoe.serve import SamplingParams
 from pagedmoe.serve.api import complete_all
 from pagedmoe.serve.engine import Engine
-from pagedmoe.serve.limits import EngineOptions
+from pagedmoe.serve.memory.limits import EngineOptions
 from support import faults
 from support.gpu import GPU
 from support.tiny import write_tiny_model

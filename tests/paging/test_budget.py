@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pagedmoe.common.errors import UserError
+from pagedmoe.common.sizes import format_size, parse_size
 from pagedmoe.paging.budget import Demand, Limits, plan_memory
-from pagedmoe.paging.errors import UserError
-from pagedmoe.paging.sizes import format_size, parse_size
 
 GIB = 2**30
 QWEN = Demand(layers=48, experts=128, expert_bytes=9 * 2**20, weights=3 * GIB, kv=GIB, scratch=GIB // 2)

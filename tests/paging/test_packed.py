@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
+from pagedmoe.common.errors import UserError
 from pagedmoe.kernels.backend import Backend
-from pagedmoe.paging.errors import UserError
 from support.stepping import Stepper, load
 from support.tiny import PROMPT, seeded_tensor, tiny_model, write_checkpoint
 from support.training import Training

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 import pytest
 
+from pagedmoe.common.errors import UserError
 from pagedmoe.paging import Usage
-from pagedmoe.paging.errors import UserError
-from pagedmoe.paging.policy_names import load_policy
-from pagedmoe.paging.policy_successors import Successors
+from pagedmoe.paging.policies.names import load_policy
+from pagedmoe.paging.policies.successors import Successors
 from support.policies import top_choices, write_trace
 
 EXPERTS, TOP_K = 8, 2

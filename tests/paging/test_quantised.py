@@ -9,13 +9,13 @@ import jax
 import numpy as np
 import pytest
 
+from pagedmoe.common.errors import UserError
+from pagedmoe.common.sizes import parse_size
 from pagedmoe.kernels.backend import Backend
-from pagedmoe.kernels.quantised import encode
-from pagedmoe.models.loading import ModelOptions, local_target
-from pagedmoe.models.mesh import MeshShape
-from pagedmoe.models.source import open_model
-from pagedmoe.paging.errors import UserError
-from pagedmoe.paging.sizes import parse_size
+from pagedmoe.kernels.formats.quantised import encode
+from pagedmoe.models.loading.load.load import ModelOptions, local_target
+from pagedmoe.models.parallel.mesh import MeshShape
+from pagedmoe.models.weights.source import open_model
 from support.quantised import write_dequantised
 from support.stepping import Stepper, load
 from support.tiny import PROMPT, tiny_model, write_checkpoint, write_tiny_model
@@ -74,7 +74,7 @@ class TestCache:
         """Loads the model, and gives its words and how many experts were quantised."""
         calls, quantise = [], encode.quantise
         monkeypatch.setattr(encode, "quantise", lambda *arguments: calls.append(1) or quantise(*arguments))
-        monkeypatch.setattr("pagedmoe.models.quantising.cache_folder", lambda: tmp_path / "cache")
+        monkeypatch.setattr("pagedmoe.models.weights.quantising.cache_folder", lambda: tmp_path / "cache")
         write_tiny_model(tmp_path / "model", "kernel_sized")
 
         def start(expert_dtype="int4"):

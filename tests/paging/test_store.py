@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from pagedmoe.kernels.backend import Backend
 from pagedmoe.paging.budget import Demand, MemoryPlan
-from pagedmoe.paging.buffers import Memories
-from pagedmoe.paging.policy import Usage
-from pagedmoe.paging.policy_lru import LeastRecentlyUsed
-from pagedmoe.paging.policy_static import Static
+from pagedmoe.paging.policies.base import Usage
+from pagedmoe.paging.policies.lru import LeastRecentlyUsed
+from pagedmoe.paging.policies.static import Static
+from pagedmoe.paging.pools.buffers import Memories
 from pagedmoe.paging.store import fill_store, store_spec
 from support.policies import Perverse
 from support.stepping import Stepper, load, prefill_then_decode

@@ -6,7 +6,7 @@ import struct
 import numpy as np
 import pytest
 
-from pagedmoe.paging.errors import UserError
+from pagedmoe.common.errors import UserError
 from pagedmoe.paging.trace import TraceWriter, read_trace
 
 HEADER = {"format": "pagedmoe routing trace", "version": 1, "model": "tiny", "experts": 3}

@@ -7,7 +7,7 @@ from pagedmoe.compare.planner.roofline import DEFAULT_EFFICIENCY
 from pagedmoe.compare.platforms import read_platform
 from pagedmoe.compare.results import Point, Result
 from pagedmoe.compare.workloads import Finetuning, Serving
-from pagedmoe.models.source import open_model
+from pagedmoe.models.weights.source import open_model
 
 MODEL, H100 = open_model("granite-3.1-1b-a400m"), read_platform("gpu-h100-1")
 SLOWER = dataclasses.replace(DEFAULT_EFFICIENCY["gpu"], bandwidth=0.4, products=0.35, launch_seconds=6e-6, training=0.6)

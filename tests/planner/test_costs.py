@@ -10,7 +10,7 @@ from pagedmoe.compare.planner.layers import visible_pairs
 from pagedmoe.compare.planner.roofline import Column, Efficiency, Roofline, seconds
 from pagedmoe.compare.platforms import read_platform
 from pagedmoe.compare.workloads import Finetuning, Serving
-from pagedmoe.models.source import open_model
+from pagedmoe.models.weights.source import open_model
 
 IDEAL = Efficiency(1, 1, 1, 1, 1e9, 1, 1, 0, 0, 1e9)
 H100 = read_platform("gpu-h100-1")

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pagedmoe.common.errors import UserError
 from pagedmoe.compare.platforms import SOURCED, read_platform
 from pagedmoe.configs import config_names
-from pagedmoe.paging.errors import UserError
 
 
 @pytest.mark.parametrize("name", config_names("platforms"))

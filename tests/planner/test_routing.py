@@ -4,7 +4,7 @@ import pytest
 from pagedmoe.compare.planner.pager import hit_curve
 from pagedmoe.compare.planner.routing import GRANITE_LIKE, UNIFORM, Traced, coverage_of
 from pagedmoe.models.architecture import MoeSpec
-from pagedmoe.paging.policy_lru import LeastRecentlyUsed
+from pagedmoe.paging.policies.lru import LeastRecentlyUsed
 from pagedmoe.paging.trace import read_trace
 from support.policies import write_trace
 

@@ -12,12 +12,12 @@ from pagedmoe.compare.planner.layers import no_costs
 from pagedmoe.compare.planner.simulation import simulate
 from pagedmoe.compare.platforms import read_platform
 from pagedmoe.compare.workloads import Serving
-from pagedmoe.models.layout import Layout
-from pagedmoe.models.loading import ModelOptions
-from pagedmoe.models.mesh import MeshShape
-from pagedmoe.models.source import open_model
+from pagedmoe.models.loading.load.load import ModelOptions
+from pagedmoe.models.parallel.layout import Layout
+from pagedmoe.models.parallel.mesh import MeshShape
+from pagedmoe.models.weights.source import open_model
 from pagedmoe.serve.engine import Engine
-from pagedmoe.serve.limits import EngineOptions
+from pagedmoe.serve.memory.limits import EngineOptions
 from pagedmoe.serve.request import SamplingParams
 from support.tiny import write_tiny_model
 

@@ -9,9 +9,9 @@ import pytest
 
 from pagedmoe.cli.adapter_flags import named_adapters
 from pagedmoe.cli.main import main
-from pagedmoe.models.adapter_bank import BASE, stack_adapters
-from pagedmoe.models.adapter_files import read_adapter
-from pagedmoe.models.source import open_model
+from pagedmoe.models.lora.bank import BASE, stack_adapters
+from pagedmoe.models.lora.files import read_adapter
+from pagedmoe.models.weights.source import open_model
 from pagedmoe.serve import LLM, SamplingParams, UserError
 from support import gpu, tpu
 from support.adapters import peft_logits, tiny_adapter, write_peft, write_tiny_adapter

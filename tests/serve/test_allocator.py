@@ -14,17 +14,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pagedmoe.common.errors import DoesNotFit, UserError
+from pagedmoe.common.progress import no_progress
 from pagedmoe.configs import config_names
-from pagedmoe.models import allocators, device, hardware, loading
-from pagedmoe.models.hardware import Hardware
-from pagedmoe.models.loading import Machine, ModelOptions
-from pagedmoe.models.mesh import MeshShape
-from pagedmoe.models.model import no_progress, tree_bytes
-from pagedmoe.models.source import open_model
-from pagedmoe.paging.buffers import Piece, cut_piece
-from pagedmoe.serve.executor import Executor
-from pagedmoe.serve.limits import EngineOptions, plan_engine
-from pagedmoe.serve.programs import Programs
+from pagedmoe.models.loading import load as loading
+from pagedmoe.models.loading.load.load import Machine, ModelOptions
+from pagedmoe.models.machine import allocators, device, hardware
+from pagedmoe.models.machine.hardware import Hardware
+from pagedmoe.models.model import tree_bytes
+from pagedmoe.models.parallel.mesh import MeshShape
+from pagedmoe.models.weights.source import open_model
+from pagedmoe.paging.pools.buffers import Piece, cut_piece
+from pagedmoe.serve.memory.limits import EngineOptions, plan_engine
+from pagedmoe.serve.step.executor import Executor
+from pagedmoe.serve.step.programs import Programs
 from support.allocator import GIB, MIB, Allocator, Buffer, load_weights, run_on
 from support.tiny import write_tiny_model
 

@@ -8,7 +8,7 @@ import pytest
 from pagedmoe.serve import SamplingParams, UserError
 from pagedmoe.serve.api import complete_all
 from pagedmoe.serve.engine import Engine
-from pagedmoe.serve.pages import PagePool
+from pagedmoe.serve.schedule.pages import PagePool
 from support.serving import VALID_IDS
 
 

@@ -10,16 +10,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pagedmoe.models.config import Config
-from pagedmoe.models.tokenizer import Tokenizer
+from pagedmoe.models.hf.config import Config
+from pagedmoe.models.hf.tokenizer import Tokenizer
 from pagedmoe.serve import UserError
 from pagedmoe.serve.http.conversation import render
-from pagedmoe.serve.http.grammar import Grammars
 from pagedmoe.serve.http.protocol import Conversation
-from pagedmoe.serve.http.reply_parser import ReplyParser
-from pagedmoe.serve.http.thinking import THINKING_FORMATS, AfterThinking, find_thinking
-from pagedmoe.serve.http.tool_calls import TOOL_FORMATS, find_tool_format
-from pagedmoe.serve.vocabulary import Vocabulary
+from pagedmoe.serve.text.stream.grammar import AfterThinking, Grammars
+from pagedmoe.serve.text.stream.reply_parser import ReplyParser
+from pagedmoe.serve.text.stream.thinking import THINKING_FORMATS, find_thinking
+from pagedmoe.serve.text.stream.tool_calls import TOOL_FORMATS, find_tool_format
+from pagedmoe.serve.text.stream.vocabulary import Vocabulary
 from support.real_templates import write_real_tokenizer
 from support.serving import EOS, write_chat_tokenizer
 

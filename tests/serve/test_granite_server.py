@@ -5,7 +5,7 @@ import json
 import pydantic
 import pytest
 
-from pagedmoe.models.source import DEFAULT_MODEL
+from pagedmoe.models.weights.source import DEFAULT_MODEL
 from support.serving import running_server
 
 pytestmark = pytest.mark.granite

@@ -13,14 +13,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pagedmoe.models.config import Config
-from pagedmoe.models.tokenizer import Tokenizer
+from pagedmoe.models.hf.config import Config
+from pagedmoe.models.hf.tokenizer import Tokenizer
 from pagedmoe.serve import UserError
-from pagedmoe.serve.http import fields, limits
+from pagedmoe.serve import request_limits as limits
+from pagedmoe.serve.http import fields
 from pagedmoe.serve.http.chat import prepare_chat
 from pagedmoe.serve.http.completions import prepare_completion
 from pagedmoe.serve.http.errors import ApiError
-from pagedmoe.serve.http.grammar import Grammar
 from pagedmoe.serve.http.masks import Masks, RemoteConstraint
 from pagedmoe.serve.http.protocol import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from pagedmoe.serve.http.reader import Reader, read
@@ -28,6 +28,7 @@ from pagedmoe.serve.http.served_models import ServedModels
 from pagedmoe.serve.http.token_routes import detokenize, tokenize
 from pagedmoe.serve.http.warming import warm_up
 from pagedmoe.serve.http.workers import Allowance, Workers
+from pagedmoe.serve.text.stream.grammar import Grammar
 from support import worker_jobs
 from support.serving import TEMPLATE, write_chat_tokenizer
 

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from pagedmoe.common.errors import UserError
-from pagedmoe.models.loading import ModelOptions
+from pagedmoe.models.loading.load.load import ModelOptions
 from pagedmoe.models.model import tree_bytes
-from pagedmoe.models.source import open_model
+from pagedmoe.models.weights.source import open_model
 from pagedmoe.paging.trace import read_trace
 from pagedmoe.serve import SamplingParams
 from pagedmoe.serve.api import complete_all
 from pagedmoe.serve.engine import Engine
-from pagedmoe.serve.limits import EngineOptions
+from pagedmoe.serve.memory.limits import EngineOptions
 from support.tiny import PROMPT, seeded_tensor, tiny_model, write_checkpoint
 
 EXPERTS = 32

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from pagedmoe.cli.main import main
-from pagedmoe.models.source import open_model
+from pagedmoe.models.weights.source import open_model
 from pagedmoe.serve.engine import Engine
 from pagedmoe.serve.http.app import create_app
 from pagedmoe.serve.http.completions import prepare_completion

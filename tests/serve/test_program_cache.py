@@ -5,8 +5,8 @@ import jax
 import pytest
 
 from pagedmoe.cli.main import main
-from pagedmoe.serve import program_cache
-from pagedmoe.serve.programs import Programs
+from pagedmoe.serve.step import program_cache
+from pagedmoe.serve.step.programs import Programs
 from support.tiny import tiny_model, write_checkpoint
 
 

@@ -6,7 +6,7 @@ import pytest
 from scipy.special import softmax
 from scipy.stats import chisquare
 
-from pagedmoe.serve.sampler import SamplerState, Settings, sample
+from pagedmoe.serve.step.sampler import SamplerState, Settings, sample
 
 ROWS, VOCABULARY, VALID_IDS = 8000, 160, 150
 RANDOM = np.random.RandomState(0)

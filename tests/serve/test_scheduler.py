@@ -5,10 +5,10 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pagedmoe.serve.kv import KvManager
-from pagedmoe.serve.pages import PagePool
-from pagedmoe.serve.scheduler import Scheduler
-from pagedmoe.serve.speculation import PromptLookup
+from pagedmoe.serve.schedule.kv import KvManager
+from pagedmoe.serve.schedule.pages import PagePool
+from pagedmoe.serve.schedule.scheduler import Scheduler
+from pagedmoe.serve.schedule.speculation import PromptLookup
 
 PAGE, LONGEST = 4, 32
 

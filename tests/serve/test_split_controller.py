@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from pagedmoe.models.architecture import MoeSpec
 from pagedmoe.paging.reuse import ExpertReuse
-from pagedmoe.serve.kv import KvManager
-from pagedmoe.serve.pages import PagePool
-from pagedmoe.serve.paging_mode import ModeSwitch
-from pagedmoe.serve.scheduler import Scheduler
-from pagedmoe.serve.split_controller import Costs, Split, SplitController
+from pagedmoe.serve.memory.paging_mode import ModeSwitch
+from pagedmoe.serve.memory.split_controller import Costs, Split, SplitController
+from pagedmoe.serve.schedule.kv import KvManager
+from pagedmoe.serve.schedule.pages import PagePool
+from pagedmoe.serve.schedule.scheduler import Scheduler
 
 SPLITS = [Split(1024, 24), Split(4096, 20), Split(16384, 8)]
 

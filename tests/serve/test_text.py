@@ -8,13 +8,13 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pagedmoe.models.source import open_model
-from pagedmoe.models.tokenizer import Tokenizer
+from pagedmoe.models.hf.tokenizer import Tokenizer
+from pagedmoe.models.weights.source import open_model
 from pagedmoe.serve import SamplingParams, Token
-from pagedmoe.serve.http.grammar import Grammars
 from pagedmoe.serve.http.logprobs import LogprobWriter
-from pagedmoe.serve.text import TextStream
-from pagedmoe.serve.vocabulary import Vocabulary
+from pagedmoe.serve.text.stream.grammar import Grammars
+from pagedmoe.serve.text.stream.stream import TextStream
+from pagedmoe.serve.text.stream.vocabulary import Vocabulary
 
 WORDS = ["▁", "a", "b", "▁a", "ab", "▁ab", "ba"]
 DECODERS = [

@@ -13,8 +13,8 @@ from types import SimpleNamespace
 import jax
 
 from pagedmoe.models.model import tree_bytes
-from pagedmoe.serve import parking
-from pagedmoe.serve.programs import Programs
+from pagedmoe.serve.memory import parking
+from pagedmoe.serve.step.programs import Programs
 
 MIB, GIB = 2**20, 2**30
 TEMPORARY_SHARE = 0.8  # Of the planned scratch, that a step takes. Its temporaries are one piece.

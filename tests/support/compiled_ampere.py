@@ -1,6 +1,6 @@
 """A whole step, and what ptxas made of its kernels. Runs under `with_compiler`."""
 
-from pagedmoe.compare.tuning.ptxas import built_kernels
+from kernel_figures.ptxas import built_kernels
 from pagedmoe.train.settings import Recipe
 from support.compiled_serving import compile_serving
 from support.compiled_training import compile_training

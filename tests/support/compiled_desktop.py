@@ -3,15 +3,15 @@
 import re
 from typing import NamedTuple
 
+from kernel_figures.ptxas import built_kernels
 from pagedmoe.cli import finetune, serve
 from pagedmoe.cli.engine_flags import engine_options
 from pagedmoe.cli.model_flags import model_options
 from pagedmoe.cli.parsing import parse_flags
-from pagedmoe.compare.tuning.ptxas import built_kernels
-from pagedmoe.models.source import open_model
+from pagedmoe.models.weights.source import open_model
 from pagedmoe.paging.budget import Limits
-from pagedmoe.serve.limits import plan_engine
-from pagedmoe.serve.programs import Programs
+from pagedmoe.serve.memory.limits import plan_engine
+from pagedmoe.serve.step.programs import Programs
 from pagedmoe.train.lowering import lower_step
 from pagedmoe.train.memory import training_demand, training_target
 from support.compilers import Report, report

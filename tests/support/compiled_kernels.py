@@ -5,15 +5,15 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from pagedmoe.compare.tuning.ptxas import built_kernels
+from kernel_figures.ptxas import built_kernels
 from pagedmoe.kernels.chips import gpu_chip
 from pagedmoe.kernels.expert_ffn import gpu as expert_ffn
-from pagedmoe.kernels.expert_ffn.work import Work
 from pagedmoe.kernels.expert_train import gpu as expert_train
 from pagedmoe.kernels.expert_train.arrays import Backward, Inputs
 from pagedmoe.kernels.flash_attention import gpu as flash_attention
-from pagedmoe.kernels.quantised import DTYPE, Quantised, quantised_shape
+from pagedmoe.kernels.formats.quantised import DTYPE, Quantised, quantised_shape
 from pagedmoe.kernels.targets import absent_devices, absent_shardings
+from pagedmoe.kernels.work import Work
 
 
 def build_kernels(platform, expert_cases, head_size):

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from pagedmoe.cli import finetune
 from pagedmoe.cli.parsing import parse_flags
-from pagedmoe.models.mesh import MeshShape
-from pagedmoe.models.source import open_model
+from pagedmoe.models.parallel.mesh import MeshShape
+from pagedmoe.models.weights.source import open_model
 from pagedmoe.paging.budget import Limits
-from pagedmoe.serve.limits import EngineOptions, plan_engine
-from pagedmoe.serve.programs import Programs
+from pagedmoe.serve.memory.limits import EngineOptions, plan_engine
+from pagedmoe.serve.step.programs import Programs
 from pagedmoe.train.lowering import lower_step
 from pagedmoe.train.memory import training_demand, training_target
 from support.compilers import Report, report

@@ -6,12 +6,12 @@ import jax
 import numpy as np
 
 from pagedmoe.models.model import tree_bytes
-from pagedmoe.models.source import open_model
+from pagedmoe.models.weights.source import open_model
 from pagedmoe.paging.budget import Limits
-from pagedmoe.paging.buffers import allocator, writer
-from pagedmoe.serve.limits import EngineOptions, plan_engine
-from pagedmoe.serve.paging_mode import bucket_modes
-from pagedmoe.serve.programs import Programs
+from pagedmoe.paging.pools.buffers import allocator, writer
+from pagedmoe.serve.memory.limits import EngineOptions, plan_engine
+from pagedmoe.serve.memory.paging_mode import bucket_modes
+from pagedmoe.serve.step.programs import Programs
 from support.compilers import report
 
 

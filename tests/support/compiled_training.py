@@ -3,7 +3,7 @@
 import dataclasses
 import re
 
-from pagedmoe.models.source import open_model
+from pagedmoe.models.weights.source import open_model
 from pagedmoe.paging.budget import Limits
 from pagedmoe.train.lowering import lower_step
 from pagedmoe.train.memory import training_demand, training_target

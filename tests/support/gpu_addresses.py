@@ -9,8 +9,8 @@ import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
-from pagedmoe.kernels import gpu_inline
-from pagedmoe.kernels.gpu_common import launch, smem_tile
+from pagedmoe.kernels.gpu import inline as gpu_inline
+from pagedmoe.kernels.gpu.common import launch, smem_tile
 from pagedmoe.kernels.targets import absent_devices, absent_shardings
 
 THREADS = np.arange(128)

@@ -1,4 +1,4 @@
-"""Stand-ins for what Pallas's GPU interpreter lacks: `mma.sync`, and the instructions of `kernels/gpu_inline.py`.
+"""Stand-ins for what Pallas's GPU interpreter lacks: `mma.sync`, and the instructions of `kernels/gpu/inline.py`.
 
 A `cp.async` fills its tile with NaN when it starts and lands only when its group is awaited. So a kernel gives NaN if
 it reads a tile too early, or refills one that it still needs.

@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 
 from pagedmoe.compare.platforms import read_platform
-from pagedmoe.models.backends import choose_backend
-from pagedmoe.models.loading import Target
-from pagedmoe.models.source import open_model
+from pagedmoe.models.loading.load.load import Target
+from pagedmoe.models.machine.backends import choose_backend
 from pagedmoe.models.trials.arrays import describe
 from pagedmoe.models.trials.cases import kernel_cases
+from pagedmoe.models.weights.source import open_model
 from pagedmoe.paging.budget import Limits
-from pagedmoe.paging.buffers import Memories
-from pagedmoe.serve.limits import EngineOptions, plan_engine
-from pagedmoe.serve.paging_mode import bucket_modes
-from pagedmoe.serve.programs import Programs
+from pagedmoe.paging.pools.buffers import Memories
+from pagedmoe.serve.memory.limits import EngineOptions, plan_engine
+from pagedmoe.serve.memory.paging_mode import bucket_modes
+from pagedmoe.serve.step.programs import Programs
 from pagedmoe.train.lowering import lower_step
 from pagedmoe.train.memory import training_demand, training_target
 from pagedmoe.train.settings import Recipe
@@ -69,7 +69,7 @@ def lower_steps(name, model, device_memory):
         served, limits = plan_engine(
             dataclasses.replace(target, pack_experts=None), options, lambda x, job: x.describe(architecture, job)
         )
-        with mock.patch("pagedmoe.serve.programs.compile_program", kernels_in):
+        with mock.patch("pagedmoe.serve.step.programs.compile_program", kernels_in):
             programs = Programs(served, limits, architecture.vocabulary)
             steps = [
                 programs.compile_step(size, bucket_modes(limits.paging_mode, size, architecture.moe)[-1])

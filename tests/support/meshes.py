@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from pagedmoe.cli.main import main
-from pagedmoe.models import exchange
-from pagedmoe.models.adapter_bank import place_bank, stack_adapters
-from pagedmoe.models.adapter_files import read_adapter
-from pagedmoe.models.source import open_model
+from pagedmoe.models.lora.bank import place_bank, stack_adapters
+from pagedmoe.models.lora.files import read_adapter
+from pagedmoe.models.parallel import exchange
+from pagedmoe.models.weights.source import open_model
 from pagedmoe.paging.trace import TraceWriter
 from pagedmoe.serve import LLM
 from support import tiny
@@ -49,7 +49,7 @@ def _in_chunks():
 @functools.cache
 def logits(folder, mesh=None, adapters=(), **options):
     """[8, 18, V] from two padded steps, and the misses. With `adapters`, sequences take turns."""
-    with mock.patch("pagedmoe.models.quantising.cache_folder", lambda: folder / "cache"):
+    with mock.patch("pagedmoe.models.weights.quantising.cache_folder", lambda: folder / "cache"):
         model, bank, results, misses = load(folder, mesh=mesh, **options), None, [], 0
     if adapters:
         read = [read_adapter(str(path), open_model(str(folder))) for path in adapters]

@@ -5,7 +5,7 @@ import re
 import ml_dtypes
 import numpy as np
 
-from pagedmoe.kernels.quantised.encode import quantise
+from pagedmoe.kernels.formats.quantised.encode import quantise
 from support.tiny import write_checkpoint
 
 BF16 = ml_dtypes.bfloat16

@@ -10,7 +10,7 @@ import zipfile
 
 import filelock
 
-from pagedmoe.models.device import cache_folder
+from pagedmoe.common.cache import cache_folder
 
 from . import tiny
 

@@ -6,8 +6,8 @@ import zlib
 import pyarrow
 import pyarrow.parquet
 
-from pagedmoe.models.config import Config
-from pagedmoe.models.tokenizer import Tokenizer
+from pagedmoe.models.hf.config import Config
+from pagedmoe.models.hf.tokenizer import Tokenizer
 
 from . import templates, tiny
 

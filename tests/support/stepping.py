@@ -7,10 +7,10 @@ import numpy as np
 
 from pagedmoe.kernels.backend import COMPILER_OPTIONS
 from pagedmoe.kernels.paged_attention import page_size
-from pagedmoe.models.adapter_bank import bank_specs
-from pagedmoe.models.inference import Batch, Caches, cache_specs, forward, new_kv, slot_maker, whole_activity
-from pagedmoe.models.loading import ModelOptions, load_model, local_target
-from pagedmoe.models.source import open_model
+from pagedmoe.models.loading.load.load import ModelOptions, load_model, local_target
+from pagedmoe.models.lora.bank import bank_specs
+from pagedmoe.models.step.forward import Batch, Caches, cache_specs, forward, new_kv, slot_maker, whole_activity
+from pagedmoe.models.weights.source import open_model
 
 
 def load(folder, backend=None, dtype="float32", **options):

@@ -1,7 +1,7 @@
 """Small chat templates with the habits of each family's own, in the tiny tokenizer's special tokens."""
 
-from pagedmoe.models.config import Config
-from pagedmoe.models.tokenizer import Tokenizer
+from pagedmoe.models.hf.config import Config
+from pagedmoe.models.hf.tokenizer import Tokenizer
 
 from . import tiny
 

@@ -8,8 +8,8 @@ from pagedmoe.cli import finetune
 from pagedmoe.cli.adapter_flags import adapter_tokenizer
 from pagedmoe.cli.main import main
 from pagedmoe.cli.parsing import parse_flags
-from pagedmoe.models.source import open_model
-from pagedmoe.paging.errors import UserError
+from pagedmoe.common.errors import UserError
+from pagedmoe.models.weights.source import open_model
 from support.adapters import write_tiny_adapter
 from support.bucket import mock_bucket
 from support.data_files import write_jsonl

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 import pytest
 
-from pagedmoe.models.backends import choose_backend
-from pagedmoe.models.source import open_model
+from pagedmoe.models.machine.backends import choose_backend
+from pagedmoe.models.weights.source import open_model
 from support.kernel_cases import GROUP_SIZES
 from support.train_kernel_cases import check_flash_attention, check_grouped_matmul
 

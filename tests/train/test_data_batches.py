@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pagedmoe.paging.errors import UserError
+from pagedmoe.common.errors import UserError
 from pagedmoe.train.data import DataOptions, batches, preview, steps_per_epoch
 from pagedmoe.train.data.packing import pack
 from support import templates

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from pagedmoe.cli.data_flags import data_options, define_data_flags
 from pagedmoe.cli.parsing import command_flags, parse_flags
-from pagedmoe.paging.errors import UserError
+from pagedmoe.common.errors import UserError
 from pagedmoe.train.data import DataOptions, load_examples
 from pagedmoe.train.data.files import read_rows
 from support import templates

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pagedmoe.paging.errors import UserError
+from pagedmoe.common.errors import UserError
 from pagedmoe.train.data import DataOptions, is_first_reading, load_examples
 from support.data_files import DATE
 from support.reread_files import OPTIONS, TEMPLATES, described, write_files

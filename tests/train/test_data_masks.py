@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pagedmoe.models.config import Config
-from pagedmoe.models.source import DEFAULT_MODEL, open_model
-from pagedmoe.models.tokenizer import Tokenizer
-from pagedmoe.paging.errors import UserError
+from pagedmoe.common.errors import UserError
+from pagedmoe.models.hf.config import Config
+from pagedmoe.models.hf.tokenizer import Tokenizer
+from pagedmoe.models.weights.source import DEFAULT_MODEL, open_model
 from support import templates, tiny
 from support.data_files import load, marked, trained_turns, write_jsonl
 

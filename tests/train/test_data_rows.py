@@ -6,7 +6,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from pagedmoe.paging.errors import UserError
+from pagedmoe.common.errors import UserError
 from support import templates
 from support.data_files import load, marked, write_jsonl
 

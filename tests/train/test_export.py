@@ -10,9 +10,9 @@ import pytest
 from safetensors.numpy import load, load_file
 
 from pagedmoe.cli.main import main
-from pagedmoe.models.adapter import EXPERTS_GATE_UP, Adapter, Factors
-from pagedmoe.models.adapter_files import read_adapter
-from pagedmoe.models.source import open_model
+from pagedmoe.models.lora.adapter import EXPERTS_GATE_UP, Adapter, Factors
+from pagedmoe.models.lora.files import read_adapter
+from pagedmoe.models.weights.source import open_model
 from pagedmoe.train import export_merge
 from pagedmoe.train.export import export_merged
 from support import adapters, stepping, tiny

@@ -24,10 +24,10 @@ from pagedmoe.cli import finetune, generate
 from pagedmoe.cli.adapter_flags import with_base_model
 from pagedmoe.cli.main import main
 from pagedmoe.cli.parsing import parse_flags
-from pagedmoe.models import run_folder
-from pagedmoe.models.loading import ModelOptions
-from pagedmoe.models.run_folder import is_run_folder, read_run_adapter
-from pagedmoe.paging.errors import UserError
+from pagedmoe.common.errors import UserError
+from pagedmoe.models.loading.load.load import ModelOptions
+from pagedmoe.models.lora import run_folder
+from pagedmoe.models.lora.run_folder import is_run_folder, read_run_adapter
 from pagedmoe.train import log, trainer
 from support.hub import stand_in_hub
 from support.stepping import Stepper, load

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from pagedmoe.cli.main import main
-from pagedmoe.models.adapter_files import read_adapter
-from pagedmoe.models.source import open_model
+from pagedmoe.models.lora.files import read_adapter
+from pagedmoe.models.weights.source import open_model
 from support.adapters import write_tiny_adapter
 from support.tiny import write_tiny_model
 

@@ -9,14 +9,14 @@ import pytest
 
 from pagedmoe.cli import finetune
 from pagedmoe.cli.parsing import parse_flags
+from pagedmoe.common.errors import UserError
 from pagedmoe.configs import config_names
 from pagedmoe.kernels import expert_train, flash_attention, grouped_matmul
 from pagedmoe.kernels.backend import Backend
-from pagedmoe.models.loading import Target
+from pagedmoe.models.loading.load.load import Target
 from pagedmoe.models.model import weight_demand
-from pagedmoe.models.source import open_model
+from pagedmoe.models.weights.source import open_model
 from pagedmoe.paging.budget import Limits, plan_memory
-from pagedmoe.paging.errors import UserError
 from pagedmoe.train.memory import training_demand, training_target
 from pagedmoe.train.settings import LoraSettings, Recipe
 from pagedmoe.train.step import learning_rate

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from pagedmoe.cli.main import main
-from pagedmoe.models.run_folder import find_checkpoint, read_record
+from pagedmoe.models.lora.run_folder import find_checkpoint, read_record
 from support.adapters import change_probes
 from support.tiny import FIXTURES, tiny_model, write_tiny_model
 

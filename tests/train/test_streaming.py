@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pagedmoe.kernels.backend import Backend
-from pagedmoe.paging import streaming
 from pagedmoe.paging.budget import Demand, MemoryPlan
-from pagedmoe.paging.buffers import Memories
+from pagedmoe.paging.pools.buffers import Memories
 from pagedmoe.paging.store import fill_store, store_spec
+from pagedmoe.paging.stream import training as streaming
 from support.stepping import load
 from support.tiny import write_tiny_model
 from support.training import Training

@@ -8,7 +8,7 @@ import string
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...paging.errors import UserError
+from ...common.errors import UserError
 from .findings import Findings
 from .layouts import find_layout, unknown_columns
 from .options import DataOptions

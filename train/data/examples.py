@@ -7,8 +7,8 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from ...models.tokenizer import Tokenizer
-from ...paging.errors import UserError
+from ...common.errors import UserError
+from ...models.hf.tokenizer import Tokenizer
 from .files import read_rows
 from .findings import Counted, Findings, Remark
 from .first_reading import FirstEncoder, first_example, first_tokenizer

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from etils import epath
 
-from ...paging.errors import UserError
+from ...common.errors import UserError
 from .csv_rows import csv_rows, is_table
 from .findings import Findings
 from .json_rows import json_rows

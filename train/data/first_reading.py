@@ -9,11 +9,11 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from ...models.chat_template import ChatTemplate
-from ...models.conversation import shared_length
-from ...models.messages import ROLES
-from ...models.tokenizer import Tokenizer
-from ...paging.errors import UserError
+from ...common.errors import UserError
+from ...models.hf.chat_template import ChatTemplate
+from ...models.hf.conversation import shared_length
+from ...models.hf.messages import ROLES
+from ...models.hf.tokenizer import Tokenizer
 from .findings import Findings
 from .layouts import Chat, Text, find_cells, is_trained, read_example
 from .masking import Encoder, Example, check_answer, with_loss

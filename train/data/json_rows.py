@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ...paging.errors import UserError
+from ...common.errors import UserError
 from .findings import Findings
 from .layouts import Layout, find_layout
 from .options import DataOptions

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...models.messages import as_text
-from ...paging.errors import UserError
+from ...common.errors import UserError
+from ...models.hf.messages import as_text
 from .messages import by_key, read_messages, structured
 from .options import DataOptions
 from .rows import column_key, listed

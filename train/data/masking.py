@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...models.conversation import Conversation, shared_length
-from ...models.tokenizer import Tokenizer
-from ...paging.errors import UserError
+from ...common.errors import UserError
+from ...models.hf.conversation import Conversation, shared_length
+from ...models.hf.tokenizer import Tokenizer
 from .findings import Findings, Remark
 from .layouts import Chat, Text, is_trained
 

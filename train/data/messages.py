@@ -5,8 +5,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ...models.messages import read_call, read_content
-from ...paging.errors import UserError
+from ...common.errors import UserError
+from ...models.hf.messages import read_call, read_content
 from .rows import column_key, listed
 
 _ROLES = {

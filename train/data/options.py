@@ -4,7 +4,7 @@ import dataclasses
 import json
 from typing import Any
 
-from ...paging.errors import UserError
+from ...common.errors import UserError
 from .rows import column_key
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from ...paging.errors import UserError
+from ...common.errors import UserError
 from .rows import Row
 
 

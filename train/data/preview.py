@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from ...models.tokenizer import Tokenizer
+from ...models.hf.tokenizer import Tokenizer
 from .examples import Examples
 from .options import DataOptions
 

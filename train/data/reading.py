@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ...models.chat_template import ChatTemplate
-from ...models.messages import REASONING_KEYS, UNSUPPORTED_KEYS
-from ...models.past_calls import PastCalls
-from ...models.tokenizer import Tokenizer
+from ...models.hf.chat_template import ChatTemplate
+from ...models.hf.messages import REASONING_KEYS, UNSUPPORTED_KEYS
+from ...models.hf.past_calls import PastCalls
+from ...models.hf.tokenizer import Tokenizer
 from .findings import Findings
 from .layouts import Cells, Chat, Layout, Text, find_cells, is_trained, read_example
 from .messages import structured

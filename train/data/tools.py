@@ -7,8 +7,8 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from ...models.messages import read_tool
-from ...paging.errors import UserError
+from ...common.errors import UserError
+from ...models.hf.messages import read_tool
 from .messages import structured
 
 _MAY_BE_NULL = ("default", "const")

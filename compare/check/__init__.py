@@ -1,0 +1,3 @@
+"""`pagedmoe check`: the kernels on this device beside their peers, or compiled for another."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""`pagedmoe replay`: each paging policy's misses on a recorded routing trace."""
+
+__all__: list[str] = []

@@ -1,3 +1,0 @@
-"""Timing kernels beside their peers, and choosing among their forms."""
-
-__all__: list[str] = []

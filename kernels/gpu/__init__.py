@@ -1,0 +1,3 @@
+"""What the GPU kernels of all ops share."""
+
+__all__: list[str] = []

@@ -1,0 +1,174 @@
+"""The forward pass of attention on a GPU, for one tile of 64 query rows: what serving and training share."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from ..chips import Chip
+from ..online_softmax import MASKED
+from .common import TILE_ROWS, WGMMA_ROWS, Index, Ref, count_stages, div, for_wgmma, smem_tile, span, unsupported_dtype
+from .inline import as_left_operand
+from .pipeline import MMA_DEPTH, Load, Pipeline, await_sends, barriers, load_tiles, mma, publish_tiles, start_send
+
+LOG2_E = math.log2(math.e)  # The hardware's exponential has base 2.
+BY_ROW = plgpu.Layout.WGMMA.reduce(1)
+BY_COLUMN = plgpu.Layout.WGMMA.reduce(0)
+
+_HEAD_SIZES = (64, 128, 192, 256, 384, 512)
+
+
+def unsupported(heads: int, kv_heads: int, head_size: int, dtype: DTypeLike) -> str | None:
+    if head_size not in _HEAD_SIZES:
+        return f"head size {head_size} is not one of {', '.join(map(str, _HEAD_SIZES))}"
+    return unsupported_dtype(dtype)
+
+
+class Tiling(NamedTuple):
+    """A head too wide for a warpgroup's registers is cut into parts, each of which computes the scores again."""
+
+    chip: Chip
+    head_size: int
+    parts: int
+    chunk: int  # Keys in one step.
+
+    @classmethod
+    def of(cls, chip: Chip, head_size: int) -> Self:
+        parts = 1 if head_size <= 256 else 2
+        # Before Hopper, operands take registers beside the result's, and two stages may not fit in shared memory.
+        most = 64 if head_size <= (256 if chip.hopper else 128) else 32
+        if head_size > 256 and chip.blackwell:  # Its compiler keeps more of a step in registers.
+            most = 16
+        tilings = [cls(chip, head_size, parts, chunk) for chunk in (most, max(most // 2, MMA_DEPTH))]
+        return next((tiling for tiling in tilings if tiling.stages > 1), tilings[1])
+
+    @property
+    def stages(self) -> int:
+        stage_bytes = 2 * self.chunk * (self.head_size + self.part_size)
+        return count_stages(self.chip, 2 * WGMMA_ROWS * self.head_size, stage_bytes)
+
+    @property
+    def part_size(self) -> int:
+        return self.head_size // self.parts
+
+    def scratch(self) -> list[Any]:
+        """For `attend`. The first is the tile of queries, which is free for the result afterwards."""
+        return [
+            smem_tile(WGMMA_ROWS, self.head_size),
+            smem_tile(self.stages, self.chunk, self.head_size),
+            smem_tile(self.stages, self.chunk, self.part_size, swizzle_columns=for_wgmma(self.chip, self.chunk)),
+            barriers(self.chip, 1),
+            barriers(self.chip, 2, self.stages),
+        ]
+
+
+def spread(vector: jax.Array, like: jax.Array, axis: int = 0) -> jax.Array:
+    """Broadcasts a vector that runs along `axis`. Mosaic has no layout for the [rows, 1] that NumPy's way needs."""
+    return lax.broadcast_in_dim(vector, like.shape, [axis])
+
+
+def indices(like: jax.Array, axis: int) -> jax.Array:
+    return plgpu.broadcasted_iota(jnp.int32, like.shape, axis, layout=plgpu.Layout.WGMMA)
+
+
+def times_transposed(chip: Chip, a: Ref, b: Ref) -> jax.Array:
+    """`a @ b.T` of two tiles. It waits for every wgmma in flight."""
+    if not chip.hopper:
+        total = zeros(b.shape[0])
+        for index in range(a.shape[1] // 64):  # All at once would spill registers.
+            total = mma(total, a.at[:, span(index, 64)], b.at[:, span(index, 64)].transpose((1, 0)))
+        return total
+
+    def multiply(accumulator: Ref) -> jax.Array:
+        plgpu.wgmma(accumulator, a, b.transpose((1, 0)))
+        return accumulator[...]
+
+    return pl.run_scoped(multiply, plgpu.ACC((a.shape[0], b.shape[0]), jnp.float32))
+
+
+def add_product(chip: Chip, total: jax.Array, a: jax.Array, b: Ref) -> jax.Array:
+    """`total + a @ b`, with `a` rounded to the type of the tile `b`. It waits for every wgmma in flight."""
+    rounded = a.astype(b.dtype)
+    if not chip.hopper:
+        return mma(total, as_left_operand(rounded), b)
+    start: Any = plgpu.ACC.init(total)
+    return pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, rounded, b))(start)
+
+
+def zeros(columns: int) -> jax.Array:
+    return plgpu.layout_cast(jnp.zeros((WGMMA_ROWS, columns), jnp.float32), plgpu.Layout.WGMMA)
+
+
+def store_rows(
+    chip: Chip, values: Sequence[jax.Array], tiles: Sequence[Ref], destinations: Sequence[Ref], rows: Index = WGMMA_ROWS
+) -> None:
+    """Sends the top `rows` of each value, rounded up to 8, through the left of a spent tile to global memory.
+
+    It copies 8 rows at a time, as only those are contiguous in part of a tile's width.
+    """
+    tiles = [tile.at[:, : value.shape[1]] for value, tile in zip(values, tiles, strict=False)]
+    for value, tile in zip(values, tiles, strict=True):
+        tile[...] = value.astype(tile.dtype)
+    publish_tiles(chip)
+
+    @pl.loop(0, div(rows + TILE_ROWS - 1, TILE_ROWS))
+    def _(piece: jax.Array) -> None:
+        for tile, destination in zip(tiles, destinations, strict=True):
+            start_send(chip, tile.at[span(piece, TILE_ROWS)], destination.at[span(piece, TILE_ROWS)])
+
+    await_sends(chip)
+
+
+def attend(
+    chip: Chip,
+    queries: Ref,
+    steps: Index,
+    chunk: Callable[[jax.Array], tuple[Ref, Ref]],
+    mask: Callable[[jax.Array, jax.Array], jax.Array],
+    scratch: tuple[Ref, ...],
+    scale: float,
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the float32 result [64, part size] and the log-sum-exp of the scaled scores [64].
+
+    A row that sees no key gets a finite result and a hugely negative log-sum-exp.
+
+    Args:
+      chip: What it is built for.
+      queries: [64, D] in global memory.
+      steps: How many chunks of keys there are.
+      chunk: From a step to its keys and its part of the values, in global memory.
+      mask: From a step and its scores to those scores, with `MASKED` for hidden keys.
+      scratch: As `Tiling.scratch` describes.
+      scale: Multiplies the scores.
+    """
+    query_tile, key_tiles, value_tiles, query_barrier, stage_barriers = scratch
+
+    def loads(step: jax.Array, stage: jax.Array) -> list[Load]:
+        keys, values = chunk(step)
+        return [Load(keys, key_tiles.at[stage]), Load(values, value_tiles.at[stage])]
+
+    def add_chunk(step: jax.Array, stage: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        old_peak, denominator, numerator = state
+        scores = mask(step, times_transposed(chip, query_tile, key_tiles.at[stage]) * (scale * LOG2_E))
+        peak = jnp.maximum(old_peak, scores.max(1))
+        weights, decay = jnp.exp2(scores - spread(peak, scores)), jnp.exp2(old_peak - peak)
+        denominator = denominator * decay + weights.sum(1)
+        return (
+            peak,
+            denominator,
+            add_product(chip, numerator * spread(decay, numerator), weights, value_tiles.at[stage]),
+        )
+
+    # A denominator of 1 is erased by the first real score's decay, and spares a tile with no step a division by zero.
+    peak, one = (plgpu.layout_cast(jnp.full(WGMMA_ROWS, value, jnp.float32), BY_ROW) for value in (MASKED, 1))
+    start = peak, one, zeros(value_tiles.shape[2])
+    pipeline = Pipeline(steps, key_tiles.shape[0], stage_barriers, loads)
+    load_tiles([Load(queries, query_tile)], query_barrier, meanwhile=pipeline.start)
+    peak, denominator, numerator = pipeline.fold(add_chunk, start, 0, steps)
+    return numerator * spread(1 / denominator, numerator), peak / LOG2_E + jnp.log(denominator)

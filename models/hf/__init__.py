@@ -1,0 +1,3 @@
+"""Hugging Face's files: the hub, configs, tensors, tokenizers, and conversations with their templates."""
+
+__all__: list[str] = []

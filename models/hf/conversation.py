@@ -1,0 +1,164 @@
+"""The one reading of a conversation, which training, `generate`, the Python API and the server share.
+
+No message is ever looked for by its own text, which a template may also write. A place in a rendering is found by
+putting a probe there: a random word that neither a template nor a user can know.
+"""
+
+import dataclasses
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ...common.errors import UserError
+from .chat_template import ChatTemplate, Message
+from .messages import REASONING_KEYS, ROLES, read_message, read_tool
+from .past_calls import PastCalls
+
+_PROBE = f"probe{uuid.uuid4().hex}"
+_QUESTION: Message = {"role": "user", "content": "?"}
+_PROBE_ANSWER: Message = {"role": "assistant", "content": _PROBE}
+
+
+@dataclasses.dataclass(frozen=True)
+class Conversation:
+    """Messages, and the template's other variables such as `tools`, in the form that the template takes."""
+
+    template: ChatTemplate
+    messages: Sequence[Message]
+    variables: Mapping[str, Any]
+
+    @classmethod
+    def read(
+        cls, template: ChatTemplate, calls: PastCalls, messages: Iterable[Any], variables: Mapping[str, Any]
+    ) -> "Conversation":
+        fitted = []
+        for number, value in enumerate(messages, 1):
+            try:
+                message = read_message(value)
+                if message["role"] not in ROLES and not template.quotes(message["role"]):
+                    raise UserError(f"the role is {message['role'][:40]!r}; use {', '.join(ROLES)}")
+                fitted.append(calls.fit(message))
+            except UserError as error:
+                raise UserError(f"In message {number}, {error}") from error
+        if isinstance(tools := variables.get("tools"), list):
+            variables = {**variables, "tools": [read_tool(tool) for tool in tools]}
+        return cls(template, fitted, variables)
+
+    def text(self, count: int | None = None) -> str:
+        """The first `count` messages, or all of them, with every turn finished."""
+        return self._render(self.messages[:count])
+
+    def prompt(self) -> str:
+        """What the model is given to answer."""
+        return self._prompt(self.messages)
+
+    def continued(self) -> str:
+        """Up to the end of the last message's content, for the model to go on from there."""
+        *earlier, last = self.messages
+        content = last["content"]
+        text, found, rest = self._render([*earlier, {**last, "content": f"{content}{_PROBE} "}]).rpartition(_PROBE)
+        if not found:
+            raise UserError("continue_final_message needs a last message whose text the chat template keeps")
+        is_trimmed = not rest.startswith(" ")
+        return text.removesuffix(content[len(content.rstrip()) :]) if is_trimmed and content.strip() else text
+
+    def turn(self, index: int) -> tuple[str, str] | None:
+        """The prompt for the assistant's message `index`, and what the model would write to give that message.
+
+        None if the template cannot write the message as an answer to its own prompt.
+        """
+        earlier, message = self.messages[:index], self.messages[index]
+        is_first = all(other["role"] == "system" for other in earlier)
+        if not earlier or (is_first and self._prompt(earlier) == self._render(earlier)):
+            return self._opening_turn(earlier, message)
+        prompt = self._prompt(earlier)
+        answer = self._after(prompt, earlier, message)
+        if answer is None:  # The template rewrites earlier turns, or its prompt holds more than a finished turn does.
+            answer = self._after(self._prompt([_QUESTION]), [_QUESTION], message)
+        if answer is None:  # That is an empty thought, which turns thinking off.
+            plain = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+            answer = _rest(self._render([_QUESTION, plain]), self._before_answer([_QUESTION]))
+        return None if answer is None else (prompt, answer)
+
+    def turn_as_written(self, index: int) -> tuple[str, str]:
+        """The rendering up to message `index`, cut where another answer's would first differ."""
+        text = self.text(index + 1)
+        start = shared_length(text, self._before_answer(self.messages[:index]))
+        return text[:start], text[start:]
+
+    def answers_with_reasoning(self, index: int) -> bool:
+        """Whether the reasoning of message `index` is part of its `turn`."""
+        probed = [*self.messages[:index], _thinking(self.messages[index], f"{_PROBE}x")]
+        turn = dataclasses.replace(self, messages=probed).turn(index)
+        return turn is not None and _PROBE in turn[1]
+
+    def shows(self, index: int, key: str) -> bool:
+        """Whether a key of message `index` makes a difference to the text."""
+        message = self.messages[index]
+        without = {name: value for name, value in message.items() if name != key}
+        try:
+            others = [
+                [*self.messages[:index], one, *self.messages[index + 1 :]]
+                for one in (without, {**message, key: _PROBE})
+            ]
+            return any(self._render(messages) != self.text() for messages in others)
+        except UserError:
+            return True
+
+    def _prompt(self, messages: Sequence[Message]) -> str:
+        prompt = self._render(messages, prompt=True)
+        return self._with_header(prompt, messages) if _follows_text_and_call(messages) else prompt
+
+    def _with_header(self, prompt: str, messages: Sequence[Message]) -> str:
+        """Gemma 4 closes a turn that has both text and a call, yet prompts as if that turn were still open."""
+        header = _rest(self._render([_QUESTION], prompt=True), self._render([_QUESTION]))
+        if not header or prompt.endswith(header):
+            return prompt
+        closed = self._render(messages)
+        ending = self._render([_QUESTION, _PROBE_ANSWER]).partition(_PROBE)[2]
+        added = _rest(prompt, closed)
+        if not (ending and closed.endswith(ending)) or added is None:
+            return prompt
+        return prompt if added.startswith(header.partition("\n")[0]) else closed + header
+
+    def _opening_turn(self, earlier: Sequence[Message], message: Message) -> tuple[str, str] | None:
+        """Some templates write no prompt before the first user message."""
+        prompt = self._before_answer(earlier)
+        answer = _rest(self._render([*earlier, message]), prompt)
+        return None if answer is None else (prompt, answer)
+
+    def _after(self, prompt: str, earlier: Sequence[Message], message: Message) -> str | None:
+        """What `message` adds to `prompt`. If that opens a thought, a message without one begins by closing it."""
+        answer = _rest(self._render([*earlier, message]), prompt)
+        if answer is None and "reasoning" not in message:
+            answer = _rest(self._render([*earlier, _thinking(message, _PROBE)]), prompt)
+            return answer and answer.replace(_PROBE, "")
+        return answer
+
+    def _before_answer(self, earlier: Sequence[Message]) -> str:
+        return self._render([*earlier, _PROBE_ANSWER]).partition(_PROBE)[0]
+
+    def _render(self, messages: Sequence[Message], prompt: bool = False) -> str:
+        return self.template.render(messages, add_generation_prompt=prompt, variables=self.variables)
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Of the common prefix."""
+    length = min(len(first), len(second))
+    if first[:length] == second[:length]:
+        return length
+    return next(at for at in range(length) if first[at] != second[at])
+
+
+def _rest(text: str, start: str) -> str | None:
+    return text[len(start) :] if text.startswith(start) else None
+
+
+def _thinking(message: Message, reasoning: str) -> Message:
+    return {**message, **dict.fromkeys(REASONING_KEYS, reasoning)}
+
+
+def _follows_text_and_call(messages: Sequence[Message]) -> bool:
+    """Whether the last messages are the results of a turn that has both."""
+    caller = next((message for message in reversed(messages) if message["role"] != "tool"), None)
+    return caller is not None and caller is not messages[-1] and bool(caller["content"] and "tool_calls" in caller)

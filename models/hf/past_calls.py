@@ -1,0 +1,69 @@
+"""Tool calls and their results in a prompt, for the templates that cannot take them as they are."""
+
+import hashlib
+import json
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ...common.errors import UserError
+from .chat_template import ChatTemplate
+
+_MISTRAL_OPENER, _MISTRAL_ID_LENGTH = "[TOOL_CALLS]", 9
+
+
+class _Spelling(NamedTuple):
+    """Calls as JSON objects with `name` and `arguments`: each between markers, or with no closer all in one list."""
+
+    opener: str
+    closer: str = ""
+    padding: str = ""
+    result_role: str = "tool"
+
+    def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
+        bodies = [json.dumps(body, ensure_ascii=False) for body in (calls if self.closer else [calls])]
+        closer = self.closer and self.padding + self.closer
+        return self.padding.join(self.opener + self.padding + body + closer for body in bodies)
+
+
+_SPELLINGS = (
+    _Spelling("<|tool_call|>", result_role="tool_response"),  # Granite's.
+    _Spelling(_MISTRAL_OPENER, padding=" "),
+    _Spelling("<tool_call>", "</tool_call>", "\n"),
+)
+
+
+class PastCalls:
+    """Granite's template lists tools but drops calls, and Mistral's takes only ids of nine letters and digits."""
+
+    def __init__(self, template: ChatTemplate, added_tokens: Collection[str]) -> None:
+        places = (*template.sources.values(), added_tokens) if template.mentions("tools") else ()
+        self._spelling = next((form for place in places for form in _SPELLINGS if form.opener in place), None)
+        self._template_writes = template.mentions("tool_calls")
+        self.can_write = self._template_writes or self._spelling is not None
+
+    def fit(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        """`message` is from `read_message`."""
+        fitted = dict(message)
+        calls = fitted.pop("tool_calls", ())
+        if "tool_call_id" in fitted:
+            fitted["tool_call_id"] = self._id(fitted["tool_call_id"])
+        if calls and self._template_writes:
+            fitted["tool_calls"] = [self._with_id(call) for call in calls]
+        elif calls and self._spelling:
+            fitted["content"] += self._spelling.write([call["function"] for call in calls])
+        elif calls:
+            raise UserError(
+                "there are tool_calls, which this model's chat template does not write; put them in content"
+            )
+        elif fitted["role"] == "tool" and self._spelling and not self._template_writes:
+            fitted["role"] = self._spelling.result_role
+        return fitted
+
+    def _with_id(self, call: Mapping[str, Any]) -> dict[str, Any]:
+        identity = self._id(call.get("id") or "")
+        return ({"id": identity} if identity else {}) | {"type": "function", "function": call["function"]}
+
+    def _id(self, given: Any) -> Any:
+        if not self._spelling or self._spelling.opener != _MISTRAL_OPENER or len(str(given)) == _MISTRAL_ID_LENGTH:
+            return given
+        return hashlib.sha256(ascii(given).strip("'").encode()).hexdigest()[:_MISTRAL_ID_LENGTH]

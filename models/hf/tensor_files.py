@@ -1,0 +1,111 @@
+"""The safetensors files of a folder."""
+
+import contextlib
+import json
+import math
+import mmap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from ...common.errors import UserError
+from .config import Config
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+_FLOATS = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}
+
+
+class TensorInfo(NamedTuple):
+    file: Path
+    shape: tuple[int, ...]
+    dtype: str
+    offset: int  # In bytes, from the start of the file.
+
+
+def shard_names(index: Path) -> list[str]:
+    names = sorted({str(name) for name in Config.read(index).require("weight_map", dict).values()})
+    if outside := [name for name in names if Path(name).name != name]:
+        raise UserError(f"{index} names {outside[0]}, but shards must be beside it")
+    return names
+
+
+def refuse_other_formats(where: object, file_names: list[str]) -> UserError:
+    """The error for a model that has no safetensors weights."""
+    formats = {".gguf": "GGUF", ".bin": "PyTorch pickle", ".pt": "PyTorch pickle", ".pth": "PyTorch pickle"}
+    for name in file_names:
+        if found := formats.get(Path(name).suffix.lower()):
+            return UserError(
+                f"{where} holds {found} weights ({name}), which are not supported; use its safetensors release"
+            )
+    return UserError(f"{where} has neither {SINGLE_FILE} nor {INDEX_FILE}; give a Hugging Face model folder or hub id")
+
+
+class TensorFiles:
+    """safetensors checks the files. It only copies tensors out, under Python's lock, so they are mapped here."""
+
+    def __init__(self, folder: Path) -> None:
+        if (folder / SINGLE_FILE).exists():
+            names = [SINGLE_FILE]
+        elif (folder / INDEX_FILE).exists():
+            names = shard_names(folder / INDEX_FILE)
+        else:
+            raise refuse_other_formats(folder, sorted(path.name for path in folder.iterdir()))
+        self.folder = folder
+        self.tensors: dict[str, TensorInfo] = {}
+        for path in (folder / name for name in names):
+            for name, info in _read_header(path).items():
+                if name in self.tensors:
+                    raise UserError(f"The tensor {name} is in both {self.tensors[name].file} and {path}")
+                self.tensors[name] = info
+
+    def versions(self) -> list[tuple[str, int, int, int]]:
+        """They differ once a file is rewritten, even by a tool that restores its time of modification."""
+        files = {file.name: file.stat() for file in {info.file for info in self.tensors.values()}}
+        return sorted((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in files.items())
+
+    def read(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> np.ndarray:
+        """A read-only view of part of a floating-point tensor, in its stored type. Any thread may call this.
+
+        Mapped pages count as the process's memory, so each view has a mapping of its own, which goes with it.
+        """
+        info = self.tensors[name]
+        dtype, (first, stop, step) = _FLOATS[info.dtype], index[0].indices(info.shape[0])
+        shape = max(stop - first, 0), *info.shape[1:]
+        values = np.empty(shape, dtype) if 0 in shape else _map(info, first, shape, dtype)
+        return values[::step, *index[1:]]
+
+
+def _read_header(path: Path) -> dict[str, TensorInfo]:
+    with _explained(path), safe_open(path, framework="np"), path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        return {
+            name: TensorInfo(path, tuple(entry["shape"]), entry["dtype"], file.tell() + entry["data_offsets"][0])
+            for name, entry in sorted(header.items())
+        }
+
+
+def _map(info: TensorInfo, first: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """The rows from `first` on."""
+    row_bytes = math.prod(shape[1:]) * dtype.itemsize
+    start = info.offset + first * row_bytes
+    lead = start % mmap.ALLOCATIONGRANULARITY
+    with _explained(info.file), info.file.open("rb") as file:
+        memory = mmap.mmap(file.fileno(), lead + shape[0] * row_bytes, access=mmap.ACCESS_READ, offset=start - lead)
+    return np.frombuffer(memory, dtype, offset=lead).reshape(shape)
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise UserError(f"The shard {path} is missing; download it again") from error
+    except (SafetensorError, OSError, ValueError) as error:
+        raise UserError(f"{path} is truncated or damaged ({error}); download it again") from error

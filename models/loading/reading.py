@@ -1,0 +1,183 @@
+"""Makes a described model real. Each device's part of each weight goes from the files straight to its place."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from ...common.progress import Progress, no_progress
+from ...kernels.formats.packed.encode import pack_into
+from ...paging.budget import MemoryPlan
+from ...paging.pools.buffers import Piece, assemble, fill_rows
+from ...paging.pools.packed import Packing
+from ...paging.store import ExpertStore, assemble_experts, fill_store
+from ..model import Model, weight_demand
+from ..network.decoder import named_parameters
+from ..parallel.layout import Axis
+from ..parallel.spreading import describe_spread, from_parts, own_devices, part_on
+from ..weights.checkpoint import Checkpoint
+from ..weights.expert_reading import read_ahead, stack_expert
+from ..weights.quantising import Quantiser
+from ..weights.random import RandomWeights
+
+_PIECE_BYTES = 64 * 2**20
+
+type RawExperts = dict[Any, dict[int, np.ndarray]]  # Those that did not pack, by device and by number in its pool.
+
+
+def load_weights(
+    described: Model, weights: Checkpoint | RandomWeights, progress: Progress = no_progress
+) -> tuple[Model, RawExperts]:
+    """Beyond the plan's weights, a device holds one piece of scratch. The raw experts are for `with_raw_experts`."""
+    reader, decoder = _Reader(described, weights, progress), nnx.clone(described.decoder)
+    for path, parameter in named_parameters(decoder):
+        if not path.startswith("groups."):
+            parameter.set_value(reader.parameter(parameter, path, None))
+    for module, layers in decoder.stacks():
+        for path, parameter in named_parameters(module):
+            parameter.set_value(reader.parameter(parameter, path, layers))
+    store = described.experts and reader.store(described.experts)
+    return dataclasses.replace(described, decoder=decoder, experts=store), reader.raw
+
+
+def with_raw_experts(model: Model, raw: RawExperts, plan: MemoryPlan) -> Model:
+    """Puts the experts that did not pack on their devices, under a `plan` that has room for them."""
+    store, demand = model.experts, plan.demand
+    assert store is not None and isinstance(store.packing, Packing)
+
+    def spread(shape: tuple[int, ...], dtype: Any, make: Any) -> jax.Array:
+        own = jax.ShapeDtypeStruct(shape, dtype, sharding=model.memories.device)
+        return from_parts(describe_spread(model.layout, own, "pager"), make)
+
+    def table(device: Any, spec: jax.ShapeDtypeStruct) -> jax.Array:
+        places = np.full(spec.shape, -1, np.int32)
+        places.flat[list(raw[device])] = range(len(raw[device]))
+        return jax.device_put(places, spec.sharding)
+
+    shape = demand.raw_experts, 3, store.packing.width, store.packing.hidden
+    storage = model.backend.storage_dtype(model.dtype)
+    packed = dataclasses.replace(
+        store.packing,
+        raw=spread(shape, storage, lambda device, spec: assemble_experts(spec, raw[device].values())),
+        raw_table=spread((demand.layers, demand.experts), np.int32, table),
+    )
+    return dataclasses.replace(model, experts=dataclasses.replace(store, packing=packed)).with_plan(plan)
+
+
+class _Reader:
+    def __init__(self, model: Model, weights: Checkpoint | RandomWeights, progress: Progress) -> None:
+        self.raw: RawExperts = {device: {} for device in own_devices(model.memories)}
+        self._model, self._layout, self._weights, self._progress = model, model.layout, weights, progress
+        demand = weight_demand(model.architecture, model.dtype, model.layout)
+        expert_dtype = model.plan.demand.expert_dtype
+        self._quantiser = Quantiser(weights, expert_dtype) if expert_dtype else None
+        self._done, self._total = 0, (demand.weights + demand.all_experts) * len(self.raw)
+
+    def parameter(self, parameter: nnx.Param, path: str, layers: Sequence[int] | None) -> jax.Array:
+        def pieces(device: Any) -> Iterator[Piece]:
+            if layers is None:
+                yield from self._pieces(device, None, path, parameter.axes)
+            for place, layer in enumerate(layers or ()):
+                for start, values in self._pieces(device, layer, path, parameter.axes[1:]):
+                    yield Piece((place, *start), values[None])
+
+        return from_parts(parameter.get_value(), lambda device, spec: assemble(spec, pieces(device)))
+
+    def store(self, described: ExpertStore) -> ExpertStore:
+        (whole,) = jax.tree.leaves(described)
+        size = math.prod(self._expert_shape) * self._model.dtype.itemsize
+
+        def stored(device: Any, spec: jax.ShapeDtypeStruct) -> Iterator[np.ndarray]:
+            write = self._expert_writer(device)
+
+            def read(index: int) -> np.ndarray:
+                write(index, row := np.empty(spec.shape[1:], spec.dtype))
+                return row
+
+            for row in read_ahead(read, range(spec.shape[0]), size):
+                self._count(size)
+                yield row
+
+        def make(device: Any, spec: jax.ShapeDtypeStruct) -> jax.Array:
+            if device.platform != "cpu":
+                return assemble_experts(spec, stored(device, spec))
+            return fill_rows(spec, self._expert_writer(device), lambda rows: self._count(rows * size))
+
+        if self._layout.shape.devices > 1:
+            return jax.tree.map(lambda _: from_parts(whole, make), described)
+        (device,), backend = self.raw, self._model.backend
+        if backend.miss_copy == "host":
+            return fill_store(described, stored(device, whole), backend)
+        return jax.tree.map(lambda _: make(device, whole), described)
+
+    def _pieces(self, device: Any, layer: int | None, path: str, axes: Sequence[Axis]) -> Iterator[Piece]:
+        cuts, dtype, whole = self._layout.cuts(axes), self._model.dtype, tuple(axis.size for axis in axes)
+        first, *starts = (cut.starts[part_on(self._layout, device, cut.mesh_axes)] for cut in cuts)
+        rows, *sizes = (cut.size for cut in cuts)
+        piece_bytes = min(_PIECE_BYTES, self._model.plan.demand.scratch or _PIECE_BYTES)
+        step = max(1, piece_bytes // (math.prod(sizes) * dtype.itemsize))
+        for row in range(0, rows, step):
+            shape = min(step, rows - row), *sizes
+            region = tuple(map(_span, (first + row, *starts), shape, whole))
+            if all(span.start < span.stop for span in region):
+                values = self._weights.read_parameter(layer, path, region, whole).astype(dtype, copy=False)
+            else:
+                values = np.zeros(shape, dtype)
+            self._count(math.prod(shape) * dtype.itemsize)
+            yield Piece((row, *[0] * len(sizes)), _padded(values, shape))
+
+    @property
+    def _expert_shape(self) -> tuple[int, int, int]:
+        own = self._layout.local
+        assert own.moe is not None
+        return 3, own.moe.width, own.hidden
+
+    def _expert_writer(self, device: Any) -> Callable[[int, np.ndarray], None]:
+        """Stores a device's expert by its number, on any thread. One that does not pack leaves zeros, and is `raw`."""
+        layout, dtype, moe, own = self._layout, self._model.dtype, self._model.architecture.moe, self._layout.local.moe
+        assert moe is not None and own is not None
+        width = _span(part_on(layout, device, layout.mesh_axes("width")) * own.width, own.width, moe.width)
+        first = part_on(layout, device, layout.mesh_axes("experts")) * own.experts
+        places: list[tuple[int, int]] = []
+        for layer, placed in zip(layout.architecture.expert_layers, layout.placed_experts, strict=True):
+            held = placed[first : first + own.experts]
+            held = np.where(held < moe.experts, held, held.min())  # No token goes to a spare place.
+            places += [(layer, expert) for expert in held.tolist()]
+
+        def read(index: int, expert: np.ndarray | None = None) -> np.ndarray:
+            expert = np.empty(self._expert_shape, jnp.bfloat16) if expert is None else expert
+            if width.start < width.stop:
+                stack_expert(self._weights.read_expert(*places[index], width), expert)
+            else:
+                expert[:] = 0
+            return expert
+
+        def write(index: int, row: np.ndarray) -> None:
+            if self._quantiser:
+                self._quantiser.write(*places[index], width, functools.partial(read, index), row)
+            elif not self._model.plan.demand.packed:
+                read(index, row.view(dtype))
+            elif not pack_into((expert := read(index)).view(np.uint16), row):
+                self.raw[device][index], row[:] = expert, 0
+
+        return write
+
+    def _count(self, size: int) -> None:
+        self._done += size
+        self._progress("Loading weights", self._done, self._total)
+
+
+def _span(start: int, size: int, end: int) -> slice:
+    return slice(start, min(start + size, end))
+
+
+def _padded(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if values.shape == shape:
+        return values
+    return np.pad(values, [(0, size - own) for size, own in zip(shape, values.shape, strict=True)])

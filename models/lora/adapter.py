@@ -1,0 +1,118 @@
+"""A LoRA adapter on the host, in the one form that training, PEFT files, merging and serving all convert through."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ...common.errors import UserError
+from ..architecture import Architecture
+from ..hf.adapter_chat import AdapterChat
+from ..parallel.layout import Axis, head_axes
+from ..weights.identity import Identity
+
+EXPERTS_GATE_UP = "moe.experts.gate_up"  # One A for both, as in PEFT; B's outputs are the gate's, then the up's.
+EXPERTS_DOWN = "moe.experts.down"
+
+UNQUANTISED = "unquantised"
+
+_log = logging.getLogger(__name__)
+
+
+class Factors(NamedTuple):
+    """They add `scale * (x @ a.T) @ b` to a matrix's output. Those of experts have a leading axis E."""
+
+    a: Any  # [r, inputs]
+    b: Any  # [r, outputs]
+    scale: float
+
+
+class Target(NamedTuple):
+    """A matrix that can be adapted."""
+
+    input_axis: Axis
+    output_axis: Axis
+    experts: int | None = None
+
+    @property
+    def inputs(self) -> int:
+        return self.input_axis.size
+
+    @property
+    def outputs(self) -> int:
+        return self.output_axis.size * self.output_axis.sections
+
+    def axes(self, rank: int) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
+        """Of `Factors.a` and `Factors.b`."""
+        leading = (*([] if self.experts is None else [Axis("experts", self.experts)]), Axis(None, rank))
+        return (*leading, self.input_axis), (*leading, self.output_axis)
+
+    def shapes(self, rank: int) -> tuple[tuple[int, ...], ...]:
+        return tuple(tuple(axis.size * axis.sections for axis in axes) for axes in self.axes(rank))
+
+
+def layer_targets(architecture: Architecture, layer: int) -> dict[str, Target]:
+    """By name. A `Linear` is named by its path in the `Layer`."""
+    spec, hidden, moe = architecture.layers[layer], Axis("hidden", architecture.hidden), architecture.moe
+    queries, keys = head_axes(spec.attention)
+    targets = {"attention.q_proj": Target(hidden, queries), "attention.k_proj": Target(hidden, keys)}
+    if not spec.attention.values_from_keys:
+        targets["attention.v_proj"] = Target(hidden, keys)
+    targets["attention.o_proj"] = Target(queries, hidden)
+    if spec.mlp_width:
+        width = Axis("width", spec.mlp_width)
+        targets["mlp.gate_proj"] = targets["mlp.up_proj"] = Target(hidden, width)
+        targets["mlp.down_proj"] = Target(width, hidden)
+    if moe and spec.has_experts:
+        width = Axis("width", moe.width)
+        targets["moe.router"] = Target(hidden, Axis(None, moe.experts))
+        targets[EXPERTS_GATE_UP] = Target(hidden, width._replace(sections=2), moe.experts)
+        targets[EXPERTS_DOWN] = Target(width, hidden, moe.experts)
+    return targets
+
+
+class BaseModel(NamedTuple):
+    """Where the model that an adapter was trained on is to be found, as `open_model` takes it."""
+
+    name: str
+    revision: str | None = None
+
+    def unless_given(self, name: str | None, revision: str | None) -> "BaseModel":
+        """The user's choices win. Naming the same model again does not unpin it."""
+        return BaseModel(name or self.name, revision or (self.revision if name in (None, self.name) else None))
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    factors: Mapping[tuple[int, str], Factors]  # float32, by layer and target. Each has its own rank and scale.
+    origin: str  # Where it was read from, for errors.
+    base: BaseModel | None = None
+    expert_dtype: str | None = None  # Of that model's experts: a format, `UNQUANTISED`, or None if it is not known.
+    model: Identity | None = None  # Of that model. Only a run knows it.
+    chat: AdapterChat = dataclasses.field(default_factory=AdapterChat)
+
+    def warn_of_other_format(self, expert_dtype: str | None) -> None:
+        """For an adapter that is about to be used with experts in that format. It still works, if less exactly."""
+        if self.expert_dtype not in (None, used := expert_dtype or UNQUANTISED):
+            fix = (
+                "leave out --expert_dtype"
+                if self.expert_dtype == UNQUANTISED
+                else f"use --expert_dtype={self.expert_dtype}"
+            )
+            _log.warning(
+                "%s was trained on %s experts, but these are %s; for the model that it learnt on, %s",
+                *(self.origin, self.expert_dtype, used, fix),
+            )
+
+    def check(self, architecture: Architecture) -> None:
+        """Refuses an adapter that was made for another model."""
+        fix = f"use it with --model={self.base.name}" if self.base else "use it with the model it was made for"
+        for (layer, name), (a, b, _) in self.factors.items():
+            target = layer_targets(architecture, layer).get(name) if layer < len(architecture.layers) else None
+            if target is None:
+                raise UserError(f"{self.origin} adapts {name} in layer {layer}, which this model lacks; {fix}")
+            if (a.shape, b.shape) != (expected := target.shapes(a.shape[-2])):
+                raise UserError(
+                    f"{self.origin} has factors {a.shape} and {b.shape} for {name} in layer {layer}, "
+                    f"but this model needs {expected[0]} and {expected[1]}; {fix}"
+                )

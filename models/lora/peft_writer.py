@@ -1,0 +1,88 @@
+"""An `Adapter` as the files of a PEFT folder, for transformers 5."""
+
+import collections
+import json
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from ..weights.source import ModelSource
+from .adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, Adapter, Factors, layer_targets
+from .peft_config import CONFIG_FILE, EXPERT_DTYPE_KEY, TENSOR_FILE, USUAL_ORIENTATION_SINCE
+from .peft_experts import flatten_experts
+from .peft_names import EXPERT_TARGETS, KEY_PREFIX, is_parameter, layer_prefix, peft_name
+
+
+def peft_files(adapter: Adapter, source: ModelSource) -> dict[str, bytes]:
+    """By file name, with the config last."""
+    metadata = {"format": "pt"} | ({EXPERT_DTYPE_KEY: adapter.expert_dtype} if adapter.expert_dtype else {})
+    # safetensors writes the two keys in either order, but an adapter should always export to the same bytes.
+    forwards, backwards = (
+        json.dumps(dict(items), separators=(",", ":")).encode()
+        for items in (metadata.items(), reversed(metadata.items()))
+    )
+    return {
+        TENSOR_FILE: safetensors.numpy.save(_tensors(adapter, source), metadata=metadata).replace(
+            backwards, forwards, 1
+        ),
+        CONFIG_FILE: f"{json.dumps(_config(adapter, source), indent=2)}\n".encode(),
+    }
+
+
+def _tensors(adapter: Adapter, source: ModelSource) -> dict[str, np.ndarray]:
+    tensors = {}
+    for (layer, target), factors in adapter.factors.items():
+        module = layer_prefix(source, layer) + peft_name(source.family, target)
+        if is_parameter(source.family, target):
+            module = module.rpartition(".")[0]
+        if target == EXPERTS_GATE_UP and (layer, EXPERTS_DOWN) in adapter.factors:
+            module += ".base_layer"  # The wrapper of a module's second parameter holds that of its first.
+        pair = flatten_experts(factors) if target in EXPERT_TARGETS else (factors.a, factors.b.T)
+        for letter, values in zip("AB", pair, strict=True):
+            tensors[f"{KEY_PREFIX}{module}.lora_{letter}.weight"] = np.ascontiguousarray(values, np.float32)
+    return tensors
+
+
+def _config(adapter: Adapter, source: ModelSource) -> dict[str, Any]:
+    modules, parameters = {}, {}
+    for target in dict.fromkeys(target for _, target in adapter.factors):
+        (parameters if is_parameter(source.family, target) else modules).update(_entries(adapter, source, target))
+    entries = modules | parameters
+    rank, alpha = collections.Counter(entries.values()).most_common(1)[0][0]
+    return {
+        "peft_type": "LORA",
+        "peft_version": ".".join(map(str, USUAL_ORIENTATION_SINCE)),
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": source.location,
+        **({"revision": source.commit} if source.commit else {}),
+        "inference_mode": True,
+        "r": rank,
+        "lora_alpha": alpha,
+        "rank_pattern": {name: own for name, (own, _) in entries.items() if own != rank},
+        "alpha_pattern": {name: own for name, (_, own) in entries.items() if own != alpha},
+        "lora_dropout": 0.0,  # PEFT allows none beside `target_parameters`.
+        "bias": "none",
+        "target_modules": list(modules),
+        "target_parameters": list(parameters) or None,
+    }
+
+
+def _entries(adapter: Adapter, source: ModelSource, target: str) -> dict[str, tuple[int, float]]:
+    """Rank and alpha, by names that PEFT matches with exactly the layers in which `target` is adapted."""
+    architecture, name = source.architecture, peft_name(source.family, target)
+    own = {layer: _rank_and_alpha(factors) for (layer, its), factors in adapter.factors.items() if its == target}
+    possible = sum(target in layer_targets(architecture, layer) for layer in range(len(architecture.layers)))
+    if len(own) == possible and len(settings := set(own.values())) == 1:
+        if is_parameter(source.family, target):
+            return {name: settings.pop()}
+        # A vision tower has the same short names, and PEFT takes those of an MLP to mean the experts too.
+        if target.startswith("attention.") and "text_config" not in source.config.values:
+            return {name.rpartition(".")[2]: settings.pop()}
+    return {layer_prefix(source, layer) + name: setting for layer, setting in own.items()}
+
+
+def _rank_and_alpha(factors: Factors) -> tuple[int, float]:
+    rank = factors.a.shape[-2]
+    alpha = float(factors.scale) * rank
+    return rank, round(alpha) if round(alpha) / rank == factors.scale else alpha

@@ -1,0 +1,228 @@
+"""The folder that `finetune` writes. Serving and export read it too, so its format is defined here.
+
+    settings.json               the latest command's resolved settings
+    checkpoints/STEP/record     Orbax JSON: `Record`, and the `checksums` of the record and of both trees
+    checkpoints/STEP/adapter    Orbax tree: {"LAYER.TARGET": {"a": ..., "b": ...}}, float32, as in `Factors`
+    checkpoints/STEP/optimiser  Orbax tree: {"mean": ..., "square": ...}, Adam's moments, each laid out as the adapter
+
+Arrays are whole and stored by layer, so a checkpoint depends on neither the devices nor the decoder's scans.
+The first release wrote no checksums, and only the fields of `Record` up to `format_version`.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from etils import epath
+
+from ...common import checksums
+from ...common.errors import UserError
+from ...common.storage import cause_of
+from ..hf.adapter_chat import AdapterChat
+from ..weights.identity import Identity
+from .adapter import UNQUANTISED, Adapter, BaseModel, Factors
+
+FORMAT_VERSION = 1
+SETTINGS_FILE, CHECKPOINTS = "settings.json", "checkpoints"
+RECORD, ADAPTER, OPTIMISER = "record", "adapter", "optimiser"
+_CHECKSUMS = "checksums"
+
+
+class Record(NamedTuple):
+    """What a checkpoint holds beside its arrays."""
+
+    step: int  # Steps done. With the seed in `settings` it is also the random state and the position in the data.
+    base_model: str
+    scales: Mapping[str, float]  # By target.
+    settings: Mapping[str, Any]  # By flag.
+    data_fingerprint: str = ""
+    date: str = ""  # The day that the chat template was told, in ISO form.
+    format_version: int = FORMAT_VERSION
+    model: Identity | None = None
+    chat: AdapterChat = AdapterChat()  # That of the adapter which the run began from. The data is read with it.
+    end_ids: Sequence[int] = ()  # The further tokens that end its trained turns.
+
+    @property
+    def base(self) -> BaseModel:
+        return BaseModel(self.base_model, self.settings.get("revision"))
+
+    @property
+    def tuned_chat(self) -> AdapterChat:
+        return dataclasses.replace(self.chat, stop_ids=[*self.chat.stop_ids, *self.end_ids])
+
+    def stored_with(self, trees: Mapping[str, Any]) -> dict[str, Any]:
+        """As JSON, for a checkpoint whose other items are `trees`."""
+        values = self._asdict() | {"model": self.model and self.model._asdict(), "chat": dataclasses.asdict(self.chat)}
+        sums = {item: _tree_checksum(tree) for item, tree in trees.items()}
+        return values | {_CHECKSUMS: {RECORD: checksums.of_json(values), **sums}}
+
+
+class _Unreadable(UserError):
+    """A checkpoint that is damaged, or out of reach."""
+
+
+def is_url(path: str | epath.Path) -> bool:
+    return "://" in str(path)
+
+
+def run_path(path: str) -> epath.Path:
+    """Orbax refuses relative paths."""
+    return epath.Path(path if is_url(path) else os.path.abspath(os.path.expanduser(path)))
+
+
+def factors_key(layer: int, target: str) -> str:
+    return f"{layer}.{target}"
+
+
+def is_run_folder(path: str) -> bool:
+    """Whether `path` is a run's `--output_dir`, or one checkpoint in it."""
+    folder = run_path(path)
+    with explained(f"Cannot read {path}", "check the path and your access to it"):
+        return (folder / CHECKPOINTS).exists() or _is_checkpoint(folder)
+
+
+def last_checkpoint(folder: epath.Path) -> epath.Path | None:
+    """The last finished one. A save that failed or was cut short does not count."""
+    steps = _finished_steps(folder)
+    return folder / CHECKPOINTS / str(steps[-1]) if steps else None
+
+
+def find_checkpoint(path: str) -> epath.Path:
+    """A run's last finished checkpoint, or the one that `path` names."""
+    folder = run_path(path)
+    checkpoint = last_checkpoint(folder) or (folder if _is_checkpoint(folder) else None)
+    if checkpoint is None:
+        raise UserError(f"{path} has no finished checkpoint; give the --output_dir of a finetune run that saved one")
+    return checkpoint
+
+
+def read_record(checkpoint: epath.Path) -> Record:
+    with _offering_another(checkpoint):
+        return _read_record(checkpoint)[0]
+
+
+def read_arrays(checkpoint: epath.Path, item: str) -> Any:
+    """The tree `ADAPTER` or `OPTIMISER`, as NumPy arrays."""
+    with _offering_another(checkpoint):
+        return _read_arrays(checkpoint, item)
+
+
+def read_run_adapter(path: str) -> Adapter:
+    checkpoint = find_checkpoint(path)
+    record, factors = read_record(checkpoint), {}
+    for key, pair in read_arrays(checkpoint, ADAPTER).items():
+        layer, target = key.split(".", 1)
+        factors[int(layer), target] = Factors(pair["a"], pair["b"], record.scales[target])
+    expert_dtype = record.settings["expert_dtype"] or UNQUANTISED
+    return Adapter(dict(sorted(factors.items())), path, record.base, expert_dtype, record.model, record.tuned_chat)
+
+
+@contextlib.contextmanager
+def explained(problem: str, fix: str) -> Iterator[None]:
+    """Turns a failure of storage into one line."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # Orbax, TensorStore and each file system have their own types.
+        raise UserError(f"{problem} ({cause_of(error)}); {fix}") from error
+
+
+def _finished_steps(folder: epath.Path) -> list[int]:
+    import orbax.checkpoint as ocp
+
+    with explained(f"Cannot read {folder}", "check the path and your access to it"):
+        if not (folder / CHECKPOINTS).exists():
+            return []
+        return sorted(checkpoint.step for checkpoint in ocp.step.standard_name_format().find_all(folder / CHECKPOINTS))
+
+
+def _read_record(checkpoint: epath.Path) -> tuple[Record, Mapping[str, str]]:
+    """With the checksums by item."""
+    import orbax.checkpoint as ocp
+
+    with _reading(checkpoint, RECORD):
+        values: Any = ocp.JsonCheckpointHandler().restore(checkpoint / RECORD)
+        if (sums := values.pop(_CHECKSUMS, {})) and sums[RECORD] != checksums.of_json(values):
+            raise ValueError("it does not match its checksum")
+        if values["format_version"] > FORMAT_VERSION:
+            raise UserError(
+                f"{checkpoint} has format version {values['format_version']}, but this pagedmoe reads up to "
+                f"{FORMAT_VERSION}; upgrade pagedmoe"
+            )
+        values["settings"].setdefault("expert_dtype", None)  # Older runs do not record it.
+        values["model"] = Identity(**values["model"]) if values.get("model") else None
+        values["chat"] = AdapterChat(**values.get("chat", {}))
+        return Record(**{name: values[name] for name in Record._fields if name in values}), sums
+
+
+def _read_arrays(checkpoint: epath.Path, item: str) -> Any:
+    _, sums = _read_record(checkpoint)
+    with _reading(checkpoint, item):
+        tree = _restore(checkpoint / item)
+        if sums and sums[item] != _tree_checksum(tree):
+            raise ValueError("it does not match its checksum")
+        if not sums and not all(np.isfinite(array).all() for array in jax.tree.leaves(tree)):
+            raise ValueError("it is not finite")
+        return tree
+
+
+def _restore(folder: epath.Path) -> dict[str, Any]:
+    """With TensorStore, as Orbax does. Orbax would start JAX's back end before the plan has sized its memory."""
+    import tensorstore
+
+    layout, context, tree = json.loads((folder / "_METADATA").read_bytes()), tensorstore.Context(), {}
+    base = f"{folder}/" if is_url(folder) else {"driver": "file", "path": f"{folder}/"}
+    paths = [[part["key"] for part in leaf["key_metadata"]] for leaf in layout["tree_metadata"].values()]
+    spec = {"driver": "zarr3" if layout["use_zarr3"] else "zarr", "kvstore": {"driver": "ocdbt", "base": base}}
+    stores = [tensorstore.open(spec | {"path": ".".join(path)}, read=True, context=context) for path in paths]
+    for (*parents, name), read in zip(paths, [store.result().read() for store in stores], strict=True):
+        functools.reduce(lambda node, key: node.setdefault(key, {}), parents, tree)[name] = read.result()
+    return tree
+
+
+def _tree_checksum(tree: Any) -> str:
+    named = [[key.key for key in path] + [array] for path, array in jax.tree.leaves_with_path(tree)]
+    return checksums.of_parts(named, lambda leaf: checksums.of_json([*leaf[:-1], checksums.of_array(leaf[-1])]))
+
+
+@contextlib.contextmanager
+def _reading(checkpoint: epath.Path, item: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise _Unreadable(f"The {item} of {checkpoint} is damaged or cannot be read ({cause_of(error)})") from error
+
+
+@contextlib.contextmanager
+def _offering_another(checkpoint: epath.Path) -> Iterator[None]:
+    """Taking an earlier step is left to the user, since it loses training and the fault may pass."""
+    try:
+        yield
+    except _Unreadable as error:
+        steps = _finished_steps(checkpoint.parent.parent) if checkpoint.parent.name == CHECKPOINTS else []
+        others = (checkpoint.parent / str(step) for step in reversed(steps) if str(step) != checkpoint.name)
+        if (sound := next(filter(_is_sound, others), None)) is None:
+            raise UserError(f"{error}, and the run has no other that is sound; restore it from a copy") from error
+        fix = f"give {sound} to --checkpoint or --adapter"
+        if later := [str(step) for step in steps if step > int(sound.name)]:
+            fix += f", or move {' and '.join(later)} out of {checkpoint.parent} to resume from it"
+        raise UserError(f"{error}. The last sound step is {sound.name}: {fix}") from error
+
+
+def _is_sound(checkpoint: epath.Path) -> bool:
+    with contextlib.suppress(UserError):
+        return all(_read_arrays(checkpoint, item) for item in (ADAPTER, OPTIMISER))
+    return False
+
+
+def _is_checkpoint(folder: epath.Path) -> bool:
+    return folder.name.isdigit() and any((folder / item).exists() for item in (RECORD, ADAPTER))

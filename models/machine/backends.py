@@ -1,0 +1,96 @@
+"""The best kernels for a model on a device."""
+
+import dataclasses
+import os
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from ...common.cache import cache_folder
+from ...common.errors import UserError
+from ...kernels import expert_ffn, expert_train, native, paged_attention
+from ...kernels.backend import Backend, Platform
+from ...kernels.chips import gpu_chip, tpu_chip
+from ...kernels.formats import quantised
+from ...kernels.native import library
+from ..architecture import Architecture
+from .findings import QUANTISED
+
+_CPU_KERNELS = "PAGEDMOE_CPU_KERNELS"
+
+
+def choose_backend(platform: Platform, generation: str, architecture: Architecture, dtype: DTypeLike) -> Backend:
+    """Our own kernels where they can run this model, else the XLA path with the reason."""
+    if platform == "cpu":
+        return _cpu_backend(architecture, dtype)
+    if platform == "gpu":
+        best = Backend("pallas-gpu", platform, miss_copy="kernel", chip=gpu_chip(generation))
+        if best.chip is None:
+            reason = f"the Pallas kernels need compute capability 8.x, 9.0, 10.x or 12.x, not {generation}"
+            return Backend("xla", platform, reason=reason)
+    else:
+        best = Backend("pallas-tpu", platform, chip=tpu_chip(generation))
+        if best.chip is None:
+            return Backend("xla", platform, reason=f"the Pallas kernels need TPU v5, v6 or v7, not {generation}")
+    reasons = [
+        paged_attention.unsupported(kind.heads, kind.kv_heads, kind.head_size, dtype, best)
+        for kind in architecture.attention_kinds
+    ]
+    if architecture.moe:
+        reasons.append(expert_ffn.unsupported(architecture.moe.width, architecture.hidden, dtype, best))
+    reason = next(filter(None, reasons), None)
+    return best if reason is None else Backend("xla", platform, reason=f"no Pallas kernel: {reason}")
+
+
+def quantised_backend(
+    backend: Backend, architecture: Architecture, dtype: DTypeLike, expert_dtype: str, under_lora: bool = False
+) -> Backend:
+    """`backend`, with XLA in the place of an expert kernel that cannot take the format."""
+    assert architecture.moe is not None
+    op, sizes = expert_train if under_lora else expert_ffn, (architecture.moe.width, architecture.hidden)
+    name = op.__name__.rpartition(".")[2]
+    if QUANTISED in backend.failed:
+        return dataclasses.replace(backend, failed=backend.failed | {name})
+    if reason := op.unsupported_quantised(*sizes, dtype, quantised.BITS[expert_dtype], backend):
+        return backend.changed(f"XLA computes {name} for {expert_dtype}: {reason}", failed=backend.failed | {name})
+    return backend
+
+
+def load_kernels(backend: Backend) -> None:
+    """Readies a back end that another process chose."""
+    if backend.instruction_set:
+        library.load(backend.instruction_set, cache_folder() / "kernels")
+
+
+def load_host_functions() -> str | None:
+    """Loads the native library for its functions that prepare weights, on any back end. Says why if it cannot."""
+    try:
+        if library.loaded() is None:
+            library.load(library.instruction_sets()[0], cache_folder() / "kernels")
+    except library.BuildError as error:
+        return str(error)
+    return None
+
+
+def _cpu_backend(architecture: Architecture, dtype: DTypeLike) -> Backend:
+    if dtype == jnp.float32:
+        return Backend("xla", "cpu")
+    available = library.instruction_sets()
+    wanted = os.environ.get(_CPU_KERNELS) or available[0]
+    if wanted not in (*available, "xla"):
+        raise UserError(f"{_CPU_KERNELS} is {wanted}, but this CPU runs {', '.join(available)} and xla")
+    asked = "" if wanted == available[0] else f"{_CPU_KERNELS} asks for it"
+    if wanted == "xla":
+        return Backend("xla", "cpu", reason=asked)
+    sizes = [architecture.hidden, *(kind.head_size for kind in architecture.attention_kinds)]
+    sizes += [layer.mlp_width or 0 for layer in architecture.layers] + [
+        architecture.moe.width if architecture.moe else 0
+    ]
+    reason = native.unsupported(dtype, *sizes)
+    if reason is None:
+        try:
+            library.load(wanted, cache_folder() / "kernels")
+            return Backend("native", "cpu", miss_copy="kernel", reason=asked, instruction_set=wanted)
+        except library.BuildError as error:
+            reason = str(error)
+    return Backend("xla", "cpu", reason=f"no native kernels: {reason}")

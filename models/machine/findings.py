@@ -1,0 +1,143 @@
+"""What checks of the kernels found on this kind of device, which later runs follow."""
+
+import dataclasses
+import json
+import logging
+import re
+from collections.abc import Container
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from ...common.cache import cache_folder
+from ...common.errors import UserError
+from ...common.files import write_whole
+from ...kernels.backend import Backend
+from ...kernels.plans import Layer, Plan
+from ..parallel import processes
+
+VERSION = 1
+QUANTISED = "quantised experts"  # In `Backend.failed`, it stands for both expert ops of a model that has them.
+
+# The op that each case of a check stands for. If a case that is not here fails, XLA takes over all.
+OPS = {
+    "paged_attention": "paged_attention",
+    "flash_attention": "flash_attention",
+    "routed_ffn": "expert_ffn",
+    "expert_ffn": "expert_ffn",
+    "packed_ffn": "expert_ffn",
+    "quantised_ffn": "expert_ffn",
+    "expert_forward": "expert_train",
+    "expert_backward": "expert_train",
+    "quantised_forward": "expert_train",
+    "quantised_backward": "expert_train",
+    "grouped_matmul": "grouped_matmul",
+    "unpack": "packing",
+    "miss_copy": "miss_copy",
+    "pager": "miss_copy",
+}
+
+_MOST_PASSES = 1000
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    """A kernel that is wrong at one model's sizes is trusted with no other's."""
+
+    kernel: str  # The case's name. `pager` is the miss copy in the form that took over from a failed one.
+    model: str
+    build: str  # As `build_of` gives it.
+
+
+def build_of(backend: Backend, dtype: DTypeLike) -> str:
+    return " ".join(filter(None, [backend.name, backend.instruction_set, jnp.dtype(dtype).name]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Findings:
+    failures: tuple[Failure, ...] = ()
+    plans: tuple[tuple[Layer, Plan], ...] = ()
+    link_bytes_per_s: float | None = None
+    version: int = VERSION
+    passes: tuple[str, ...] = ()  # Names the trials that first runs have passed.
+
+    @classmethod
+    def read(cls, device_kind: str) -> Self:
+        """Nothing, if this device was not checked with this JAX or the file cannot be used."""
+        path = findings_path(device_kind)
+        try:
+            return cls._parse(**json.loads(path.read_bytes()))
+        except (FileNotFoundError, NotADirectoryError):
+            return cls()
+        except (OSError, ValueError, TypeError):
+            _log.warning("Ignoring %s, which is damaged or from another version; run `pagedmoe check` again", path)
+            return cls()
+
+    @classmethod
+    def _parse(
+        cls, failures: Any = (), plans: Any = (), link_bytes_per_s: Any = None, version: Any = VERSION, passes: Any = ()
+    ) -> Self:
+        if version != VERSION or not 0 < (link_bytes_per_s or 1) < 1e15:
+            raise ValueError
+        failures, plans = (Failure(**one) for one in failures), ((Layer(*key), Plan(*plan)) for key, plan in plans)
+        findings = cls(tuple(failures), tuple(plans), link_bytes_per_s, passes=tuple(passes))
+        hash(findings)  # Refuses a list where a name or a number belongs.
+        return findings
+
+    def shared(self) -> "Findings":
+        """A job's processes must compile the same programs, so all take every failure and the first's measurements."""
+        found = processes.gather(self)
+        failures = tuple(dict.fromkeys(failure for each in found for failure in each.failures))
+        return dataclasses.replace(found[0], failures=failures, passes=self.passes)
+
+    def write(self, device_kind: str) -> None:
+        try:
+            write_whole(findings_path(device_kind), json.dumps(dataclasses.asdict(self)).encode())
+        except OSError as error:
+            raise UserError(f"Cannot save what the check found: {error}. PAGEDMOE_CACHE moves its folder") from error
+
+    def cleared(self, model: str, build: str) -> "Findings":
+        """Without the failures of a model that has been checked again."""
+        kept = (failure for failure in self.failures if (failure.model, failure.build) != (model, build))
+        return dataclasses.replace(self, failures=tuple(kept))
+
+    def joined(self, new: "Findings") -> "Findings":
+        return Findings(
+            tuple(dict.fromkeys(self.failures + new.failures)),
+            tuple((dict(self.plans) | dict(new.plans)).items()),
+            new.link_bytes_per_s or self.link_bytes_per_s,
+            passes=tuple(dict.fromkeys(self.passes + new.passes))[-_MOST_PASSES:],
+        )
+
+    def apply(self, backend: Backend, dtype: DTypeLike, forced: Container[str] = ()) -> Backend:
+        """`backend` with the measured choices, and each op that failed in its next form, unless it is `forced`."""
+        build = build_of(backend, dtype)
+        failures = {x.kernel: x.model for x in self.failures if x.build == build and OPS.get(x.kernel) not in forced}
+        backend = dataclasses.replace(backend, plans=self.plans, link_bytes_per_s=self.link_bytes_per_s)
+        for kernel in sorted(failures, key=lambda kernel: kernel == "pager"):
+            changes: dict[str, Any]
+            if kernel in ("miss_copy", "pager"):
+                form = "loop" if (kernel, backend.miss_copy) == ("miss_copy", "kernel") else "host"
+                changes, remedy = {"miss_copy": form}, f"misses are copied by the {form}"
+            elif backend.name == "xla":
+                changes, remedy = {}, "nothing can take its place"
+            elif kernel == "routed_ffn":
+                changes, remedy = {"expert_forms": ("dispatched",)}, "XLA gathers the experts' tokens"
+            elif kernel in OPS:
+                op = QUANTISED if kernel.startswith("quantised") else OPS[kernel]
+                changes, remedy = {"failed": backend.failed | {op}}, f"XLA computes {op}"
+            else:
+                backend, changes, remedy = backend.fall_back(""), {}, "XLA computes every op"
+            why = f"{kernel} failed here, so {remedy} until `pagedmoe check --model={failures[kernel]}` passes"
+            backend = backend.changed(why, **changes)
+        return backend
+
+
+def findings_path(device_kind: str) -> Path:
+    kind = re.sub(r"[^a-z0-9]+", "-", device_kind.lower())
+    return cache_folder() / "checks" / f"{kind}-jax-{jax.__version__}.json"

@@ -1,0 +1,3 @@
+"""One forward step over a batch, with paged KV and paged experts."""
+
+__all__: list[str] = []

@@ -1,0 +1,213 @@
+"""One forward step over a flat ragged batch, with paged KV and paged experts."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ...kernels import packing
+from ...kernels.backend import Backend
+from ...kernels.paged_attention import page_size, paged_attention, write_kv
+from ...kernels.paged_attention.sequences import Sequences, locate_tokens
+from ...paging.policies.static import Static
+from ...paging.store import ExpertStore, PagedExperts, SlotCache, Traffic
+from ...paging.stream.serving import LayerStream, fill_slots, run_streamed, start_stream
+from ..architecture import Architecture, AttentionSpec
+from ..lora.bank import Bank, ExpertAdapters, with_adapters
+from ..model import Model
+from ..network.decoder import Decoder
+from ..network.layers import Routing
+from ..network.routing_script import RoutingScript
+from ..parallel.exchange import SERVING_CHUNKS, Chunk, own_usage, plan_chunks
+from ..parallel.layout import Layout
+from ..parallel.spreading import cut_by, describe_spread
+from .experts import ExpertJob, start_experts
+
+_KV_AXES = None, "tokens", None, None, "kv_heads"
+
+
+class Batch(NamedTuple):
+    """The tokens of a step. See `Sequences` for the three after the first."""
+
+    tokens: Any  # [T]
+    query_starts: Any  # [R + 1]
+    kv_lengths: Any  # [R]
+    page_tables: tuple[Any, ...]  # [R, pages], for each of `Architecture.attention_kinds`.
+    adapters: Any = None  # [R] each sequence's index in the bank of adapters, if there is one.
+
+
+class Caches(NamedTuple):
+    """What a step updates in place. Donate it."""
+
+    kv: tuple[jax.Array, ...]  # For each of `Architecture.attention_kinds`.
+    experts: SlotCache | None
+
+
+class Activity(NamedTuple):
+    """What a step did with its experts. Hits and misses count an expert once for each layer."""
+
+    hits: Any
+    misses: Any
+    copies: Any  # More than the misses if the step streamed.
+    sizes: Any  # [L, E] the tokens that chose each expert.
+    expert_ids: Any = None  # [L, T, K] and...
+    logits: Any = None  # ...[L, T, E], if routing is recorded.
+
+
+class _State(NamedTuple):
+    kv: tuple[jax.Array, ...]
+    experts: Any  # The `SlotCache`, in a `LayerStream` if the step streams.
+    activity: Activity
+
+
+def kv_shapes(architecture: Architecture, pages: Sequence[int], backend: Backend) -> list[tuple[int, ...]]:
+    return [
+        (len(architecture.layers_of(kind)), count, 2, page_size(backend), kind.kv_heads * kind.head_size)
+        for kind, count in zip(architecture.attention_kinds, pages, strict=True)
+    ]
+
+
+def cache_specs(layout: Layout) -> Caches:
+    """For `Layout.run`."""
+    kv, experts = layout.named_spec(*_KV_AXES), layout.named_spec("pager")
+    return Caches._make([kv, experts])
+
+
+def describe_caches(model: Model, pages: Sequence[int]) -> Caches:
+    """With `pages` KV pages of each kind for each rank."""
+    layout, storage, store = model.layout, model.backend.storage_dtype(model.dtype), model.experts
+    kv = tuple(jax.ShapeDtypeStruct(shape, storage) for shape in kv_shapes(layout.local, pages, model.backend))
+    slots = jax.eval_shape(lambda: _new_slots(model, store)) if isinstance(store, PagedExperts) else None
+    kv, slots = jax.tree.map(lambda x: x.update(sharding=model.memories.device), (kv, slots))
+    return Caches(describe_spread(layout, kv, *_KV_AXES), describe_spread(layout, slots, "pager"))
+
+
+def new_kv(model: Model, pages: Sequence[int]) -> tuple[jax.Array, ...]:
+    return tuple(jnp.zeros(spec.shape, spec.dtype, device=spec.sharding) for spec in describe_caches(model, pages).kv)
+
+
+def slot_maker(model: Model, filled: bool = False) -> Any:
+    """Jitted: (experts, a policy's state or None for its first) -> a `SlotCache` of the model's plan."""
+
+    def make(store: PagedExperts, policy_state: Any) -> SlotCache:
+        cache = _new_slots(model, store, policy_state, model.layout.index("experts"))
+        return fill_slots(store, cache, model.backend) if filled else cache
+
+    own = model.layout.named_spec("pager")
+    return jax.jit(model.layout.run(make, own, own), out_shardings=cut_by(model.memories.device, own))
+
+
+def _new_slots(model: Model, store: PagedExperts, policy_state: Any = None, part: Any = 0) -> SlotCache:
+    layout, moe = model.layout, model.architecture.moe
+    if policy_state is None and isinstance(store.policy, Static) and moe:  # Its ranking is of the whole layer.
+        ranking = store.policy.init(model.plan.demand.layers, moe.experts)
+        placed = jnp.take_along_axis(ranking, layout.placed_experts, 1, mode="fill", fill_value=-jnp.inf)
+        policy_state = placed.reshape(len(placed), layout.parts("experts"), -1)[:, part]
+    return store.new_cache(model.plan, policy_state)
+
+
+@dataclasses.dataclass(frozen=True)
+class _PagedRuntime:
+    layout: Layout
+    store: ExpertStore | None
+    sequences: list[Sequences]
+    real: jax.Array  # [T] which tokens are not padding.
+    backend: Backend
+    reroute: Callable[[Routing, jax.Array], Routing] | None
+
+    def attend(
+        self, state: _State, kind: AttentionSpec, layer: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array
+    ) -> tuple[jax.Array, _State]:
+        index = self.layout.architecture.attention_kinds.index(kind)
+        kv, sequences = list(state.kv), self.sequences[index]
+        kv[index] = write_kv(kv[index], layer, k, v, sequences)
+        out = paged_attention(
+            q, kv[index], layer, sequences, scale=kind.scale, window=kind.window, backend=self.backend
+        )
+        return out, state._replace(kv=tuple(kv))
+
+    def mix_experts(
+        self, state: _State, layer: jax.Array, x: jax.Array, routing: Routing, adapter: ExpertAdapters | None
+    ) -> tuple[jax.Array, _State]:
+        layout, backend = self.layout, self.backend
+        moe, own = layout.architecture.moe, layout.local.moe
+        assert moe is not None and own is not None and self.store is not None
+        routing = self.reroute(routing, layer) if self.reroute else routing
+        expert_ids = jnp.where(self.real[:, None], routing.expert_ids, moe.experts)
+        chunks = plan_chunks(layout, layer, expert_ids, routing.gates, SERVING_CHUNKS, backend)
+
+        def start(chunk: Chunk) -> ExpertJob:
+            adapters = adapter and adapter.for_rows(chunk.send_numbers)
+            share = moe.top_k / (layout.parts("experts") * own.top_k)
+            return start_experts(chunk.send(x), chunk.expert_ids, chunk.gates, adapters, layout.local, backend, share)
+
+        # All chunks share the pager's waves, so that an expert is copied once.
+        def compute_all(weights: jax.Array, table: jax.Array, results: list[Any]) -> list[Any]:
+            return [job.compute(weights, table, so_far) for job, so_far in zip(jobs, results, strict=True)]
+
+        jobs, usage = list(map(start, chunks)), own_usage(layout, layer, chunks, routing.logits)
+        compute, results, paged = compute_all, [job.results for job in jobs], usage
+        if self.store.packing is not None:
+            fused, most = adapter is None and packing.fuses(backend), min(usage.expert_ids.size, own.experts)
+            needed = usage.sizes > 0
+            rest, compute, results = self.store.packing.adapt(layer, needed, compute, results, backend, most, fused)
+            paged = usage._replace(sizes=usage.sizes * rest)
+        store: Any = self.store
+        run = partial(run_streamed, store) if isinstance(state.experts, LayerStream) else store.run
+        results, cache, traffic = run(state.experts, layer, paged, compute, results, backend)
+        mixed = [chunk.collect(job.finish(each)) for chunk, job, each in zip(chunks, jobs, results, strict=True)]
+        activity = _noted(state.activity, layer, routing._replace(expert_ids=expert_ids), usage.sizes, traffic)
+        return layout.sum(jnp.concatenate(mixed), "width"), _State(state.kv, cache, activity)
+
+
+def forward(
+    decoder: Decoder,
+    store: ExpertStore | None,
+    caches: Caches,
+    batch: Batch,
+    backend: Backend,
+    bank: Bank | None = None,
+    *,
+    streaming: bool = False,
+    record_routing: bool = False,
+    script: RoutingScript | None = None,
+) -> tuple[jax.Array, Caches, Activity]:
+    """Final hidden states [T, H]. Call it under `Layout.run`, and compile it with `COMPILER_OPTIONS`."""
+    sequences = [Sequences(batch.query_starts, batch.kv_lengths, table) for table in batch.page_tables]
+    owners, positions, real = locate_tokens(sequences[0], len(batch.tokens))
+    if bank is not None:
+        decoder = with_adapters(decoder, bank, batch.adapters[owners])
+    reroute = script and partial(script.reroute, sequences=batch.page_tables[0][owners, 0], positions=positions)
+    runtime = _PagedRuntime(decoder.layout, store, sequences, real, backend, reroute)
+    experts: Any = start_stream(caches.experts) if streaming and caches.experts else caches.experts
+    state = _State(caches.kv, experts, _no_activity(decoder.layout, len(real) if record_routing else None))
+    hidden, (kv, experts, activity) = decoder(batch.tokens, positions, runtime, state)
+    if isinstance(experts, LayerStream):
+        return hidden, Caches(kv, experts.cache), activity._replace(copies=experts.copies)
+    return hidden, Caches(kv, experts), activity._replace(copies=activity.misses)
+
+
+def whole_activity(layout: Layout, activity: Activity) -> Activity:
+    """That of the whole mesh, on every device: counts are summed, and the ranks' experts and tokens lie in turn."""
+    return Activity(*layout.sum(activity[:3], "pager"), *layout.join(activity[3:], "tokens", axis=1))
+
+
+def _no_activity(layout: Layout, recorded_tokens: int | None) -> Activity:
+    layers, moe, own = len(layout.architecture.expert_layers), layout.architecture.moe, layout.local.moe
+    zero = jnp.int32(0)
+    activity = Activity(zero, zero, zero, jnp.zeros((layers, own.experts if own else 0), jnp.int32))
+    if moe is None or recorded_tokens is None:
+        return activity
+    ids = jnp.zeros((layers, recorded_tokens, moe.top_k), jnp.int32)
+    return activity._replace(expert_ids=ids, logits=jnp.zeros((layers, recorded_tokens, moe.experts)))
+
+
+def _noted(activity: Activity, layer: jax.Array, routing: Routing, sizes: jax.Array, traffic: Traffic) -> Activity:
+    if activity.logits is not None:
+        ids = activity.expert_ids.at[layer].set(routing.expert_ids)
+        activity = activity._replace(expert_ids=ids, logits=activity.logits.at[layer].set(routing.logits))
+    hits, misses = activity.hits + (sizes > 0).sum(dtype=jnp.int32) - traffic.misses, activity.misses + traffic.misses
+    return activity._replace(hits=hits, misses=misses, sizes=activity.sizes.at[layer].set(sizes))

@@ -1,0 +1,98 @@
+"""Quantises experts as they load, and keeps them on disk for the next start.
+
+Each expert has a file: a stamp of what it was made from, a checksum, and its words. One that is stale, damaged or
+missing is made again, so an interrupted load goes on where it stopped and the folder is safe to delete.
+"""
+
+import contextlib
+import hashlib
+import logging
+import os
+import shutil
+import threading
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from ...common.cache import cache_folder
+from ...common.errors import UserError
+from ...common.files import replacing
+from ...kernels.formats.quantised import BITS, encode
+from ..machine.backends import load_host_functions
+from .checkpoint import Checkpoint
+from .random import RandomWeights
+
+_SPARE_DISK = 2**30  # The cache never fills a disk.
+
+_log = logging.getLogger(__name__)
+
+
+class Quantiser:
+    """Any thread may call `write`, and several processes may share the folder."""
+
+    def __init__(self, weights: Checkpoint | RandomWeights, expert_dtype: str) -> None:
+        self._name, self._folder, self._stamp = expert_dtype, None, b""
+        self._lock, self._started, self._writable = threading.Lock(), False, True
+        if isinstance(weights, Checkpoint):
+            source = os.fsencode(weights.files.folder.resolve())
+            self._folder = cache_folder() / "experts" / f"{hashlib.sha256(source).hexdigest()[:16]}-{expert_dtype}"
+            self._stamp = hashlib.sha256(repr((encode.VERSION, weights.files.versions())).encode()).digest()
+
+    def write(self, layer: int, expert: int, width: slice, read: Callable[[], np.ndarray], words: np.ndarray) -> None:
+        """Fills `words` for the part `width` of an expert. `read` gives that as bfloat16 [3, F, H], if it is needed."""
+        path = self._folder and self._folder / f"{layer}-{expert}-{width.start}-{width.stop}-{words.shape[1]}"
+        if path and self._load(path, words):
+            return
+        self._start()
+        if (made := encode.quantise(read(), BITS[self._name])) is None:
+            raise UserError(
+                f"Expert {expert} of layer {layer} has a weight that is NaN or not within ±1,024, and cannot be "
+                "quantised; if the checkpoint is sound, leave out --expert_dtype"
+            )
+        words[:] = made
+        if path and self._writable:
+            self._save(path, made)
+
+    def _start(self) -> None:
+        with self._lock:
+            if self._started:
+                return
+            self._started = True
+            _log.info(
+                "Quantising the experts to %s%s", self._name, f", once, into {self._folder}" if self._folder else ""
+            )
+            if reason := load_host_functions():
+                _log.warning("NumPy quantises them, over ten times more slowly, as %s", reason)
+
+    def _header(self, words: np.ndarray) -> bytes:
+        return self._stamp + zlib.crc32(words.data).to_bytes(4)
+
+    def _load(self, path: Path, words: np.ndarray) -> bool:
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            header = file.read(len(self._stamp) + 4)
+            return (
+                header.startswith(self._stamp)
+                and file.readinto(words.data) == words.nbytes
+                and header == self._header(words)
+            )
+        return False
+
+    def _save(self, path: Path, words: np.ndarray) -> None:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if shutil.disk_usage(path.parent).free < words.nbytes + _SPARE_DISK:
+                raise OSError("the disk is nearly full")
+            with replacing(path) as partial, partial.open("wb") as file:
+                file.writelines([self._header(words), words.data])
+        except OSError as error:
+            with self._lock:
+                if self._writable:
+                    _log.warning(
+                        "Cannot keep the quantised experts in %s (%s), so the next start makes them again; "
+                        "PAGEDMOE_CACHE moves the folder",
+                        path.parent,
+                        error,
+                    )
+                self._writable = False

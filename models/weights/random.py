@@ -1,0 +1,38 @@
+"""Seeded random weights, for running a real-size model with no download."""
+
+import zlib
+
+import numpy as np
+
+from ..architecture import Architecture
+
+_STOCK = 2**22
+
+
+class RandomWeights:
+    """Reads like a `Checkpoint`. Drawing billions of normals is slow, so each matrix is a window of one stock."""
+
+    def __init__(self, architecture: Architecture, dtype: np.dtype) -> None:
+        self.architecture = architecture
+        normals = np.random.default_rng(0).standard_normal(_STOCK + 1, np.float32)
+        self._stock = (normals * architecture.hidden**-0.5).astype(dtype)
+
+    def read_parameter(
+        self, layer: int | None, path: str, region: tuple[slice, ...], shape: tuple[int, ...]
+    ) -> np.ndarray:
+        if len(shape) == 1:
+            return np.ones(shape, self._stock.dtype)[region]
+        return self._matrix(f"{layer}.{path}", region[0], shape[1])[:, region[1]]
+
+    def read_expert(self, layer: int, expert: int, width: slice | None = None) -> list[np.ndarray]:
+        assert self.architecture.moe is not None
+        rows, hidden = width or slice(0, self.architecture.moe.width), self.architecture.hidden
+        gate, up, down = (self._matrix(f"{layer}.{expert}.{part}", rows, hidden) for part in range(3))
+        return [gate, up, down.T]
+
+    def _matrix(self, name: str, rows: slice, columns: int) -> np.ndarray:
+        # The stock's length is odd, so rows do not repeat when a matrix is larger than it.
+        start = (zlib.crc32(name.encode()) + rows.start * columns) % len(self._stock)
+        size = (rows.stop - rows.start) * columns
+        window = self._stock[start : start + size]
+        return np.concatenate([window, np.resize(self._stock, size - len(window))]).reshape(-1, columns)

@@ -1,0 +1,234 @@
+"""The engine's sizes: what the user asks for, and what follows from the model and the memory."""
+
+import bisect
+import dataclasses
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from ...common.errors import UserError
+from ...kernels.backend import Backend
+from ...kernels.paged_attention import page_size
+from ...models.architecture import Architecture
+from ...models.loading.load import JobDemand, Target
+from ...models.model import Model
+from ...models.step.forward import kv_shapes
+from ...models.step.scratch import scratch_bytes
+from ...paging.budget import Demand, Limits
+from ...paging.stream.serving import wave_size
+from .paging_mode import MODES
+
+SCORED_ROWS = 16  # Prompt tokens whose logits exist at once.
+
+_LEAST_KV_TOKENS = 4096
+_MOST_CPU_KV_BYTES = 2 * 2**30  # A CPU shares its memory with everything else.
+_PAGED_KV_SHARE = 0.15
+_USUAL_LINK_SPEED = 25 * 10**9  # Unless `pagedmoe check` has measured it.
+_MOST_STREAM_SHARE = 0.1  # Of the memory for slots, that `auto` gives to the buffers of streaming.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """None leaves a size to `resolve_limits`. On a mesh, the sizes are those of each rank."""
+
+    max_model_len: int | None = None
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int | None = None
+    kv_cache_tokens: int | None = None
+    speculative_tokens: int = 0
+    prefix_caching: bool = True
+    paging_mode: str = "auto"
+    memory_splits: int = 3
+    host_link_speed: int | None = None  # Bytes a second.
+    routing_trace: str | None = None
+
+    def __post_init__(self) -> None:
+        least = {"max_model_len": 2, "max_num_seqs": 1, "max_num_batched_tokens": 1, "kv_cache_tokens": 2}
+        for name, low in (least | {"speculative_tokens": 0, "memory_splits": 1, "host_link_speed": 1}).items():
+            if (value := getattr(self, name)) is not None and value < low:
+                raise UserError(f"--{name} is {value}, but must be at least {low}")
+        if self.paging_mode not in MODES:
+            raise UserError(f"--paging_mode is {self.paging_mode!r}, but must be one of {', '.join(MODES)}")
+
+
+@dataclasses.dataclass(frozen=True)
+class EngineLimits:
+    max_model_len: int
+    max_num_seqs: int
+    max_step_tokens: int
+    kv_tokens: int  # The KV cache holds this many, in any mix of sequences.
+    speculative_tokens: int
+    prefix_caching: bool
+    paging_mode: str = "cache"
+    smaller_splits: tuple[int, ...] = ()  # What the KV cache may shrink to, ascending, to leave more for slots.
+    host_link_speed: int = _USUAL_LINK_SPEED
+
+    @property
+    def splits(self) -> tuple[int, ...]:
+        return *self.smaller_splits, self.kv_tokens
+
+    def at_split(self, kv_tokens: int) -> "EngineLimits":
+        return dataclasses.replace(self, kv_tokens=kv_tokens, smaller_splits=())
+
+    @property
+    def buckets(self) -> tuple[int, ...]:
+        """The token counts that steps are compiled for."""
+        powers = (4**power for power in range(self.max_step_tokens.bit_length()))
+        return *(size for size in powers if size < self.max_step_tokens), self.max_step_tokens
+
+    def sequences(self, bucket: int) -> int:
+        return min(bucket, self.max_num_seqs)
+
+    def pages(self, architecture: Architecture, backend: Backend) -> list[int]:
+        """For each kind of attention. A sliding layer needs only each sequence's window and the step's tokens."""
+        size = page_size(backend)
+        whole = -(-self.kv_tokens // size)
+        return [
+            whole
+            if kind.window is None
+            else min(whole, self.max_num_seqs * (-(-kind.window // size) + 2) + self.max_step_tokens // size)
+            for kind in architecture.attention_kinds
+        ]
+
+    def kv_bytes(self, architecture: Architecture, backend: Backend, dtype: np.dtype) -> int:
+        """On a device, for `Layout.local`."""
+        return sum(map(math.prod, kv_shapes(architecture, self.pages(architecture, backend), backend))) * dtype.itemsize
+
+    def demand(self, architecture: Architecture, weights: Demand, target: Target) -> Demand:
+        """At the split with the least KV."""
+        backend, itemsize = target.backend, target.dtype.itemsize
+        layout = target.layout(architecture)
+        kv = self.at_split(self.splits[0]).kv_bytes(layout.local, backend, target.dtype)
+        rows = self.sequences(self.max_step_tokens) * (1 + self.speculative_tokens)
+        # The sampler has two tables with a row for each lane, and a few copies of the logits.
+        logit_rows = 2 * self.max_num_seqs + max(6 * rows, 2 * SCORED_ROWS)
+        scratch = max(scratch_bytes(layout, itemsize, backend, tokens, logit_rows) for tokens in self.buckets)
+        return dataclasses.replace(
+            weights, kv=kv, scratch=weights.scratch + scratch + (self.paging_mode != "cache") * _stream_bytes(weights)
+        )
+
+
+def default_step_tokens(backend: Backend) -> int:
+    """A longer prefill chunk copies each expert less often, but stalls the streams that are decoding."""
+    return 512 if backend.platform == "cpu" else 2048
+
+
+def plan_engine(
+    target: Target, options: EngineOptions, make_model: Callable[[Target, JobDemand], Model], more_weights: int = 0
+) -> tuple[Model, EngineLimits]:
+    """The model that `make_model` loads or describes, and the limits that its memory plan was made for."""
+    resolved: dict[Demand, EngineLimits] = {}  # Several plans are weighed, with and without packing.
+
+    def job(architecture: Architecture, weights: Demand) -> Demand:
+        weights = dataclasses.replace(weights, weights=weights.weights + more_weights)
+        limits = resolve_limits(options, architecture, weights, target)
+        resolved[demand := limits.demand(architecture, weights, target)] = limits
+        return demand
+
+    model = make_model(target, job)
+    return model, resolved[model.plan.demand]
+
+
+def resolve_limits(options: EngineOptions, architecture: Architecture, weights: Demand, target: Target) -> EngineLimits:
+    if options.max_model_len and options.max_model_len > architecture.max_positions:
+        raise UserError(
+            f"--max_model_len is {options.max_model_len}, but the model has {architecture.max_positions} positions"
+        )
+    length = options.max_model_len or architecture.max_positions
+    limits = EngineLimits(
+        max_model_len=length,
+        max_num_seqs=options.max_num_seqs,
+        max_step_tokens=options.max_num_batched_tokens or default_step_tokens(target.backend),
+        kv_tokens=options.kv_cache_tokens or options.max_model_len or min(length, _LEAST_KV_TOKENS),
+        speculative_tokens=options.speculative_tokens,
+        prefix_caching=options.prefix_caching,
+        host_link_speed=options.host_link_speed or int(target.backend.link_bytes_per_s or _USUAL_LINK_SPEED),
+    )
+
+    def demand(limits: EngineLimits) -> Demand:
+        return limits.demand(architecture, weights, target)
+
+    if options.max_num_batched_tokens is None:
+        # Prefill gives up speed, down to chunks of 16 tokens, sooner than a small budget is refused.
+        sizes = [size for size in reversed(limits.buckets) if size >= 16]
+        shorter = [dataclasses.replace(limits, max_step_tokens=size) for size in sizes]
+        limits = next((choice for choice in shorter if _spare(demand(choice), target.limits) >= 0), shorter[-1])
+    limits = dataclasses.replace(limits, paging_mode=_paging_mode(options, demand(limits), target))
+    if options.kv_cache_tokens is None:
+        least, step, own = demand(limits), page_size(target.backend), target.layout(architecture).local
+
+        def kv_bytes(tokens: int) -> int:
+            return limits.at_split(tokens).kv_bytes(own, target.backend, target.dtype)
+
+        def tokens_in(size: float) -> int:
+            return step * bisect.bisect(range(step, limits.max_num_seqs * length + step, step), size, key=kv_bytes)
+
+        room = _room(least, target.limits)
+        # Ranks would have to move together, and each wants another split.
+        moves = options.memory_splits > 1 and target.mesh.ranks == 1
+        if moves and target.limits.resident_experts is None and 0 < room < least.all_experts:
+            splits = _splits(options.memory_splits, limits.kv_tokens, least, room, tokens_in, kv_bytes)
+        else:
+            splits = [max(limits.kv_tokens, tokens_in(least.kv + _spare(least, target.limits)))]
+        limits = dataclasses.replace(limits, kv_tokens=splits[-1], smaller_splits=tuple(splits[:-1]))
+    return dataclasses.replace(limits, max_model_len=options.max_model_len or min(length, limits.kv_tokens))
+
+
+def _splits(
+    count: int,
+    least_tokens: int,
+    least: Demand,
+    room: int,
+    tokens_in: Callable[[float], int],
+    kv_bytes: Callable[[int], int],
+) -> list[int]:
+    """Up to `count` sizes of KV cache, the largest at least `least_tokens`, at which the experts are still paged.
+
+    Any two fit the memory of one and its slots, since on a CPU the pages that a move sets aside are in that memory.
+    """
+    shared = least.kv + room - least.expert_bytes  # Rounding down to whole slots may leave this much unused.
+    weights = [(index + 1) ** 2 for index in range(count)]
+    most = min(shared * weights[-1] / sum(weights[-2:]), shared - least.layers * least.expert_bytes)
+    top = max(tokens_in(most), least_tokens)
+    smaller = {tokens_in(kv_bytes(top) * weight / weights[-1]) for weight in weights[:-1]}
+    usable = (size for size in smaller if 0 < size < top and least.kv + room - least.all_experts < kv_bytes(size))
+    return [*sorted(size for size in usable if kv_bytes(size) + kv_bytes(top) <= shared), top]
+
+
+def _paging_mode(options: EngineOptions, demand: Demand, target: Target) -> str:
+    """Only a TPU overlaps copies with kernels: a GPU runs both in one stream, and a CPU on the same cores."""
+    room, share = _room(demand, target.limits), target.limits.resident_experts
+    if not demand.layers or (room >= demand.all_experts if share is None else demand.slots_for(share) >= demand.count):
+        return "cache"
+    spare = room - demand.layers * demand.expert_bytes if share is None else _spare(demand, target.limits)
+    pays = target.backend.platform == "tpu" and _stream_bytes(demand) <= min(spare, _MOST_STREAM_SHARE * room)
+    return "cache" if options.paging_mode == "auto" and not pays else options.paging_mode
+
+
+def _stream_bytes(demand: Demand) -> int:
+    """Two buffers, and the pieces of one on their way into it."""
+    return 3 * wave_size(demand.experts) * demand.expert_bytes
+
+
+def _room(demand: Demand, limits: Limits) -> int:
+    """Device bytes that are left for slots."""
+    room = min(limits.device, limits.combined or limits.device) - demand.fixed
+    if limits.combined is None or room >= demand.all_experts:
+        return room
+    return min(room, limits.combined - demand.all_experts - demand.fixed)
+
+
+def _spare(demand: Demand, limits: Limits) -> int:
+    """Bytes for more KV: what the experts leave, or a small share if they are paged anyway. Negative if none fit."""
+    room, share = _room(demand, limits), limits.resident_experts
+    if share is not None and 0 <= share <= 1:
+        spare = room - demand.slots_for(share) * demand.expert_bytes
+    elif room >= demand.all_experts:
+        spare = room - demand.all_experts
+    else:
+        spare = math.floor((room - demand.layers * demand.expert_bytes) * _PAGED_KV_SHARE)
+    if limits.combined is None:
+        return spare
+    unused = limits.combined - demand.fixed - 2 * demand.all_experts  # After a pool and slots, at their largest.
+    return min(spare, _MOST_CPU_KV_BYTES, max(unused // 2, 0))

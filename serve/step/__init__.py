@@ -1,0 +1,3 @@
+"""The compiled programs of a step, and the state on the device that they change."""
+
+__all__: list[str] = []

@@ -1,0 +1,121 @@
+"""Turns scheduled chunks into a step's inputs, and launches it without waiting for it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ..answer import Answer
+from ..memory.limits import SCORED_ROWS
+from ..memory.paging_mode import Mode
+from ..request import Token
+from ..schedule.scheduler import Chunk
+from .executor import Executor
+from .programs import StepInput, StepOutput
+from .sampler import Scores
+
+_COPIED_PARAMS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
+
+
+class Launch(NamedTuple):
+    """A step that the device may still be running."""
+
+    parts: Sequence[tuple[Chunk, Answer]]
+    rows: Sequence[int]  # Of each part, in the output.
+    bucket: int
+    output: StepOutput
+    prompt_scores: Sequence[tuple[Answer, int, Scores]]  # The first so many of each count.
+
+
+class Runner(Executor):
+    def launch(self, parts: Sequence[tuple[Chunk, Answer]], bucket: int, mode: Mode) -> Launch:
+        """No rank has more than `bucket` tokens in `parts`."""
+        inputs, ranks = self._programs.blank_input(bucket), self.model.mesh.ranks
+        by_rank = [_rank_view(inputs, rank, ranks) for rank in range(ranks)]
+        taken, rows, starts = [0] * ranks, [], []
+        for chunk, answer in parts:
+            rank = chunk.job.rank
+            own, row = by_rank[rank], taken[rank]
+            if chunk.admitted and _adjusted(answer):
+                self._load_lane(answer)
+            _fill_tokens(own, row, chunk)
+            if chunk.samples:
+                _fill_settings(own, row, chunk, answer)
+            taken[rank] += 1
+            rows.append(rank * len(own.logit_tokens) + row)
+            starts.append(own.batch.query_starts[row])
+        output = self.step(inputs, mode)
+        prompt_scores = [
+            scored for start, part in zip(starts, parts, strict=True) for scored in self._score_prompt(start, *part)
+        ]
+        return Launch(parts, rows, bucket, jax.copy_to_host_async(output), prompt_scores)
+
+    def _load_lane(self, answer: Answer) -> None:
+        vocabulary, logit_bias = self.model.architecture.vocabulary, answer.params.logit_bias
+        bias = np.zeros(vocabulary, np.float32)
+        bias[list(logit_bias)] = list(logit_bias.values())
+        self.load_lane(answer.job.rank, answer.job.lane or 0, answer.penalty_counts(vocabulary), bias)
+
+    def _score_prompt(self, first_row: int, chunk: Chunk, answer: Answer) -> list[tuple[Answer, int, Scores]]:
+        """Scores the prompt tokens that follow the chunk's, but for those scored before a preemption."""
+        scored, end = [], min(chunk.end, answer.prompt_length - 1)
+        for start in range(answer.scored, end, SCORED_ROWS):
+            answer.scored = min(start + SCORED_ROWS, end)
+            following = np.array(answer.job.tokens[start + 1 : answer.scored + 1], np.int32)
+            scores = self.score(chunk.job.rank, first_row + start - chunk.start, np.resize(following, SCORED_ROWS))
+            scored.append((answer, len(following), scores))
+        return scored
+
+
+def _rank_view(inputs: StepInput, rank: int, ranks: int) -> StepInput:
+    return (
+        inputs
+        if ranks == 1
+        else jax.tree.map(lambda rows: rows[rank * len(rows) // ranks :][: len(rows) // ranks], inputs)
+    )
+
+
+def read_tokens(scores: Scores, where: Any, alternatives: int | None) -> list[Token]:
+    """The tokens at the index `where` of scores that are on the host."""
+    ids, logprobs = scores.tokens[where].tolist(), scores.logprobs[where].tolist()
+    if not alternatives:
+        return [Token(*token) for token in zip(ids, logprobs, strict=True)]
+    others = (part[where][:, :alternatives].tolist() for part in (scores.alternatives, scores.alternative_logprobs))
+    return [
+        Token(token, logprob, tuple(zip(*likeliest, strict=True)))
+        for token, logprob, *likeliest in zip(ids, logprobs, *others, strict=True)
+    ]
+
+
+def _adjusted(answer: Answer) -> bool:
+    return answer.params.penalised or bool(answer.params.logit_bias)
+
+
+def _fill_tokens(inputs: StepInput, row: int, chunk: Chunk) -> None:
+    batch, job = inputs.batch, chunk.job
+    first = batch.query_starts[row]
+    last = first + chunk.end - chunk.start
+    # A chunk past the tokens that the host knows is the one token that the step in flight is sampling.
+    batch.tokens[first:last] = [*job.tokens[chunk.start : chunk.end], *chunk.drafts] or -1 - (job.lane or 0)
+    batch.query_starts[row + 1 :] = last
+    batch.kv_lengths[row] = chunk.end
+    batch.adapters[row] = job.adapter
+    for pages, table in zip(batch.page_tables, job.holding.tables, strict=True):
+        pages[row, : len(table.pages)] = table.pages
+
+
+def _fill_settings(inputs: StepInput, row: int, chunk: Chunk, answer: Answer) -> None:
+    settings, params, drafts = inputs.settings, answer.params, len(chunk.drafts)
+    last = inputs.batch.query_starts[row + 1]
+    inputs.logit_tokens[row, : drafts + 1] = range(last - drafts - 1, last)
+    settings.lanes[row] = chunk.job.lane
+    settings.seeds[row] = answer.seed
+    settings.positions[row] = position = chunk.end - drafts - answer.prompt_length
+    settings.drafts[row, :drafts] = chunk.drafts
+    settings.top_k[row] = min(params.top_k, np.iinfo(np.int32).max)
+    settings.adjusted[row] = _adjusted(answer)
+    settings.wants_alternatives[row] = bool(params.logprobs)
+    for name in _COPIED_PARAMS:
+        getattr(settings, name)[row] = getattr(params, name)
+    answer.fill_mask(settings.allowed[row], position)

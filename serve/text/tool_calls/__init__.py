@@ -1,0 +1,26 @@
+"""How each family writes a tool call. A format is one `ToolFormat`, and one line of `TOOL_FORMATS`."""
+
+from ..vocabulary import Vocabulary
+from .base import Call, Schemas, ToolFormat
+from .gemma import GemmaFormat
+from .json_calls import JsonFormat, JsonListFormat
+from .qwen_xml import QwenXmlFormat
+
+__all__ = ["TOOL_FORMATS", "Call", "Schemas", "ToolFormat", "find_tool_format"]
+
+# The first to recognise a template has it, so a format that shares its opener comes before the plainer one.
+TOOL_FORMATS: dict[str, ToolFormat] = {
+    "gemma4": GemmaFormat(),
+    "granite": JsonListFormat(openers=("<|tool_call|>", "<tool_call>")),
+    "mistral": JsonListFormat(openers=("[TOOL_CALLS]",), padding=" "),
+    "qwen_xml": QwenXmlFormat(),
+    "hermes": JsonFormat(openers=("<tool_call>",), closer="</tool_call>", padding="\n"),
+}
+
+
+def find_tool_format(vocabulary: Vocabulary) -> ToolFormat | None:
+    """The one that the chat template writes, or else whose tokens the tokenizer has. None if it takes no tools."""
+    template = vocabulary.tokenizer.template
+    source = "".join(template.sources.values()) if template else ""
+    found = (form for known in (source, vocabulary.added) for form in TOOL_FORMATS.values() if form.recognises(known))
+    return next(found, None) if "tools" in source else None
