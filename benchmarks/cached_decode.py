@@ -9,7 +9,7 @@ import statistics
 import sys
 import time
 
-from pagedmoe.models.loading.load.load import ModelOptions
+from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.weights.source import DEFAULT_MODEL, open_model
 from pagedmoe.serve import SamplingParams
 from pagedmoe.serve.engine import Engine

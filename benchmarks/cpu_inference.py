@@ -15,7 +15,8 @@ from pathlib import Path
 
 from cpu_workloads import WORKLOADS, Subject, Workload
 
-from pagedmoe.models.loading.load.load import EXPERT_DTYPES
+from pagedmoe.models.formats import PACKED
+from pagedmoe.models.loading.options import EXPERT_DTYPES
 from pagedmoe.models.model import Model, tree_bytes
 from pagedmoe.models.weights.source import DEFAULT_MODEL
 
@@ -66,7 +67,7 @@ def transformers_timer(python: str, subject: Subject, decodes: bool) -> Iterator
 def token_bytes(model: Model) -> tuple[int, int]:
     """The weights that one token reads: as we hold them, and as llama.cpp does. The embedding is also the head."""
     demand, moe = model.plan.demand, model.architecture.moe
-    sizes = demand.expert_bytes, demand.unpacked_bytes if demand.packed else demand.expert_bytes
+    sizes = demand.expert_bytes, demand.unpacked_bytes if model.deployment.format == PACKED else demand.expert_bytes
     return tuple(tree_bytes(model.decoder) + demand.layers * moe.top_k * size for size in sizes)
 
 

@@ -93,7 +93,7 @@ def linears_alone(model: Model, tokens: int, sampled: int) -> float:
 
 def report(subject: Subject, trace: str, name: str, workload: Workload) -> None:
     tokens, steps = workload.streams if workload.decoded else workload.prompt, workload.decoded or 1
-    program, inside = subject.engine.runner.splits[0].compile_step(tokens).as_text(), Counter()
+    program, inside = subject.engine.executor.splits[0].compile_step(tokens).as_text(), Counter()
     total = subject.seconds(workload, partial(profiled, program, inside))
     model, last = subject.engine.model, read_trace(trace).steps[-1]
     alone = {

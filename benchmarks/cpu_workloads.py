@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pagedmoe.models.loading.load.load import ModelOptions
+from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.weights.source import DEFAULT_MODEL, open_model
 from pagedmoe.serve import SamplingParams
 from pagedmoe.serve.engine import Engine
@@ -43,7 +43,7 @@ class Subject:
             max_model_len=1024, max_num_seqs=16, kv_cache_tokens=2048, prefix_caching=False, routing_trace=routing_trace
         )
         self.engine = Engine.load(source, ModelOptions(**model_options), options)
-        self.engine.runner.warm_up(lambda *_: None, [1, 16, 256, 512], rehearse=False)
+        self.engine.executor.warm_up(lambda *_: None, [1, 16, 256, 512], rehearse=False)
 
     def prompts(self, workload: Workload) -> list[list[int]]:
         return [self.text[100 * stream :][: workload.prompt] for stream in range(workload.streams)]

@@ -5,6 +5,7 @@
 PLATFORM is a name in configs/platforms, or gpu-24gb. --model should be a name in configs/models.
 """
 
+import dataclasses
 import sys
 
 from pagedmoe.cli import finetune
@@ -13,10 +14,12 @@ from pagedmoe.cli.parsing import parse_flags
 from pagedmoe.common.sizes import format_size
 from pagedmoe.compare.compilers import with_compiler
 from pagedmoe.compare.platforms import Platform, read_platform
+from pagedmoe.models.loading.plan import plan_on
+from pagedmoe.models.model import describe
+from pagedmoe.models.parallel.mesh import MeshShape
 from pagedmoe.models.weights.source import open_model
-from pagedmoe.paging.budget import Limits
 from pagedmoe.train.lowering import lower_step
-from pagedmoe.train.memory import training_demand, training_target
+from pagedmoe.train.task import TrainingTask
 
 # The RTX A6000 has the RTX 3090's architecture. The driver and the CUDA context take the rest of 24 GiB.
 GPU_24GB = Platform("gpu-24gb", "gpu", "8.6", "A6000", devices=1, device_memory=22 * 2**30)
@@ -26,10 +29,10 @@ def measure(platform: Platform, flags: list[str]) -> str:
     parse_flags(finetune.FLAGS, flags)
     options, recipe, length = model_options(finetune.FLAGS), finetune.recipe_from_flags(), finetune.FLAGS.max_length
     architecture = open_model(options.model).architecture
-    limits = Limits(options.device_memory or platform.device_memory, 2**62, options.resident_experts)
-    target = platform.target(architecture, options.dtype, limits).quantised(architecture, options.expert_dtype)
-    target = training_target(target, architecture, recipe.lora)
-    model = target.describe(architecture, training_demand(recipe, length, target))
+    machine = dataclasses.replace(platform.machine, free_host=2**60)
+    model = describe(
+        plan_on(architecture, machine, TrainingTask(options, recipe, length), MeshShape()), platform.memories()
+    )
     memory = lower_step(model, recipe, length).compile().memory_analysis()
     arguments = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     temporaries, code = memory.temp_size_in_bytes, memory.generated_code_size_in_bytes

@@ -9,8 +9,8 @@ import itertools
 import jax
 
 from kernel_figures.rows import Row, compile_rows
-from pagedmoe.compare.check.compiled.contest import MOST_STREAMS, OURS
-from pagedmoe.compare.check.compiled.peers import TOKAMAX, XLA
+from pagedmoe.compare.check.contest import MOST_STREAMS, OURS
+from pagedmoe.compare.check.peers import TOKAMAX, XLA
 from pagedmoe.compare.compilers import with_compiler
 from pagedmoe.compare.platforms import read_platform
 from pagedmoe.kernels.formats.quantised import BITS

@@ -10,14 +10,14 @@ import dataclasses
 import itertools
 from pathlib import Path
 
-from pagedmoe.models.loading.load.load import ModelOptions
+from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.weights.source import DEFAULT_MODEL, open_model
 from pagedmoe.serve import SamplingParams
 from pagedmoe.serve.api import complete_all
 from pagedmoe.serve.engine import Engine
 from pagedmoe.serve.memory.limits import EngineOptions
 from pagedmoe.serve.memory.split_costs import DEVICE_SPEED
-from pagedmoe.serve.memory.splits import model_at
+from pagedmoe.serve.memory.splits import at_split
 
 DEVICE_MEMORY = 1800 * 2**20
 LINK_SPEED = 25 * 10**9
@@ -57,7 +57,7 @@ def run(name: str, engine: Engine) -> list[float]:
     ):
         phase()
         marks.append(predicted_seconds(engine))
-        splits.append(engine.runner.model.plan.slots)
+        splits.append(engine.executor.model.plan.slots)
     seconds = [after - before for before, after in itertools.pairwise(marks)] + marks[-1:]
     print(
         f"{name:18}{''.join(f'{value:12.2f}' for value in seconds)}   {splits}, {engine.counters.split_moves} moves",
@@ -76,8 +76,11 @@ def main() -> None:
     moving, fixed = run("live", live), []
     del live
     for tokens in sorted([*limits.splits, sum(limits.splits[:2]) // 32 * 16]):
-        at_split = dataclasses.replace(limits.at_split(tokens), max_model_len=min(tokens, limits.max_model_len))
-        fixed.append(run(f"{tokens} KV tokens", Engine(model_at(model, limits, tokens), tokenizer, at_split)))
+        split = at_split(model.deployment, tokens)
+        sizes = dataclasses.replace(split.limits, max_model_len=min(tokens, limits.max_model_len))
+        fixed.append(
+            run(f"{tokens} KV tokens", Engine(model.under(dataclasses.replace(split, limits=sizes)), tokenizer))
+        )
     print(
         f"{'live / best fixed':18}"
         + "".join(f"{own / min(others):12.3f}" for own, *others in zip(moving, *fixed, strict=True))

@@ -18,7 +18,7 @@ from pagedmoe.compare.planner.calibration import FIGURES
 from pagedmoe.compare.platforms import read_platform
 from pagedmoe.compare.results import Result, read_result, write_result
 from pagedmoe.compare.workloads import Finetuning, Serving
-from pagedmoe.models.loading.load.load import ModelOptions
+from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.weights.source import DEFAULT_MODEL, open_model
 from pagedmoe.serve.memory.limits import EngineOptions
 

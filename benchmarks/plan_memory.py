@@ -13,7 +13,7 @@ from pagedmoe.compare.planner import Settings, predict
 from pagedmoe.compare.platforms import read_platform
 from pagedmoe.compare.workloads import Finetuning, Workload, read_workload
 from pagedmoe.configs import read_config
-from pagedmoe.models.loading.load.load import ModelOptions
+from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.weights.source import open_model
 
 GRANITE, QWEN, MIXTRAL = "granite-3.1-1b-a400m", "qwen3-30b-a3b", "mixtral-8x7b"

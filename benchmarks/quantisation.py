@@ -14,8 +14,10 @@ import jax
 import numpy as np
 
 from pagedmoe.kernels.paged_attention import page_size
-from pagedmoe.models.loading.load.load import EXPERT_DTYPES, ModelOptions, local_target
-from pagedmoe.models.loading.load.reading import load_weights
+from pagedmoe.models.loading.load import describe_here, plan_here
+from pagedmoe.models.loading.options import EXPERT_DTYPES, ModelOptions
+from pagedmoe.models.loading.reading import load_weights
+from pagedmoe.models.loading.task import Task
 from pagedmoe.models.model import Model
 from pagedmoe.models.step.forward import Batch, Caches, forward, new_kv
 from pagedmoe.models.weights.checkpoint import Checkpoint
@@ -38,8 +40,8 @@ class WithGgufExperts(Checkpoint):
 
 
 def load(source: ModelSource, weights: Checkpoint, expert_dtype: str | None = None) -> Model:
-    target = local_target(source.architecture, ModelOptions(dtype="float32", expert_dtype=expert_dtype))
-    return load_weights(target.describe(source.architecture, lambda _, demand: demand), weights)[0]
+    task = Task(ModelOptions(dtype="float32", expert_dtype=expert_dtype))
+    return load_weights(describe_here(plan_here(source.architecture, task)), weights)[0]
 
 
 def log_probabilities(model: Model, windows: np.ndarray) -> Iterator[np.ndarray]:

@@ -8,7 +8,7 @@ from absl import flags
 
 from ..common.errors import UserError
 from ..models.hf.tokenizer import Tokenizer
-from ..models.loading.load import ModelOptions
+from ..models.loading.options import ModelOptions
 from ..models.weights.source import ModelSource
 
 

@@ -16,7 +16,7 @@ from ..compare.acceptance.run import SUMMARY, Acceptance
 from ..compare.check.device import DeviceCheck
 from ..compare.check.timing import Timing
 from ..configs import config_names
-from ..models.loading.load import DTYPES
+from ..models.loading.options import DTYPES
 from ..models.machine.findings import Findings, findings_path
 from ..models.machine.hardware import survey
 from ..models.trials.attempt import KernelResult

@@ -67,15 +67,15 @@ def main() -> None:
     )
     engine = Engine.load(source, options, engine_options, progress, adapters)
     if not processes.is_first():
-        return engine.runner.follow()
+        return engine.executor.follow()
     print(memory_table([engine.model], engine.limits), end="\n\n", file=sys.stderr)
     chunk = engine.limits.max_step_tokens
-    engine.runner.keeps_steps = True
+    engine.executor.keeps_steps = True
     # On a CPU a first run is hardly slower than the next, so a blank one would only delay the answer.
     steps = [1, min(len(prompt), chunk), len(prompt) % chunk or chunk]
-    engine.runner.warm_up(progress, steps, rehearse=engine.model.backend.platform != "cpu")
+    engine.executor.warm_up(progress, steps, rehearse=engine.model.backend.platform != "cpu")
     result = _run(engine, prompt, dataclasses.replace(params, max_tokens=length - len(prompt)))
-    engine.runner.dismiss()
+    engine.executor.dismiss()
     if FLAGS.json:
         print(json.dumps(result))
     else:

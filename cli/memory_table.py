@@ -30,7 +30,7 @@ def memory_table(splits: Sequence[Model], limits: EngineLimits) -> str:
     lines = [f"{name:9}" + "".join(f"{cell:>11}" for cell in cells) for name, *cells in rows]
     plan = splits[0].plan
     if plan.demand.count:
-        stored = plan.demand.expert_dtype or ("packed" if plan.demand.packed else "not packed")
+        stored = splits[0].deployment.format.name or "not packed"
         stored += f" but for {plan.demand.raw_experts}, counted as weights" if plan.demand.raw_experts else ""
         lines.append(f"experts   {stored}, " + (f"paging mode {limits.paging_mode}" if plan.paged else "all resident"))
     return "\n".join([*mesh_lines(splits[0]), *lines])

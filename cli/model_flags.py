@@ -4,7 +4,7 @@ from typing import Any
 
 from absl import flags
 
-from ..models.loading.load import DTYPES, EXPERT_DTYPES, ModelOptions
+from ..models.loading.options import DTYPES, EXPERT_DTYPES, ModelOptions
 from ..models.weights.source import DEFAULT_MODEL
 from ..paging.policies.names import DEFAULT_POLICY, POLICY_FORMS
 from .parsing import flag_size

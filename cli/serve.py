@@ -72,18 +72,18 @@ def main() -> int:
     if not processes.is_first():
         engine = Engine.load(open_model(options.model, options.revision), options, sizes, stage_progress(), adapters)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The first process needs this one until its requests have ended.
-        engine.runner.follow()
+        engine.executor.follow()
         return 0
     with bind(FLAGS.host, FLAGS.port) as listener:
         source, progress = open_model(options.model, options.revision), stage_progress()
         engine = Engine.load(source, options, sizes, progress, adapters)
         service = Service(engine, source, server_options)
-        engine.runner.warm_up(progress)
+        engine.executor.warm_up(progress)
         _log.info(_summary(service))
         serve(service, listener)
     if service.thread.failed:
         return 1
-    engine.runner.dismiss()
+    engine.executor.dismiss()
     return 0
 
 
@@ -107,7 +107,7 @@ def _summary(service: Service) -> str:
     model, limits = service.engine.model, service.engine.limits
     lines = [
         f"back end  {model.backend}",
-        memory_table([split.model for split in service.engine.runner.splits], limits),
+        memory_table([split.model for split in service.engine.executor.splits], limits),
         f"limits    {limits.max_model_len} tokens a request, {limits.kv_tokens} in the KV cache; "
         f"{limits.max_num_seqs} answers and {limits.max_step_tokens} tokens a step"
         + (f", on each of {model.mesh.ranks} ranks" if model.mesh.ranks > 1 else ""),

@@ -24,12 +24,10 @@ from ..configs import config_names
 from ..kernels.native.library import instruction_sets
 from ..kernels.targets import absent_devices, absent_shardings
 from ..models.architecture import Architecture
-from ..models.loading.load import Target
-from ..models.machine.backends import choose_backend
-from ..models.parallel.layout import Layout
+from ..models.machine.machine import Machine
 from ..models.parallel.mesh import MeshShape
 from ..models.parallel.spreading import memories_on
-from ..paging.budget import Limits
+from ..models.trials.arrays import AnyDevice, Rig
 from ..paging.pools.buffers import Memories
 
 
@@ -39,7 +37,7 @@ class Platform:
 
     name: str
     kind: Literal["cpu", "gpu", "tpu"]
-    generation: str  # As `generation_of` gives it.
+    generation: str  # As in `Hardware`.
     compiler_target: str  # As `absent_devices` takes it.
     devices: int
     device_memory: int  # Of each device, as are the next seven.
@@ -60,18 +58,22 @@ class Platform:
         """Of one device."""
         return 1e12 * (self.float32_tflops if jnp.dtype(dtype) == jnp.float32 else self.bfloat16_tflops)
 
-    def target(
-        self, architecture: Architecture, dtype: DTypeLike, limits: Limits | None = None, mesh: MeshShape | None = None
-    ) -> Target:
-        """To compile for, under `with_compiler`. By default it has one device, and the host has no limit."""
-        mesh = mesh or MeshShape()
+    @property
+    def machine(self) -> Machine:
+        """To plan for."""
+        usable = (self.device_memory,) * self.devices
+        return Machine(self.kind, self.generation, self.devices, self.devices, usable, self.host_memory)
+
+    def memories(self, mesh: MeshShape | None = None) -> Memories:
+        """To compile for, under `with_compiler`. By default it has one device."""
         if self.kind == "cpu":
-            memories = memories_on(mesh, jax.devices("cpu"))
-        else:
-            devices = absent_devices(self.kind, self.compiler_target, self.devices)
-            memories = memories_on(mesh, devices, Memories(*absent_shardings(devices[0])))
-        backend = choose_backend(self.kind, self.generation, Layout(architecture, mesh).local, dtype)
-        return Target(jnp.dtype(dtype), backend, memories, limits or Limits(self.device_memory, host=2**62), mesh=mesh)
+            return memories_on(mesh or MeshShape(), jax.devices("cpu"))
+        devices = absent_devices(self.kind, self.compiler_target, self.devices)
+        return memories_on(mesh or MeshShape(), devices, Memories(*absent_shardings(devices[0])))
+
+    def rig(self, architecture: Architecture, dtype: DTypeLike) -> Rig:
+        """To compile single kernels with, under `with_compiler`."""
+        return AnyDevice(jnp.dtype(dtype), self.machine.kernels(architecture, dtype), self.memories())
 
 
 def read_platform(name: str, overrides: Mapping[str, Any] | None = None, beside: Path | None = None) -> Platform:

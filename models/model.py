@@ -1,59 +1,76 @@
-"""A model's weights, laid out by a memory plan and a mesh."""
+"""A model's weights, laid out as a deployment says."""
 
 import dataclasses
 import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from ..kernels import packing
 from ..kernels.backend import Backend
-from ..kernels.formats import quantised
 from ..paging.budget import Demand, MemoryPlan
-from ..paging.policies.base import Policy
 from ..paging.pools.buffers import Memories
-from ..paging.pools.packed import Packing, unpacked_at_once
-from ..paging.pools.quantised import Quantisation
 from ..paging.store import ExpertStore, PagedExperts, store_spec
 from .architecture import Architecture
+from .deployment import Deployment
 from .network.decoder import Decoder
 from .parallel.layout import Layout
 from .parallel.mesh import MeshShape
-from .parallel.spreading import describe_spread, device_bytes
+from .parallel.spreading import describe_spread, device_bytes, memories_on
 
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """Its arrays are `jax.ShapeDtypeStruct`s if it comes from `describe_model`."""
+    """Its arrays are `jax.ShapeDtypeStruct`s if it comes from `describe`."""
 
+    deployment: Deployment
     decoder: Decoder
     experts: ExpertStore | None
-    dtype: np.dtype
-    backend: Backend
-    plan: MemoryPlan
     memories: Memories
 
     @property
     def architecture(self) -> Architecture:
-        return self.decoder.architecture
+        return self.deployment.architecture
 
     @property
     def layout(self) -> Layout:
+        """On the devices of `memories`."""
         return self.decoder.layout
 
     @property
     def mesh(self) -> MeshShape:
-        return self.layout.shape
+        return self.deployment.mesh
 
-    def with_plan(self, plan: MemoryPlan) -> "Model":
-        """The same weights with another number of slots."""
-        paged = isinstance(self.experts, PagedExperts)
-        store = (
-            dataclasses.replace(self.experts, least_quota=min(plan.quotas)) if paged and self.experts else self.experts
-        )
-        return dataclasses.replace(self, plan=plan, experts=store)
+    @property
+    def dtype(self) -> np.dtype:
+        return self.deployment.dtype
+
+    @property
+    def backend(self) -> Backend:
+        return self.deployment.backend
+
+    @property
+    def plan(self) -> MemoryPlan:
+        return self.deployment.plan
+
+    def under(self, deployment: Deployment) -> "Model":
+        """The same weights under a deployment that differs only in its slots and sizes."""
+        store = self.experts
+        if isinstance(store, PagedExperts):
+            store = dataclasses.replace(store, least_quota=min(deployment.plan.quotas))
+        return dataclasses.replace(self, deployment=deployment, experts=store)
+
+
+def describe(deployment: Deployment, memories: Memories | None = None) -> Model:
+    """Enough to compile with, on devices that need not exist. Without `memories` it is on none."""
+    memories, dtype, backend = memories or memories_on(deployment.mesh, None), deployment.dtype, deployment.backend
+    layout, experts = dataclasses.replace(deployment.layout, mesh=memories.mesh), None
+    if layout.local.moe:
+        row, decoding = deployment.format.row(layout, dtype, backend), deployment.format.decoding(layout)
+        experts = store_spec(row.shape, row.dtype, deployment.plan, memories, deployment.policy, decoding)
+    storage, native = backend.storage_dtype(dtype), backend.name == "native"
+    decoder = Decoder(layout.architecture, storage, memories.device, native=native, layout=layout)
+    return Model(deployment, decoder, describe_spread(layout, experts, "pager"), memories)
 
 
 def tree_bytes(tree: Any) -> int:
@@ -61,7 +78,7 @@ def tree_bytes(tree: Any) -> int:
 
 
 def weight_demand(architecture: Architecture, dtype: np.dtype, layout: Layout | None = None) -> Demand:
-    """What the weights need on each device. A job adds its KV, scratch and optimiser state."""
+    """What plain weights need on each device. A task adds its KV, scratch and optimiser state."""
     layout = layout or Layout(architecture)
     moe, decoder = layout.local.moe, Decoder(architecture, dtype, layout=layout)
     return Demand(
@@ -71,54 +88,3 @@ def weight_demand(architecture: Architecture, dtype: np.dtype, layout: Layout | 
         weights=device_bytes(decoder, layout.shape, decoder.specs),
         expert_parts=layout.parts("experts"),
     )
-
-
-def packed_demand(weights: Demand, architecture: Architecture, fused: bool, raw_experts: int = 0) -> Demand:
-    """`weights` with the experts packed, but for `raw_experts` that do not pack. See `Packing.adapt` for `fused`."""
-    assert architecture.moe is not None
-    size = math.prod(packing.packed_shape(architecture.moe.width, architecture.hidden)) * packing.PACKED_DTYPE.itemsize
-    return dataclasses.replace(
-        weights,
-        expert_bytes=size,
-        unpacked_bytes=weights.expert_bytes,
-        raw_experts=raw_experts,
-        scratch=0 if fused else unpacked_at_once(weights.experts) * weights.expert_bytes,
-    )
-
-
-def quantised_demand(demand: Demand, architecture: Architecture, expert_dtype: str) -> Demand:
-    """`demand`, whose experts are plain or quantised, with them in `expert_dtype`."""
-    assert architecture.moe is not None
-    shape = quantised.quantised_shape(architecture.moe.width, architecture.hidden, quantised.BITS[expert_dtype])
-    return dataclasses.replace(
-        demand,
-        expert_bytes=math.prod(shape) * quantised.DTYPE.itemsize,
-        unpacked_bytes=demand.unpacked_bytes or demand.expert_bytes,
-        expert_dtype=expert_dtype,
-    )
-
-
-def describe_model(
-    layout: Layout,
-    dtype: np.dtype,
-    backend: Backend,
-    plan: MemoryPlan,
-    memories: Memories,
-    policy: Policy | None = None,
-) -> Model:
-    """Enough to compile with, on devices that need not exist."""
-    architecture, storage, moe = layout.architecture, backend.storage_dtype(dtype), layout.local.moe
-    experts = None
-    if moe and plan.demand.expert_dtype:
-        bits = quantised.BITS[plan.demand.expert_dtype]
-        shape = quantised.quantised_shape(moe.width, architecture.hidden, bits)
-        experts = store_spec(shape, quantised.DTYPE, plan, memories, policy, Quantisation(moe.width, bits))
-    elif moe and plan.demand.packed:
-        sizes = moe.width, architecture.hidden
-        experts = store_spec(
-            packing.packed_shape(*sizes), packing.PACKED_DTYPE, plan, memories, policy, Packing(None, None, *sizes)
-        )
-    elif moe:
-        experts = store_spec((3, moe.width, architecture.hidden), storage, plan, memories, policy)
-    decoder = Decoder(architecture, storage, memories.device, native=backend.name == "native", layout=layout)
-    return Model(decoder, describe_spread(layout, experts, "pager"), jnp.dtype(dtype), backend, plan, memories)

@@ -23,11 +23,6 @@ class Demand:
     raw_experts: int = 0  # Those that do not pack. They stay on the device, beside the slots.
     expert_parts: int = 1  # The devices that a layer's experts are shared among.
     host_devices: int = 1  # Those whose pools are in one host's memory.
-    expert_dtype: str | None = None  # If they are quantised.
-
-    @property
-    def packed(self) -> bool:
-        return self.unpacked_bytes is not None and self.expert_dtype is None
 
     @property
     def fixed(self) -> int:

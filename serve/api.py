@@ -8,7 +8,7 @@ from typing import Any
 
 from ..common.errors import UserError
 from ..common.sizes import parse_size
-from ..models.loading.load import ModelOptions
+from ..models.loading.options import ModelOptions
 from ..models.weights.source import DEFAULT_MODEL, open_model
 from ..paging.policies.names import DEFAULT_POLICY
 from .engine import Engine

@@ -1,9 +1,8 @@
 """The generation engine: one thread's loop of scheduling, launching and collecting steps."""
 
 import dataclasses
-import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
@@ -12,26 +11,28 @@ from ..common.errors import UserError
 from ..common.progress import Progress, no_progress
 from ..kernels.paged_attention import page_size
 from ..models.hf.tokenizer import Tokenizer
-from ..models.loading.load import Machine, ModelOptions, Target, load_model
-from ..models.lora.bank import BASE, Bank, adapter_target, bank_specs, place_bank, stack_adapters
+from ..models.loading.load import load, plan_here
+from ..models.loading.options import ModelOptions
+from ..models.lora.bank import BASE, Bank, place_bank
 from ..models.machine.device import free_host_memory
 from ..models.model import Model
 from ..models.network.routing_script import RoutingScript
 from ..models.parallel import processes
-from ..models.parallel.spreading import device_bytes
 from ..models.step.forward import Activity
 from ..models.weights.source import ModelSource
 from ..paging.trace import TraceWriter
 from .answer import Answer, waiting_for_masks
-from .memory.limits import EngineLimits, EngineOptions, plan_engine
+from .memory.limits import EngineLimits, EngineOptions
 from .memory.paging_mode import ModeSwitch
 from .memory.split_costs import new_controller
+from .memory.task import ServingTask
 from .request import Constraint, Listener, SamplingParams, Token, Update
 from .schedule.kv import KvManager
 from .schedule.pages import PagePool
 from .schedule.scheduler import Chunk, Job, Scheduler
+from .step.executor import Executor
+from .step.launch import Launch, launch_step, read_tokens
 from .step.programs import Programs
-from .step.runner import Launch, Runner, read_tokens
 from .text.vocabulary import Vocabulary
 
 _PATHS = ("model", "expert_placement", "routing_trace")  # Options that may differ between the hosts of a job.
@@ -61,7 +62,6 @@ class Engine:
         self,
         model: Model,
         tokenizer: Tokenizer,
-        limits: EngineLimits,
         adapters: Sequence[str] = (),
         bank: Bank | None = None,
         record_routing: bool = False,
@@ -74,16 +74,16 @@ class Engine:
         self.tokenizer = tokenizer
         self.vocabulary = Vocabulary(tokenizer)
         self._vocabularies = {name: Vocabulary(own) for name, own in (adapter_tokenizers or {}).items()}
-        self.limits = limits
+        self.limits: EngineLimits = model.deployment.limits
         self.counters = Counters()
         architecture = model.architecture
         valid_ids = min(tokenizer.size, architecture.vocabulary)
-        self.runner = Runner(Programs(model, limits, valid_ids, bank, record_routing, script))
+        self.executor = Executor(Programs(model, valid_ids, bank, record_routing, script))
         self.schedulers = [self._new_scheduler(rank) for rank in range(model.mesh.ranks)]
-        self.modes = ModeSwitch(limits.paging_mode, architecture.moe, model.layout.parts("experts"))
-        self.controller = new_controller(self.runner.splits, self.scheduler)
+        self.modes = ModeSwitch(self.limits.paging_mode, architecture.moe, model.layout.parts("experts"))
+        self.controller = new_controller(model.deployment, self.scheduler)
         self._trace: TraceWriter | None = None
-        if limits.paging_mode != "cache":
+        if self.limits.paging_mode != "cache":
             self._count_copies(model.plan.slots * model.mesh.devices)
         self._answers: dict[Job, Answer] = {}
         self._in_flight: Launch | None = None
@@ -117,28 +117,13 @@ class Engine:
         }
         processes.require_same(given, "give them all the same flags")
 
-        def plan(target: Target, make_model: Callable[..., Model]) -> tuple[Model, EngineLimits, Bank | None]:
-            target, layout = adapter_target(target, read, architecture), target.layout(architecture)
-            bank = stack_adapters(read, layout, target.dtype, target.backend) if read else None
-            return *plan_engine(
-                target, options, make_model, device_bytes(bank, target.mesh, bank_specs(bank, layout))
-            ), bank
-
-        def describe(target: Target) -> Model:
-            return plan(target, lambda target, job: target.describe(architecture, job))[0]
-
-        on_experts = any(factors.a.ndim == 3 for adapter in read for factors in adapter.factors.values())
-        machine, work = Machine.open(model_options), "adapters" if on_experts else "serving"
-        target = machine.choose_target(architecture, describe, options.max_num_seqs, work)
-        model, limits, bank = plan(
-            target, functools.partial(load_model, source, options=model_options, progress=progress)
-        )
+        task = ServingTask(model_options, options, tuple(read))
+        model = load(plan_here(architecture, task), source, model_options.random_weights, progress)
         engine = cls(
             model,
             tokenizer,
-            limits,
             list(adapters or ()),
-            place_bank(bank, model.layout, model.memories.device),
+            place_bank(task.bank(model.deployment), model.layout, model.memories.device),
             tracing,
             {name: one.chat.applied_to(tokenizer) for name, one in zip(adapters or (), read, strict=True) if one.chat},
         )
@@ -225,20 +210,20 @@ class Engine:
         if self.limits.speculative_tokens or any(self._answers[job].constraint for job in running):
             self._collect()
         if self.controller:
-            self.move_to(self.controller.choose(self.runner.split, streaming=self.modes.last == "stream"))
+            self.move_to(self.controller.choose(self.executor.split, streaming=self.modes.last == "stream"))
         resting = waiting_for_masks([self._answers[job] for scheduler in self.schedulers for job in scheduler.running])
         chunks = [chunk for scheduler in self.schedulers for chunk in scheduler.schedule(resting)]
         parts = [(chunk, self._answers[chunk.job]) for chunk in chunks]
         for _, answer in parts:
             answer.started_at = answer.started_at or time.monotonic()
-        bucket = self.runner.bucket(max(self._rank_tokens(parts)))
-        launch = self.runner.launch(parts, bucket, self.modes.choose(bucket)) if parts else None
+        bucket = self.executor.bucket(max(self._rank_tokens(parts)))
+        launch = launch_step(self.executor, parts, bucket, self.modes.choose(bucket)) if parts else None
         self._collect()
         self._in_flight = launch
 
     def _new_scheduler(self, rank: int) -> Scheduler:
         sizes, limits = (
-            zip(self.runner.splits[0].pages, self.model.architecture.attention_kinds, strict=True),
+            zip(self.executor.splits[0].pages, self.model.architecture.attention_kinds, strict=True),
             self.limits,
         )
         pools = [PagePool(size, kind.window) for size, kind in sizes]
@@ -253,24 +238,24 @@ class Engine:
 
     def move_to(self, split: int) -> None:
         """Running answers keep their pages, so the KV cache shrinks only once they fit."""
-        runner, scheduler, pages = self.runner, self.scheduler, self.runner.splits[split].pages
-        if split == runner.split or not scheduler.kv.could_shrink_to(pages):
+        executor, scheduler, pages = self.executor, self.scheduler, self.executor.splits[split].pages
+        if split == executor.split or not scheduler.kv.could_shrink_to(pages):
             return
         self._collect()
         self._fit_host(pages)
         holdings = [job.holding for job in scheduler.running]
-        runner.move(split, scheduler.kv.resize(pages, holdings))
+        executor.move(split, scheduler.kv.resize(pages, holdings))
         if self.limits.paging_mode != "cache":
-            self._count_copies(runner.model.plan.slots * self.model.mesh.devices)
-        if runner.split == split:
+            self._count_copies(executor.model.plan.slots * self.model.mesh.devices)
+        if executor.split == split:
             self.counters.split_moves, self._failed_moves = self.counters.split_moves + 1, 0
         else:
-            scheduler.kv.resize(runner.splits[runner.split].pages, holdings)  # The pages keep their new numbers.
+            scheduler.kv.resize(executor.splits[executor.split].pages, holdings)  # The pages keep their new numbers.
             self._after_failed_move()
 
     def _fit_host(self, sizes: Sequence[int]) -> None:
         """A move's pages wait on the host. Without room there, cached ones go, and then answers are computed again."""
-        programs, scheduler, room = self.runner.splits[0], self.scheduler, free_host_memory() // 2
+        programs, scheduler, room = self.executor.splits[0], self.scheduler, free_host_memory() // 2
 
         def fits() -> bool:
             kept = (pool.kept(size) for pool, size in zip(scheduler.kv.pools, sizes, strict=True))
@@ -288,7 +273,7 @@ class Engine:
         if self.controller:
             self.controller.hold_off()
         self._failed_moves += 1
-        room = self.runner.splits[self.runner.split].limits.kv_tokens
+        room = self.executor.splits[self.executor.split].limits.kv_tokens
         for answer in [answer for job, answer in self._answers.items() if len(job.tokens) >= room]:
             if self._failed_moves >= _MOVE_TRIES:
                 self.abort(answer)

@@ -12,7 +12,7 @@ from ..common.errors import UserError
 from ..common.progress import Progress, no_progress
 from ..models.hf.adapter_chat import AdapterChat
 from ..models.hf.tokenizer import Tokenizer
-from ..models.loading.load import ModelOptions
+from ..models.loading.options import ModelOptions
 from ..models.lora import run_folder
 from ..models.lora.files import adapter_base_model, read_adapter, read_adapter_chat
 from ..models.parallel import processes

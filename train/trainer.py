@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from ..common.errors import UserError
+from ..common.errors import DoesNotFit, UserError
 from ..common.progress import Progress, no_progress
-from ..models.loading.load import JobDemand, Machine, Target, load_model
+from ..models.loading.load import describe_here, load, plan_here
 from ..models.machine.device import compile_program
 from ..models.model import Model
 from ..models.parallel import processes
@@ -24,9 +24,9 @@ from .frozen import freeze
 from .job import Job
 from .log import Entry, Log
 from .lowering import lower_evaluation, lower_step
-from .memory import training_demand, training_target
 from .output_folder import claimed
 from .step import State, learning_rate
+from .task import TrainingTask
 
 
 class _Files(NamedTuple):
@@ -62,24 +62,13 @@ class Trainer:
     @contextlib.contextmanager
     def open(cls, job: Job, progress: Progress = no_progress) -> Iterator[Self]:
         """Loads the model last, when nothing else can be refused. On the way out it waits for the last save."""
-        architecture, recipe, length = job.source.architecture, job.recipe, job.data_options.max_length
-
-        def plan(target: Target) -> tuple[Target, JobDemand]:
-            target = training_target(target, architecture, recipe.lora)
-            return target, training_demand(recipe, length, target)
-
-        def describe(target: Target) -> Model:
-            target, demand = plan(target)
-            return target.describe(architecture, demand)
-
         try:
-            machine = Machine.open(job.model_options)
-            target, demand = plan(machine.choose_target(architecture, describe, recipe.batch_size, "training"))
-            target.describe(architecture, demand)
-        except UserError as error:
+            task = TrainingTask(job.model_options, job.recipe, job.data_options.max_length)
+            deployment = plan_here(job.source.architecture, task)
+        except DoesNotFit as error:
             hint = "A lower --expert_rank, --lora_rank, --micro_batch_size or --max_length needs less"
-            raise UserError(f"{error}. {hint}" if "does not fit" in str(error) else str(error)) from error
-        state = _first_state(job, target)
+            raise DoesNotFit(f"{error}. {hint}") from error
+        state = _first_state(job, describe_here(deployment))
         with contextlib.ExitStack() as stack:
             files = None
             if processes.is_first():
@@ -89,7 +78,7 @@ class Trainer:
                 files = _Files(saver, log)
             identity = Identity.of(job.source, job.model_options.random_weights, progress)
             processes.require_same({"weights with the checksum": identity.weights}, "give them all the same model")
-            model = load_model(job.source, target, demand, job.model_options, progress)
+            model = load(deployment, job.source, job.model_options.random_weights, progress)
             yield cls(job, model, identity, state, files, progress)
 
     def train(self, stopped: Callable[[], bool] = lambda: False) -> Iterator[Entry]:
@@ -172,9 +161,9 @@ class Trainer:
             self._files.log.publish()
 
 
-def _first_state(job: Job, target: Target) -> State:
-    architecture, sharding = job.source.architecture, target.memories.device
-    described = describe_factors(architecture, job.recipe.lora, sharding, target.layout(architecture))
+def _first_state(job: Job, model: Model) -> State:
+    architecture, sharding = job.source.architecture, model.memories.device
+    described = describe_factors(architecture, job.recipe.lora, sharding, model.layout)
     step = put(np.array(job.first_step, np.int32), sharding)
     if job.checkpoint is not None:
         return State(

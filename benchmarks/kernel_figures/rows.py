@@ -17,21 +17,11 @@ import jax
 import jax.extend.backend
 
 from pagedmoe.common.cache import cache_folder
-from pagedmoe.compare.check.compiled.contest import (
-    MOST_STREAMS,
-    OURS,
-    Entry,
-    ExpertJob,
-    Job,
-    QuantisedJob,
-    expert_job,
-    jobs,
-)
-from pagedmoe.compare.check.compiled.peers import TOKAMAX, XLA, peer_entries
+from pagedmoe.compare.check.contest import MOST_STREAMS, OURS, Entry, ExpertJob, Job, QuantisedJob, expert_job, jobs
+from pagedmoe.compare.check.peers import TOKAMAX, XLA, peer_entries
 from pagedmoe.compare.platforms import Platform
 from pagedmoe.models.architecture import Architecture
-from pagedmoe.models.loading.load.load import Target
-from pagedmoe.models.trials.arrays import Random, describe
+from pagedmoe.models.trials.arrays import Random, Rig, describe
 
 from . import schedule
 from .fusions import count_fusions
@@ -66,8 +56,8 @@ def compile_rows(
         if list(makers) != [XLA]:
             os.environ["LIBTPU_INIT_ARGS"] = schedule.dump_flags(Path(folder))
         os.environ["MOSAIC_GPU_DUMP_RESOURCES"] = "1"
-        compiler = _Compiler(platform, platform.target(architecture, "bfloat16"), Path(folder))
-        rows, backend = [], compiler.target.backend
+        compiler = _Compiler(platform, platform.rig(architecture, "bfloat16"), Path(folder))
+        rows, backend = [], compiler.rig.backend
         for tokens in sizes:
             for job in [QuantisedJob(expert_job(architecture, tokens), bits)] if bits else jobs(architecture, tokens):
                 entries = [job.chosen(backend, "bfloat16")] if OURS in makers else []
@@ -80,7 +70,7 @@ def compile_rows(
 
 class _Compiler(NamedTuple):
     platform: Platform
-    target: Target
+    rig: Rig
     dumps: Path
 
     def best(self, job: Job, tokens: int, entries: list[Entry]) -> Row:
@@ -125,7 +115,7 @@ class _Compiler(NamedTuple):
         return figures
 
     def _trace(self, entry: Entry) -> Any:
-        return jax.jit(entry.function).trace(*describe(entry.arguments, self.target))
+        return jax.jit(entry.function).trace(*describe(entry.arguments, self.rig))
 
     def _work_out(self, job: Job, entry: Entry, compiled: bool) -> dict[str, Any]:
         traced = self._trace(entry)
@@ -141,7 +131,7 @@ class _Compiler(NamedTuple):
         if figures["bytes_moved"] < job.least_bytes:
             raise Uncountable("it has a kind of copy that is not known here")
         if compiled and self.platform.kind == "tpu":
-            device = self.target.memories.device
+            device = self.rig.memories.device
             figures["schedules"] = [(schedule.schedule_kernel(x.call, device, self.dumps), x.stretches) for x in counts]
         elif compiled:
             jax.clear_caches()  # A kernel that is not lowered again is not reported.
@@ -155,11 +145,11 @@ class _Compiler(NamedTuple):
     def _on_target(self, entry: Entry) -> Iterator[None]:
         """Peers ask JAX which chip this is, and Tokamax asks the default device."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(jax.sharding.use_abstract_mesh(self.target.memories.device.mesh.abstract_mesh))  # pyright: ignore[reportAttributeAccessIssue]
+            stack.enter_context(jax.sharding.use_abstract_mesh(self.rig.memories.device.mesh.abstract_mesh))  # pyright: ignore[reportAttributeAccessIssue]
             if entry.maker == TOKAMAX and self.platform.kind == "gpu":
                 from tokamax._src import config  # pyright: ignore[reportMissingImports]
 
-                chip, (absent, *_) = self.target.backend.built_for, self.target.memories.device.device_set
+                chip, (absent, *_) = self.rig.backend.built_for, self.rig.memories.device.device_set
                 device = types.SimpleNamespace(
                     platform="gpu",
                     device_kind=absent.device_kind,

@@ -9,7 +9,7 @@ import psutil
 
 from ...common.progress import Progress, no_progress
 from ...common.sizes import format_size
-from ...models.loading.load import ModelOptions
+from ...models.loading.options import ModelOptions
 from ...models.machine.allocators import PINNED_MARGIN
 from ...models.machine.hardware import look
 from ...models.model import weight_demand
@@ -64,16 +64,16 @@ def _load(model: ModelOptions, sizes: EngineOptions, progress: Progress = no_pro
 
 def _answer(model: ModelOptions, sizes: EngineOptions, steps: list[int] | None) -> tuple[Outcome, Engine]:
     start, engine = time.perf_counter(), _load(model, sizes)
-    engine.runner.warm_up(no_progress, steps)
+    engine.executor.warm_up(no_progress, steps)
     figures = {
         "layers": len(engine.model.architecture.layers),
         "backend": str(engine.model.backend),
-        "memory": str(engine.runner.model.plan),
+        "memory": str(engine.executor.model.plan),
         "start_s": time.perf_counter() - start,
     }
     (answer,) = complete_all(engine, [list(range(max(steps or [32])))], [SamplingParams(max_tokens=8, temperature=0)])
     outcome = Outcome(figures)
     outcome.require(len(answer.tokens) == 8, f"the answer has {len(answer.tokens)} of 8 tokens")
     outcome.require(all(math.isfinite(token.logprob) for token in answer.tokens), "a score is not finite")
-    outcome.require(engine.runner.model.plan.slots == engine.model.plan.slots, "the planned slots did not fit")
+    outcome.require(engine.executor.model.plan.slots == engine.model.plan.slots, "the planned slots did not fit")
     return outcome, engine

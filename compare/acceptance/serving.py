@@ -5,13 +5,16 @@ import dataclasses
 import numpy as np
 
 from ...common.progress import no_progress
-from ...models.loading.load import Machine, ModelOptions
+from ...models.loading.options import ModelOptions
+from ...models.loading.plan import plan
+from ...models.machine.hardware import survey
+from ...models.machine.machine import Machine
 from ...models.network.routing_script import RoutingScript
-from ...models.parallel.mesh import MeshShape
 from ...models.weights.source import open_model
 from ...serve.api import complete_all
 from ...serve.engine import Engine
-from ...serve.memory.limits import EngineOptions, plan_engine
+from ...serve.memory.limits import EngineOptions
+from ...serve.memory.task import ServingTask
 from ...serve.request import SamplingParams, Update
 from ..bench.machine import this_machine
 from ..bench.serving import ServingBench
@@ -50,8 +53,8 @@ def rates(setting: Setting, side: str) -> Outcome:
     assert moe is not None
     logits = [x.logits[:, :_SCRIPT_STREAMS].swapaxes(0, 1).reshape(-1, moe.experts) for x in GRANITE_LIKE.samples(moe)]
     weights = statically_offloaded(loaded.model) if side == "static_offload" else loaded.model
-    engine = Engine(weights, loaded.tokenizer, loaded.limits, script=RoutingScript(np.stack(logits)))
-    engine.runner.warm_up(no_progress, [1, workload.input_len])
+    engine = Engine(weights, loaded.tokenizer, script=RoutingScript(np.stack(logits)))
+    engine.executor.warm_up(no_progress, [1, workload.input_len])
     with ServingBench.around(engine, source, (model, sizes)) as bench:
         result = bench.run(workload)
     result = result.model_copy(update={"notes": (*result.notes, _ROUTING_NOTE)})
@@ -80,7 +83,7 @@ def burst(setting: Setting) -> Outcome:
     model = _with_room_for(0.3, options(setting, GRANITE), sizes)
     source = open_model(model.model)
     engine, outcome = Engine.load(source, model, sizes), Outcome()
-    engine.runner.warm_up(no_progress, engine.limits.buckets)
+    engine.executor.warm_up(no_progress, engine.limits.buckets)
     chat = Serving(input_len=8, output_len=16 if setting.on_cpu else 256, num_prompts=1, repeats=1)
     # Each of the burst's requests is too long for the smallest KV cache.
     rush = Serving(input_len=engine.limits.splits[0], output_len=8, num_prompts=at_once, repeats=1)
@@ -88,7 +91,7 @@ def burst(setting: Setting) -> Outcome:
         for phase, workload in (("chat", chat), ("burst", rush), ("last chat", chat)):
             (point,) = bench.run(workload).points
             outcome.require(point.completed == workload.num_prompts, f"{phase}: {'; '.join(point.errors)}")
-    splits, planned = len(engine.runner.splits), [split.model.plan.slots for split in engine.runner.splits]
+    splits, planned = len(engine.executor.splits), [split.model.plan.slots for split in engine.executor.splits]
     outcome.figures = {"splits": splits, "moves_under_load": engine.counters.split_moves}
     outcome.require(engine.counters.split_moves, "the burst did not move the split")
     tour = [split for old in range(splits) for new in range(splits) if new != old for split in (old, new)]
@@ -99,19 +102,18 @@ def burst(setting: Setting) -> Outcome:
     for split in tour:
         engine.step()
         engine.move_to(split)
-        outcome.require(engine.runner.split == split, f"the move to split {split} failed")
+        outcome.require(engine.executor.split == split, f"the move to split {split} failed")
     while engine.busy:
         engine.step()
     same = [token for update in updates for token in update.tokens] == list(expected.tokens)
     outcome.require(same, "an answer changed while the split moved")
-    outcome.require([split.model.plan.slots for split in engine.runner.splits] == planned, "some slots did not fit")
+    outcome.require([split.model.plan.slots for split in engine.executor.splits] == planned, "some slots did not fit")
     outcome.figures["moves"] = engine.counters.split_moves
     return outcome
 
 
 def _with_room_for(share: float, model: ModelOptions, sizes: EngineOptions) -> ModelOptions:
     """With a budget in which that share of the experts' bytes is left for slots and KV."""
-    architecture = open_model(model.model).architecture
-    target = dataclasses.replace(Machine.open(model).target(architecture, MeshShape()), pack_experts=False)
-    demand = plan_engine(target, sizes, lambda target, job: target.describe(architecture, job))[0].plan.demand
+    task = ServingTask(dataclasses.replace(model, pack_experts=False), sizes)
+    demand = plan(open_model(model.model).architecture, Machine.of(survey()), task).plan.demand
     return dataclasses.replace(model, device_memory=demand.weights + demand.scratch + int(share * demand.all_experts))

@@ -9,7 +9,7 @@ from ...common.errors import UserError
 from ...common.files import write_whole
 from ...configs import read_config
 from ...models.hf.tokenizer import Tokenizer
-from ...models.loading.load import ModelOptions
+from ...models.loading.options import ModelOptions
 from ...models.model import weight_demand
 from ...models.parallel.mesh import MeshShape
 from ...models.weights.source import open_model

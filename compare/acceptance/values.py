@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...common.child import call_in_child
-from ...models.loading.load import ModelOptions
+from ...models.loading.options import ModelOptions
 from ...models.machine.backends import choose_backend
 from ...models.trials.attempt import attempt
 from ...models.trials.cases import kernel_cases
@@ -61,7 +61,7 @@ def _scores(model: ModelOptions) -> tuple[np.ndarray, int]:
     """The likeliest tokens and their log-probabilities at each place of a prompt and its answer, and the misses."""
     sizes = EngineOptions(max_model_len=128, kv_cache_tokens=128, max_num_seqs=1, max_num_batched_tokens=16)
     engine = Engine.load(open_model(model.model), model, sizes)
-    engine.runner.warm_up(lambda *_: None, [1, 16], rehearse=False)
+    engine.executor.warm_up(lambda *_: None, [1, 16], rehearse=False)
     params = SamplingParams(max_tokens=16, temperature=0, logprobs=5, prompt_logprobs=5)
     (answer,) = complete_all(engine, [list(range(7, 7 + 3 * 48, 3))], [params])
     tokens = [*(answer.prompt_tokens or ()), *answer.tokens]

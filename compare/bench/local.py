@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ...common.errors import UserError
 from ...common.progress import Progress, no_progress
-from ...models.loading.load import ModelOptions
+from ...models.loading.options import ModelOptions
 from ...serve.memory.limits import EngineOptions
 from ..platforms import Platform
 from ..results import Result

@@ -12,7 +12,8 @@ from typing import Any
 import jax
 
 from ...configs import config_names
-from ...models.loading.load import ModelOptions
+from ...models.formats import PACKED
+from ...models.loading.options import ModelOptions
 from ...models.machine.hardware import survey
 from ...models.model import Model
 from ..platforms import Platform, read_platform
@@ -77,8 +78,8 @@ def run_fields(model: Model, options: ModelOptions, platform: Platform | None) -
         "model_shape": model_shape(model.architecture),
         "planned_device_bytes": plan.device_bytes,
         "host_pool_bytes": plan.host_bytes,
-        "resident_experts": plan.slots / plan.demand.count if plan.demand.count else None,
-        "pack_experts": plan.demand.packed,
+        "resident_experts": model.deployment.resident_share,
+        "pack_experts": model.deployment.format == PACKED,
     }
     return {
         "kind": "measured",

@@ -93,7 +93,7 @@ def _tokenizer(model: str, declared: Declared) -> Tokenizer:
                 return Tokenizer.of_bytes()
             from ...models.hf.hub import fetch_description
 
-            folder = fetch_description(model)
+            folder = fetch_description(model, None)
         return Tokenizer.read(folder, Config.read(folder / "config.json", optional=True))
     except UserError as error:
         if declared.model:

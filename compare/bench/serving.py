@@ -14,7 +14,7 @@ import uvicorn
 
 from ...common.errors import UserError
 from ...common.progress import Progress, no_progress
-from ...models.loading.load import ModelOptions
+from ...models.loading.options import ModelOptions
 from ...models.weights.source import ModelSource, open_model
 from ...serve.engine import Engine
 from ...serve.http.app import create_app
@@ -68,7 +68,7 @@ class ServingBench:
 
     def run(self, workload: Serving, progress: Progress = no_progress) -> Result:
         sweep, limits = self._sweeper.run(workload, progress), self.engine.limits
-        fields = run_fields(self.engine.runner.model, self._model_options, self._platform)
+        fields = run_fields(self.engine.executor.model, self._model_options, self._platform)
         fields["settings"] |= dataclasses.asdict(self._engine_options)
         fields["resolved"] |= dataclasses.asdict(limits)
         conditions = Conditions.ours(self._model_options.dtype, prefix_caching=limits.prefix_caching)
@@ -106,7 +106,7 @@ def measure_serving(
         Prompts(origin, source.tokenizer)
     engine_options = dataclasses.replace(engine_options, max_model_len=engine_options.max_model_len or longest)
     engine = Engine.load(source, model_options, engine_options, progress)
-    engine.runner.warm_up(progress)
+    engine.executor.warm_up(progress)
     with ServingBench.around(engine, source, (model_options, engine_options), platform) as bench:
         for workload in workloads:
             yield bench.run(workload, progress)

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from ...common.progress import Progress, no_progress
-from ...models.loading.load import ModelOptions
+from ...models.loading.options import ModelOptions
 from ...models.weights.source import ModelSource, open_model
 from ...train.data import DataOptions
 from ...train.job import Job, prepare

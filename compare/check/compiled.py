@@ -16,7 +16,5 @@ def check_for(platform: Platform, model: str, architecture: Architecture, dtype:
 
 
 def _compile_all(platform: Platform, model: str, architecture: Architecture, dtype: str) -> list[KernelResult]:
-    target = platform.target(architecture, dtype)
-    return [
-        attempt(case, model, target, "compiled") for case in kernel_cases(architecture, dtype, target.backend, 2048)
-    ]
+    rig = platform.rig(architecture, dtype)
+    return [attempt(case, model, rig, "compiled") for case in kernel_cases(architecture, dtype, rig.backend, 2048)]

@@ -9,11 +9,12 @@ import numpy as np
 from ...common.errors import UserError
 from ...configs import config_names
 from ...models.architecture import Architecture
+from ...models.deployment import Deployment
 from ...models.weights.source import ModelSource, open_model
 from ..platforms import Platform, read_platform
 from ..results import Point, Result, model_shape
 from ..workloads import Finetuning, Serving
-from .deployment import Deployment, check_request
+from .deployment import check_request
 from .figures import serve, train
 from .meshes import candidates, fitting, ranked, usable
 from .prediction import Calibration, Row

@@ -5,32 +5,28 @@ import logging
 from typing import Any
 
 from ...common.errors import UserError
-from ...models.architecture import Architecture
-from ...models.parallel.mesh import MeshShape
+from ...models.deployment import Deployment
+from ...models.model import describe
 from ...serve.memory.paging_mode import bucket_modes
 from ...serve.step.programs import Programs
 from ...train.lowering import lower_step
 from ..compilers import CompilerError, with_compiler
 from ..platforms import Platform
 from ..workloads import Finetuning, Workload
-from .deployment import Deployment, budgets, describe
 from .memory import Memory, predicted_memory
-from .settings import Settings
 
 _TIME_LIMIT = 3600
 
 _log = logging.getLogger(__name__)
 
 
-def compiled_memory(deployment: Deployment, platform: Platform, workload: Workload, settings: Settings) -> Memory:
+def compiled_memory(deployment: Deployment, platform: Platform, workload: Workload) -> Memory:
     """Of the largest step. Its temporaries are all that the compiler counts beyond the shapes of the other parts."""
     if platform.kind != "cpu" and not platform.compiler_target:
         raise UserError(f"The platform {platform.name} has no compiler_target; add one, or leave out --compile")
     _log.info("Compiling a step for %s", platform.name)
-    layout, kv_tokens = deployment.layout, deployment.limits and deployment.limits.kv_tokens
-    arguments = layout.architecture, platform, workload, settings, layout.shape, kv_tokens
     try:
-        device, host = with_compiler(platform.kind, _compile, *arguments, time_limit=_TIME_LIMIT)
+        device, host = with_compiler(platform.kind, _compile, deployment, platform, workload, time_limit=_TIME_LIMIT)
     except CompilerError as error:
         first, last = str(error).partition("\n")[0], str(error).rpartition("\n")[2]
         raise UserError(f"{first} {last * (last != first)}; without --compile, the memory is predicted") from error
@@ -38,31 +34,24 @@ def compiled_memory(deployment: Deployment, platform: Platform, workload: Worklo
     temporaries = device - (predicted.device - predicted.temporaries)
     # A CPU's compiler has one memory, and counts the pool with the rest.
     pool = predicted.host if platform.kind == "cpu" else 0
-    sizes = {"device": device - pool, "temporaries": temporaries - pool, "host": pool + host * layout.shape.devices}
+    sizes = {"device": device - pool, "temporaries": temporaries - pool, "host": pool + host * deployment.mesh.devices}
     return dataclasses.replace(predicted, kind="compiled", **sizes)
 
 
-def _compile(
-    architecture: Architecture,
-    platform: Platform,
-    workload: Workload,
-    settings: Settings,
-    mesh: MeshShape,
-    kv_tokens: int,
-) -> tuple[int, int]:
-    """A device's bytes, and those of its pool."""
+def _compile(deployment: Deployment, platform: Platform, workload: Workload) -> tuple[int, int]:
+    """A device's bytes, and those of its pool. A deployment that serves is at one split."""
+    mesh, architecture, limits = deployment.mesh, deployment.architecture, deployment.limits
     try:
-        target = platform.target(architecture, settings.model.dtype, budgets(platform, settings), mesh)
+        model = describe(deployment, platform.memories(mesh))
     except (ValueError, RuntimeError) as error:
         raise UserError(
             f"The compiler has no {mesh.devices} device(s) of {platform.compiler_target!r} ({error}); correct the "
             "platform's compiler_target"
         ) from error
-    model, limits = describe(architecture, target, workload, settings)
     if isinstance(workload, Finetuning):
         steps = [lower_step(model, workload.recipe(), workload.max_length).compile()]
     else:
-        programs, bucket = Programs(model, limits, architecture.vocabulary).at_split(kv_tokens), limits.max_step_tokens
+        programs, bucket = Programs(model, architecture.vocabulary), limits.max_step_tokens
         steps = [
             programs.compile_step(bucket, mode) for mode in bucket_modes(limits.paging_mode, bucket, architecture.moe)
         ]

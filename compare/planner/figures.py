@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...models.deployment import Deployment
+from ...models.formats import PACKED
 from ..bench.repeats import pool
 from ..flops import training_flops
 from ..latency import summarise
 from ..results import Point, Training, model_shape
 from ..workloads import Finetuning, Serving
-from .deployment import Deployment
 from .layers import no_costs
 from .meshes import usable
 from .roofline import Column, Roofline, seconds
@@ -105,6 +106,6 @@ def resolved(deployment: Deployment) -> dict[str, object]:
         "planned_device_bytes": plan.device_bytes,
         "host_pool_bytes": plan.host_bytes,
         "resident_experts": deployment.resident_share,
-        "pack_experts": plan.demand.packed,
+        "pack_experts": deployment.format == PACKED,
         **(dataclasses.asdict(deployment.limits) if deployment.limits else {}),
     }

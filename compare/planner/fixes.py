@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from ...common.errors import UserError
 from ...configs import config_names
 from ...models.architecture import Architecture
-from ...models.loading.load import smaller_expert_dtypes
+from ...models.loading.options import smaller_expert_dtypes
 from ...models.model import weight_demand
 from ..platforms import Platform, read_platform
 from ..workloads import Finetuning, Workload

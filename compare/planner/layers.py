@@ -9,11 +9,10 @@ from collections import Counter
 
 import numpy as np
 
-from ...kernels import packing
 from ...models.architecture import AttentionSpec
+from ...models.deployment import Deployment
 from ...models.lora.adapter import layer_targets
 from ...models.parallel.exchange import expert_rows, own_block_rows
-from .deployment import Deployment
 from .roofline import Column, Cost, Roofline, cost, hidden_behind, seconds
 
 
@@ -102,7 +101,7 @@ class Layers:
         assert moe is not None
         hidden, (count, rows) = self.whole.hidden, self.blocks(pairs, needed, padded)
         plain = 3 * moe.width * hidden * roofline.itemsize
-        fused = demand.expert_dtype or (packing.fuses(self.deployment.backend) and not training)
+        fused = self.deployment.format.read_in_kernel(self.deployment.backend, training)
         # The XLA path slices an expert out of the slots for every block, and then reads the slice.
         weights = 3 * count * plain if self.looped else needed * (demand.expert_bytes if fused else plain)
         traffic = weights + count * rows * 2 * hidden * roofline.itemsize

@@ -2,14 +2,13 @@
 
 import dataclasses
 
-from ...kernels import packing
+from ...models.deployment import Deployment
 from ...models.parallel.exchange import SERVING_CHUNKS, TRAINING_CHUNKS, chunk_count, expert_rows
 from ...paging.pools.packed import unpacked_at_once
 from ...paging.stream.serving import wave_size
 from ...paging.stream.training import divide_slots
 from ...train.loss import CHUNK_TOKENS
 from ..workloads import Finetuning, Workload
-from .deployment import Deployment
 from .training_step import rank_rows
 
 
@@ -35,7 +34,7 @@ def predicted_memory(deployment: Deployment, workload: Workload) -> Memory:
     if training and plan.paged:  # Every layer keeps as many experts, so some slots go unused.
         kept, wave = divide_slots(plan)
         experts = (kept * demand.layers + 2 * wave) * demand.expert_bytes
-    if demand.packed and demand.unpacked_bytes and (training or not packing.fuses(deployment.backend)):
+    if demand.unpacked_bytes and not deployment.format.read_in_kernel(deployment.backend, training):
         temporaries += unpacked_at_once(demand.experts) * demand.unpacked_bytes
     parts = demand.weights + demand.raw_bytes, experts, demand.kv, demand.optimiser, min(temporaries, demand.scratch)
     return Memory("predicted", sum(parts), *parts, reserved=plan.device_bytes, host=plan.host_bytes)

@@ -5,10 +5,12 @@ import math
 
 from ...common.errors import UserError
 from ...models.architecture import Architecture
+from ...models.deployment import Deployment
 from ...models.parallel.mesh import MeshShape, check_mesh, workable_meshes
+from ...serve.memory.splits import all_splits
 from ..platforms import Platform
 from ..workloads import Finetuning, Serving, Workload
-from .deployment import Deployment, deploy
+from .deployment import deploy
 from .roofline import Efficiency, Roofline, seconds
 from .routing import GRANITE_LIKE
 from .serving_step import ServingStep
@@ -60,7 +62,7 @@ def ranked(
 def usable(deployment: Deployment, workload: Serving) -> list[Deployment]:
     """The splits that hold a request, up to the first that holds all that can run at once."""
     length, splits = workload.input_len + workload.output_len, []
-    for split in deployment.splits or (deployment,):
+    for split in all_splits(deployment):
         assert split.limits is not None
         if split.limits.kv_tokens >= length:
             splits.append(split)

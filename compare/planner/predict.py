@@ -5,13 +5,15 @@ import functools
 import os
 from typing import Any
 
-from ...common.errors import UserError
+from ...common.errors import DoesNotFit, UserError
+from ...models.deployment import Deployment
+from ...models.loading.plan import smaller_formats
 from ...models.weights.source import ModelSource
 from ...paging.trace import read_trace
 from ..platforms import Platform
 from ..results import Conditions, Result
 from ..workloads import Finetuning, Serving, Workload
-from .deployment import Deployment, check_request
+from .deployment import check_request, task_of
 from .figures import resolved, serve, train, with_range
 from .memory import predicted_memory
 from .meshes import candidates, fitting, ranked
@@ -38,7 +40,10 @@ def predict(
         deployments = fitting(architecture, platform, workload, settings, meshes)
     except UserError as error:
         where = f"With --mesh={meshes[0]}, on each device: " if meshes[0].devices > 1 else ""
-        return Prediction(platform, calibration, why_not=f"{where}{error}")
+        offers = ""
+        if isinstance(error, DoesNotFit):
+            offers = smaller_formats(architecture, platform.machine, task_of(workload, settings), meshes[0])
+        return Prediction(platform, calibration, why_not=f"{where}{error}{offers}")
     speeds = ranked(deployments, platform, workload, calibration.efficiency)
     deployment = speeds[0][0]
     roofline = Roofline(platform, deployment.dtype, calibration.efficiency)
@@ -89,7 +94,7 @@ def predict(
     if settings.compile:
         from .compiled import compiled_memory
 
-        compiled = compiled_memory(deployment, platform, workload, settings)
+        compiled = compiled_memory(deployment, platform, workload)
     return Prediction(
         platform,
         calibration,

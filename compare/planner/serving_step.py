@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...models.deployment import Deployment
 from ...models.parallel.exchange import SERVING_CHUNKS, chunk_count
 from ...paging.stream.serving import wave_size
 from ...serve.memory.paging_mode import bucket_modes
-from .deployment import Deployment
 from .layers import Layers, Part, no_costs, visible_pairs
 from .pager import blind_curve, hit_curve
 from .roofline import Column, Cost, Roofline, cost, hidden_behind, seconds

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
-from ...models.loading.load import ModelOptions
+from ...models.loading.options import ModelOptions
 from ...serve.memory.limits import EngineOptions
 
 

@@ -5,11 +5,11 @@ from collections import Counter
 
 import numpy as np
 
+from ...models.deployment import Deployment
 from ...models.parallel.exchange import TRAINING_CHUNKS, chunk_count
 from ...paging.stream.training import divide_slots
 from ...train.loss import CHUNK_TOKENS
 from ..workloads import Finetuning
-from .deployment import Deployment
 from .layers import Layers, Part, no_costs, visible_pairs
 from .roofline import SECONDS, Column, Cost, Roofline, cost, hidden_behind, seconds
 from .routing import Routing, coverage_of

@@ -11,7 +11,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from ...common.documents import Strict, find_document, one_or_many, read_yaml, validate
 from ...common.errors import UserError
 from ...common.sizes import parse_size
-from ...models.loading.load import ModelOptions
+from ...models.loading.options import ModelOptions
 from ...serve.memory.limits import EngineOptions
 from ..platforms import Platform, read_platform
 from ..wording import file_name

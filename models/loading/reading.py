@@ -12,18 +12,16 @@ import numpy as np
 from flax import nnx
 
 from ...common.progress import Progress, no_progress
-from ...kernels.formats.packed.encode import pack_into
-from ...paging.budget import MemoryPlan
 from ...paging.pools.buffers import Piece, assemble, fill_rows
 from ...paging.pools.packed import Packing
 from ...paging.store import ExpertStore, assemble_experts, fill_store
+from ..deployment import Deployment
 from ..model import Model, weight_demand
 from ..network.decoder import named_parameters
 from ..parallel.layout import Axis
 from ..parallel.spreading import describe_spread, from_parts, own_devices, part_on
 from ..weights.checkpoint import Checkpoint
 from ..weights.expert_reading import read_ahead, stack_expert
-from ..weights.quantising import Quantiser
 from ..weights.random import RandomWeights
 
 _PIECE_BYTES = 64 * 2**20
@@ -46,9 +44,9 @@ def load_weights(
     return dataclasses.replace(described, decoder=decoder, experts=store), reader.raw
 
 
-def with_raw_experts(model: Model, raw: RawExperts, plan: MemoryPlan) -> Model:
-    """Puts the experts that did not pack on their devices, under a `plan` that has room for them."""
-    store, demand = model.experts, plan.demand
+def with_raw_experts(model: Model, raw: RawExperts, deployment: Deployment) -> Model:
+    """Puts the experts that did not pack on their devices, under a `deployment` that has room for them."""
+    store, demand = model.experts, deployment.plan.demand
     assert store is not None and isinstance(store.packing, Packing)
 
     def spread(shape: tuple[int, ...], dtype: Any, make: Any) -> jax.Array:
@@ -67,7 +65,7 @@ def with_raw_experts(model: Model, raw: RawExperts, plan: MemoryPlan) -> Model:
         raw=spread(shape, storage, lambda device, spec: assemble_experts(spec, raw[device].values())),
         raw_table=spread((demand.layers, demand.experts), np.int32, table),
     )
-    return dataclasses.replace(model, experts=dataclasses.replace(store, packing=packed)).with_plan(plan)
+    return dataclasses.replace(model, experts=dataclasses.replace(store, packing=packed)).under(deployment)
 
 
 class _Reader:
@@ -75,8 +73,7 @@ class _Reader:
         self.raw: RawExperts = {device: {} for device in own_devices(model.memories)}
         self._model, self._layout, self._weights, self._progress = model, model.layout, weights, progress
         demand = weight_demand(model.architecture, model.dtype, model.layout)
-        expert_dtype = model.plan.demand.expert_dtype
-        self._quantiser = Quantiser(weights, expert_dtype) if expert_dtype else None
+        self._write = model.deployment.format.writer(weights, model.dtype)
         self._done, self._total = 0, (demand.weights + demand.all_experts) * len(self.raw)
 
     def parameter(self, parameter: nnx.Param, path: str, layers: Sequence[int] | None) -> jax.Array:
@@ -140,7 +137,7 @@ class _Reader:
 
     def _expert_writer(self, device: Any) -> Callable[[int, np.ndarray], None]:
         """Stores a device's expert by its number, on any thread. One that does not pack leaves zeros, and is `raw`."""
-        layout, dtype, moe, own = self._layout, self._model.dtype, self._model.architecture.moe, self._layout.local.moe
+        layout, moe, own = self._layout, self._model.architecture.moe, self._layout.local.moe
         assert moe is not None and own is not None
         width = _span(part_on(layout, device, layout.mesh_axes("width")) * own.width, own.width, moe.width)
         first = part_on(layout, device, layout.mesh_axes("experts")) * own.experts
@@ -150,8 +147,8 @@ class _Reader:
             held = np.where(held < moe.experts, held, held.min())  # No token goes to a spare place.
             places += [(layer, expert) for expert in held.tolist()]
 
-        def read(index: int, expert: np.ndarray | None = None) -> np.ndarray:
-            expert = np.empty(self._expert_shape, jnp.bfloat16) if expert is None else expert
+        def read(index: int, into: np.ndarray | None = None) -> np.ndarray:
+            expert = np.empty(self._expert_shape, jnp.bfloat16) if into is None else into
             if width.start < width.stop:
                 stack_expert(self._weights.read_expert(*places[index], width), expert)
             else:
@@ -159,12 +156,8 @@ class _Reader:
             return expert
 
         def write(index: int, row: np.ndarray) -> None:
-            if self._quantiser:
-                self._quantiser.write(*places[index], width, functools.partial(read, index), row)
-            elif not self._model.plan.demand.packed:
-                read(index, row.view(dtype))
-            elif not pack_into((expert := read(index)).view(np.uint16), row):
-                self.raw[device][index], row[:] = expert, 0
+            if (expert := self._write((*places[index], width), functools.partial(read, index), row)) is not None:
+                self.raw[device][index] = expert
 
         return write
 

@@ -1,6 +1,5 @@
 """Several adapters in one step. Their ranks lie side by side, and each token uses only those of its own adapter."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,8 +14,6 @@ from ...kernels.backend import Backend
 from ...kernels.expert_ffn.groups import Groups, dispatch
 from ...kernels.expert_train.arrays import Forward, Inputs
 from ...kernels.numerics import Activation, einsum, from_storage
-from ..architecture import Architecture
-from ..loading.load import Target
 from ..network.decoder import Decoder
 from ..parallel.layout import Layout
 from ..parallel.spreading import cut_by, put, spread_factor
@@ -73,19 +70,9 @@ def place_bank(bank: Bank | None, layout: Layout, sharding: Any) -> Bank | None:
     return jax.tree.map(lambda values, spec: put(values, cut_by(sharding, spec)), bank, bank_specs(bank, layout))
 
 
-def adapter_target(target: Target, adapters: Sequence[Adapter], architecture: Architecture) -> Target:
-    """`target`, on the XLA path and with the reason if a kernel cannot take these adapters of experts."""
-    moe, backend, dtype = target.layout(architecture).local.moe, target.backend, target.dtype
-    ranks = [max((f.a.shape[1] for f in adapter.factors.values() if f.a.ndim == 3), default=0) for adapter in adapters]
-    if moe is None or not any(ranks):
-        return target
-    reasons = [grouped_matmul.unsupported(sum(ranks), n, dtype, backend) for n in (moe.width, architecture.hidden)]
-    reason = next(
-        filter(None, [expert_train.unsupported(moe.width, architecture.hidden, dtype, backend), *reasons]), None
-    )
-    if reason:
-        target = dataclasses.replace(target, backend=backend.fall_back(f"no adapter kernel: {reason}"))
-    return target.under_lora(architecture)
+def ranks_on_experts(adapters: Sequence[Adapter]) -> int:
+    """Of all of them together."""
+    return sum(max((f.a.shape[1] for f in one.factors.values() if f.a.ndim == 3), default=0) for one in adapters)
 
 
 class _Chosen(nnx.Module):

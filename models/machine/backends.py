@@ -1,6 +1,5 @@
 """The best kernels for a model on a device."""
 
-import dataclasses
 import os
 
 import jax.numpy as jnp
@@ -8,13 +7,11 @@ from jax.typing import DTypeLike
 
 from ...common.cache import cache_folder
 from ...common.errors import UserError
-from ...kernels import expert_ffn, expert_train, native, paged_attention
+from ...kernels import expert_ffn, native, paged_attention
 from ...kernels.backend import Backend, Platform
 from ...kernels.chips import gpu_chip, tpu_chip
-from ...kernels.formats import quantised
 from ...kernels.native import library
 from ..architecture import Architecture
-from .findings import QUANTISED
 
 _CPU_KERNELS = "PAGEDMOE_CPU_KERNELS"
 
@@ -40,20 +37,6 @@ def choose_backend(platform: Platform, generation: str, architecture: Architectu
         reasons.append(expert_ffn.unsupported(architecture.moe.width, architecture.hidden, dtype, best))
     reason = next(filter(None, reasons), None)
     return best if reason is None else Backend("xla", platform, reason=f"no Pallas kernel: {reason}")
-
-
-def quantised_backend(
-    backend: Backend, architecture: Architecture, dtype: DTypeLike, expert_dtype: str, under_lora: bool = False
-) -> Backend:
-    """`backend`, with XLA in the place of an expert kernel that cannot take the format."""
-    assert architecture.moe is not None
-    op, sizes = expert_train if under_lora else expert_ffn, (architecture.moe.width, architecture.hidden)
-    name = op.__name__.rpartition(".")[2]
-    if QUANTISED in backend.failed:
-        return dataclasses.replace(backend, failed=backend.failed | {name})
-    if reason := op.unsupported_quantised(*sizes, dtype, quantised.BITS[expert_dtype], backend):
-        return backend.changed(f"XLA computes {name} for {expert_dtype}: {reason}", failed=backend.failed | {name})
-    return backend
 
 
 def load_kernels(backend: Backend) -> None:

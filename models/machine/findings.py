@@ -117,7 +117,9 @@ class Findings:
     def apply(self, backend: Backend, dtype: DTypeLike, forced: Container[str] = ()) -> Backend:
         """`backend` with the measured choices, and each op that failed in its next form, unless it is `forced`."""
         build = build_of(backend, dtype)
-        failures = {x.kernel: x.model for x in self.failures if x.build == build and OPS.get(x.kernel) not in forced}
+        failures = {
+            x.kernel: x.model for x in self.failures if x.build == build and OPS.get(x.kernel, "") not in forced
+        }
         backend = dataclasses.replace(backend, plans=self.plans, link_bytes_per_s=self.link_bytes_per_s)
         for kernel in sorted(failures, key=lambda kernel: kernel == "pager"):
             changes: dict[str, Any]

@@ -121,7 +121,7 @@ def choose_mesh(
             return others[0]
         where = f"With --mesh={first}, on each device: " if first.devices > 1 else ""
         offered = f"; it fits with {' or '.join(f'--mesh={mesh}' for mesh in others)}" if others else ""
-        raise UserError(f"{where}{error}{offered}") from error
+        raise type(error)(f"{where}{error}{offered}") from error
     return first
 
 

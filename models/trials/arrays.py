@@ -1,7 +1,7 @@
 """Stand-ins for a kernel's arguments, which become shapes to compile with or random values to run on."""
 
 import dataclasses
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,14 @@ class Rig(Protocol):
 
     @property
     def memories(self) -> Memories: ...
+
+
+class AnyDevice(NamedTuple):
+    """A `Rig` on a device that need not be here."""
+
+    dtype: np.dtype
+    backend: Backend
+    memories: Memories
 
 
 @dataclasses.dataclass(frozen=True)

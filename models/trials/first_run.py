@@ -16,9 +16,9 @@ from ...kernels.backend import Backend
 from ...kernels.expert_ffn.routed import choose_plan
 from ...kernels.plans import Plan
 from ..architecture import Architecture
+from ..deployment import Deployment
 from ..machine.findings import OPS, Failure, Findings, build_of
 from ..machine.hardware import Hardware
-from ..model import Model
 from .cases import PACKED, Case, expert_layer, fitting_experts, kernel_cases, routed_case, routed_name
 from .isolation import FirstDevice, attempt_all
 from .pager import PagerCase
@@ -46,10 +46,9 @@ class Use:
     paged: bool
 
     @classmethod
-    def of(cls, model: Model, work: Work) -> "Use":
-        demand = model.plan.demand
-        stored = PACKED if demand.packed else demand.expert_dtype
-        return cls(model.layout.local, FirstDevice(model.dtype, model.backend), work, stored, model.plan.paged)
+    def of(cls, deployment: Deployment, work: Work) -> "Use":
+        rig = FirstDevice(deployment.dtype, deployment.backend)
+        return cls(deployment.layout.local, rig, work, deployment.format.name, deployment.plan.paged)
 
     @property
     def names(self) -> list[str]:

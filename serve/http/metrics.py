@@ -106,7 +106,7 @@ class _EngineCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         ranks, counters = self._engine.schedulers, self._engine.counters
         usage, preemptions = sum(rank.kv.usage for rank in ranks) / len(ranks), sum(rank.preemptions for rank in ranks)
-        plan, streaming = self._engine.runner.model.plan, self._engine.modes.last == "stream"
+        plan, streaming = self._engine.executor.model.plan, self._engine.modes.last == "stream"
         waiting = sum(len(rank.waiting) for rank in ranks) + self._held_back()
         gauges = {
             "vllm:num_requests_running": ("Answers in the batch.", sum(len(rank.running) for rank in ranks)),

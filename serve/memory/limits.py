@@ -11,8 +11,7 @@ from ...common.errors import UserError
 from ...kernels.backend import Backend
 from ...kernels.paged_attention import page_size
 from ...models.architecture import Architecture
-from ...models.loading.load import JobDemand, Target
-from ...models.model import Model
+from ...models.deployment import Outline
 from ...models.step.forward import kv_shapes
 from ...models.step.scratch import scratch_bytes
 from ...paging.budget import Demand, Limits
@@ -95,11 +94,10 @@ class EngineLimits:
         """On a device, for `Layout.local`."""
         return sum(map(math.prod, kv_shapes(architecture, self.pages(architecture, backend), backend))) * dtype.itemsize
 
-    def demand(self, architecture: Architecture, weights: Demand, target: Target) -> Demand:
+    def demand(self, outline: Outline, weights: Demand) -> Demand:
         """At the split with the least KV."""
-        backend, itemsize = target.backend, target.dtype.itemsize
-        layout = target.layout(architecture)
-        kv = self.at_split(self.splits[0]).kv_bytes(layout.local, backend, target.dtype)
+        layout, backend, itemsize = outline.layout, outline.backend, outline.dtype.itemsize
+        kv = self.at_split(self.splits[0]).kv_bytes(layout.local, backend, outline.dtype)
         rows = self.sequences(self.max_step_tokens) * (1 + self.speculative_tokens)
         # The sampler has two tables with a row for each lane, and a few copies of the logits.
         logit_rows = 2 * self.max_num_seqs + max(6 * rows, 2 * SCORED_ROWS)
@@ -114,23 +112,8 @@ def default_step_tokens(backend: Backend) -> int:
     return 512 if backend.platform == "cpu" else 2048
 
 
-def plan_engine(
-    target: Target, options: EngineOptions, make_model: Callable[[Target, JobDemand], Model], more_weights: int = 0
-) -> tuple[Model, EngineLimits]:
-    """The model that `make_model` loads or describes, and the limits that its memory plan was made for."""
-    resolved: dict[Demand, EngineLimits] = {}  # Several plans are weighed, with and without packing.
-
-    def job(architecture: Architecture, weights: Demand) -> Demand:
-        weights = dataclasses.replace(weights, weights=weights.weights + more_weights)
-        limits = resolve_limits(options, architecture, weights, target)
-        resolved[demand := limits.demand(architecture, weights, target)] = limits
-        return demand
-
-    model = make_model(target, job)
-    return model, resolved[model.plan.demand]
-
-
-def resolve_limits(options: EngineOptions, architecture: Architecture, weights: Demand, target: Target) -> EngineLimits:
+def resolve_limits(options: EngineOptions, outline: Outline, weights: Demand) -> EngineLimits:
+    architecture = outline.architecture
     if options.max_model_len and options.max_model_len > architecture.max_positions:
         raise UserError(
             f"--max_model_len is {options.max_model_len}, but the model has {architecture.max_positions} positions"
@@ -139,38 +122,38 @@ def resolve_limits(options: EngineOptions, architecture: Architecture, weights: 
     limits = EngineLimits(
         max_model_len=length,
         max_num_seqs=options.max_num_seqs,
-        max_step_tokens=options.max_num_batched_tokens or default_step_tokens(target.backend),
+        max_step_tokens=options.max_num_batched_tokens or default_step_tokens(outline.backend),
         kv_tokens=options.kv_cache_tokens or options.max_model_len or min(length, _LEAST_KV_TOKENS),
         speculative_tokens=options.speculative_tokens,
         prefix_caching=options.prefix_caching,
-        host_link_speed=options.host_link_speed or int(target.backend.link_bytes_per_s or _USUAL_LINK_SPEED),
+        host_link_speed=options.host_link_speed or int(outline.backend.link_bytes_per_s or _USUAL_LINK_SPEED),
     )
 
     def demand(limits: EngineLimits) -> Demand:
-        return limits.demand(architecture, weights, target)
+        return limits.demand(outline, weights)
 
     if options.max_num_batched_tokens is None:
         # Prefill gives up speed, down to chunks of 16 tokens, sooner than a small budget is refused.
         sizes = [size for size in reversed(limits.buckets) if size >= 16]
         shorter = [dataclasses.replace(limits, max_step_tokens=size) for size in sizes]
-        limits = next((choice for choice in shorter if _spare(demand(choice), target.limits) >= 0), shorter[-1])
-    limits = dataclasses.replace(limits, paging_mode=_paging_mode(options, demand(limits), target))
+        limits = next((choice for choice in shorter if _spare(demand(choice), outline.budget) >= 0), shorter[-1])
+    limits = dataclasses.replace(limits, paging_mode=_paging_mode(options, demand(limits), outline))
     if options.kv_cache_tokens is None:
-        least, step, own = demand(limits), page_size(target.backend), target.layout(architecture).local
+        least, step, own = demand(limits), page_size(outline.backend), outline.layout.local
 
         def kv_bytes(tokens: int) -> int:
-            return limits.at_split(tokens).kv_bytes(own, target.backend, target.dtype)
+            return limits.at_split(tokens).kv_bytes(own, outline.backend, outline.dtype)
 
         def tokens_in(size: float) -> int:
             return step * bisect.bisect(range(step, limits.max_num_seqs * length + step, step), size, key=kv_bytes)
 
-        room = _room(least, target.limits)
+        room = _room(least, outline.budget)
         # Ranks would have to move together, and each wants another split.
-        moves = options.memory_splits > 1 and target.mesh.ranks == 1
-        if moves and target.limits.resident_experts is None and 0 < room < least.all_experts:
+        moves = options.memory_splits > 1 and outline.mesh.ranks == 1
+        if moves and outline.budget.resident_experts is None and 0 < room < least.all_experts:
             splits = _splits(options.memory_splits, limits.kv_tokens, least, room, tokens_in, kv_bytes)
         else:
-            splits = [max(limits.kv_tokens, tokens_in(least.kv + _spare(least, target.limits)))]
+            splits = [max(limits.kv_tokens, tokens_in(least.kv + _spare(least, outline.budget)))]
         limits = dataclasses.replace(limits, kv_tokens=splits[-1], smaller_splits=tuple(splits[:-1]))
     return dataclasses.replace(limits, max_model_len=options.max_model_len or min(length, limits.kv_tokens))
 
@@ -196,13 +179,13 @@ def _splits(
     return [*sorted(size for size in usable if kv_bytes(size) + kv_bytes(top) <= shared), top]
 
 
-def _paging_mode(options: EngineOptions, demand: Demand, target: Target) -> str:
+def _paging_mode(options: EngineOptions, demand: Demand, outline: Outline) -> str:
     """Only a TPU overlaps copies with kernels: a GPU runs both in one stream, and a CPU on the same cores."""
-    room, share = _room(demand, target.limits), target.limits.resident_experts
+    room, share = _room(demand, outline.budget), outline.budget.resident_experts
     if not demand.layers or (room >= demand.all_experts if share is None else demand.slots_for(share) >= demand.count):
         return "cache"
-    spare = room - demand.layers * demand.expert_bytes if share is None else _spare(demand, target.limits)
-    pays = target.backend.platform == "tpu" and _stream_bytes(demand) <= min(spare, _MOST_STREAM_SHARE * room)
+    spare = room - demand.layers * demand.expert_bytes if share is None else _spare(demand, outline.budget)
+    pays = outline.backend.platform == "tpu" and _stream_bytes(demand) <= min(spare, _MOST_STREAM_SHARE * room)
     return "cache" if options.paging_mode == "auto" and not pays else options.paging_mode
 
 

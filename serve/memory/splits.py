@@ -5,18 +5,23 @@ import dataclasses
 import jax
 from jax import lax
 
-from ...models.model import Model
+from ...models.deployment import Deployment
 from .limits import EngineLimits
 
 
-def model_at(model: Model, limits: EngineLimits, kv_tokens: int) -> Model:
-    """`model`, whose plan is for the least KV, with slots given up for `kv_tokens`. The total never grows."""
-    if kv_tokens == limits.splits[0]:
-        return model
-    demand, kv = model.plan.demand, limits.at_split(kv_tokens).kv_bytes(model.layout.local, model.backend, model.dtype)
-    slots = model.plan.slots + (demand.kv - kv) // demand.expert_bytes
-    plan = dataclasses.replace(model.plan, demand=dataclasses.replace(demand, kv=kv), slots=slots)
-    return model.with_plan(plan)
+def at_split(deployment: Deployment[EngineLimits], kv_tokens: int) -> Deployment[EngineLimits]:
+    """`deployment`, whose plan is for the least KV, with slots given up for `kv_tokens`. The total never grows."""
+    limits, plan = deployment.limits.at_split(kv_tokens), deployment.plan
+    if kv_tokens != deployment.limits.splits[0]:
+        kv = limits.kv_bytes(deployment.layout.local, deployment.backend, deployment.dtype)
+        slots = plan.slots + (plan.demand.kv - kv) // plan.demand.expert_bytes
+        plan = dataclasses.replace(plan, demand=dataclasses.replace(plan.demand, kv=kv), slots=slots)
+    return dataclasses.replace(deployment, plan=plan, limits=limits)
+
+
+def all_splits(deployment: Deployment[EngineLimits]) -> list[Deployment[EngineLimits]]:
+    """From the least KV to the most."""
+    return [at_split(deployment, kv_tokens) for kv_tokens in deployment.limits.splits]
 
 
 def copy_pages(

@@ -56,10 +56,10 @@ class Executor:
     @property
     def model(self) -> Model:
         """With the plan of the split in use."""
-        return self._programs.model
+        return self.programs.model
 
     def bucket(self, tokens: int) -> int:
-        return next(size for size in self._programs.limits.buckets if size >= tokens)
+        return next(size for size in self.programs.limits.buckets if size >= tokens)
 
     def warm_up(self, progress: Progress, step_tokens: Sequence[int] | None = None, rehearse: bool = True) -> None:
         """Compiles the steps of these sizes, or else every program. What is not compiled here is on first use."""
@@ -67,7 +67,7 @@ class Executor:
         self._tell("_start", steps, step_tokens is None)
         self._start(steps, step_tokens is None, progress)
         for bucket, mode in steps if rehearse else ():  # A program's first run loads its kernels.
-            jax.block_until_ready(self.step(self._programs.blank_input(bucket), mode))
+            jax.block_until_ready(self.step(self.programs.blank_input(bucket), mode))
 
     def step(self, inputs: StepInput, mode: Mode) -> StepOutput:
         if self._leads:  # The masks are most of the bytes, and few of them forbid any token.
@@ -76,7 +76,7 @@ class Executor:
             masks = allowed.shape, rows, allowed[rows]
             self._tell("_step_masked", inputs._replace(settings=inputs.settings._replace(allowed=None)), mode, *masks)
         self._start_if_new()
-        model, programs = self.model, self._programs
+        model, programs = self.model, self.programs
         program = self._program(self.split, self._compile_step, len(inputs.batch.tokens) // model.mesh.ranks, mode)
         if processes.count() > 1:
             inputs = jax.tree.map(partial(put, sharding=programs.input_sharding), inputs)
@@ -126,7 +126,8 @@ class Executor:
             jax.block_until_ready(self._state)
 
     @property
-    def _programs(self) -> Programs:
+    def programs(self) -> Programs:
+        """Those of the split in use."""
         return self.splits[self.split]
 
     def _tell(self, name: str, *arguments: Any) -> None:
@@ -141,7 +142,7 @@ class Executor:
         self.step(inputs._replace(settings=inputs.settings._replace(allowed=allowed)), mode)
 
     def _steps(self, step_tokens: Sequence[int] | None = None) -> list[tuple[int, Mode]]:
-        limits, moe, senders = self._programs.limits, self.model.architecture.moe, self.model.layout.parts("experts")
+        limits, moe, senders = self.programs.limits, self.model.architecture.moe, self.model.layout.parts("experts")
         buckets = sorted({self.bucket(tokens) for tokens in step_tokens or limits.buckets})
         return [(size, mode) for size in buckets for mode in bucket_modes(limits.paging_mode, size * senders, moe)]
 
@@ -164,7 +165,7 @@ class Executor:
 
     def _start(self, steps: Sequence[tuple[int, Mode]], everything: bool, progress: Progress = no_progress) -> None:
         """Compiles, and only then fills the device."""
-        splits, kinds = range(len(self.splits)), range(len(self._programs.pages))
+        splits, kinds = range(len(self.splits)), range(len(self.programs.pages))
         tasks: list[tuple] = [(split, self._compile_step, *step) for split in splits for step in steps]
         if everything:
             tasks += [(0, Programs.compile_scoring), (0, Programs.compile_lane_loading)]
@@ -193,7 +194,7 @@ class Executor:
 
     def _park_pages(self, kind: int, cache: jax.Array, pages: Sequence[int]) -> list[tuple[Parked, int]]:
         """Frees the cache."""
-        read, size = self._program(self.split, Programs.compile_page_reading, kind), self._programs.parcel_pages(kind)
+        read, size = self._program(self.split, Programs.compile_page_reading, kind), self.programs.parcel_pages(kind)
         runs = (np.array(pages[first : first + size], np.int32) for first in range(0, len(pages), size))
         parcels = [(park(read(cache, np.resize(run, size), np.int32(len(run)))), len(run)) for run in runs]
         cache.delete()
@@ -219,7 +220,9 @@ class Executor:
                 return False
             fewer = dataclasses.replace(model.plan, slots=max(model.plan.slots * 7 // 8, model.plan.demand.layers))
             _log.warning("There is no room for %d expert slots; trying %d", model.plan.slots, fewer.slots)
-            self.splits[split] = dataclasses.replace(planned, model=model.with_plan(fewer))
+            self.splits[split] = dataclasses.replace(
+                planned, model=model.under(dataclasses.replace(model.deployment, plan=fewer))
+            )
         self.split, self._state = split, self._state._replace(caches=Caches(kv, slots))
         return True
 

@@ -33,7 +33,7 @@ from ...models.step.forward import (
 from ...paging.store import ExpertStore
 from ..memory.limits import SCORED_ROWS, EngineLimits
 from ..memory.paging_mode import Mode
-from ..memory.splits import copy_pages, model_at
+from ..memory.splits import at_split, copy_pages
 from .sampler import SamplerState, Scores, Settings, describe_state, load_lane, sample, score
 
 _PARCEL_BYTES = 16 * 2**20
@@ -61,16 +61,18 @@ class DeviceState(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Programs:
     model: Model
-    limits: EngineLimits
     valid_ids: int
     bank: Bank | None = None
     record_routing: bool = False
     script: RoutingScript | None = None
 
+    @property
+    def limits(self) -> EngineLimits:
+        return self.model.deployment.limits
+
     def at_split(self, kv_tokens: int) -> "Programs":
         """Only the programs of one split have the shapes to compile with."""
-        model = model_at(self.model, self.limits, kv_tokens)
-        return dataclasses.replace(self, model=model, limits=self.limits.at_split(kv_tokens))
+        return dataclasses.replace(self, model=self.model.under(at_split(self.model.deployment, kv_tokens)))
 
     @property
     def pages(self) -> list[int]:

@@ -9,10 +9,14 @@ from pagedmoe.compare.platforms import read_platform
 from pagedmoe.configs import config_names
 from pagedmoe.kernels.expert_ffn.routed import choose_plan, rank_plans
 from pagedmoe.kernels.plans import Layer, Plan
-from pagedmoe.models.loading.load.load import ModelOptions, local_target
+from pagedmoe.models.formats import QuantisedFormat
+from pagedmoe.models.loading.load import plan_here
+from pagedmoe.models.loading.options import ModelOptions
+from pagedmoe.models.loading.task import Task
 from pagedmoe.models.machine import findings as checked
-from pagedmoe.models.machine.backends import choose_backend, quantised_backend
+from pagedmoe.models.machine.backends import choose_backend
 from pagedmoe.models.machine.hardware import survey
+from pagedmoe.models.parallel.layout import Layout
 from pagedmoe.models.trials import attempt, isolation
 from pagedmoe.models.trials.arrays import Random
 from pagedmoe.models.trials.cases import Case, expert_layer
@@ -43,7 +47,7 @@ def no_children(monkeypatch):
 
 
 def backend_here():
-    return local_target(open_model("mixtral-8x7b").architecture, ModelOptions()).backend
+    return plan_here(open_model("granite-3.1-1b-a400m").architecture, Task(ModelOptions())).backend
 
 
 @pytest.mark.slow
@@ -101,8 +105,9 @@ def test_a_failed_quantised_kernel_costs_only_quantised_runs_theirs():
     found = checked.Findings((checked.Failure("quantised_ffn", "m", "pallas-gpu bfloat16"),))
     backend, architecture = found.apply(GPU, "bfloat16"), open_model("qwen3-30b-a3b").architecture
     assert backend.is_pallas("expert_ffn") and backend.is_pallas("expert_train")
-    assert not quantised_backend(backend, architecture, "bfloat16", "int4").is_pallas("expert_ffn")
-    assert not quantised_backend(backend, architecture, "bfloat16", "int8", under_lora=True).is_pallas("expert_train")
+    sizes = Layout(architecture), "bfloat16", backend
+    assert not QuantisedFormat("int4").kernels(*sizes, under_lora=False).is_pallas("expert_ffn")
+    assert not QuantisedFormat("int8").kernels(*sizes, under_lora=True).is_pallas("expert_train")
 
 
 def test_processes_take_every_failure_and_the_firsts_measurements(monkeypatch):

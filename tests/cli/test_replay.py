@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from pagedmoe.cli.main import main
-from pagedmoe.compare.replay.policies.baselines import optimum_misses
+from pagedmoe.compare.replay.baselines import optimum_misses
 from pagedmoe.paging.trace import read_trace
 from support.policies import top_choices, write_trace
 from support.tiny import write_tiny_model

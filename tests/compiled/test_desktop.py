@@ -20,7 +20,7 @@ DEQUANTISED = [(WIDTH, HIDDEN), (2 * WIDTH, HIDDEN), (3 * WIDTH, HIDDEN), (WIDTH
 
 def check(backend, plan, steps, built, kernels):
     print(f"\nplan: {plan}; {plan.slots / plan.demand.count:.1%} of the experts resident")
-    assert backend.name == "pallas-gpu" and plan.demand.expert_dtype == "int4"
+    assert backend.name == "pallas-gpu" and plan.demand.unpacked_bytes / plan.demand.expert_bytes > 3.5
     kernels = [*kernels, *["miss_copy"] * plan.paged]
     for memory, arrays in steps:
         sizes = (size / 1e9 for size in (memory.device, memory.device_temporaries, memory.host_arguments))

@@ -11,13 +11,15 @@ from hypothesis import strategies as st
 from pagedmoe.cli.main import main
 from pagedmoe.common.errors import UserError
 from pagedmoe.kernels.backend import Backend
-from pagedmoe.models.loading.load.load import Target
+from pagedmoe.models.loading.options import ModelOptions
+from pagedmoe.models.loading.plan import plan_on
+from pagedmoe.models.loading.task import Task
 from pagedmoe.models.model import weight_demand
 from pagedmoe.models.parallel.layout import Axis, Layout
 from pagedmoe.models.parallel.mesh import MeshShape, check_mesh, choose_mesh, workable_meshes
-from pagedmoe.models.parallel.spreading import memories_on
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.paging.budget import Limits
+from support.planning import with_kernels
 from support.tiny import write_tiny_model
 
 BF16, GIB = jnp.dtype("bfloat16"), 2**30
@@ -28,8 +30,8 @@ sizes = st.integers(1, 16)
 
 
 def plan(architecture, mesh, limits):
-    target = Target(BF16, Backend("xla", "tpu"), memories_on(mesh, None), limits, mesh=mesh)
-    return target.describe(architecture, lambda _, demand: demand).plan
+    options = ModelOptions(host_memory=limits.host, resident_experts=limits.resident_experts, pack_experts=False)
+    return plan_on(architecture, with_kernels(Backend("xla", "tpu"), memory=limits.device), Task(options), mesh).plan
 
 
 @given(st.builds(MeshShape, sizes, sizes, sizes, sizes))

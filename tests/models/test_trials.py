@@ -10,8 +10,10 @@ from pagedmoe.common.errors import UserError
 from pagedmoe.kernels.backend import Backend
 from pagedmoe.kernels.expert_ffn.routed import choose_plan
 from pagedmoe.models.loading import load as loading
-from pagedmoe.models.loading.load.load import Machine, ModelOptions
+from pagedmoe.models.loading.options import ModelOptions
+from pagedmoe.models.loading.task import Task
 from pagedmoe.models.machine import findings as checked
+from pagedmoe.models.machine import machine
 from pagedmoe.models.machine.hardware import Hardware
 from pagedmoe.models.machine.kernel_choice import KernelChoice
 from pagedmoe.models.trials import first_run, isolation
@@ -63,7 +65,7 @@ class Device:
     def __init__(self, monkeypatch, fails=lambda name, backend: None, hardware=H100):
         self.rounds, self._fails = [], fails
         monkeypatch.setattr(loading, "survey", lambda: hardware)
-        monkeypatch.setattr(loading, "free_host_memory", lambda: 2**40)
+        monkeypatch.setattr(machine, "free_host_memory", lambda: 2**40)
         monkeypatch.setattr(loading, "is_open", lambda: True)
         monkeypatch.setattr(first_run, "attempt_all", self._attempt_all)
 
@@ -75,8 +77,8 @@ class Device:
 
     def backend(self, work="serving", **options):
         self.rounds.clear()
-        machine = Machine.open(ModelOptions(**{"model": "qwen", "resident_experts": 0.5} | options))
-        return machine.choose_target(QWEN, lambda x: x.describe(QWEN, lambda _, demand: demand), work=work).backend
+        task = type("Working", (Task,), {"work": work})(ModelOptions(**{"resident_experts": 0.5} | options))
+        return loading.plan_here(QWEN, task).backend
 
 
 @pytest.mark.parametrize(

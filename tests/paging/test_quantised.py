@@ -1,6 +1,5 @@
 """Quantised experts as a storage format of a whole model."""
 
-import dataclasses
 import os
 import re
 import shutil
@@ -13,9 +12,12 @@ from pagedmoe.common.errors import UserError
 from pagedmoe.common.sizes import parse_size
 from pagedmoe.kernels.backend import Backend
 from pagedmoe.kernels.formats.quantised import encode
-from pagedmoe.models.loading.load.load import ModelOptions, local_target
-from pagedmoe.models.parallel.mesh import MeshShape
+from pagedmoe.models.loading.load import plan_here
+from pagedmoe.models.loading.options import ModelOptions
+from pagedmoe.models.loading.plan import plan
+from pagedmoe.models.loading.task import Task
 from pagedmoe.models.weights.source import open_model
+from support.planning import with_kernels
 from support.quantised import write_dequantised
 from support.stepping import Stepper, load
 from support.tiny import PROMPT, tiny_model, write_checkpoint, write_tiny_model
@@ -133,14 +135,14 @@ def test_an_expert_that_is_not_finite_is_named(tmp_path):
 )
 def test_flags_that_cannot_work_are_refused(name, options, cause):
     with pytest.raises(UserError, match=cause):
-        local_target(open_model(name).architecture, ModelOptions(**options))
+        plan_here(open_model(name).architecture, Task(ModelOptions(**options)))
 
 
 def test_a_mesh_may_not_cut_through_groups(tmp_path):
     architecture = open_model(str(write_tiny_model(tmp_path, "qwen3"))).architecture
-    target = dataclasses.replace(local_target(architecture, ModelOptions(dtype="float32")), mesh=MeshShape(tensor=2))
+    task = Task(ModelOptions(dtype="float32", mesh="tensor=2", expert_dtype="int8"))
     with pytest.raises(UserError, match="tensor=2 would cut"):
-        target.quantised(architecture, "int8")
+        plan(architecture, with_kernels(Backend("xla", "tpu")), task)
 
 
 def test_a_model_that_does_not_fit_is_offered_each_format_with_what_it_needs():
@@ -148,7 +150,7 @@ def test_a_model_that_does_not_fit_is_offered_each_format_with_what_it_needs():
 
     def describe(device, host, expert_dtype=None):
         options = ModelOptions(device_memory=device, host_memory=host, expert_dtype=expert_dtype)
-        return local_target(architecture, options).describe(architecture, lambda _, demand: demand).plan
+        return plan_here(architecture, Task(options)).plan
 
     with pytest.raises(UserError) as refusal:
         describe(2**29, 2**30)

@@ -12,7 +12,7 @@ from pagedmoe.compare.planner.layers import no_costs
 from pagedmoe.compare.planner.simulation import simulate
 from pagedmoe.compare.platforms import read_platform
 from pagedmoe.compare.workloads import Serving
-from pagedmoe.models.loading.load.load import ModelOptions
+from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.parallel.layout import Layout
 from pagedmoe.models.parallel.mesh import MeshShape
 from pagedmoe.models.weights.source import open_model

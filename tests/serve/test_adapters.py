@@ -75,7 +75,7 @@ SETTINGS = {"dtype": "float32", "max_model_len": 64, "max_num_seqs": 4, "max_num
 def test_adapters_share_a_batch_but_not_a_prefix(tuned):
     model, first, other = tuned
     llm, names = LLM(model, adapters={"first": first, "other": other}, **SETTINGS), ["other", None, "first"]
-    llm._engine.runner.bucket = lambda tokens: 16  # One program is enough.
+    llm._engine.executor.bucket = lambda tokens: 16  # One program is enough.
     params = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True)
     together = llm.generate([PROMPT] * 3, params, adapter=names)
     assert llm._engine.counters.cached_tokens == 0
@@ -115,7 +115,7 @@ def ending_at_its_first_token(tuned, folder):
     """An adapter with a template of its own, whose end token is the one that it answers `HI` with."""
     model, first, _ = tuned
     llm, params = LLM(model, adapters={"first": first}, **SETTINGS), SamplingParams(max_tokens=1, temperature=0)
-    llm._engine.runner.bucket = lambda tokens: 16
+    llm._engine.executor.bucket = lambda tokens: 16
     (token,) = llm.generate([list(b"Q: Hi A:")], params, adapter="first")[0].token_ids
     assert token not in llm._engine.tokenizer.stop_ids
     own = shutil.copytree(first, folder / "own")
@@ -131,7 +131,7 @@ def test_the_python_api_and_generate_use_an_adapters_template_and_end_token(tune
         LLM(model, adapters={"own": own, "first": first}, **SETTINGS),
         SamplingParams(max_tokens=2, temperature=0),
     )
-    llm._engine.runner.bucket = lambda tokens: 16
+    llm._engine.executor.bucket = lambda tokens: 16
     ours, plain, base = llm.generate([HI, list(b"Q: Hi A:"), HI], params, adapter=["own", "first", None])
     assert (bytes(ours.prompt_token_ids), ours.token_ids, ours.finish_reason) == (b"Q: Hi A:", [token], "stop")
     assert plain.token_ids[0] == token and len(plain.token_ids) == 2

@@ -16,15 +16,15 @@ from hypothesis import strategies as st
 from pagedmoe.common.errors import DoesNotFit, UserError
 from pagedmoe.common.progress import no_progress
 from pagedmoe.configs import config_names
-from pagedmoe.models.loading import load as loading
-from pagedmoe.models.loading.load.load import Machine, ModelOptions
-from pagedmoe.models.machine import allocators, device, hardware
+from pagedmoe.models.loading import plan as planning
+from pagedmoe.models.loading.options import ModelOptions
+from pagedmoe.models.machine import allocators, device, hardware, machine
 from pagedmoe.models.machine.hardware import Hardware
-from pagedmoe.models.model import tree_bytes
-from pagedmoe.models.parallel.mesh import MeshShape
+from pagedmoe.models.machine.machine import Machine
+from pagedmoe.models.model import describe, tree_bytes
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.paging.pools.buffers import Piece, cut_piece
-from pagedmoe.serve.memory.limits import EngineOptions, plan_engine
+from pagedmoe.serve.memory.task import ServingTask
 from pagedmoe.serve.step.executor import Executor
 from pagedmoe.serve.step.programs import Programs
 from support.allocator import GIB, MIB, Allocator, Buffer, load_weights, run_on
@@ -42,15 +42,13 @@ def gpu(gigabytes, taken=0):
 @pytest.fixture
 def plan(monkeypatch):
     """`serve`'s programs for a provided model, and the variables that it would start JAX with."""
-    monkeypatch.setattr(loading, "free_host_memory", lambda: 2**40)
+    monkeypatch.setattr(machine, "free_host_memory", lambda: 2**40)
 
     def make(name, card, **options):
-        monkeypatch.setattr(loading, "survey", lambda: card)
         architecture = open_model(name).architecture
-        target = Machine.open(ModelOptions(**options)).target(architecture, MeshShape())
-        model, limits = plan_engine(target, EngineOptions(), lambda target, job: target.describe(architecture, job))
-        settings = allocators.settings(card.platform, target.limits.device, card.total, model.plan, card.devices)
-        return Programs(model, limits, architecture.vocabulary), settings
+        deployment = planning.plan(architecture, Machine.of(card), ServingTask(ModelOptions(**options)))
+        settings = allocators.settings(card.platform, deployment.budget.device, card.total, deployment.plan, 1)
+        return Programs(describe(deployment), architecture.vocabulary), settings
 
     return make
 
@@ -169,10 +167,9 @@ def test_free_memory_comes_from_the_driver(monkeypatch):
 
 
 def test_the_host_budget_leaves_room_for_what_is_pinned_beyond_the_pool(monkeypatch):
-    monkeypatch.setattr(loading, "survey", lambda: dataclasses.replace(gpu(24), devices=2, usable=(20 * GIB, GIB)))
-    monkeypatch.setattr(loading, "free_host_memory", lambda: 50 * GIB)
-    machine = Machine.open(ModelOptions())
-    one, two = machine.limits(MeshShape()), machine.limits(MeshShape(expert=2))
+    monkeypatch.setattr(machine, "free_host_memory", lambda: 50 * GIB)
+    both = Machine.of(dataclasses.replace(gpu(24), devices=2, usable=(20 * GIB, GIB)))
+    one, two = (both.budget(devices, None, None, None) for devices in (1, 2))
     assert (one.device, one.host, two.device, two.host) == (20 * GIB, 49 * GIB, GIB, 48 * GIB)
 
 
@@ -216,7 +213,8 @@ def test_pieces_for_a_gpu_are_small_and_cover_the_array_once(shape, most):
 _UNTIL_OPENING = """
 import os, sys, jax
 from pagedmoe.cli.main import main
-from pagedmoe.models import allocators, hardware, loading
+from pagedmoe.models.loading import load as loading
+from pagedmoe.models.machine import allocators, hardware
 
 def opening():
     print(hardware.is_open(), os.environ[allocators.FRACTION], os.environ[allocators.PINNED_LIMIT], flush=True)

@@ -17,7 +17,8 @@ def token_ids(engine, prompts, params):
 
 
 def with_limits(engine, **limits):
-    return Engine(engine.model, engine.tokenizer, dataclasses.replace(engine.limits, **limits))
+    deployment = dataclasses.replace(engine.model.deployment, limits=dataclasses.replace(engine.limits, **limits))
+    return Engine(engine.model.under(deployment), engine.tokenizer)
 
 
 def mixed_requests(count):
@@ -48,7 +49,7 @@ def test_64_requests_give_together_what_they_give_alone(engine, monkeypatch, wid
     prompts, params = mixed_requests(64)
     if wide:  # All 64 fit one step.
         engine = with_limits(engine, max_step_tokens=64)
-        engine.runner.bucket = lambda tokens: 1 if tokens == 1 else 64  # Two programs are enough.
+        engine.executor.bucket = lambda tokens: 1 if tokens == 1 else 64  # Two programs are enough.
     else:
         kv = engine.scheduler.kv
         monkeypatch.setattr(kv, "pools", [PagePool(32, pool.window) for pool in kv.pools])
@@ -68,7 +69,7 @@ def test_speculation_and_the_prefix_cache_change_no_token(engine, reference):
     prompts, params = mixed_requests(10)
     prompts, params = prompts * 2, params + [SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)] * 10
     speculating = with_limits(engine, speculative_tokens=3, max_num_seqs=4, kv_tokens=256)
-    speculating.runner.bucket = lambda tokens: 16  # One program is enough.
+    speculating.executor.bucket = lambda tokens: 16  # One program is enough.
     cached = engine.counters.cached_tokens
     plain = token_ids(engine, prompts, params)
     assert engine.counters.cached_tokens > cached

@@ -15,11 +15,11 @@ from pagedmoe.models.hf.tokenizer import Tokenizer
 from pagedmoe.serve import UserError
 from pagedmoe.serve.http.conversation import render
 from pagedmoe.serve.http.protocol import Conversation
-from pagedmoe.serve.text.stream.grammar import AfterThinking, Grammars
-from pagedmoe.serve.text.stream.reply_parser import ReplyParser
-from pagedmoe.serve.text.stream.thinking import THINKING_FORMATS, find_thinking
-from pagedmoe.serve.text.stream.tool_calls import TOOL_FORMATS, find_tool_format
-from pagedmoe.serve.text.stream.vocabulary import Vocabulary
+from pagedmoe.serve.text.grammar import AfterThinking, Grammars
+from pagedmoe.serve.text.reply_parser import ReplyParser
+from pagedmoe.serve.text.thinking import THINKING_FORMATS, find_thinking
+from pagedmoe.serve.text.tool_calls import TOOL_FORMATS, find_tool_format
+from pagedmoe.serve.text.vocabulary import Vocabulary
 from support.real_templates import write_real_tokenizer
 from support.serving import EOS, write_chat_tokenizer
 

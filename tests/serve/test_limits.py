@@ -28,7 +28,7 @@ from pagedmoe.serve.http.served_models import ServedModels
 from pagedmoe.serve.http.token_routes import detokenize, tokenize
 from pagedmoe.serve.http.warming import warm_up
 from pagedmoe.serve.http.workers import Allowance, Workers
-from pagedmoe.serve.text.stream.grammar import Grammar
+from pagedmoe.serve.text.grammar import Grammar
 from support import worker_jobs
 from support.serving import TEMPLATE, write_chat_tokenizer
 

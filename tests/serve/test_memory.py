@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from pagedmoe.common.errors import UserError
-from pagedmoe.models.loading.load.load import ModelOptions
+from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.model import tree_bytes
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.paging.trace import read_trace
@@ -32,7 +32,7 @@ def source(tmp_path_factory):
 
 def new_engine(source, model_options, **options):
     engine = Engine.load(source, ModelOptions(dtype="float32", **model_options), EngineOptions(**SIZES, **options))
-    engine.runner.bucket = lambda tokens: 16  # One program is enough.
+    engine.executor.bucket = lambda tokens: 16  # One program is enough.
     return engine
 
 
@@ -62,7 +62,7 @@ def budget(resident):
 @pytest.fixture(scope="module")
 def moving(source, budget):
     engine = new_engine(source, {"device_memory": budget}, host_link_speed=10**9)
-    engine.runner.warm_up(lambda *_: None, [16])
+    engine.executor.warm_up(lambda *_: None, [16])
     return engine
 
 
@@ -73,9 +73,9 @@ def test_the_split_follows_the_load_within_the_budget_and_changes_no_answer(
     engine, demand = moving, resident.model.plan.demand
     phases = [(1, 20, 35), (8, 60, 1), (1, 30, 30)]
     expected, splits = [answers(resident, *phase) for phase in phases], []
-    runner, own = engine.runner, set(map(id, jax.tree.leaves(engine.runner._state.caches)))
+    executor, own = engine.executor, set(map(id, jax.tree.leaves(engine.executor._state.caches)))
     others = {id(array): array for array in jax.live_arrays() if id(array) not in own}  # Held, so no id is reused.
-    plans = [split.model.plan for split in runner.splits]
+    plans = [split.model.plan for split in executor.splits]
     assert len(plans) == 3 and all(plan.device_bytes <= budget for plan in plans)
     peaks = []
 
@@ -88,11 +88,11 @@ def test_the_split_follows_the_load_within_the_budget_and_changes_no_answer(
         return run
 
     for name in ("_new_kv", "_new_slots"):
-        monkeypatch.setattr(runner, name, measured(getattr(runner, name)))
+        monkeypatch.setattr(executor, name, measured(getattr(executor, name)))
     with jax.log_compiles():
         for phase, its_answers in zip(phases, expected, strict=True):
             assert_same_tokens(answers(engine, *phase), its_answers)
-            splits.append(runner.split)
+            splits.append(executor.split)
     assert "Compiling" not in caplog.text
     assert splits[0] == splits[2] < splits[1]
     assert engine.counters.split_moves >= 2 and engine.scheduler.kv.usage == 0
@@ -106,11 +106,11 @@ def no_room(*_):
 @pytest.mark.slow
 @pytest.mark.parametrize("short", ["device", "host"])
 def test_a_move_that_is_short_of_memory_loses_no_request(short, moving, resident, monkeypatch, caplog):
-    runner, make = moving.runner, moving.runner._new_kv
+    executor, make = moving.executor, moving.executor._new_kv
     moving.move_to(0)
     monkeypatch.setattr(moving.controller, "choose", lambda current, streaming: 2 * (moving.counters.steps % 9 == 8))
     if short == "device":
-        monkeypatch.setattr(runner, "_new_kv", lambda split, pages: (no_room if split else make)(split, pages))
+        monkeypatch.setattr(executor, "_new_kv", lambda split, pages: (no_room if split else make)(split, pages))
     else:
         monkeypatch.setattr("pagedmoe.serve.engine.free_host_memory", lambda: 0)
     moves, preemptions = moving.counters.split_moves, moving.scheduler.preemptions
@@ -124,21 +124,21 @@ def test_a_move_that_is_short_of_memory_loses_no_request(short, moving, resident
 
 @pytest.mark.slow
 def test_a_request_that_can_never_get_its_kv_is_told_so(moving, monkeypatch):
-    runner, make = moving.runner, moving.runner._new_kv
+    executor, make = moving.executor, moving.executor._new_kv
     moving.move_to(0)
-    monkeypatch.setattr(runner, "_new_kv", lambda split, pages: (no_room if split else make)(split, pages))
+    monkeypatch.setattr(executor, "_new_kv", lambda split, pages: (no_room if split else make)(split, pages))
     with pytest.raises(UserError, match="no room for a KV cache"):
-        complete_all(moving, [[1] * (runner.splits[0].limits.kv_tokens + 1)], [SamplingParams(max_tokens=1)])
+        complete_all(moving, [[1] * (executor.splits[0].limits.kv_tokens + 1)], [SamplingParams(max_tokens=1)])
     assert len(answers(moving, 1, 2, 36)[0]) == 2
 
 
 @pytest.mark.slow
 def test_streaming_changes_no_answer_and_leaves_the_slots_alone(source, resident, tmp_path):
     engine = new_engine(source, {"resident_experts": 0.25}, paging_mode="stream", routing_trace=str(tmp_path / "trace"))
-    engine.runner.warm_up(lambda *_: None, [16], rehearse=False)
-    owners = np.asarray(engine.runner._state.caches.experts.owners)
+    engine.executor.warm_up(lambda *_: None, [16], rehearse=False)
+    owners = np.asarray(engine.executor._state.caches.experts.owners)
     assert answers(engine, 3, 8, first=20) == answers(resident, 3, 8, first=20)
-    np.testing.assert_array_equal(engine.runner._state.caches.experts.owners, owners)
+    np.testing.assert_array_equal(engine.executor._state.caches.experts.owners, owners)
 
     steps, counters = read_trace(tmp_path / "trace").steps, dataclasses.replace(engine.counters)
     assert (len(steps), steps[0].decoding, steps[-1].decoding) == (counters.steps, False, True)

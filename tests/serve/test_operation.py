@@ -270,7 +270,7 @@ def test_a_taken_port_is_refused_before_the_model_is_read(server, capsys):
 
 
 def test_a_dead_engine_fails_its_requests_and_the_health_check(engine, chat_model):
-    doomed = Engine(engine.model, engine.tokenizer, engine.limits)
+    doomed = Engine(engine.model, engine.tokenizer)
     doomed.step = lambda: 1 / 0 if len(doomed.scheduler.waiting) == 2 else None
     service = Service(doomed, open_model(str(chat_model)), ServerOptions())
 

@@ -12,9 +12,9 @@ from pagedmoe.models.hf.tokenizer import Tokenizer
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.serve import SamplingParams, Token
 from pagedmoe.serve.http.logprobs import LogprobWriter
-from pagedmoe.serve.text.stream.grammar import Grammars
-from pagedmoe.serve.text.stream.stream import TextStream
-from pagedmoe.serve.text.stream.vocabulary import Vocabulary
+from pagedmoe.serve.text.grammar import Grammars
+from pagedmoe.serve.text.stream import TextStream
+from pagedmoe.serve.text.vocabulary import Vocabulary
 
 WORDS = ["▁", "a", "b", "▁a", "ab", "▁ab", "ba"]
 DECODERS = [

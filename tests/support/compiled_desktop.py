@@ -1,5 +1,6 @@
 """What `serve` and `finetune` compile for their flags, on a GPU that is not here. Runs under `with_compiler`."""
 
+import dataclasses
 import re
 from typing import NamedTuple
 
@@ -9,12 +10,12 @@ from pagedmoe.cli.engine_flags import engine_options
 from pagedmoe.cli.model_flags import model_options
 from pagedmoe.cli.parsing import parse_flags
 from pagedmoe.models.weights.source import open_model
-from pagedmoe.paging.budget import Limits
-from pagedmoe.serve.memory.limits import plan_engine
+from pagedmoe.serve.memory.task import ServingTask
 from pagedmoe.serve.step.programs import Programs
 from pagedmoe.train.lowering import lower_step
-from pagedmoe.train.memory import training_demand, training_target
+from pagedmoe.train.task import TrainingTask
 from support.compilers import Report, report
+from support.planning import described
 
 
 class Step(NamedTuple):
@@ -24,21 +25,19 @@ class Step(NamedTuple):
 
 def compile_serve(platform, flags):
     """The back end, plan and limits, the steps that decode all sequences and prefill most, and their kernels."""
-    architecture, target = _parse(platform, serve.FLAGS, flags)
-    model, limits = plan_engine(
-        target, engine_options(serve.FLAGS), lambda target, job: target.describe(architecture, job)
-    )
-    programs = Programs(model, limits, architecture.vocabulary).at_split(limits.splits[0])
+    architecture, options = _parse(platform, serve.FLAGS, flags)
+    model = described(platform, architecture, ServingTask(options, engine_options(serve.FLAGS)))
+    limits = model.deployment.limits
+    programs = Programs(model, architecture.vocabulary).at_split(limits.splits[0])
     buckets = next(size for size in limits.buckets if size >= limits.max_num_seqs), limits.max_step_tokens
     return model.backend, model.plan, limits, *built_kernels(lambda: [_read(programs.compile_step(n)) for n in buckets])
 
 
 def compile_finetune(platform, flags):
     """The same, with the recipe for the limits."""
-    architecture, target = _parse(platform, finetune.FLAGS, flags)
+    architecture, options = _parse(platform, finetune.FLAGS, flags)
     recipe, length = finetune.recipe_from_flags(), finetune.FLAGS.max_length
-    target = training_target(target, architecture, recipe.lora)
-    model = target.describe(architecture, training_demand(recipe, length, target))
+    model = described(platform, architecture, TrainingTask(options, recipe, length))
     return (
         model.backend,
         model.plan,
@@ -50,11 +49,7 @@ def compile_finetune(platform, flags):
 def _parse(platform, values, flags):
     parse_flags(values, flags)
     options = model_options(values)
-    architecture = open_model(options.model).architecture
-    limits = Limits(options.device_memory or platform.device_memory, platform.host_memory, options.resident_experts)
-    return architecture, platform.target(architecture, options.dtype, limits).quantised(
-        architecture, options.expert_dtype
-    )
+    return open_model(options.model).architecture, dataclasses.replace(options, host_memory=platform.host_memory)
 
 
 def _read(compiled):

@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 from pagedmoe.cli import finetune
 from pagedmoe.cli.parsing import parse_flags
-from pagedmoe.models.parallel.mesh import MeshShape
+from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.weights.source import open_model
-from pagedmoe.paging.budget import Limits
-from pagedmoe.serve.memory.limits import EngineOptions, plan_engine
+from pagedmoe.serve.memory.limits import EngineOptions
+from pagedmoe.serve.memory.task import ServingTask
 from pagedmoe.serve.step.programs import Programs
 from pagedmoe.train.lowering import lower_step
-from pagedmoe.train.memory import training_demand, training_target
+from pagedmoe.train.task import TrainingTask
 from support.compilers import Report, report
+from support.planning import described
 
 
 class Step(NamedTuple):
@@ -28,28 +29,20 @@ def compile_training(platform, mesh, flags):
     parse_flags(finetune.FLAGS, flags)
     recipe, length = finetune.recipe_from_flags(), finetune.FLAGS.max_length
     architecture = open_model(finetune.FLAGS.model).architecture
-    target = training_target(
-        _target(platform, architecture, mesh, finetune.FLAGS.resident_experts), architecture, recipe.lora
-    )
-    model = target.describe(architecture, training_demand(recipe, length, target))
+    options = ModelOptions(mesh=mesh, resident_experts=finetune.FLAGS.resident_experts, pack_experts=False)
+    model = described(platform, architecture, TrainingTask(options, recipe, length))
     return model.backend, model.plan, [_read(lower_step(model, recipe, length).compile())]
 
 
 def compile_serving(platform, mesh, name, options, resident_experts=None):
     """The model's back end and plan, a step that decodes all its sequences, and the largest step."""
     architecture = open_model(name).architecture
-    target = _target(platform, architecture, mesh, resident_experts)
-    model, limits = plan_engine(
-        target, EngineOptions(**options), lambda target, job: target.describe(architecture, job)
-    )
-    programs = Programs(model, limits, architecture.vocabulary).at_split(limits.splits[0])
+    model_options = ModelOptions(mesh=mesh, resident_experts=resident_experts, pack_experts=False)
+    model = described(platform, architecture, ServingTask(model_options, EngineOptions(**options)))
+    limits = model.deployment.limits
+    programs = Programs(model, architecture.vocabulary).at_split(limits.splits[0])
     buckets = next(size for size in limits.buckets if size >= limits.max_num_seqs), limits.max_step_tokens
     return model.backend, model.plan, [_read(programs.compile_step(bucket)) for bucket in buckets]
-
-
-def _target(platform, architecture, mesh, resident_experts):
-    limits = Limits(platform.device_memory, 2**62, resident_experts)
-    return platform.target(architecture, "bfloat16", limits, MeshShape.parse(mesh))
 
 
 def _read(compiled):

@@ -1,29 +1,24 @@
 """The serving step of a real-size model, compiled for a device that is not here. Runs under `with_compiler`."""
 
-import dataclasses
-
 import jax
 import numpy as np
 
 from pagedmoe.models.model import tree_bytes
 from pagedmoe.models.weights.source import open_model
-from pagedmoe.paging.budget import Limits
 from pagedmoe.paging.pools.buffers import allocator, writer
-from pagedmoe.serve.memory.limits import EngineOptions, plan_engine
+from pagedmoe.serve.memory.limits import EngineOptions
 from pagedmoe.serve.memory.paging_mode import bucket_modes
+from pagedmoe.serve.memory.task import ServingTask
 from pagedmoe.serve.step.programs import Programs
 from support.compilers import report
+from support.planning import described, on_one_device
 
 
 def compile_serving(platform, name, device_memory, pack_experts=None, **options):
     architecture = open_model(name).architecture
-    target = platform.target(architecture, "bfloat16", Limits(device_memory, host=2**40))
-    model, limits = plan_engine(
-        dataclasses.replace(target, pack_experts=pack_experts),
-        EngineOptions(**options),
-        lambda target, job: target.describe(architecture, job),
-    )
-    programs = Programs(model, limits, architecture.vocabulary)
+    task = ServingTask(on_one_device(device_memory=device_memory, pack_experts=pack_experts), EngineOptions(**options))
+    model = described(platform, architecture, task)
+    programs, limits = Programs(model, architecture.vocabulary), model.deployment.limits
     pool = model.experts.pool
     modes = {
         bucket: bucket_modes(limits.paging_mode, bucket, architecture.moe)[-1] for bucket in (1, limits.max_step_tokens)
@@ -36,7 +31,7 @@ def compile_serving(platform, name, device_memory, pack_experts=None, **options)
         "kv": [tree_bytes(cache) for cache in programs.state_spec.caches.kv],
         "steps": {bucket: report(step) for bucket, step in steps.items()},
         # JAX refuses a result in host memory from an absent GPU, which lists no memory kinds.
-        "loading": _compile_loading(pool, target.memories.device) if platform.kind == "tpu" else [],
+        "loading": _compile_loading(pool, model.memories.device) if platform.kind == "tpu" else [],
     }
 
 

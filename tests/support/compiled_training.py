@@ -4,10 +4,10 @@ import dataclasses
 import re
 
 from pagedmoe.models.weights.source import open_model
-from pagedmoe.paging.budget import Limits
 from pagedmoe.train.lowering import lower_step
-from pagedmoe.train.memory import training_demand, training_target
+from pagedmoe.train.task import TrainingTask
 from support.compilers import report
+from support.planning import described, on_one_device
 
 
 def compile_training(platform, name, device_memory, recipe, length):
@@ -15,9 +15,8 @@ def compile_training(platform, name, device_memory, recipe, length):
     architecture = open_model(name).architecture
     layers = architecture.layers
     architecture = dataclasses.replace(architecture, layers=(layers[0], layers[-1]) * (len(layers) // 2))
-    target = platform.target(architecture, "bfloat16", Limits(device_memory, host=2**40))
-    target = training_target(target, architecture, recipe.lora)
-    model = target.describe(architecture, training_demand(recipe, length, target))
+    task = TrainingTask(on_one_device(device_memory=device_memory, pack_experts=False), recipe, length)
+    model = described(platform, architecture, task)
     compiled = lower_step(model, recipe, length).compile()
     pattern = r"dynamic-slice-(start|done)\(|%pagedmoe_(expert)_\w+[.\d]* = "
     order = ["".join(found) for found in re.findall(pattern, compiled.as_text())]

@@ -1,7 +1,7 @@
 """Whole programs through the real TPU and GPU compilers.
 
 A test marked `compiler` calls `with_compiler(platform.kind, function, ...)`. The function must live in `support`, so
-that the compiler's process can import it, and gets its `Target` from `platform.target`.
+that the compiler's process can import it, and gets its model from `planning.described`.
 """
 
 from typing import NamedTuple

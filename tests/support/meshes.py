@@ -79,7 +79,7 @@ def complete(folder, prompts, params, **options):
     """The completions, twice over, then the engine's counters and the tokens that each rank's cache has seen."""
     llm = LLM(folder, dtype="float32", max_model_len=128, max_num_seqs=2, max_num_batched_tokens=16, **options)
     engine = llm._engine
-    engine.runner.bucket = lambda tokens: 16  # One program is enough.
+    engine.executor.bucket = lambda tokens: 16  # One program is enough.
     first = llm.generate(prompts, params)
     cached = engine.counters.cached_tokens
     llm.generate(prompts[-1:], params[-1:])

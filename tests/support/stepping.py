@@ -1,23 +1,29 @@
 """Runs one sequence through `forward`, with no engine, to get at its logits."""
 
-import dataclasses
-
 import jax
 import numpy as np
 
 from pagedmoe.kernels.backend import COMPILER_OPTIONS
 from pagedmoe.kernels.paged_attention import page_size
-from pagedmoe.models.loading.load.load import ModelOptions, load_model, local_target
+from pagedmoe.models.loading import load as loading
+from pagedmoe.models.loading.options import ModelOptions
+from pagedmoe.models.loading.plan import plan
+from pagedmoe.models.loading.task import Task
 from pagedmoe.models.lora.bank import bank_specs
+from pagedmoe.models.machine.hardware import survey
+from pagedmoe.models.machine.machine import Machine
 from pagedmoe.models.step.forward import Batch, Caches, cache_specs, forward, new_kv, slot_maker, whole_activity
 from pagedmoe.models.weights.source import open_model
+from support.planning import with_kernels
 
 
-def load(folder, backend=None, dtype="float32", **options):
-    source, options = open_model(str(folder)), ModelOptions(dtype=dtype, **options)
-    target = local_target(source.architecture, options)
-    target = dataclasses.replace(target, backend=backend or target.backend)
-    return load_model(source, target, lambda architecture, demand: demand, options)
+def load(folder, backend=None, dtype="float32", mesh="data=1", **options):
+    source, task = open_model(str(folder)), Task(ModelOptions(dtype=dtype, mesh=mesh, **options))
+    if backend is None:
+        deployment = loading.plan_here(source.architecture, task)
+    else:
+        deployment = plan(source.architecture, with_kernels(backend, Machine.of(survey())), task)
+    return loading.load(deployment, source, task.options.random_weights)
 
 
 @jax.jit(static_argnums=4, donate_argnums=2, compiler_options=COMPILER_OPTIONS)

@@ -9,8 +9,8 @@ from pagedmoe.models.hf.tokenizer import Tokenizer
 from pagedmoe.models.weights.source import DEFAULT_MODEL, open_model
 from pagedmoe.serve.http.conversation import render
 from pagedmoe.serve.http.protocol import Conversation
-from pagedmoe.serve.text.stream.tool_calls import find_tool_format
-from pagedmoe.serve.text.stream.vocabulary import Vocabulary
+from pagedmoe.serve.text.tool_calls import find_tool_format
+from pagedmoe.serve.text.vocabulary import Vocabulary
 from support.conversations import CONVERSATIONS, TEMPLATES, answered, digest, requests
 from support.data_files import load, trained_turns, write_jsonl
 from support.real_templates import write_real_tokenizer

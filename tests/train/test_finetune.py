@@ -25,7 +25,7 @@ from pagedmoe.cli.adapter_flags import with_base_model
 from pagedmoe.cli.main import main
 from pagedmoe.cli.parsing import parse_flags
 from pagedmoe.common.errors import UserError
-from pagedmoe.models.loading.load.load import ModelOptions
+from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.lora import run_folder
 from pagedmoe.models.lora.run_folder import is_run_folder, read_run_adapter
 from pagedmoe.train import log, trainer
@@ -97,7 +97,7 @@ def partial_run(project, tmp_path):
 
 @pytest.fixture
 def no_loading(monkeypatch):
-    monkeypatch.setattr(trainer, "load_model", lambda *_: pytest.fail("the model was loaded"))
+    monkeypatch.setattr(trainer, "load", lambda *_: pytest.fail("the model was loaded"))
 
 
 def test_a_run_learns_and_keeps_its_last_checkpoints(project):

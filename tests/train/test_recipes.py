@@ -13,13 +13,12 @@ from pagedmoe.common.errors import UserError
 from pagedmoe.configs import config_names
 from pagedmoe.kernels import expert_train, flash_attention, grouped_matmul
 from pagedmoe.kernels.backend import Backend
-from pagedmoe.models.loading.load.load import Target
-from pagedmoe.models.model import weight_demand
+from pagedmoe.models.loading.plan import plan
 from pagedmoe.models.weights.source import open_model
-from pagedmoe.paging.budget import Limits, plan_memory
-from pagedmoe.train.memory import training_demand, training_target
-from pagedmoe.train.settings import LoraSettings, Recipe
+from pagedmoe.train.settings import Recipe
 from pagedmoe.train.step import learning_rate
+from pagedmoe.train.task import TrainingTask
+from support.planning import on_one_device, with_kernels
 
 BF16 = jnp.dtype(jnp.bfloat16)
 TPU, OLDER_GPU = Backend("pallas-tpu", "tpu"), Backend("xla", "gpu")
@@ -33,6 +32,11 @@ PROMISES = {
 }
 
 
+def deployed(architecture, backend, recipe, length=512, memory=2**50):
+    task = TrainingTask(on_one_device(pack_experts=False), recipe, length)
+    return plan(architecture, with_kernels(backend, memory=memory), task)
+
+
 @pytest.mark.parametrize("name", config_names("recipes"))
 def test_a_recipe_parses_and_fits_the_device_it_names(name):
     parse_flags(finetune.FLAGS, [f"--config={resources.files('pagedmoe.configs') / 'recipes' / name}.yaml"])
@@ -42,8 +46,7 @@ def test_a_recipe_parses_and_fits_the_device_it_names(name):
         open_model(name).architecture,
     )
     recipe.lora.all_adapted(architecture)
-    add = training_demand(recipe, finetune.FLAGS.max_length, Target(BF16, backend, None, None))
-    plan_memory(add(architecture, weight_demand(architecture, BF16)), Limits(int(memory), host=2**40))
+    assert deployed(architecture, backend, recipe, finetune.FLAGS.max_length, int(memory)).plan.device_bytes <= memory
 
 
 def test_a_setting_that_would_be_dropped_is_refused(tmp_path):
@@ -59,18 +62,16 @@ def test_a_setting_that_would_be_dropped_is_refused(tmp_path):
 
 def test_the_plan_counts_the_factors_and_both_moments():
     architecture = open_model("granite-3.1-1b-a400m").architecture
-    demand = training_demand(Recipe(), 512, Target(BF16, TPU, None, None))(
-        architecture, weight_demand(architecture, BF16)
-    )
+    demand = deployed(architecture, TPU, Recipe()).plan.demand
     assert demand.optimiser == 3 * 4 * 23_396_352  # PEFT's count of trainable parameters.
 
 
 @pytest.mark.parametrize("op", [expert_train, flash_attention, grouped_matmul])
 def test_a_kernel_that_cannot_train_a_model_gives_way_to_xla_and_says_why(op, monkeypatch):
-    architecture, target = open_model("qwen3-30b-a3b").architecture, Target(BF16, TPU, None, None)
-    assert training_target(target, architecture, LoraSettings()).backend == TPU
+    architecture = open_model("qwen3-30b-a3b").architecture
+    assert deployed(architecture, TPU, Recipe()).backend == TPU
     monkeypatch.setattr(op, "unsupported", lambda *_: "too wide")
-    backend = training_target(target, architecture, LoraSettings()).backend
+    backend = deployed(architecture, TPU, Recipe()).backend
     assert str(backend) == "xla on tpu (no training kernel: too wide)"
 
 

@@ -28,44 +28,45 @@ class Launch(NamedTuple):
     prompt_scores: Sequence[tuple[Answer, int, Scores]]  # The first so many of each count.
 
 
-class Runner(Executor):
-    def launch(self, parts: Sequence[tuple[Chunk, Answer]], bucket: int, mode: Mode) -> Launch:
-        """No rank has more than `bucket` tokens in `parts`."""
-        inputs, ranks = self._programs.blank_input(bucket), self.model.mesh.ranks
-        by_rank = [_rank_view(inputs, rank, ranks) for rank in range(ranks)]
-        taken, rows, starts = [0] * ranks, [], []
-        for chunk, answer in parts:
-            rank = chunk.job.rank
-            own, row = by_rank[rank], taken[rank]
-            if chunk.admitted and _adjusted(answer):
-                self._load_lane(answer)
-            _fill_tokens(own, row, chunk)
-            if chunk.samples:
-                _fill_settings(own, row, chunk, answer)
-            taken[rank] += 1
-            rows.append(rank * len(own.logit_tokens) + row)
-            starts.append(own.batch.query_starts[row])
-        output = self.step(inputs, mode)
-        prompt_scores = [
-            scored for start, part in zip(starts, parts, strict=True) for scored in self._score_prompt(start, *part)
-        ]
-        return Launch(parts, rows, bucket, jax.copy_to_host_async(output), prompt_scores)
+def launch_step(executor: Executor, parts: Sequence[tuple[Chunk, Answer]], bucket: int, mode: Mode) -> Launch:
+    """No rank has more than `bucket` tokens in `parts`."""
+    inputs, ranks = executor.programs.blank_input(bucket), executor.model.mesh.ranks
+    by_rank = [_rank_view(inputs, rank, ranks) for rank in range(ranks)]
+    taken, rows, starts = [0] * ranks, [], []
+    for chunk, answer in parts:
+        rank = chunk.job.rank
+        own, row = by_rank[rank], taken[rank]
+        if chunk.admitted and _adjusted(answer):
+            _load_lane(executor, answer)
+        _fill_tokens(own, row, chunk)
+        if chunk.samples:
+            _fill_settings(own, row, chunk, answer)
+        taken[rank] += 1
+        rows.append(rank * len(own.logit_tokens) + row)
+        starts.append(own.batch.query_starts[row])
+    output = executor.step(inputs, mode)
+    prompt_scores = [
+        scored for start, part in zip(starts, parts, strict=True) for scored in _score_prompt(executor, start, *part)
+    ]
+    return Launch(parts, rows, bucket, jax.copy_to_host_async(output), prompt_scores)
 
-    def _load_lane(self, answer: Answer) -> None:
-        vocabulary, logit_bias = self.model.architecture.vocabulary, answer.params.logit_bias
-        bias = np.zeros(vocabulary, np.float32)
-        bias[list(logit_bias)] = list(logit_bias.values())
-        self.load_lane(answer.job.rank, answer.job.lane or 0, answer.penalty_counts(vocabulary), bias)
 
-    def _score_prompt(self, first_row: int, chunk: Chunk, answer: Answer) -> list[tuple[Answer, int, Scores]]:
-        """Scores the prompt tokens that follow the chunk's, but for those scored before a preemption."""
-        scored, end = [], min(chunk.end, answer.prompt_length - 1)
-        for start in range(answer.scored, end, SCORED_ROWS):
-            answer.scored = min(start + SCORED_ROWS, end)
-            following = np.array(answer.job.tokens[start + 1 : answer.scored + 1], np.int32)
-            scores = self.score(chunk.job.rank, first_row + start - chunk.start, np.resize(following, SCORED_ROWS))
-            scored.append((answer, len(following), scores))
-        return scored
+def _load_lane(executor: Executor, answer: Answer) -> None:
+    vocabulary, logit_bias = executor.model.architecture.vocabulary, answer.params.logit_bias
+    bias = np.zeros(vocabulary, np.float32)
+    bias[list(logit_bias)] = list(logit_bias.values())
+    executor.load_lane(answer.job.rank, answer.job.lane or 0, answer.penalty_counts(vocabulary), bias)
+
+
+def _score_prompt(executor: Executor, first_row: int, chunk: Chunk, answer: Answer) -> list[tuple[Answer, int, Scores]]:
+    """Scores the prompt tokens that follow the chunk's, but for those scored before a preemption."""
+    scored, end = [], min(chunk.end, answer.prompt_length - 1)
+    for start in range(answer.scored, end, SCORED_ROWS):
+        answer.scored = min(start + SCORED_ROWS, end)
+        following = np.array(answer.job.tokens[start + 1 : answer.scored + 1], np.int32)
+        scores = executor.score(chunk.job.rank, first_row + start - chunk.start, np.resize(following, SCORED_ROWS))
+        scored.append((answer, len(following), scores))
+    return scored
 
 
 def _rank_view(inputs: StepInput, rank: int, ranks: int) -> StepInput:

@@ -1,0 +1,33 @@
+"""What a model is wanted for, which decides its kernels and what it needs beside its weights."""
+
+import dataclasses
+from typing import Any
+
+from ...paging.budget import Demand
+from ..deployment import Outline
+from ..trials.first_run import Work
+from .options import ModelOptions
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """Only the weights. Serving and fine-tuning each have a subclass."""
+
+    options: ModelOptions
+
+    @property
+    def work(self) -> Work:
+        return "serving"
+
+    @property
+    def sequences(self) -> int | None:
+        """How many there are to share among the ranks of a mesh."""
+        return None
+
+    def missing_kernel(self, outline: Outline) -> str | None:
+        """Why the outline's back end cannot do this task, which then takes the XLA path."""
+        return None
+
+    def size(self, outline: Outline, weights: Demand) -> tuple[Demand, Any]:
+        """`weights` with all else that the task needs, and the sizes that it chose: see `Deployment.limits`."""
+        return weights, None

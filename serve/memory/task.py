@@ -1,0 +1,51 @@
+"""Serving, as a task to plan a deployment for."""
+
+import dataclasses
+
+from ...kernels import expert_train, grouped_matmul
+from ...models.deployment import Outline
+from ...models.loading.task import Task
+from ...models.lora.adapter import Adapter
+from ...models.lora.bank import Bank, bank_specs, ranks_on_experts, stack_adapters
+from ...models.parallel.spreading import device_bytes
+from ...models.trials.first_run import Work
+from ...paging.budget import Demand
+from .limits import EngineLimits, EngineOptions, resolve_limits
+
+
+@dataclasses.dataclass(frozen=True)
+class ServingTask(Task):
+    engine: EngineOptions = dataclasses.field(default_factory=EngineOptions)
+    adapters: tuple[Adapter, ...] = ()
+    _banks: dict = dataclasses.field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def work(self) -> Work:
+        return "adapters" if ranks_on_experts(self.adapters) else "serving"
+
+    @property
+    def sequences(self) -> int:
+        return self.engine.max_num_seqs
+
+    def missing_kernel(self, outline: Outline) -> str | None:
+        own, ranks, kernels = outline.layout.local, ranks_on_experts(self.adapters), (outline.dtype, outline.backend)
+        if own.moe is None or not ranks:
+            return None
+        reasons = [expert_train.unsupported(own.moe.width, own.hidden, *kernels)]
+        reasons += [grouped_matmul.unsupported(ranks, size, *kernels) for size in (own.moe.width, own.hidden)]
+        return next((f"no adapter kernel: {reason}" for reason in reasons if reason), None)
+
+    def size(self, outline: Outline, weights: Demand) -> tuple[Demand, EngineLimits]:
+        bank = self.bank(outline)
+        more = device_bytes(bank, outline.mesh, bank_specs(bank, outline.layout))
+        weights = dataclasses.replace(weights, weights=weights.weights + more)
+        limits = resolve_limits(self.engine, outline, weights)
+        return limits.demand(outline, weights), limits
+
+    def bank(self, outline: Outline) -> Bank | None:
+        """The adapters on the host, stacked for the outline's mesh. Only the last stacking is kept."""
+        key = outline.layout, outline.backend.storage_dtype(outline.dtype)
+        if self.adapters and key not in self._banks:
+            self._banks.clear()
+            self._banks[key] = stack_adapters(self.adapters, outline.layout, outline.dtype, outline.backend)
+        return self._banks.get(key)
