@@ -21,8 +21,8 @@ from pagedmoe.cli import finetune
 from pagedmoe.cli.parsing import parse_flags
 from pagedmoe.models.lora.adapter import Adapter, Factors
 from pagedmoe.models.lora.peft_writer import peft_files
-from pagedmoe.train.data import Batch, batches
-from pagedmoe.train.job import Job
+from pagedmoe.train.data import TrainingBatch, batches
+from pagedmoe.train.job import TrainingJob
 from pagedmoe.train.step import learning_rate
 
 SIDES = {
@@ -33,7 +33,7 @@ SIDES = {
 }
 
 
-def work(job: Job) -> None:
+def work(job: TrainingJob) -> None:
     """Our side. Like PEFT's, it reports when ready, and then answers each line on stdin with one entry of the log."""
     from pagedmoe.train.trainer import Trainer
 
@@ -46,7 +46,7 @@ def work(job: Job) -> None:
         list(entries)
 
 
-def write_peft_job(job: Job, folder: Path) -> None:
+def write_peft_job(job: TrainingJob, folder: Path) -> None:
     recipe, steps, record = job.recipe, range(job.recipe.steps), job.record(0)
     factors = {key: Factors(*pair, record.scales[key[1]]) for key, pair in job.first_factors().items()}
     folder.mkdir(parents=True)
@@ -57,7 +57,9 @@ def write_peft_job(job: Job, folder: Path) -> None:
     if job.eval_examples:
         parts["eval"] = list(batches(job.eval_examples, job.data_options, 4, None))
     for name, found in parts.items():
-        np.savez(folder / name, **dict(zip(Batch._fields, map(np.stack, zip(*found, strict=True)), strict=True)))
+        np.savez(
+            folder / name, **dict(zip(TrainingBatch._fields, map(np.stack, zip(*found, strict=True)), strict=True))
+        )
     rates = [learning_rate(recipe, step) for step in steps]
     (folder / "job.json").write_text(json.dumps(record.settings | {"rates": rates}))
 

@@ -14,7 +14,7 @@ from ..common.child import ChildError
 from ..common.errors import UserError
 from ..compare.acceptance.run import SUMMARY, Acceptance
 from ..compare.check.device import DeviceCheck
-from ..compare.check.timing import Timing
+from ..compare.check.timing import KernelTiming
 from ..configs import config_names
 from ..models.loading.options import DTYPES
 from ..models.machine.findings import Findings, findings_path
@@ -124,7 +124,7 @@ def _check_here(check: DeviceCheck, report: dict[str, Any]) -> None:
             print(f"  The other peers were not timed: {error}", file=sys.stderr)
 
 
-def _timing_line(timing: Timing, ours: float | None) -> str:
+def _timing_line(timing: KernelTiming, ours: float | None) -> str:
     line = f"    {timing.maker:28}{timing.tiling:24}"
     if timing.seconds is None:
         return f"{line}refused: {timing.error}"

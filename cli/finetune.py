@@ -17,7 +17,7 @@ from ..models.model import tree_bytes
 from ..models.parallel import processes
 from ..train.data import preview
 from ..train.factors import describe_factors
-from ..train.job import Job, open_run_model, prepare
+from ..train.job import TrainingJob, open_run_model, prepare
 from ..train.settings import MICRO_BATCH_TOKENS, SCHEDULES, LoraSettings, Recipe, RunOptions
 from .data_flags import data_options, define_data_flags
 from .memory_table import mesh_lines
@@ -87,7 +87,7 @@ def main() -> int:
     return _train(job)
 
 
-def job_from_flags() -> Job:
+def job_from_flags() -> TrainingJob:
     if not FLAGS.data:
         raise UserError("There is no data; add --data=FILE, such as examples/chat.jsonl")
     if not FLAGS.output_dir and not FLAGS.dry_run:
@@ -112,7 +112,7 @@ def _from_flags[T](settings: type[T], **given: Any) -> T:
     return settings(**{name: getattr(FLAGS, name) for name in names}, **given)
 
 
-def _overview(job: Job) -> list[str]:
+def _overview(job: TrainingJob) -> list[str]:
     recipe, architecture = job.recipe, job.source.architecture
     names = dict.fromkeys(name for _, name in recipe.lora.all_adapted(architecture))
     parameters = tree_bytes(describe_factors(architecture, recipe.lora)) // 4
@@ -125,7 +125,7 @@ def _overview(job: Job) -> list[str]:
     ]
 
 
-def _train(job: Job) -> int:
+def _train(job: TrainingJob) -> int:
     from ..train.trainer import Trainer  # Orbax and Optax take seconds, which a refusal need not wait for.
 
     where, expert_dtype = job.options.output_dir, job.model_options.expert_dtype

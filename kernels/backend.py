@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from .chips import H100, V6E, Chip
-from .plans import Form, Layer, Plan
+from .plans import ExpertLayer, Form, Plan
 
 type Platform = Literal["cpu", "gpu", "tpu"]
 type BackendName = Literal["pallas-tpu", "pallas-gpu", "native", "xla", "reference"]
@@ -48,7 +48,7 @@ class Backend:
     chip: Chip | None = None
     failed: frozenset[str] = frozenset()
     expert_forms: tuple[Form, ...] = ("fused", "split", "dispatched")
-    plans: tuple[tuple[Layer, Plan], ...] = dataclasses.field(default=(), repr=False)
+    plans: tuple[tuple[ExpertLayer, Plan], ...] = dataclasses.field(default=(), repr=False)
     link_bytes_per_s: float | None = None
 
     def __str__(self) -> str:

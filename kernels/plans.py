@@ -12,7 +12,7 @@ type Form = Literal["fused", "split", "dispatched"]
 _SAMPLES = 8
 
 
-class Layer(NamedTuple):
+class ExpertLayer(NamedTuple):
     """One device's experts in one step."""
 
     tokens: int

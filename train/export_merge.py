@@ -18,19 +18,19 @@ _PIECE_BYTES = 16 * 2**20
 _DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
 
 
-class Update(NamedTuple):
+class Delta(NamedTuple):
     """To one matrix [outputs, inputs], which is a tensor or a run of its elements."""
 
     start: int  # The first of those elements.
     factors: Factors
 
 
-def plan_merge(adapter: Adapter, checkpoint: Checkpoint) -> dict[str, list[Update]]:
+def plan_merge(adapter: Adapter, checkpoint: Checkpoint) -> dict[str, list[Delta]]:
     """By tensor name."""
-    updates: dict[str, list[Update]] = collections.defaultdict(list)
+    updates: dict[str, list[Delta]] = collections.defaultdict(list)
     for (layer, target), (a, b, scale) in adapter.factors.items():
         if target not in EXPERT_TARGETS:
-            updates[checkpoint.parameters[layer, f"{target}.weight"]].append(Update(0, Factors(a, b, scale)))
+            updates[checkpoint.parameters[layer, f"{target}.weight"]].append(Delta(0, Factors(a, b, scale)))
             continue
         for expert, (gate, up, down) in enumerate(checkpoint.experts[layer]):
             parts = (gate, up) if target == EXPERTS_GATE_UP else (down,)
@@ -38,11 +38,11 @@ def plan_merge(adapter: Adapter, checkpoint: Checkpoint) -> dict[str, list[Updat
                 shape = checkpoint.files.tensors[name].shape
                 corner = [axis.start or 0 for axis in region] + [0] * (len(shape) - len(region))
                 start = int(np.ravel_multi_index(corner, shape))
-                updates[name].append(Update(start, Factors(a[expert], outputs, scale)))
+                updates[name].append(Delta(start, Factors(a[expert], outputs, scale)))
     return dict(updates)
 
 
-def merged_shard(path: Path, updates: Mapping[str, Sequence[Update]]) -> Iterator[bytes]:
+def merged_shard(path: Path, updates: Mapping[str, Sequence[Delta]]) -> Iterator[bytes]:
     """The new file, in pieces. Its header, and every byte outside an adapted matrix, are the old one's.
 
     safetensors writes only whole files from memory, and does not tell where a tensor lies, so the header is read here.

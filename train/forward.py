@@ -16,10 +16,10 @@ from ..kernels.numerics import from_storage, to_storage
 from ..models.architecture import AttentionSpec
 from ..models.network.decoder import Decoder
 from ..models.network.layers import Routing
-from ..models.parallel.exchange import TRAINING_CHUNKS, Chunk, own_block_rows, plan_chunks
+from ..models.parallel.exchange import TRAINING_CHUNKS, RowChunk, own_block_rows, plan_chunks
 from ..models.parallel.layout import Layout
 from ..paging.stream.training import ExpertStream
-from .data import Batch
+from .data import TrainingBatch
 from .experts import Fixed, Source, Trained, mix_experts
 from .lora import ExpertLora
 
@@ -59,7 +59,7 @@ class _TrainingRuntime:
             for chunk in chunks
         ]
         outs = mix_experts(trained, fixed, Source(self.stream, layer), own.width, layout.local.activation, backend)
-        mixed = layout.sum(jnp.concatenate(list(map(Chunk.collect, chunks, outs))), "width")
+        mixed = layout.sum(jnp.concatenate(list(map(RowChunk.collect, chunks, outs))), "width")
         # Where a norm follows, its gradient needs this. Computing it again would fetch the experts a third time.
         return _keep(mixed, backend.storage_dtype(x.dtype)), state + _imbalance(routing.logits, expert_ids, self.real)
 
@@ -86,7 +86,7 @@ def _keep(x: jax.Array, storage: np.dtype) -> jax.Array:
 
 
 def forward(
-    decoder: Decoder, stream: ExpertStream | None, batch: Batch, backend: Backend
+    decoder: Decoder, stream: ExpertStream | None, batch: TrainingBatch, backend: Backend
 ) -> tuple[jax.Array, jax.Array]:
     """Hidden states [T, H] of all rows, and the balance loss times the count of real tokens."""
     tokens, positions, segment_ids = map(jnp.asarray, (batch.tokens, batch.positions, batch.segment_ids))

@@ -33,7 +33,7 @@ _IN_FINGERPRINT |= {"context_columns", "message_keys"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class TrainingJob:
     source: ModelSource
     model_options: ModelOptions
     data_options: DataOptions
@@ -108,7 +108,7 @@ def prepare(
     options: RunOptions,
     on_row: Callable[[], object] = lambda: None,
     progress: Progress = no_progress,
-) -> Job:
+) -> TrainingJob:
     """Writes nothing. With no `output_dir`, as in a dry run, there is nothing to resume."""
     recipe.lora.all_adapted(source.architecture)
     if data_options.max_length > (positions := source.architecture.max_positions):
@@ -128,7 +128,7 @@ def prepare(
         recipe = dataclasses.replace(
             recipe, steps=math.ceil(recipe.epochs * len(examples.sequences) / recipe.batch_size)
         )
-    job = Job(
+    job = TrainingJob(
         source, model_options, data_options, recipe, options, tokenizer, examples, eval_examples, checkpoint, saved
     )
     if saved:
@@ -150,7 +150,7 @@ def _saved(options: RunOptions) -> tuple[epath.Path | None, run_folder.Record | 
     return checkpoint, run_folder.read_record(checkpoint) if checkpoint else None
 
 
-def _refuse_other_model(saved: run_folder.Record, job: Job, progress: Progress) -> None:
+def _refuse_other_model(saved: run_folder.Record, job: TrainingJob, progress: Progress) -> None:
     if saved.model and (difference := saved.model.difference(job.source, progress)):
         where, (name, revision) = job.options.output_dir, saved.base
         was = f"--model={name}" + f" --revision={revision}" * bool(revision)
@@ -160,7 +160,7 @@ def _refuse_other_model(saved: run_folder.Record, job: Job, progress: Progress) 
         )
 
 
-def _refuse_conflicts(saved: run_folder.Record, job: Job) -> None:
+def _refuse_conflicts(saved: run_folder.Record, job: TrainingJob) -> None:
     now, where = job.record(saved.step), job.options.output_dir
     free = {field.name for options in (ModelOptions, RunOptions) for field in dataclasses.fields(options)} - _WEIGHTS
     free |= _MAY_CHANGE | _IN_FINGERPRINT

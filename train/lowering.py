@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from ..models.model import Model
-from .data import Batch
+from .data import TrainingBatch
 from .factors import describe_factors
 from .frozen import freeze
 from .settings import Recipe
@@ -27,9 +27,9 @@ def lower_evaluation(model: Model, recipe: Recipe, rows: int, length: int) -> ja
     return evaluate.lower(factors, freeze(model, described=True), batch, recipe.lora, model.backend)
 
 
-def _describe_batch(model: Model, rows: int, length: int) -> Batch:
+def _describe_batch(model: Model, rows: int, length: int) -> TrainingBatch:
     ids = _describe(model, np.int32, rows, length)
-    return Batch(ids, ids, _describe(model, np.float32, rows, length), ids, ids)
+    return TrainingBatch(ids, ids, _describe(model, np.float32, rows, length), ids, ids)
 
 
 def _describe(model: Model, dtype: type, *shape: int) -> Any:

@@ -11,12 +11,12 @@ from ..common.errors import UserError
 from ..common.files import write_whole
 from ..models.lora.peft_config import CONFIG_FILE
 from ..models.lora.run_folder import CHECKPOINTS, SETTINGS_FILE, explained, is_url, last_checkpoint
-from .job import Job
+from .job import TrainingJob
 from .log import LOG_FILE
 
 
 @contextlib.contextmanager
-def claimed(job: Job) -> Iterator[None]:
+def claimed(job: TrainingJob) -> Iterator[None]:
     """Makes the folder and writes the settings. No other run can use a local folder until this ends."""
     folder, where = job.folder, job.options.output_dir
     with contextlib.ExitStack() as stack:
@@ -37,7 +37,7 @@ def claimed(job: Job) -> Iterator[None]:
         yield
 
 
-def _write_settings(job: Job) -> None:
+def _write_settings(job: TrainingJob) -> None:
     file, content = job.folder / SETTINGS_FILE, f"{json.dumps(job.settings(), indent=1)}\n".encode()
     if is_url(file):  # An object appears whole or not at all.
         file.write_bytes(content)
@@ -45,7 +45,7 @@ def _write_settings(job: Job) -> None:
         write_whole(Path(file), content)
 
 
-def _refuse_other_files(job: Job) -> None:
+def _refuse_other_files(job: TrainingJob) -> None:
     settings = job.folder / SETTINGS_FILE
     written = settings.read_bytes() if settings.exists() else b""
     if b'"keep_checkpoints"' in written:

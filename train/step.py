@@ -11,7 +11,7 @@ from jax import lax
 from ..kernels.backend import COMPILER_OPTIONS, Backend
 from ..models.parallel.layout import Layout
 from ..models.parallel.spreading import spread_factor
-from .data import Batch
+from .data import TrainingBatch
 from .factors import Stacked, map_factors, stored_specs
 from .forward import forward
 from .frozen import Frozen
@@ -29,7 +29,7 @@ class State(NamedTuple):
     square: Stacked
 
 
-class Metrics(NamedTuple):
+class StepMetrics(NamedTuple):
     loss: jax.Array  # Cross-entropy for each target token.
     router_loss: jax.Array  # Before its weight. It is K when the experts are evenly used.
     grad_norm: jax.Array  # Before clipping.
@@ -50,7 +50,12 @@ def learning_rate(recipe: Recipe, step: int) -> float:
 
 
 def _losses(
-    factors: Stacked, frozen: Frozen, batch: Batch, row_keys: jax.Array | None, lora: LoraSettings, backend: Backend
+    factors: Stacked,
+    frozen: Frozen,
+    batch: TrainingBatch,
+    row_keys: jax.Array | None,
+    lora: LoraSettings,
+    backend: Backend,
 ) -> tuple[jax.Array, jax.Array]:
     """Weighted losses [rows, length], and the balance loss times the count of real tokens."""
     decoder = with_lora(frozen.decoder, factors, lora, row_keys)
@@ -79,7 +84,7 @@ def _for_ranks[T](rows: T, layout: Layout) -> T:
 
 
 def gradients(
-    factors: Stacked, frozen: Frozen, batch: Batch, step: jax.Array, recipe: Recipe, backend: Backend
+    factors: Stacked, frozen: Frozen, batch: TrainingBatch, step: jax.Array, recipe: Recipe, backend: Backend
 ) -> tuple[Stacked, tuple[jax.Array, jax.Array]]:
     """Also the two losses. Each is a mean over the whole batch, however that is split."""
     layout, rows = frozen.decoder.layout, recipe.micro_rows(batch.tokens.shape[1], frozen.decoder.layout.shape.ranks)
@@ -87,17 +92,19 @@ def gradients(
     row_keys = jax.random.split(jax.random.fold_in(jax.random.key(recipe.seed), step), len(batch.tokens))
     factor_specs, frozen_specs, row_spec = _specs(frozen, recipe.lora)
 
-    def on_device(factors: Stacked, frozen: Frozen, own: tuple[Batch, jax.Array], counts: Any) -> Any:
+    def on_device(factors: Stacked, frozen: Frozen, own: tuple[TrainingBatch, jax.Array], counts: Any) -> Any:
         # What is differentiated is the sum over all devices, of which those along `tensor` have the same losses.
         @partial(jax.grad, has_aux=True)
-        def of_part(factors: Stacked, part: tuple[Batch, jax.Array]) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        def of_part(
+            factors: Stacked, part: tuple[TrainingBatch, jax.Array]
+        ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
             keys = jax.random.wrap_key_data(part[1])
             losses, imbalance = _losses(factors, frozen, part[0], keys, recipe.lora, backend)
             loss, imbalance = losses.sum() / counts[0], imbalance / counts[1]
             total = loss + recipe.router_loss * imbalance if recipe.router_loss else loss
             return total / layout.shape.tensor, (loss, imbalance)
 
-        def accumulate(sums: Any, part: tuple[Batch, jax.Array]) -> tuple[Any, None]:
+        def accumulate(sums: Any, part: tuple[TrainingBatch, jax.Array]) -> tuple[Any, None]:
             return jax.tree.map(jnp.add, sums, of_part(factors, part)), None
 
         if rows == len(own[1]):
@@ -115,8 +122,8 @@ def gradients(
 
 @jax.jit(static_argnames=("recipe", "backend"), donate_argnames="state", compiler_options=COMPILER_OPTIONS)
 def train_step(
-    state: State, frozen: Frozen, batch: Batch, rate: float, recipe: Recipe, backend: Backend
-) -> tuple[State, Metrics]:
+    state: State, frozen: Frozen, batch: TrainingBatch, rate: float, recipe: Recipe, backend: Backend
+) -> tuple[State, StepMetrics]:
     grads: Any
     grads, (loss, router_loss) = gradients(state.factors, frozen, batch, state.step, recipe, backend)
     grad_norm = optax.tree.norm(grads)
@@ -131,15 +138,15 @@ def train_step(
     if layout.shape.devices > 1:  # The next step takes them as this one did.
         shardings = jax.tree.map(partial(jax.NamedSharding, layout.mesh), stored_specs(layout, recipe.lora))
         kept = lax.with_sharding_constraint(kept, (shardings,) * 3)
-    return State(state.step + 1, *kept), Metrics(loss, router_loss, grad_norm, finite)
+    return State(state.step + 1, *kept), StepMetrics(loss, router_loss, grad_norm, finite)
 
 
 @jax.jit(static_argnames=("lora", "backend"), compiler_options=COMPILER_OPTIONS)
-def evaluate(factors: Stacked, frozen: Frozen, batch: Batch, lora: LoraSettings, backend: Backend) -> jax.Array:
+def evaluate(factors: Stacked, frozen: Frozen, batch: TrainingBatch, lora: LoraSettings, backend: Backend) -> jax.Array:
     """Weighted losses [rows, length], with no dropout."""
     layout = frozen.decoder.layout
 
-    def on_device(factors: Stacked, frozen: Frozen, batch: Batch) -> jax.Array:
+    def on_device(factors: Stacked, frozen: Frozen, batch: TrainingBatch) -> jax.Array:
         return layout.join(_losses(factors, frozen, batch, None, lora, backend)[0], "tokens")
 
     run = layout.run(on_device, _specs(frozen, lora), jax.P())

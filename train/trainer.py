@@ -21,7 +21,7 @@ from .checkpoints import Saver, restore
 from .data import batches
 from .factors import describe_factors, stack, unstack
 from .frozen import freeze
-from .job import Job
+from .job import TrainingJob
 from .log import Entry, Log
 from .lowering import lower_evaluation, lower_step
 from .output_folder import claimed
@@ -45,7 +45,7 @@ class Trainer:
     """
 
     def __init__(
-        self, job: Job, model: Model, identity: Identity, state: State, files: _Files | None, progress: Progress
+        self, job: TrainingJob, model: Model, identity: Identity, state: State, files: _Files | None, progress: Progress
     ) -> None:
         self._identity, length = identity, job.data_options.max_length
         self.job, self.model, self.step, self.saved_step = job, model, job.first_step, job.first_step
@@ -60,7 +60,7 @@ class Trainer:
 
     @classmethod
     @contextlib.contextmanager
-    def open(cls, job: Job, progress: Progress = no_progress) -> Iterator[Self]:
+    def open(cls, job: TrainingJob, progress: Progress = no_progress) -> Iterator[Self]:
         """Loads the model last, when nothing else can be refused. On the way out it waits for the last save."""
         try:
             task = TrainingTask(job.model_options, job.recipe, job.data_options.max_length)
@@ -161,7 +161,7 @@ class Trainer:
             self._files.log.publish()
 
 
-def _first_state(job: Job, model: Model) -> State:
+def _first_state(job: TrainingJob, model: Model) -> State:
     architecture, sharding = job.source.architecture, model.memories.device
     described = describe_factors(architecture, job.recipe.lora, sharding, model.layout)
     step = put(np.array(job.first_step, np.int32), sharding)

@@ -17,7 +17,7 @@ import jax
 import jax.extend.backend
 
 from pagedmoe.common.cache import cache_folder
-from pagedmoe.compare.check.contest import MOST_STREAMS, OURS, Entry, ExpertJob, Job, QuantisedJob, expert_job, jobs
+from pagedmoe.compare.check.contest import MOST_STREAMS, OURS, Entrant, ExpertJob, Job, QuantisedJob, expert_job, jobs
 from pagedmoe.compare.check.peers import TOKAMAX, XLA, peer_entries
 from pagedmoe.compare.platforms import Platform
 from pagedmoe.models.architecture import Architecture
@@ -73,7 +73,7 @@ class _Compiler(NamedTuple):
     rig: Rig
     dumps: Path
 
-    def best(self, job: Job, tokens: int, entries: list[Entry]) -> Row:
+    def best(self, job: Job, tokens: int, entries: list[Entrant]) -> Row:
         """The tiling with the fewest cycles in a TPU's prefill, and otherwise the one that moves the fewest bytes."""
         by_cycles = self.platform.kind == "tpu" and tokens > MOST_STREAMS
         if len(entries) > 1 and not by_cycles:
@@ -94,7 +94,7 @@ class _Compiler(NamedTuple):
                 return rows[-1]
         return min(rows, key=lambda row: (row.error is not None, row.cycles or 0))
 
-    def _figures(self, job: Job, entry: Entry, compiled: bool) -> dict[str, Any]:
+    def _figures(self, job: Job, entry: Entrant, compiled: bool) -> dict[str, Any]:
         """From the cache, where a peer goes by its version and ours by its text."""
         if entry.maker == OURS:
             with self._on_target(entry):
@@ -114,10 +114,10 @@ class _Compiler(NamedTuple):
         path.write_text(json.dumps(figures))
         return figures
 
-    def _trace(self, entry: Entry) -> Any:
+    def _trace(self, entry: Entrant) -> Any:
         return jax.jit(entry.function).trace(*describe(entry.arguments, self.rig))
 
-    def _work_out(self, job: Job, entry: Entry, compiled: bool) -> dict[str, Any]:
+    def _work_out(self, job: Job, entry: Entrant, compiled: bool) -> dict[str, Any]:
         traced = self._trace(entry)
         if entry.maker == XLA:
             share = 1.0
@@ -142,7 +142,7 @@ class _Compiler(NamedTuple):
         return figures
 
     @contextlib.contextmanager
-    def _on_target(self, entry: Entry) -> Iterator[None]:
+    def _on_target(self, entry: Entrant) -> Iterator[None]:
         """Peers ask JAX which chip this is, and Tokamax asks the default device."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(jax.sharding.use_abstract_mesh(self.rig.memories.device.mesh.abstract_mesh))  # pyright: ignore[reportAttributeAccessIssue]

@@ -19,13 +19,13 @@ from ...serve.engine import Engine
 from ...serve.memory.limits import EngineOptions
 from ...serve.request import SamplingParams
 from .sizes import GEMMA, QWEN, options
-from .stages import Outcome, Setting
+from .stages import Setting, StageOutcome
 
 _ONE_CHAT = EngineOptions(max_model_len=128, kv_cache_tokens=128, max_num_seqs=1, max_num_batched_tokens=16)
 _BUDGET = 4 * 2**30
 
 
-def pinned_memory(setting: Setting) -> Outcome:
+def pinned_memory(setting: Setting) -> StageOutcome:
     """Four layers of Qwen3 make a pool of 4.5 GiB, for which an allocator that doubles would pin 8."""
     model = options(
         setting, QWEN, resident=False, layers=4, resident_experts=0.25, pack_experts=False, device_memory=_BUDGET
@@ -34,13 +34,13 @@ def pinned_memory(setting: Setting) -> Outcome:
     engine = _load(model, _ONE_CHAT, lambda *_: held.append(psutil.Process().memory_info().rss))
     pool, growth, region = engine.model.plan.pool_bytes, psutil.Process().memory_info().rss - held[0], look().total
     sizes = {"pool": pool, "host_growth": growth, "device_budget": _BUDGET, "device_limit": region}
-    outcome = Outcome({name: format_size(size) for name, size in sizes.items()})
+    outcome = StageOutcome({name: format_size(size) for name, size in sizes.items()})
     outcome.require(growth <= pool + PINNED_MARGIN, f"a pool of {format_size(pool)} took {format_size(growth)}")
     outcome.require(region <= 1.01 * _BUDGET, f"the device's allocator may take {format_size(region)}")
     return outcome
 
 
-def paged_qwen3(setting: Setting) -> Outcome:
+def paged_qwen3(setting: Setting) -> StageOutcome:
     """As `generate` runs it, with half of the experts resident, or as many as a smaller device has room for."""
     model = options(setting, QWEN, resident=False)
     demand = weight_demand(open_model(model.model).architecture, jnp.dtype(model.dtype))
@@ -51,7 +51,7 @@ def paged_qwen3(setting: Setting) -> Outcome:
     return outcome
 
 
-def gemma_start(setting: Setting) -> Outcome:
+def gemma_start(setting: Setting) -> StageOutcome:
     """As `serve` starts it: the KV cache takes all the memory that is left."""
     if setting.on_cpu:
         return _answer(options(setting, GEMMA), _ONE_CHAT, [1])[0]
@@ -62,7 +62,7 @@ def _load(model: ModelOptions, sizes: EngineOptions, progress: Progress = no_pro
     return Engine.load(open_model(model.model), model, sizes, progress)
 
 
-def _answer(model: ModelOptions, sizes: EngineOptions, steps: list[int] | None) -> tuple[Outcome, Engine]:
+def _answer(model: ModelOptions, sizes: EngineOptions, steps: list[int] | None) -> tuple[StageOutcome, Engine]:
     start, engine = time.perf_counter(), _load(model, sizes)
     engine.executor.warm_up(no_progress, steps)
     figures = {
@@ -72,7 +72,7 @@ def _answer(model: ModelOptions, sizes: EngineOptions, steps: list[int] | None) 
         "start_s": time.perf_counter() - start,
     }
     (answer,) = complete_all(engine, [list(range(max(steps or [32])))], [SamplingParams(max_tokens=8, temperature=0)])
-    outcome = Outcome(figures)
+    outcome = StageOutcome(figures)
     outcome.require(len(answer.tokens) == 8, f"the answer has {len(answer.tokens)} of 8 tokens")
     outcome.require(all(math.isfinite(token.logprob) for token in answer.tokens), "a score is not finite")
     outcome.require(engine.executor.model.plan.slots == engine.model.plan.slots, "the planned slots did not fit")

@@ -22,7 +22,7 @@ from ..planner.routing import GRANITE_LIKE
 from ..results import write_result
 from ..workloads import Serving
 from .sizes import GRANITE, options, timed_model
-from .stages import Outcome, Setting
+from .stages import Setting, StageOutcome
 from .static_offload import statically_offloaded
 
 _SIDES = {
@@ -35,7 +35,7 @@ _SCRIPT_STREAMS = 16
 _ROUTING_NOTE = "The weights are random, so the routing was replaced by one drawn from Granite's statistics."
 
 
-def rates(setting: Setting, side: str) -> Outcome:
+def rates(setting: Setting, side: str) -> StageOutcome:
     """One stream's decode and prefill."""
     this_machine()
     lengths = {"input_len": 64, "output_len": 48} if setting.on_cpu else {"input_len": 1024, "output_len": 128}
@@ -62,8 +62,8 @@ def rates(setting: Setting, side: str) -> Outcome:
     write_result(result, setting.folder / file)
     (point,) = result.points
     if point.failed or not (point.median_tpot_ms and point.median_ttft_ms):
-        return Outcome({"result": file}, list(point.errors) or ["no request was timed"])
-    return Outcome(
+        return StageOutcome({"result": file}, list(point.errors) or ["no request was timed"])
+    return StageOutcome(
         {
             "model": result.resolved["model_shape"],
             "backend": result.backend,
@@ -75,14 +75,14 @@ def rates(setting: Setting, side: str) -> Outcome:
     )
 
 
-def burst(setting: Setting) -> Outcome:
+def burst(setting: Setting) -> StageOutcome:
     """One chat, a burst and one chat, which move memory between slots and KV. Then every move there is, in turn."""
     this_machine()
     chunk, at_once = (4, 2) if setting.on_cpu else (64, 32)
     sizes = EngineOptions(max_model_len=4096, max_num_seqs=at_once, max_num_batched_tokens=chunk, prefix_caching=False)
     model = _with_room_for(0.3, options(setting, GRANITE), sizes)
     source = open_model(model.model)
-    engine, outcome = Engine.load(source, model, sizes), Outcome()
+    engine, outcome = Engine.load(source, model, sizes), StageOutcome()
     engine.executor.warm_up(no_progress, engine.limits.buckets)
     chat = Serving(input_len=8, output_len=16 if setting.on_cpu else 256, num_prompts=1, repeats=1)
     # Each of the burst's requests is too long for the smallest KV cache.

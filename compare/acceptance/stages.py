@@ -24,7 +24,7 @@ class Setting(NamedTuple):
 
 
 @dataclasses.dataclass
-class Outcome:
+class StageOutcome:
     """A stage has passed if it has no `problems`."""
 
     figures: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -42,7 +42,7 @@ class Stage(NamedTuple):
     needs_gpu: bool = False
     needs_program: str | None = None
 
-    def run(self, setting: Setting) -> Outcome:
+    def run(self, setting: Setting) -> StageOutcome:
         configure_jax()
         module, _, function = self.function.partition(".")
         return getattr(importlib.import_module(f".{module}", __package__), function)(setting, *self.arguments)

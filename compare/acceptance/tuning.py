@@ -10,13 +10,13 @@ from ..bench.training import measure_training
 from ..results import write_result
 from ..workloads import Finetuning
 from .sizes import GRANITE, options, timed_model
-from .stages import STAGE_SECONDS, Outcome, Setting
+from .stages import STAGE_SECONDS, Setting, StageOutcome
 
 _SIDES = {"resident": {}, "paged": {"resident_experts": 0.5}, "xla": {"kernels": "xla"}}
 _EXAMPLE = "Each step trains on this one sentence, so its loss must fall."
 
 
-def five_steps(setting: Setting) -> Outcome:
+def five_steps(setting: Setting) -> StageOutcome:
     """On one example, whose loss must fall. Paged steps must give the bits of resident ones."""
     losses, data = {}, setting.folder / "models" / "example.jsonl"
     write_whole(data, json.dumps({"text": _EXAMPLE}).encode())
@@ -26,21 +26,21 @@ def five_steps(setting: Setting) -> Outcome:
         training = call_in_child(measure_training, workload, model, time_limit=STAGE_SECONDS).training
         assert training is not None
         losses[side] = training.losses
-    outcome = Outcome({"first_loss": losses["paged"][0], "last_loss": losses["paged"][-1]})
+    outcome = StageOutcome({"first_loss": losses["paged"][0], "last_loss": losses["paged"][-1]})
     outcome.require(all(map(math.isfinite, losses["paged"])), "a loss is not finite")
     outcome.require(losses["paged"][-1] < losses["paged"][0], "the loss did not fall")
     outcome.require(losses["paged"] == losses["resident"], f"the losses differ: {losses}")
     return outcome
 
 
-def rates(setting: Setting, side: str) -> Outcome:
+def rates(setting: Setting, side: str) -> StageOutcome:
     this_machine()
     result = measure_training(_workload(setting, side), options(setting, timed_model(setting), **_SIDES[side]))
     assert result.training is not None
     file = f"{'baselines' if side == 'xla' else 'results'}/fine-tuning-{side}.json"
     write_result(result, setting.folder / file)
     figures = {"model": result.resolved["model_shape"], "backend": result.backend}
-    return Outcome(figures | {"tokens_per_s": result.training.tokens_per_s, "result": file})
+    return StageOutcome(figures | {"tokens_per_s": result.training.tokens_per_s, "result": file})
 
 
 def _workload(setting: Setting, name: str) -> Finetuning:

@@ -22,7 +22,7 @@ from ...serve.memory.limits import EngineOptions
 from ...serve.request import SamplingParams
 from ..check.device import DeviceCheck
 from .sizes import GRANITE, options
-from .stages import STAGE_SECONDS, Outcome, Setting
+from .stages import STAGE_SECONDS, Setting, StageOutcome
 
 _RESIDENCIES = {
     "resident": {"pack_experts": False},
@@ -34,19 +34,19 @@ _SANITIZED = ("routed_ffn", "miss_copy")
 _log = logging.getLogger(__name__)
 
 
-def kernels(setting: Setting) -> Outcome:
+def kernels(setting: Setting) -> StageOutcome:
     """Plain `check` at Granite's sizes, which also times the link from the host."""
     check = DeviceCheck(GRANITE, open_model(GRANITE).architecture, setting.hardware, "bfloat16")
     if setting.on_cpu:
         check.sizes = check.sizes._replace(tokens=32, expert_bytes=2**24)
     results, link = list(check.kernels()), check.findings.link_bytes_per_s
     figures = {"backend": str(check.backend), "cases": len(results), "link_gb_per_s": link and link / 1e9}
-    return Outcome(figures, [f"{x.name} ({x.shape}): {x.error}" for x in results if not x.ok])
+    return StageOutcome(figures, [f"{x.name} ({x.shape}): {x.error}" for x in results if not x.ok])
 
 
-def residencies(setting: Setting) -> Outcome:
+def residencies(setting: Setting) -> StageOutcome:
     """Each residency has a process of its own, as it would for a user."""
-    outcome, found = Outcome(), {}
+    outcome, found = StageOutcome(), {}
     for name, flags in _RESIDENCIES.items():
         model = options(setting, GRANITE, **flags)
         found[name], misses = call_in_child(_scores, model, time_limit=STAGE_SECONDS)
@@ -68,7 +68,7 @@ def _scores(model: ModelOptions) -> tuple[np.ndarray, int]:
     return np.array([[token[:2], *token.alternatives] for token in tokens]), engine.counters.expert_misses
 
 
-def sanitizer(setting: Setting) -> Outcome:
+def sanitizer(setting: Setting) -> StageOutcome:
     """NVIDIA's memory checker on the expert kernel and the miss copy."""
     tool = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no", "--error-exitcode=1"]
     process = subprocess.run(
@@ -81,7 +81,7 @@ def sanitizer(setting: Setting) -> Outcome:
     )
     _log.info("%s\n%s", process.stdout, process.stderr)
     last = (process.stdout.strip() or process.stderr.strip()).rpartition("\n")[2]
-    return Outcome({"kernels": ", ".join(_SANITIZED)}, [last] if process.returncode else [])
+    return StageOutcome({"kernels": ", ".join(_SANITIZED)}, [last] if process.returncode else [])
 
 
 def run_sanitized() -> None:

@@ -24,7 +24,7 @@ _MEMORY_TOLERANCE = 0.2  # The runtime keeps some. An H100, a GH200 and an H200 
 
 
 @dataclasses.dataclass(frozen=True)
-class Machine:
+class MeasuredMachine:
     kind: str
     generation: str
     device: str
@@ -48,12 +48,12 @@ class Machine:
 
 
 @functools.cache
-def this_machine() -> Machine:
+def this_machine() -> MeasuredMachine:
     """Call it before a model loads, since the device's allocator is then no larger than that model's budget."""
     own = survey()
     if own.platform == "cpu":
-        return Machine("cpu", "cpu", read_platform("cpu").description, own.devices, None)
-    return Machine(own.platform, own.generation, own.device_kind, own.devices, own.total)
+        return MeasuredMachine("cpu", "cpu", read_platform("cpu").description, own.devices, None)
+    return MeasuredMachine(own.platform, own.generation, own.device_kind, own.devices, own.total)
 
 
 def today() -> str:
@@ -97,7 +97,7 @@ def run_fields(model: Model, options: ModelOptions, platform: Platform | None) -
     }
 
 
-def _peak_memory(machine: Machine) -> int:
+def _peak_memory(machine: MeasuredMachine) -> int:
     if machine.kind == "cpu":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return max((device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in jax.local_devices())

@@ -16,7 +16,7 @@ from ...common.progress import Progress, no_progress
 from ...models.loading.options import ModelOptions
 from ...models.weights.source import ModelSource, open_model
 from ...train.data import DataOptions
-from ...train.job import Job, prepare
+from ...train.job import TrainingJob, prepare
 from ...train.settings import RunOptions
 from ...train.trainer import Trainer
 from ..flops import training_flops
@@ -88,7 +88,7 @@ def measure_training(
     )
 
 
-def _job(workload: Finetuning, source: ModelSource, options: ModelOptions, folder: Path) -> Job:
+def _job(workload: Finetuning, source: ModelSource, options: ModelOptions, folder: Path) -> TrainingJob:
     steps, data = 1 + workload.measured_steps, workload.data
     if data is None:
         prompts, generator = Prompts("text", source.tokenizer), np.random.default_rng(workload.seed)

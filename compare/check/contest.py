@@ -17,7 +17,7 @@ from ...kernels.formats.quantised import DTYPE, Quantised, quantised_shape
 from ...kernels.numerics import Activation
 from ...kernels.paged_attention import page_size, paged_attention
 from ...kernels.paged_attention.sequences import Sequences
-from ...kernels.plans import Layer, Plan, skewed_routing
+from ...kernels.plans import ExpertLayer, Plan, skewed_routing
 from ...models.architecture import Architecture, AttentionSpec
 from ...models.trials.arrays import Random
 from ...models.trials.cases import expert_layer, routed_arguments
@@ -27,7 +27,7 @@ CONTEXT = 4096
 MOST_STREAMS = 16
 
 
-class Entry(NamedTuple):
+class Entrant(NamedTuple):
     """One way to do a job. Its arguments are `Random`s and index arrays."""
 
     maker: str
@@ -39,7 +39,7 @@ class Entry(NamedTuple):
 class ExpertJob(NamedTuple):
     """From tokens and their routing to a row for each (token, choice) pair. Every entry gets the pairs ready sorted."""
 
-    layer: Layer
+    layer: ExpertLayer
     activation: Activation
 
     @property
@@ -58,16 +58,16 @@ class ExpertJob(NamedTuple):
     def __str__(self) -> str:
         return "experts"
 
-    def chosen(self, backend: Backend, dtype: DTypeLike) -> Entry:
+    def chosen(self, backend: Backend, dtype: DTypeLike) -> Entrant:
         """Ours, as a serving step has it."""
         return self.ours(choose_plan(self.layer, dtype, backend), backend)
 
-    def ours(self, plan: Plan, backend: Backend) -> Entry:
+    def ours(self, plan: Plan, backend: Backend) -> Entrant:
         def run(x: jax.Array, weights: jax.Array, table: jax.Array, groups: Groups) -> jax.Array:
             compute, out = start_ffn(x, groups, plan, self.activation, backend)
             return compute(weights, table, out)
 
-        return Entry(OURS, str(plan), run, routed_arguments(self.layer, plan))
+        return Entrant(OURS, str(plan), run, routed_arguments(self.layer, plan))
 
 
 class QuantisedJob(NamedTuple):
@@ -89,7 +89,7 @@ class QuantisedJob(NamedTuple):
     def __str__(self) -> str:
         return f"experts, int{self.bits}"
 
-    def chosen(self, backend: Backend, dtype: DTypeLike) -> Entry:
+    def chosen(self, backend: Backend, dtype: DTypeLike) -> Entrant:
         entry = self.plain.chosen(backend, dtype)
         x, weights, *routing = entry.arguments
 
@@ -142,12 +142,12 @@ class AttentionJob(NamedTuple):
         starts = np.arange(self.streams + 1, dtype=np.int32) * self.queries
         return Sequences._make((starts, np.full(self.streams, self.context, np.int32), table))
 
-    def chosen(self, backend: Backend, dtype: DTypeLike) -> Entry:
+    def chosen(self, backend: Backend, dtype: DTypeLike) -> Entrant:
         kind, page = self.kind, page_size(backend)
         sequences = self.sequences(page)
         cache = Random((1, sequences.page_table.size, 2, page, kind.kv_heads * kind.head_size), stored=True)
         attend = partial(paged_attention, scale=self.scale, window=kind.window, backend=backend)
-        return Entry(
+        return Entrant(
             OURS, "", attend, (Random((self.tokens, kind.heads, kind.head_size)), cache, np.int32(0), sequences)
         )
 

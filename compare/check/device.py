@@ -21,7 +21,7 @@ from ...models.trials.cases import Case, expert_layer, fitting_experts, kernel_c
 from ...models.trials.isolation import FirstDevice, Suite, attempt_all, on_device
 from ...models.trials.pager import PagerCase
 from .contest import CONTEXT
-from .timing import Timing, time_beside_peers
+from .timing import KernelTiming, time_beside_peers
 
 _PLANS_TRIED = 3  # Of those predicted to be fastest.
 _LEAST_GAIN = 1.03  # Over the predicted one. Less could be noise.
@@ -70,7 +70,7 @@ class DeviceCheck:
         kind = self.hardware.device_kind
         Findings.read(kind).cleared(self.model, self._build).joined(self.findings).write(kind)
 
-    def peers(self) -> Iterator[list[Timing]]:
+    def peers(self) -> Iterator[list[KernelTiming]]:
         """Raises `ChildError` if one of them takes the process down."""
         architecture, sizes = self.architecture, self.sizes
         if self.hardware.platform == "cpu" and architecture.moe:  # There XLA multiplies every row by every expert.

@@ -20,7 +20,7 @@ from ...kernels.backend import Backend
 from ...kernels.formats.quantised import GROUP
 from ...kernels.numerics import activate
 from ...models.trials.arrays import Random
-from .contest import AttentionJob, Entry, ExpertJob, Job, QuantisedJob
+from .contest import AttentionJob, Entrant, ExpertJob, Job, QuantisedJob
 
 XLA, TOKAMAX = "XLA", "Tokamax"
 
@@ -30,7 +30,7 @@ _PAGE = 128
 type _Product = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # Like `lax.ragged_dot`.
 
 
-def peer_entries(job: Job, backend: Backend) -> Iterator[Entry]:
+def peer_entries(job: Job, backend: Backend) -> Iterator[Entrant]:
     tokamax = importlib.util.find_spec("tokamax") is not None
     if isinstance(job, QuantisedJob):
         if tokamax and backend.platform == "tpu" and job.bits == 8:
@@ -55,7 +55,7 @@ def peer_entries(job: Job, backend: Backend) -> Iterator[Entry]:
 
 def _experts(
     job: ExpertJob, maker: str, tiling: str, product: _Product, multiple: int = 1, fused: _Product | None = None
-) -> Entry:
+) -> Entrant:
     """Rows sorted by expert and padded to a `multiple`, gate and up as one product, the activation, and down."""
     tokens, top_k, experts, width, hidden, _ = job.layer
 
@@ -69,7 +69,7 @@ def _experts(
     weights = Random((experts, hidden, 2 * width), hidden**-0.5), Random((experts, width, hidden), width**-0.5)
     ids = job.expert_ids.ravel()
     routing = np.pad(ids.argsort() // top_k, (0, -len(ids) % multiple)), np.bincount(ids, minlength=experts)
-    return Entry(maker, tiling, run, (Random((tokens, hidden)), *weights, *(x.astype(np.int32) for x in routing)))
+    return Entrant(maker, tiling, run, (Random((tokens, hidden)), *weights, *(x.astype(np.int32) for x in routing)))
 
 
 def _row_tiles(job: ExpertJob, choices: tuple[int, ...]) -> list[int]:
@@ -78,7 +78,7 @@ def _row_tiles(job: ExpertJob, choices: tuple[int, ...]) -> list[int]:
     return sorted(choices, key=lambda rows: abs(math.log(rows / mean) + 0.1))[:2]
 
 
-def _megablox(job: ExpertJob) -> Iterator[Entry]:
+def _megablox(job: ExpertJob) -> Iterator[Entrant]:
     from jax.experimental.pallas.ops.tpu import megablox
 
     def cut(size: int) -> list[int]:
@@ -94,7 +94,7 @@ def _megablox(job: ExpertJob) -> Iterator[Entry]:
         yield _experts(job, "megablox", f"{rows} rows", partial(product, rows), rows)
 
 
-def _tokamax_tpu_experts(job: ExpertJob, quantised: bool = False) -> Iterator[Entry]:
+def _tokamax_tpu_experts(job: ExpertJob, quantised: bool = False) -> Iterator[Entrant]:
     """Its `gmm_v2` fits its own tiles to VMEM, and fuses the activation where the width is a multiple of 128."""
     from tokamax._src.ops.gmm_v2.gmm_v2 import TileSizes, gmm_v2  # pyright: ignore[reportMissingImports]
 
@@ -115,7 +115,7 @@ def _tokamax_tpu_experts(job: ExpertJob, quantised: bool = False) -> Iterator[En
         yield _experts(job, TOKAMAX, f"gmm_v2, {name}", partial(product, **options), fused=fused)
 
 
-def _tokamax_gpu_experts(job: ExpertJob) -> Iterator[Entry]:
+def _tokamax_gpu_experts(job: ExpertJob) -> Iterator[Entrant]:
     from tokamax._src.ops.ragged_dot import pallas_mosaic_gpu as op  # pyright: ignore[reportMissingImports]
 
     def product(rows: int, x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
@@ -126,7 +126,7 @@ def _tokamax_gpu_experts(job: ExpertJob) -> Iterator[Entry]:
         yield _experts(job, TOKAMAX, f"{rows} x 128", partial(product, rows), rows)
 
 
-def _ragged_paged_attention(job: AttentionJob) -> Iterator[Entry]:
+def _ragged_paged_attention(job: AttentionJob) -> Iterator[Entrant]:
     from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
     kind, (starts, lengths, table) = job.kind, job.sequences(_PAGE)
@@ -140,21 +140,21 @@ def _ragged_paged_attention(job: AttentionJob) -> Iterator[Entry]:
         tiles = {"num_queries_per_block": queries, "num_kv_pages_per_block": pages, "vmem_limit_bytes": _VMEM_LIMIT}
         attend = partial(ragged_paged_attention, sm_scale=job.scale, sliding_window=kind.window, **tiles)
         arguments = q, cache, lengths, table, starts, np.array([job.streams], np.int32)
-        yield Entry("JAX ragged paged attention", f"{queries} x {pages * _PAGE}", attend, arguments)
+        yield Entrant("JAX ragged paged attention", f"{queries} x {pages * _PAGE}", attend, arguments)
 
 
 def _splash_tiles(job: AttentionJob) -> list[tuple[int, int]]:
     return sorted({(min(queries, job.queries), keys) for queries, keys in ((256, 256), (512, 512), (1024, 1024))})
 
 
-def _by_head(job: AttentionJob, maker: str, tiling: str, make: Callable[[], Callable[..., Any]]) -> Entry:
+def _by_head(job: AttentionJob, maker: str, tiling: str, make: Callable[[], Callable[..., Any]]) -> Entrant:
     """A splash kernel, which takes one sequence with its heads first, and scaled queries."""
     kind = job.kind
     q, kv = (
         Random((kind.heads, job.queries, kind.head_size), job.scale),
         Random((kind.kv_heads, job.context, kind.head_size)),
     )
-    return Entry(maker, tiling, lambda *qkv: make()(*qkv), (q, kv, kv))
+    return Entrant(maker, tiling, lambda *qkv: make()(*qkv), (q, kv, kv))
 
 
 def _splash_mask(masks: Any, job: AttentionJob) -> Any:
@@ -162,7 +162,7 @@ def _splash_mask(masks: Any, job: AttentionJob) -> Any:
     return masks.LocalMask(shape, (window - 1, 0), offset) if window else masks.CausalMask(shape, offset)
 
 
-def _splash(job: AttentionJob) -> Iterator[Entry]:
+def _splash(job: AttentionJob) -> Iterator[Entrant]:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     def make(queries: int, keys: int) -> Callable[..., Any]:
@@ -173,7 +173,7 @@ def _splash(job: AttentionJob) -> Iterator[Entry]:
         yield _by_head(job, "splash", f"{queries} x {keys}", partial(make, queries, keys))
 
 
-def _tokamax_tpu_attention(job: AttentionJob) -> Iterator[Entry]:
+def _tokamax_tpu_attention(job: AttentionJob) -> Iterator[Entrant]:
     from tokamax._src.ops.splash_attention import splash_attention_kernel as splash  # pyright: ignore[reportMissingImports]
     from tokamax._src.ops.splash_attention import splash_attention_mask as masks  # pyright: ignore[reportMissingImports]
 
@@ -185,11 +185,11 @@ def _tokamax_tpu_attention(job: AttentionJob) -> Iterator[Entry]:
         yield _by_head(job, TOKAMAX, f"splash, {queries} x {keys}", partial(make, queries, keys))
 
 
-def _unpaged(job: AttentionJob, maker: str, tiling: str, attend: Callable[..., Any]) -> Entry:
+def _unpaged(job: AttentionJob, maker: str, tiling: str, attend: Callable[..., Any]) -> Entrant:
     """Attention over arrays [streams, tokens, heads, D] that hold just the keys and values that a stream sees."""
     kind = job.kind
     kv = Random((job.streams, job.seen, kind.kv_heads, kind.head_size))
-    return Entry(maker, tiling, attend, (Random((job.streams, job.queries, kind.heads, kind.head_size)), kv, kv))
+    return Entrant(maker, tiling, attend, (Random((job.streams, job.queries, kind.heads, kind.head_size)), kv, kv))
 
 
 def _xla_attention(job: AttentionJob, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
@@ -198,7 +198,7 @@ def _xla_attention(job: AttentionJob, q: jax.Array, k: jax.Array, v: jax.Array) 
     return jax.nn.dot_product_attention(q, k, v, mask=visible[None, None], implementation="xla")
 
 
-def _tokamax_gpu_attention(job: AttentionJob, hopper: bool) -> Iterator[Entry]:
+def _tokamax_gpu_attention(job: AttentionJob, hopper: bool) -> Iterator[Entrant]:
     from tokamax._src.ops.attention import base, pallas_mosaic_gpu  # pyright: ignore[reportMissingImports]
 
     ends = np.arange(job.seen - job.queries, job.seen, dtype=np.int32) + 1

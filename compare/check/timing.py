@@ -10,12 +10,12 @@ from ...kernels.backend import COMPILER_OPTIONS
 from ...models.architecture import Architecture
 from ...models.trials.arrays import Rig, draw
 from ...models.trials.attempt import seconds_per_call
-from .contest import Entry, jobs
+from .contest import Entrant, jobs
 from .peers import peer_entries
 
 
 @dataclasses.dataclass(frozen=True)
-class Timing:
+class KernelTiming:
     """A maker's fastest tiling for a job."""
 
     model: str
@@ -29,11 +29,11 @@ class Timing:
 
 def time_beside_peers(
     rig: Rig, model: str, architecture: Architecture, sizes: Sequence[int], context: int
-) -> Iterator[list[Timing]]:
+) -> Iterator[list[KernelTiming]]:
     """For each job, our time and then each peer's."""
     backend, drawn = rig.backend, {}
 
-    def attempt(entry: Entry) -> dict[str, Any]:
+    def attempt(entry: Entrant) -> dict[str, Any]:
         try:
             arguments = draw(entry.arguments, rig, drawn)
             with jax.sharding.use_abstract_mesh(rig.memories.mesh.abstract_mesh):
@@ -44,8 +44,8 @@ def time_beside_peers(
 
     for tokens in sizes:
         for job in jobs(architecture, tokens, context):
-            by_maker: dict[str, list[Timing]] = {}
+            by_maker: dict[str, list[KernelTiming]] = {}
             for entry in (job.chosen(backend, rig.dtype), *peer_entries(job, backend)):
-                timing = Timing(model, str(job), tokens, entry.maker, entry.tiling, **attempt(entry))
+                timing = KernelTiming(model, str(job), tokens, entry.maker, entry.tiling, **attempt(entry))
                 by_maker.setdefault(entry.maker, []).append(timing)
             yield [min(timings, key=lambda x: x.seconds or float("inf")) for timings in by_maker.values()]

@@ -17,7 +17,7 @@ from ..workloads import Finetuning, Serving
 from .deployment import check_request
 from .figures import serve, train
 from .meshes import candidates, fitting, ranked, usable
-from .prediction import Calibration, Row
+from .prediction import Calibration, FittedRow
 from .roofline import DEFAULT_EFFICIENCY, Column, Efficiency, Roofline
 from .routing import GRANITE_LIKE
 from .serving_step import ServingStep
@@ -83,7 +83,7 @@ def calibrate(
     most = np.array([-np.log(getattr(default, name)) if name in bounded else 6 for name in _NAMES])
     fitted = efficiency(_fit(cases, errors, most))
     rows = [
-        Row(label(case.result), _figure_name(*key), observed, predicted)
+        FittedRow(label(case.result), _figure_name(*key), observed, predicted)
         for case in cases
         for (key, observed), predicted in zip(case.observed.items(), case.predicted(fitted), strict=True)
     ]

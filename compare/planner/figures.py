@@ -17,7 +17,7 @@ from ..workloads import Finetuning, Serving
 from .layers import no_costs
 from .meshes import usable
 from .roofline import Column, Roofline, seconds
-from .routing import Routing
+from .routing import RoutingModel
 from .serving_step import ServingStep
 from .simulation import Run, simulate
 
@@ -33,7 +33,7 @@ class Served(NamedTuple):
 def serve(
     deployment: Deployment,
     roofline: Roofline,
-    routing: Routing,
+    routing: RoutingModel,
     workload: Serving,
     rates: Sequence[float],
     like: Sequence[Served] | None = None,

@@ -11,7 +11,7 @@ from jax import lax
 from ...models.architecture import MoeSpec
 from ...paging.policies.base import Policy, Usage
 from ...paging.slots import run_waves
-from .routing import STEPS, STREAMS, Routing, samples_of
+from .routing import STEPS, STREAMS, RoutingModel, samples_of
 
 _BATCHES = (1, 2, 4, 8, STREAMS)
 _WARM_STEPS = STEPS // 4
@@ -33,7 +33,7 @@ def blind_curve(moe: MoeSpec, quota: float) -> HitCurve:
 
 
 @functools.lru_cache(256)
-def hit_curve(routing: Routing, moe: MoeSpec, policy: Policy, quota: float, layers: int) -> HitCurve:
+def hit_curve(routing: RoutingModel, moe: MoeSpec, policy: Policy, quota: float, layers: int) -> HitCurve:
     """Replays steady decoding at a few batch sizes. `quota` is the mean of the slots of the `layers`."""
     samples = samples_of(routing, moe)
     bounds = np.floor(quota * np.arange(len(samples) + 1) + 0.5)

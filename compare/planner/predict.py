@@ -19,7 +19,7 @@ from .memory import predicted_memory
 from .meshes import candidates, fitting, ranked
 from .prediction import Calibration, Phase, Prediction
 from .roofline import DEFAULT_EFFICIENCY, WAITS, Roofline
-from .routing import GRANITE_LIKE, UNIFORM, Routing, Traced
+from .routing import GRANITE_LIKE, UNIFORM, RoutingModel, Traced
 from .settings import Settings
 from .training_step import training_costs
 
@@ -111,7 +111,7 @@ def predict(
     )
 
 
-def _routing(source: ModelSource, settings: Settings) -> Routing:
+def _routing(source: ModelSource, settings: Settings) -> RoutingModel:
     path, moe = settings.trace, source.architecture.moe
     if path is None:
         return GRANITE_LIKE

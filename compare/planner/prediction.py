@@ -45,7 +45,7 @@ class Phase:
 
 
 @dataclasses.dataclass(frozen=True)
-class Row:
+class FittedRow:
     """A figure that calibration used, and what the calibrated model gives for it."""
 
     result: str  # Its kind, model, workload and platform.
@@ -63,7 +63,7 @@ class Calibration:
     """With no `rows`, the efficiencies are the defaults."""
 
     efficiency: Efficiency
-    rows: tuple[Row, ...] = ()
+    rows: tuple[FittedRow, ...] = ()
     used: tuple[Result, ...] = ()
     left_out: tuple[str, ...] = ()  # Each result that was not used, and why.
 

@@ -14,7 +14,7 @@ from ...paging.trace import Trace
 STEPS, STREAMS = 128, 32
 
 
-class Sample(NamedTuple):
+class RoutingSample(NamedTuple):
     """One layer's routing for `STREAMS` sequences that decode `STEPS` tokens together."""
 
     expert_ids: np.ndarray  # [STEPS, STREAMS, K]
@@ -27,13 +27,13 @@ class Sample(NamedTuple):
         return chosen
 
 
-class Routing(Protocol):
+class RoutingModel(Protocol):
     """Hashable, so that what follows from it is worked out once."""
 
     @property
     def name(self) -> str: ...
 
-    def samples(self, moe: MoeSpec) -> list[Sample]:
+    def samples(self, moe: MoeSpec) -> list[RoutingSample]:
         """One for each of some layers."""
         ...
 
@@ -47,7 +47,7 @@ class Drawn:
     topical: float = 0.0  # The same within a sequence.
     adjacent: float = 0.0  # Half is shared with the token before, and half with the token after.
 
-    def samples(self, moe: MoeSpec) -> list[Sample]:
+    def samples(self, moe: MoeSpec) -> list[RoutingSample]:
         generator, experts = np.random.default_rng(0), moe.experts
         # Quantiles, as a few draws would be too noisy.
         popularity = np.array([statistics.NormalDist().inv_cdf((rank + 0.5) / experts) for rank in range(experts)])
@@ -61,7 +61,7 @@ class Drawn:
                 + math.sqrt(self.adjacent / 2) * (links[1:] + links[:-1])
                 + math.sqrt(1 - self.popular - self.topical - self.adjacent) * noise[1:]
             ).astype(np.float32)
-            samples.append(Sample(np.argpartition(-logits, moe.top_k - 1)[..., : moe.top_k], logits))
+            samples.append(RoutingSample(np.argpartition(-logits, moe.top_k - 1)[..., : moe.top_k], logits))
         return samples
 
 
@@ -75,7 +75,7 @@ class Traced:
     trace: Trace
     name: str = "traced"
 
-    def samples(self, moe: MoeSpec) -> list[Sample]:
+    def samples(self, moe: MoeSpec) -> list[RoutingSample]:
         """Sequences are windows of the decoded tokens, spread over the trace. Each layer's windows start elsewhere."""
         steps = [step for step in self.trace.steps if step.decoding]
         # A sequence keeps its row from step to step, so this order has its tokens one after another.
@@ -89,19 +89,19 @@ class Traced:
             picked = [(steps[tokens[place][1]], tokens[place][0]) for place in used]
             ids = np.array([step.expert_ids[layer, row] for step, row in picked], int)
             logits = np.array([step.logits[layer, row] for step, row in picked])
-            samples.append(Sample(ids[back], logits[back]))
+            samples.append(RoutingSample(ids[back], logits[back]))
         return samples
 
 
 @functools.lru_cache(8)
-def samples_of(routing: Routing, moe: MoeSpec) -> list[Sample]:
+def samples_of(routing: RoutingModel, moe: MoeSpec) -> list[RoutingSample]:
     return routing.samples(moe)
 
 
 class Coverage:
     """How many of a layer's experts a step needs."""
 
-    def __init__(self, routing: Routing, moe: MoeSpec) -> None:
+    def __init__(self, routing: RoutingModel, moe: MoeSpec) -> None:
         chosen = np.stack([sample.chosen for sample in samples_of(routing, moe)])
         self._experts = moe.experts
         self._across = np.logical_or.accumulate(chosen, 2).sum(3).mean((0, 1))  # By the count of sequences.

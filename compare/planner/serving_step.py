@@ -13,7 +13,7 @@ from ...serve.memory.paging_mode import bucket_modes
 from .layers import Layers, Part, no_costs, visible_pairs
 from .pager import blind_curve, hit_curve
 from .roofline import Column, Cost, Roofline, cost, hidden_behind, seconds
-from .routing import Routing, coverage_of
+from .routing import RoutingModel, coverage_of
 
 type Span = tuple[int, int]  # The positions of one sequence that a step computes.
 
@@ -26,7 +26,7 @@ _STREAMING_SHARE = 0.9  # Of the experts, that a step needs if the engine stream
 class ServingStep:
     """With `replay` false, slots are taken to hold any experts, which is enough to rank meshes."""
 
-    def __init__(self, deployment: Deployment, roofline: Roofline, routing: Routing, replay: bool = True) -> None:
+    def __init__(self, deployment: Deployment, roofline: Roofline, routing: RoutingModel, replay: bool = True) -> None:
         assert deployment.limits is not None
         self.deployment, self.limits, self._roofline = deployment, deployment.limits, roofline
         self._layers = layers = Layers(deployment, roofline)

@@ -12,7 +12,7 @@ from ...train.loss import CHUNK_TOKENS
 from ..workloads import Finetuning
 from .layers import Layers, Part, no_costs, visible_pairs
 from .roofline import SECONDS, Column, Cost, Roofline, cost, hidden_behind, seconds
-from .routing import Routing, coverage_of
+from .routing import RoutingModel, coverage_of
 
 # A layer runs forward, forward again and backward. Its frozen matrices have no gradients of their own.
 _PASSES, _FACTOR_PASSES, _ELEMENTWISE_PASSES = 3, 4, 4
@@ -31,7 +31,9 @@ def rank_rows(deployment: Deployment, workload: Finetuning) -> tuple[int, int]:
     return rows, recipe.rank_rows(ranks) // rows
 
 
-def training_costs(deployment: Deployment, roofline: Roofline, routing: Routing, workload: Finetuning) -> np.ndarray:
+def training_costs(
+    deployment: Deployment, roofline: Roofline, routing: RoutingModel, workload: Finetuning
+) -> np.ndarray:
     """[Part, Column] of one device, for a whole step."""
     layers, (rows, passes) = Layers(deployment, roofline), rank_rows(deployment, workload)
     lora, length, local = workload.recipe().lora, workload.sequence_tokens, layers.local

@@ -18,7 +18,7 @@ _SERVING = {
 _TRAINING = {"tokens_per_s": ("Trained tokens/s", "tokens/s")}
 
 
-class Pair(NamedTuple):
+class ErrorPair(NamedTuple):
     rate: float | None
     name: str
     unit: str
@@ -31,7 +31,7 @@ class Pair(NamedTuple):
         return self.predicted / self.observed - 1
 
 
-def pairs(check: Check) -> Iterator[Pair]:
+def pairs(check: Check) -> Iterator[ErrorPair]:
     """A figure with no rate is set beside our prediction at the highest."""
     observed, predicted = check.observed, check.prediction.result
     if predicted is None:
@@ -44,7 +44,7 @@ def pairs(check: Check) -> Iterator[Pair]:
     for rate, theirs, ours, fields in couples:
         for field, (name, unit) in fields.items():
             if (value := getattr(theirs, field)) and (prediction := getattr(ours, field, None)):
-                yield Pair(rate, name, unit, value, prediction, value in check.fitted)
+                yield ErrorPair(rate, name, unit, value, prediction, value in check.fitted)
 
 
 def median_error(checks: Iterable[Check], fitted: bool, unit: str) -> float | None:

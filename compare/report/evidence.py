@@ -16,7 +16,7 @@ from ..workloads import LatencyTarget, Serving, Workload
 from .config import Comparison, Setup
 from .matching import Matched
 from .mismatches import mismatches, same_work
-from .study import Row
+from .study import StudyRow
 
 _BUDGET_SHARES = (0.25, 0.4, 0.55, 0.75, 1.0)  # Of what a side uses, if the comparison gives no budgets.
 
@@ -235,7 +235,7 @@ def _check(side: str, result: Result, prediction: Prediction) -> Check:
     return Check(side, result, prediction, frozenset(row.observed for row in calibration.rows if used))
 
 
-def _check_row(forecaster: _Forecaster, contests: Sequence[Contest], row: Row) -> Check:
+def _check_row(forecaster: _Forecaster, contests: Sequence[Contest], row: StudyRow) -> Check:
     result, workload = row.result, row.result.workload
     for entry in (entry for contest in contests for entry in contest.entries if not entry.setup.settings):
         ours = entry.prediction.result

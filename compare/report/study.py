@@ -37,7 +37,7 @@ class _File(Strict):
 
 
 @dataclasses.dataclass(frozen=True)
-class Row:
+class StudyRow:
     side: str
     platform: Platform  # At the study's price.
     result: Result
@@ -50,7 +50,7 @@ class Study:
     source: str
     model: str
     differences: tuple[str, ...]  # Between its sides, beyond what their rows' conditions say.
-    rows: tuple[Row, ...]
+    rows: tuple[StudyRow, ...]
 
 
 def read_study(name: str, beside: Path | None = None) -> Study:
@@ -65,5 +65,5 @@ def read_study(name: str, beside: Path | None = None) -> Study:
         result = validate(
             Result, fields | {"workload": read_workload(row.workload, path.parent)}, f"row {number} of {path}"
         )
-        rows.append(Row(row.side, platform, result, row.calibrate))
+        rows.append(StudyRow(row.side, platform, result, row.calibrate))
     return Study(file.title, file.source, file.model, file.differences, tuple(rows))

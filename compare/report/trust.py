@@ -10,14 +10,14 @@ from .errors import CALIBRATED, UNVALIDATED, median_error, pairs
 from .estimates import Estimate, speed
 from .evidence import Check, Evidence
 from .mismatches import mismatches
-from .study import Row, Study
+from .study import Study, StudyRow
 
 
 def study(evidence: Evidence) -> Section | None:
     published = evidence.comparison.study
     if published is None:
         return None
-    by_workload: dict[str, dict[str, Row]] = {}
+    by_workload: dict[str, dict[str, StudyRow]] = {}
     for row in published.rows:
         by_workload.setdefault(row.result.workload.name, {})[row.side] = row
     found = [
@@ -38,12 +38,12 @@ def study(evidence: Evidence) -> Section | None:
     return Section("study", "The published study", [*blocks, *notes])
 
 
-def _cost(row: Row) -> Estimate | None:
+def _cost(row: StudyRow) -> Estimate | None:
     training, price = row.result.training, row.platform.price_per_hour
     return Estimate(training.hours * price, "published") if training and price else None
 
 
-def _published_rows(rows: dict[str, Row]) -> Iterator[dict[str, Cell]]:
+def _published_rows(rows: dict[str, StudyRow]) -> Iterator[dict[str, Cell]]:
     speeds = {side: found for side, row in rows.items() if (found := speed(row.result))}
     hours = {
         side: Estimate(row.result.training.hours, "published") for side, row in rows.items() if row.result.training

@@ -14,7 +14,7 @@ from ..gpu.fused import STEP, count_fused_stages, fused_matmuls
 from ..gpu.matmul import MULTIPLE, Term, block_matmul, tile_rows
 from ..gpu.weights import QUANTISED_COLUMNS, Weights
 from ..numerics import Activation
-from ..plans import Layer, Plan, overlapped
+from ..plans import ExpertLayer, Plan, overlapped
 from ..work import Work
 
 GATE, UP, DOWN = range(3)
@@ -58,7 +58,7 @@ def activate_with_slope(x: jax.Array, activation: Activation) -> tuple[jax.Array
     return x * sigmoid, sigmoid + x * sigmoid * (1 - sigmoid) * z_slope
 
 
-def predict_plans(layer: Layer, block_sizes: Sequence[int], chip: Chip) -> dict[Plan, float]:
+def predict_plans(layer: ExpertLayer, block_sizes: Sequence[int], chip: Chip) -> dict[Plan, float]:
     """The seconds of each plan that can run."""
     sizes, costs = layer.likely_sizes(), {}
     weights_s = (sizes > 0).sum(1) * layer.expert_bytes / chip.bytes_per_s

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from ..backend import Backend
 from ..numerics import Activation
-from ..plans import Layer, Plan
+from ..plans import ExpertLayer, Plan
 from ..work import list_work
 from . import block_rows, check_weights, expert_ffn
 from .groups import Groups, dispatch
@@ -20,7 +20,7 @@ _OP = str(__package__)
 
 
 @functools.cache
-def rank_plans(layer: Layer, dtype: DTypeLike, backend: Backend) -> tuple[Plan, ...]:
+def rank_plans(layer: ExpertLayer, dtype: DTypeLike, backend: Backend) -> tuple[Plan, ...]:
     """The plans that the back end can run, in order of predicted cost. Nothing here depends on what is resident."""
     usual = block_rows(layer.tokens, layer.top_k * layer.share, layer.experts, backend)
     plain = Plan("dispatched", usual)
@@ -31,7 +31,7 @@ def rank_plans(layer: Layer, dtype: DTypeLike, backend: Backend) -> tuple[Plan, 
     return tuple(plan for plan in sorted(costs, key=costs.get) if plan.form in backend.expert_forms) or (plain,)
 
 
-def choose_plan(layer: Layer, dtype: DTypeLike, backend: Backend) -> Plan:
+def choose_plan(layer: ExpertLayer, dtype: DTypeLike, backend: Backend) -> Plan:
     """The one that `pagedmoe check` measured to be fastest, or else the one predicted to be."""
     ranked, measured = rank_plans(layer, dtype, backend), dict(backend.plans).get(layer)
     return measured if measured and measured in ranked else ranked[0]

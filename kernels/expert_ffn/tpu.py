@@ -14,7 +14,7 @@ from ..chips import Chip
 from ..formats.packed.layout import STRIP, Packed
 from ..formats.quantised import Quantised
 from ..numerics import Activation, activate, from_storage
-from ..plans import Layer, Plan, count_blocks, overlapped
+from ..plans import ExpertLayer, Plan, count_blocks, overlapped
 from ..tpu.blocks import Blocks, Counts, choose_tile, map_blocks, unsupported_blocks
 from ..tpu.common import SUBLANES, Ref, matmul
 from ..tpu.gather import HIDDEN_MULTIPLE, heights
@@ -59,7 +59,7 @@ def unsupported_packed(width: int, hidden: int) -> str | None:
     return None
 
 
-def predict_plans(layer: Layer, block_sizes: Sequence[int], chip: Chip) -> dict[Plan, float]:
+def predict_plans(layer: ExpertLayer, block_sizes: Sequence[int], chip: Chip) -> dict[Plan, float]:
     """The seconds of each plan that can run."""
     sizes, costs = layer.likely_sizes(), {}
     row_s, weights_s = 2 * layer.hidden / chip.bytes_per_s, layer.expert_bytes / chip.bytes_per_s

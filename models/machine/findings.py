@@ -16,7 +16,7 @@ from ...common.cache import cache_folder
 from ...common.errors import UserError
 from ...common.files import write_whole
 from ...kernels.backend import Backend
-from ...kernels.plans import Layer, Plan
+from ...kernels.plans import ExpertLayer, Plan
 from ..parallel import processes
 
 VERSION = 1
@@ -61,7 +61,7 @@ def build_of(backend: Backend, dtype: DTypeLike) -> str:
 @dataclasses.dataclass(frozen=True)
 class Findings:
     failures: tuple[Failure, ...] = ()
-    plans: tuple[tuple[Layer, Plan], ...] = ()
+    plans: tuple[tuple[ExpertLayer, Plan], ...] = ()
     link_bytes_per_s: float | None = None
     version: int = VERSION
     passes: tuple[str, ...] = ()  # Names the trials that first runs have passed.
@@ -84,7 +84,10 @@ class Findings:
     ) -> Self:
         if version != VERSION or not 0 < (link_bytes_per_s or 1) < 1e15:
             raise ValueError
-        failures, plans = (Failure(**one) for one in failures), ((Layer(*key), Plan(*plan)) for key, plan in plans)
+        failures, plans = (
+            (Failure(**one) for one in failures),
+            ((ExpertLayer(*key), Plan(*plan)) for key, plan in plans),
+        )
         findings = cls(tuple(failures), tuple(plans), link_bytes_per_s, passes=tuple(passes))
         hash(findings)  # Refuses a list where a name or a number belongs.
         return findings

@@ -36,7 +36,7 @@ class _Route(NamedTuple):
     received: jax.Array  # [N] ...and from each.
 
 
-class Chunk(NamedTuple):
+class RowChunk(NamedTuple):
     """Some of a rank's tokens, and the rows that this device's experts compute for those of all ranks."""
 
     expert_ids: jax.Array  # [rows, choices] among the device's own, whose count stands for none.
@@ -85,12 +85,12 @@ def expert_rows(layout: Layout, tokens: int, most_chunks: int, backend: Backend)
 
 def plan_chunks(
     layout: Layout, layer: jax.Array, expert_ids: jax.Array, gates: jax.Array, most: int, backend: Backend
-) -> list[Chunk]:
+) -> list[RowChunk]:
     """For a rank's `expert_ids` and `gates` [T, K], in which the id E marks padding."""
     axes, parts, own = layout.mesh_axes("experts"), layout.parts("experts"), layout.local.moe
     assert own is not None
     if not axes:
-        return [Chunk(expert_ids, gates)]
+        return [RowChunk(expert_ids, gates)]
     link, (tokens, top_k) = _Link(axes, backend.platform != "cpu"), expert_ids.shape
     places = jnp.asarray(layout.expert_places)[layer].at[expert_ids].get(mode="fill", fill_value=parts * own.experts)
     # The routing is small, so every device gets all of it, and knows what will arrive without asking.
@@ -99,7 +99,7 @@ def plan_chunks(
     all_ids = jnp.where((all_ids >= 0) & (all_ids < own.experts), all_ids, own.experts)
     size = tokens // chunk_count(layout, tokens, most)
 
-    def plan(span: slice) -> Chunk:
+    def plan(span: slice) -> RowChunk:
         goes = (places[span] // own.experts == jnp.arange(parts)[:, None, None]).any(2)
         outgoing, sent = _front(goes)
         rows = jnp.where(goes, jnp.cumsum(goes, 1) - 1 + size * jnp.arange(parts)[:, None], parts * size)
@@ -112,12 +112,14 @@ def plan_chunks(
         )
         choices = jnp.argsort(ids == own.experts, axis=1, stable=True)[:, : own.top_k]
         route = _Route(outgoing.ravel(), jnp.sort(rows.T, 1)[:, :top_k], sent, received)
-        return Chunk(jnp.take_along_axis(ids, choices, 1), jnp.take_along_axis(weights, choices, 1), span, link, route)
+        return RowChunk(
+            jnp.take_along_axis(ids, choices, 1), jnp.take_along_axis(weights, choices, 1), span, link, route
+        )
 
     return [plan(slice(start, start + size)) for start in range(0, tokens, size)]
 
 
-def own_usage(layout: Layout, layer: jax.Array, chunks: list[Chunk], logits: jax.Array) -> Usage:
+def own_usage(layout: Layout, layer: jax.Array, chunks: list[RowChunk], logits: jax.Array) -> Usage:
     """What the chunks ask of this device's pager, given the rank's router `logits` [T, E]."""
     assert layout.local.moe is not None
     experts, ids = layout.local.moe.experts, jnp.concatenate([chunk.expert_ids for chunk in chunks])
@@ -126,7 +128,7 @@ def own_usage(layout: Layout, layer: jax.Array, chunks: list[Chunk], logits: jax
         return Usage(ids, sizes, logits)
     by_part = _take(logits.T, jnp.asarray(layout.placed_experts)[layer]).reshape(-1, experts, len(logits))
 
-    def send(chunk: Chunk) -> jax.Array:
+    def send(chunk: RowChunk) -> jax.Array:
         assert chunk.link is not None and chunk.route is not None
         rows = jax.vmap(_take)(by_part.mT[:, chunk.tokens], chunk.route.outgoing.reshape(len(by_part), -1))
         return _swap(chunk.link._replace(ragged=False), rows.reshape(-1, experts))

@@ -9,13 +9,13 @@ from ...kernels.backend import Backend
 from ...kernels.expert_ffn import block_rows
 from ...kernels.expert_ffn.groups import combine, dispatch, group_by_expert
 from ...kernels.expert_ffn.routed import choose_plan, start_ffn
-from ...kernels.plans import Layer
+from ...kernels.plans import ExpertLayer
 from ...paging.pools.packed import Compute
 from ..architecture import Architecture
 from ..lora.bank import ExpertAdapters
 
 
-class ExpertJob(NamedTuple):
+class ExpertWork(NamedTuple):
     compute: Compute[Any]
     results: Any  # What `compute` starts from.
     finish: Callable[[Any], jax.Array]  # From the results for every expert to the tokens' mixtures [T, H].
@@ -29,7 +29,7 @@ def start_experts(
     architecture: Architecture,
     backend: Backend,
     share: float = 1.0,
-) -> ExpertJob:
+) -> ExpertWork:
     """`architecture` has the device's own experts. In `expert_ids` [T, K], their count marks a choice to leave out.
 
     `share` is the part of the choices that is expected to be left in. It only sizes blocks and picks kernels.
@@ -40,7 +40,9 @@ def start_experts(
         rows = block_rows(len(x), expert_ids.shape[1] * share, moe.experts, backend)
         groups = group_by_expert(expert_ids, moe.experts, rows)
         compute, results = adapter.start(dispatch(x, groups), groups, moe.width, activation, backend)
-        return ExpertJob(compute, results, lambda out: combine(adapter.finish(out, groups, backend), gates, groups))
-    plan = choose_plan(Layer(len(x), expert_ids.shape[1], moe.experts, moe.width, x.shape[1], share), x.dtype, backend)
+        return ExpertWork(compute, results, lambda out: combine(adapter.finish(out, groups, backend), gates, groups))
+    plan = choose_plan(
+        ExpertLayer(len(x), expert_ids.shape[1], moe.experts, moe.width, x.shape[1], share), x.dtype, backend
+    )
     groups = group_by_expert(expert_ids, moe.experts, plan.block_rows)
-    return ExpertJob(*start_ffn(x, groups, plan, activation, backend), lambda out: combine(out, gates, groups))
+    return ExpertWork(*start_ffn(x, groups, plan, activation, backend), lambda out: combine(out, gates, groups))

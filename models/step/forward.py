@@ -21,10 +21,10 @@ from ..model import Model
 from ..network.decoder import Decoder
 from ..network.layers import Routing
 from ..network.routing_script import RoutingScript
-from ..parallel.exchange import SERVING_CHUNKS, Chunk, own_usage, plan_chunks
+from ..parallel.exchange import SERVING_CHUNKS, RowChunk, own_usage, plan_chunks
 from ..parallel.layout import Layout
 from ..parallel.spreading import cut_by, describe_spread
-from .experts import ExpertJob, start_experts
+from .experts import ExpertWork, start_experts
 
 _KV_AXES = None, "tokens", None, None, "kv_heads"
 
@@ -139,7 +139,7 @@ class _PagedRuntime:
         expert_ids = jnp.where(self.real[:, None], routing.expert_ids, moe.experts)
         chunks = plan_chunks(layout, layer, expert_ids, routing.gates, SERVING_CHUNKS, backend)
 
-        def start(chunk: Chunk) -> ExpertJob:
+        def start(chunk: RowChunk) -> ExpertWork:
             adapters = adapter and adapter.for_rows(chunk.send_numbers)
             share = moe.top_k / (layout.parts("experts") * own.top_k)
             return start_experts(chunk.send(x), chunk.expert_ids, chunk.gates, adapters, layout.local, backend, share)

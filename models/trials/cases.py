@@ -26,7 +26,7 @@ from ...kernels.miss_copy import reference as miss_copy_reference
 from ...kernels.numerics import einsum, from_storage
 from ...kernels.paged_attention import page_size, paged_attention
 from ...kernels.paged_attention.sequences import Sequences
-from ...kernels.plans import Layer, Plan, skewed_routing
+from ...kernels.plans import ExpertLayer, Plan, skewed_routing
 from ..architecture import Architecture, AttentionSpec
 from .arrays import Random
 
@@ -82,13 +82,13 @@ def fitting_experts(architecture: Architecture, dtype: DTypeLike, expert_bytes: 
     return dataclasses.replace(architecture, moe=fewer)
 
 
-def expert_layer(architecture: Architecture, tokens: int) -> Layer:
+def expert_layer(architecture: Architecture, tokens: int) -> ExpertLayer:
     moe = architecture.moe
     assert moe is not None
-    return Layer(tokens, moe.top_k, moe.experts, moe.width, architecture.hidden)
+    return ExpertLayer(tokens, moe.top_k, moe.experts, moe.width, architecture.hidden)
 
 
-def routed_arguments(layer: Layer, plan: Plan) -> tuple[Random, Random, np.ndarray, Groups]:
+def routed_arguments(layer: ExpertLayer, plan: Plan) -> tuple[Random, Random, np.ndarray, Groups]:
     """The tokens, weights, table and groups of a step whose routing is skewed."""
     tokens, top_k, experts, width, hidden, _ = layer
     weights, ids = Random((experts, 3, width, hidden), hidden**-0.5, True), skewed_routing(tokens, top_k, experts)

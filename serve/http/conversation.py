@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from ...common.errors import UserError
 from ...models.hf.tokenizer import Tokenizer
 from ..text.tool_calls import ToolFormat
-from .protocol import Conversation, Tool
+from .protocol import ConversationRequest, Tool
 
 
-def render(request: Conversation, tools: Sequence[Tool], tokenizer: Tokenizer, form: ToolFormat | None) -> str:
+def render(request: ConversationRequest, tools: Sequence[Tool], tokenizer: Tokenizer, form: ToolFormat | None) -> str:
     if not request.messages:
         raise UserError("messages is missing or empty; give at least one")
     if request.continue_final_message and request.add_generation_prompt:

@@ -197,7 +197,7 @@ class CompletionRequest(GenerationRequest):
     add_special_tokens: bool = True
 
 
-class Conversation(Body):
+class ConversationRequest(Body):
     messages: Annotated[list[ChatMessage], Field(max_length=limits.MAX_MESSAGES, fail_fast=True)] = []
     tools: Annotated[list[Tool], Field(max_length=limits.MAX_TOOLS, fail_fast=True)] = []
     documents: Items[dict[str, Any]] = []
@@ -216,7 +216,7 @@ class Conversation(Body):
         return self
 
 
-class ChatRequest(GenerationRequest, Conversation):
+class ChatRequest(GenerationRequest, ConversationRequest):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)] = 0
@@ -225,7 +225,7 @@ class ChatRequest(GenerationRequest, Conversation):
     echo: Literal[False] = False
 
 
-class TokenizeRequest(RequestBody, Conversation):
+class TokenizeRequest(RequestBody, ConversationRequest):
     prompt: str | None = None
     return_token_strs: bool = False
 

@@ -34,7 +34,7 @@ from ...paging.store import ExpertStore
 from ..memory.limits import SCORED_ROWS, EngineLimits
 from ..memory.paging_mode import Mode
 from ..memory.splits import at_split, copy_pages
-from .sampler import SamplerState, Scores, Settings, describe_state, load_lane, sample, score
+from .sampler import SamplerSettings, SamplerState, Scores, describe_state, load_lane, sample, score
 
 _PARCEL_BYTES = 16 * 2**20
 
@@ -42,7 +42,7 @@ _PARCEL_BYTES = 16 * 2**20
 class StepInput(NamedTuple):
     batch: Batch  # The token `-1 - lane` stands for the one that the step before sampled in that lane.
     logit_tokens: Any  # [R, C] the tokens of the batch whose logits are sampled.
-    settings: Settings
+    settings: SamplerSettings
 
 
 class StepOutput(NamedTuple):
@@ -94,7 +94,7 @@ class Programs:
             return np.full((ranks * sequences, *shape), value, dtype)
 
         tables = tuple(rows(table_width) for _ in architecture.attention_kinds)
-        settings = Settings(
+        settings = SamplerSettings(
             lanes=rows(value=limits.max_num_seqs),
             seeds=rows(2, dtype=np.uint32),
             positions=rows(),

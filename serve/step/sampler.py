@@ -17,7 +17,7 @@ from .truncation import truncate
 _GREEDY_BELOW = 1e-5
 
 
-class Settings(NamedTuple):
+class SamplerSettings(NamedTuple):
     """Each field is [R], unless it says otherwise."""
 
     lanes: Any  # The row in `SamplerState`; one past the last for a sequence that samples nothing.
@@ -65,7 +65,7 @@ def load_lane(state: SamplerState, lane: jax.Array, counts: jax.Array, bias: jax
 
 
 def sample(
-    logits: jax.Array, settings: Settings, state: SamplerState, valid_ids: int
+    logits: jax.Array, settings: SamplerSettings, state: SamplerState, valid_ids: int
 ) -> tuple[Scores, jax.Array, SamplerState]:
     """From `logits` [R, C, V]: scores [R, C], and how many [R] of each sequence's tokens count.
 
@@ -103,7 +103,7 @@ def score(logits: jax.Array, tokens: jax.Array, with_alternatives: jax.Array, va
     return Scores(tokens, (jnp.take_along_axis(logits, tokens[..., None], -1) - total)[..., 0], *alternatives)
 
 
-def _adjust(logits: jax.Array, settings: Settings, state: SamplerState) -> jax.Array:
+def _adjust(logits: jax.Array, settings: SamplerSettings, state: SamplerState) -> jax.Array:
     """Adds the bias, then the penalties. A row counts the drafts before it as part of the answer."""
     counts, bias = (table.at[settings.lanes].get(mode="clip")[:, None] for table in (state.counts, state.bias))
     before = jnp.pad(settings.drafts, ((0, 0), (1, 0)), constant_values=-1)
@@ -118,7 +118,7 @@ def _adjust(logits: jax.Array, settings: Settings, state: SamplerState) -> jax.A
     return jnp.where(settings.adjusted[:, None, None], scores, logits)
 
 
-def _draw(scores: jax.Array, settings: Settings) -> jax.Array:
+def _draw(scores: jax.Array, settings: SamplerSettings) -> jax.Array:
     sequences, columns, vocabulary = scores.shape
 
     def by_row(values: jax.Array) -> jax.Array:

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from pagedmoe.compare.bench.machine import Machine
+from pagedmoe.compare.bench.machine import MeasuredMachine
 from pagedmoe.compare.bench.repeats import interval, pool
 from pagedmoe.compare.flops import training_flops
 from pagedmoe.compare.latency import Timing, summarise
@@ -87,11 +87,11 @@ def test_model_flops_follow_from_the_checkpoints_tensors(tmp_path):
 @pytest.mark.parametrize(
     ("machine", "used", "name"),
     [
-        (Machine("gpu", "9.0", "NVIDIA H100 80GB HBM3", 8, 75 * 2**30), 2, "gpu-h100-2"),
-        (Machine("gpu", "9.0", "NVIDIA H200", 1, 133 * 2**30), 1, "gpu-h200-1"),
-        (Machine("gpu", "8.9", "NVIDIA GeForce RTX 4090", 1, 22 * 2**30), 1, "gpu-rtx4090"),
-        (Machine("tpu", "TPU v6 lite", "TPU v6 lite", 8, 31 * 2**30), 8, "tpu-v6e-8"),
-        (Machine("gpu", "7.5", "Tesla T4", 1, 14 * 2**30), 1, None),
+        (MeasuredMachine("gpu", "9.0", "NVIDIA H100 80GB HBM3", 8, 75 * 2**30), 2, "gpu-h100-2"),
+        (MeasuredMachine("gpu", "9.0", "NVIDIA H200", 1, 133 * 2**30), 1, "gpu-h200-1"),
+        (MeasuredMachine("gpu", "8.9", "NVIDIA GeForce RTX 4090", 1, 22 * 2**30), 1, "gpu-rtx4090"),
+        (MeasuredMachine("tpu", "TPU v6 lite", "TPU v6 lite", 8, 31 * 2**30), 8, "tpu-v6e-8"),
+        (MeasuredMachine("gpu", "7.5", "Tesla T4", 1, 14 * 2**30), 1, None),
     ],
 )
 def test_a_machine_finds_its_platform(machine, used, name):

@@ -8,7 +8,7 @@ import pytest
 from pagedmoe.cli.main import main
 from pagedmoe.common.child import ChildError
 from pagedmoe.compare.acceptance import run, sizes
-from pagedmoe.compare.acceptance.stages import STAGES, Outcome, Setting
+from pagedmoe.compare.acceptance.stages import STAGES, Setting, StageOutcome
 from pagedmoe.compare.acceptance.static_offload import statically_offloaded
 from pagedmoe.models.machine.hardware import Hardware
 from pagedmoe.models.weights.source import open_model
@@ -23,7 +23,7 @@ def stages(monkeypatch):
 
     def call(function, setting, time_limit, log):
         behaviour["ran"].append(name := function.__self__.name)
-        if isinstance(action := behaviour.get(name, Outcome({"n": 1})), Exception):
+        if isinstance(action := behaviour.get(name, StageOutcome({"n": 1})), Exception):
             raise action
         return action
 
@@ -39,7 +39,7 @@ def accept(folder, *flags):
 
 def test_every_stage_gets_a_status_and_a_cause(stages, tmp_path, capsys):
     stages |= {
-        "kernels": Outcome(problems=["a | b\n<script>"]),
+        "kernels": StageOutcome(problems=["a | b\n<script>"]),
         "residencies": ChildError("its process ended with signal 11"),
         "paged_qwen3": ChildError("it did not finish in 900 s", timed_out=True),
         "server_burst": ChildError("ModuleNotFoundError: No module named 'fastapi'"),
@@ -56,7 +56,7 @@ def test_every_stage_gets_a_status_and_a_cause(stages, tmp_path, capsys):
 
 def test_a_later_call_goes_on_and_then_repeats_what_failed(stages, tmp_path, monkeypatch):
     clock = iter([0, *range(1, 9), *[10**6] * 100])
-    stages |= {"kernels": Outcome(problems=["wrong"]), "fine_tuning": ChildError("cut short", timed_out=True)}
+    stages |= {"kernels": StageOutcome(problems=["wrong"]), "fine_tuning": ChildError("cut short", timed_out=True)}
     with monkeypatch.context() as patch:
         patch.setattr(run.time, "monotonic", lambda: next(clock))
         status, record, found = accept(tmp_path, "--minutes=1")

@@ -8,7 +8,7 @@ from pagedmoe.compare.check import device
 from pagedmoe.compare.platforms import read_platform
 from pagedmoe.configs import config_names
 from pagedmoe.kernels.expert_ffn.routed import choose_plan, rank_plans
-from pagedmoe.kernels.plans import Layer, Plan
+from pagedmoe.kernels.plans import ExpertLayer, Plan
 from pagedmoe.models.formats import QuantisedFormat
 from pagedmoe.models.loading.load import plan_here
 from pagedmoe.models.loading.options import ModelOptions
@@ -132,7 +132,7 @@ def test_findings_of_the_first_release_are_read(findings):
         '{"failures": [{"kernel": "unpack", "model": "m", "build": "b"}], '
         '"plans": [[[1, 8, 32, 512, 1024, 1.0], ["split", 16]]], "link_bytes_per_s": 2e10, "version": 1}'
     )
-    plans = ((Layer(1, 8, 32, 512, 1024), Plan("split", 16)),)
+    plans = ((ExpertLayer(1, 8, 32, 512, 1024), Plan("split", 16)),)
     assert checked.Findings.read("cpu") == checked.Findings((checked.Failure("unpack", "m", "b"),), plans, 2e10)
 
 

@@ -12,7 +12,7 @@ from pagedmoe.kernels import chips, packing
 from pagedmoe.kernels.backend import COMPILER_OPTIONS, Backend
 from pagedmoe.kernels.expert_ffn.groups import combine, group_by_expert
 from pagedmoe.kernels.expert_ffn.routed import choose_plan, rank_plans, start_ffn
-from pagedmoe.kernels.plans import Layer, Plan
+from pagedmoe.kernels.plans import ExpertLayer, Plan
 from pagedmoe.kernels.tpu import blocks as tpu_blocks
 from support import gpu, tpu
 from support.gpu import slow
@@ -80,7 +80,7 @@ def test_the_fused_tpu_kernel_gives_the_same_bits_packed_and_copies_only_real_ro
 
 def test_the_form_follows_the_chip_and_the_size_of_the_step():
     def form(backend, tokens, model):
-        return choose_plan(Layer(tokens, *model), BF16, backend).form
+        return choose_plan(ExpertLayer(tokens, *model), BF16, backend).form
 
     assert form(gpu.GPU, 1, QWEN) == "split"  # Eight experts would keep only eight SMs busy.
     assert form(gpu.GPU, 64, QWEN) == "fused"
@@ -90,7 +90,7 @@ def test_the_form_follows_the_chip_and_the_size_of_the_step():
 
 
 def test_a_measured_plan_is_used_only_if_it_can_run():
-    layer = Layer(16, *MIXTRAL)
+    layer = ExpertLayer(16, *MIXTRAL)
     best, *_, worst = rank_plans(layer, BF16, gpu.GPU)
     for measured, expected in ((worst, worst), (Plan("fused", 16), best)):
         assert choose_plan(layer, BF16, dataclasses.replace(gpu.GPU, plans=((layer, measured),))) == expected
@@ -100,6 +100,6 @@ def test_a_measured_plan_is_used_only_if_it_can_run():
 def test_a_share_of_the_experts_gets_blocks_for_its_share_of_the_rows(backend):
     for tokens, experts in itertools.product((1, 256), (1, 16)):
         mine = choose_plan(
-            Layer(tokens, min(8, experts), experts, 768, 2048, 8 * experts / 128 / min(8, experts)), BF16, backend
+            ExpertLayer(tokens, min(8, experts), experts, 768, 2048, 8 * experts / 128 / min(8, experts)), BF16, backend
         )
         assert mine.block_rows <= max(8 * tokens * 8 // 128, 16)

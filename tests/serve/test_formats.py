@@ -14,7 +14,7 @@ from pagedmoe.models.hf.config import Config
 from pagedmoe.models.hf.tokenizer import Tokenizer
 from pagedmoe.serve import UserError
 from pagedmoe.serve.http.conversation import render
-from pagedmoe.serve.http.protocol import Conversation
+from pagedmoe.serve.http.protocol import ConversationRequest
 from pagedmoe.serve.text.grammar import AfterThinking, Grammars
 from pagedmoe.serve.text.reply_parser import ReplyParser
 from pagedmoe.serve.text.thinking import THINKING_FORMATS, find_thinking
@@ -343,7 +343,7 @@ def rendered(vocabulary):
         {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "content": "2", "tool_call_id": "call_123"},
     ]
-    request = Conversation(messages=messages, tools=[{"function": {"name": "f"}}])
+    request = ConversationRequest(messages=messages, tools=[{"function": {"name": "f"}}])
     return render(request, request.tools, vocabulary.tokenizer, find_tool_format(vocabulary))
 
 

@@ -6,7 +6,7 @@ import pytest
 from scipy.special import softmax
 from scipy.stats import chisquare
 
-from pagedmoe.serve.step.sampler import SamplerState, Settings, sample
+from pagedmoe.serve.step.sampler import SamplerSettings, SamplerState, sample
 
 ROWS, VOCABULARY, VALID_IDS = 8000, 160, 150
 RANDOM = np.random.RandomState(0)
@@ -67,7 +67,7 @@ def run(case, drafts, logits=LOGITS):
     bias[list(case.get("bias", {}))] = list(case.get("bias", {}).values())
     bits[case.get("allowed", slice(None))] = True
     index = np.arange(ROWS, dtype=np.int32)
-    settings = Settings(
+    settings = SamplerSettings(
         lanes=index,
         seeds=np.stack([0 * index, index // 50], 1).astype(np.uint32),
         positions=2 * (index % 50),

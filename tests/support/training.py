@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pagedmoe.train.data import Batch
+from pagedmoe.train.data import TrainingBatch
 from pagedmoe.train.factors import Pair, describe_factors, stack, unstack
 from pagedmoe.train.frozen import freeze
 from pagedmoe.train.settings import LoraSettings, Recipe
@@ -24,7 +24,9 @@ RECIPE = Recipe(
 
 
 def packed(rows=recorded.ROWS, length=recorded.LENGTH):
-    batch = Batch(*(np.zeros((len(rows), length), "f4" if name == "weights" else "i4") for name in Batch._fields))
+    batch = TrainingBatch(
+        *(np.zeros((len(rows), length), "f4" if name == "weights" else "i4") for name in TrainingBatch._fields)
+    )
     for row, examples in enumerate(rows):
         end = 0
         for segment, (tokens, targets) in enumerate(examples, 1):

@@ -8,7 +8,7 @@ from pagedmoe.models.hf.config import Config
 from pagedmoe.models.hf.tokenizer import Tokenizer
 from pagedmoe.models.weights.source import DEFAULT_MODEL, open_model
 from pagedmoe.serve.http.conversation import render
-from pagedmoe.serve.http.protocol import Conversation
+from pagedmoe.serve.http.protocol import ConversationRequest
 from pagedmoe.serve.text.tool_calls import find_tool_format
 from pagedmoe.serve.text.vocabulary import Vocabulary
 from support.conversations import CONVERSATIONS, TEMPLATES, answered, digest, requests
@@ -46,7 +46,7 @@ def body_of(messages, variables):
 
 
 def served(tokenizer, messages, variables, **fields):
-    request = Conversation.model_validate(body_of(messages, variables) | fields)
+    request = ConversationRequest.model_validate(body_of(messages, variables) | fields)
     return render(request, request.tools, tokenizer, find_tool_format(Vocabulary(tokenizer)))
 
 

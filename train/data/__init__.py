@@ -1,14 +1,14 @@
 """From a data file to training batches: `load_examples`, then `batches`."""
 
-from .batching import Batch, batches, steps_per_epoch
+from .batching import TrainingBatch, batches, steps_per_epoch
 from .examples import Examples, is_first_reading, load_examples
 from .options import DataOptions
 from .preview import preview
 
 __all__ = [
-    "Batch",
     "DataOptions",
     "Examples",
+    "TrainingBatch",
     "batches",
     "is_first_reading",
     "load_examples",

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import grain
 
 
-class Batch(NamedTuple):
+class TrainingBatch(NamedTuple):
     """Each is [batch_size, max_length], and zero in padding."""
 
     tokens: np.ndarray  # int32
@@ -42,8 +42,10 @@ def batches(examples: Examples, options: DataOptions, batch_size: int, seed: int
     return numbers.batch(batch_size, batch_fn=functools.partial(_fill, examples, (batch_size, options.max_length)))
 
 
-def _fill(examples: Examples, shape: tuple[int, int], numbers: Sequence[int]) -> Batch:
-    batch = Batch(*(np.zeros(shape, np.float32 if name == "weights" else np.int32) for name in Batch._fields))
+def _fill(examples: Examples, shape: tuple[int, int], numbers: Sequence[int]) -> TrainingBatch:
+    batch = TrainingBatch(
+        *(np.zeros(shape, np.float32 if name == "weights" else np.int32) for name in TrainingBatch._fields)
+    )
     for row, number in enumerate(numbers):
         start = 0
         for segment, index in enumerate(examples.sequences[number], 1):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...common.errors import UserError
-from .findings import Findings
+from .findings import DataFindings
 from .layouts import find_layout, unknown_columns
 from .options import DataOptions
 from .rows import Row, column_key
@@ -32,7 +32,9 @@ class _Header(NamedTuple):
     record: _Record
 
 
-def csv_rows(text: str, name: str, options: DataOptions, findings: Findings, keeps_indentation: bool) -> Iterator[Row]:
+def csv_rows(
+    text: str, name: str, options: DataOptions, findings: DataFindings, keeps_indentation: bool
+) -> Iterator[Row]:
     if not text.strip(f"{string.whitespace}\ufeff"):
         return
     header = _find_header(text, options)

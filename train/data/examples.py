@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from ...common.errors import UserError
 from ...models.hf.tokenizer import Tokenizer
 from .files import read_rows
-from .findings import Counted, Findings, Remark
+from .findings import Counted, DataFindings, Remark
 from .first_reading import FirstEncoder, first_example, first_tokenizer
 from .layouts import Chat, Text
 from .masking import Encoder, Example
 from .options import DataOptions
 from .packing import pack
-from .reading import Reader
+from .reading import RowReader
 from .rows import listed
 
 # A fingerprint begins with the way in which its rows were read. Those of the first release have no such part.
@@ -89,7 +89,7 @@ def load_examples(
     To resume a run, give its `date`, and its fingerprint as `resumes`: rows are then read as they were when it began.
     """
     paths = [paths] if isinstance(paths, str) else list(paths)
-    date, findings = date or datetime.date.today(), Findings()
+    date, findings = date or datetime.date.today(), DataFindings()
     if is_first := is_first_reading(resumes):
         if options.context_columns is not None or options.message_keys:
             raise UserError("This run began without --context_columns and --message_keys; leave them out to resume it")
@@ -97,7 +97,7 @@ def load_examples(
         paths, tokenizer = paths[-1:], first_tokenizer(tokenizer)
         read, encoder = functools.partial(first_example, options=options), FirstEncoder(tokenizer, date, findings)
     else:
-        read, encoder = Reader(tokenizer, options, findings).read, Encoder(tokenizer, date, findings)
+        read, encoder = RowReader(tokenizer, options, findings).read, Encoder(tokenizer, date, findings)
     gathered = _Gathered(tokenizer, encoder, options.max_length, findings)
     for row in (row for path in paths for row in read_rows(path, options, findings, is_first)):
         on_row()
@@ -138,7 +138,7 @@ def load_examples(
 class _Gathered:
     """The examples of the rows so far, each within `limit` tokens."""
 
-    def __init__(self, tokenizer: Tokenizer, encoder: Encoder, limit: int, findings: Findings) -> None:
+    def __init__(self, tokenizer: Tokenizer, encoder: Encoder, limit: int, findings: DataFindings) -> None:
         self._encoder, self._limit, self._findings = encoder, limit, findings
         self._can_stop = bool(tokenizer.stop_ids)
         self.items: list[Example] = []

@@ -12,7 +12,7 @@ from etils import epath
 
 from ...common.errors import UserError
 from .csv_rows import csv_rows, is_table
-from .findings import Findings
+from .findings import DataFindings
 from .json_rows import json_rows
 from .options import DataOptions
 from .rows import Row
@@ -24,11 +24,11 @@ _FENCED = re.compile(r"```\w*(\n.*\n)```\s*", re.DOTALL)  # Data that was copied
 
 
 def read_rows(
-    path: str, options: DataOptions, findings: Findings | None = None, is_first_reading: bool = False
+    path: str, options: DataOptions, findings: DataFindings | None = None, is_first_reading: bool = False
 ) -> Iterator[Row]:
     """`path` is a file, a URL, or a pattern with `*`, whose files are read in order of name."""
     for name, content in _contents(path):
-        yield from _parse(content, name, options, findings or Findings(), is_first_reading)
+        yield from _parse(content, name, options, findings or DataFindings(), is_first_reading)
 
 
 def _contents(name: str) -> Iterator[tuple[str, bytes]]:
@@ -48,7 +48,7 @@ def _contents(name: str) -> Iterator[tuple[str, bytes]]:
         raise UserError(f"Cannot read {name} ({cause}); check the path and your access to it") from error
 
 
-def _parse(content: bytes, name: str, options: DataOptions, findings: Findings, is_first: bool) -> Iterator[Row]:
+def _parse(content: bytes, name: str, options: DataOptions, findings: DataFindings, is_first: bool) -> Iterator[Row]:
     if content.startswith(b"\x1f\x8b"):
         try:
             content = gzip.decompress(content)

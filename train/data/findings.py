@@ -32,7 +32,7 @@ class Counted(NamedTuple):
     first: str  # Where the first of them is.
 
 
-class Findings:
+class DataFindings:
     """Gathered while rows are read.
 
     Attributes:

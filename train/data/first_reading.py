@@ -14,7 +14,7 @@ from ...models.hf.chat_template import ChatTemplate
 from ...models.hf.conversation import shared_length
 from ...models.hf.messages import ROLES
 from ...models.hf.tokenizer import Tokenizer
-from .findings import Findings
+from .findings import DataFindings
 from .layouts import Chat, Text, find_cells, is_trained, read_example
 from .masking import Encoder, Example, check_answer, with_loss
 from .options import DataOptions
@@ -42,7 +42,7 @@ def first_example(value: Any, options: DataOptions) -> Chat | Text:
 
 
 class FirstEncoder(Encoder):
-    def __init__(self, tokenizer: Tokenizer, date: datetime.date, findings: Findings) -> None:
+    def __init__(self, tokenizer: Tokenizer, date: datetime.date, findings: DataFindings) -> None:
         super().__init__(tokenizer, date, findings)
         self._controls = [token.content for token in tokenizer.compiled.added_tokens.values() if token.special]
 

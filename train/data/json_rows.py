@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...common.errors import UserError
-from .findings import Findings
-from .layouts import Layout, find_layout
+from .findings import DataFindings
+from .layouts import RowLayout, find_layout
 from .options import DataOptions
 from .rows import Row, column_key
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # Files that were joined keep their byte-order marks.
 
 
-def json_rows(text: str, name: str, options: DataOptions, findings: Findings) -> Iterator[Row]:
+def json_rows(text: str, name: str, options: DataOptions, findings: DataFindings) -> Iterator[Row]:
     """The file is a series of rows or of arrays of rows, or one object that holds such an array or a table."""
     reader, is_first = _Reader(text, name), True
     while reader.peek():
@@ -56,7 +56,7 @@ def _table(value: dict[str, Any], options: DataOptions) -> list[Any] | None:
     return [dict(zip(map(str, names), cells, strict=True)) for cells in rows] if fits else None
 
 
-def _is_conversation(value: dict[str, list[Any]], layout: Layout) -> bool:
+def _is_conversation(value: dict[str, list[Any]], layout: RowLayout) -> bool:
     """Whether the lists hold messages, as objects or as JSON text, and so make one row."""
     items = (item for key, items in value.items() if column_key(key) in layout for item in items)
     return any(isinstance(item, dict) or (str(item).startswith("{") and '"role"' in item) for item in items)

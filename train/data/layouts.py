@@ -28,7 +28,7 @@ class Text(NamedTuple):
     completion: str
 
 
-class Layout(NamedTuple):
+class RowLayout(NamedTuple):
     """The columns to read. Either `messages`, `text` or the other two are set."""
 
     messages: str | None = None
@@ -53,7 +53,7 @@ class Cells(dict[str, Any]):
         return [key for key, value in self.items() if key not in self._taken and value not in ("", [], {})]
 
 
-def find_layout(columns: Collection[str], options: DataOptions) -> Layout | None:
+def find_layout(columns: Collection[str], options: DataOptions) -> RowLayout | None:
     def find(named: str | None, usual: Iterable[str]) -> str | None:
         return next((key for key in ([column_key(named)] if named else usual) if key in columns), None)
 
@@ -61,19 +61,19 @@ def find_layout(columns: Collection[str], options: DataOptions) -> Layout | None
     prompt, completion = find(options.prompt_column, _PROMPTS), find(options.completion_column, _COMPLETIONS)
     names_pair = options.prompt_column or options.completion_column
     if options.text_column:
-        return Layout(text=text) if text else None
+        return RowLayout(text=text) if text else None
     if options.messages_column or (messages and not names_pair):
-        return Layout(messages=messages) if messages else None
+        return RowLayout(messages=messages) if messages else None
     if prompt and completion:
-        return Layout(prompt=prompt, completion=completion)
+        return RowLayout(prompt=prompt, completion=completion)
     # Half a pair beside `text` is a row with a hole, not plain text.
-    return Layout(text=text) if text and not (names_pair or prompt or completion) else None
+    return RowLayout(text=text) if text and not (names_pair or prompt or completion) else None
 
 
 def unknown_columns(columns: Iterable[str], options: DataOptions) -> str:
     """The error for columns that have no layout."""
     columns = list(columns)
-    flags = {f"{field}_column": getattr(options, f"{field}_column") for field in Layout._fields}
+    flags = {f"{field}_column": getattr(options, f"{field}_column") for field in RowLayout._fields}
     for flag, name in flags.items():
         if name and column_key(name) not in map(column_key, columns):
             return f"there is no {name!r} for --{flag}; the columns are {listed(columns)}"
@@ -83,7 +83,7 @@ def unknown_columns(columns: Iterable[str], options: DataOptions) -> str:
     )
 
 
-def find_cells(value: Any, options: DataOptions) -> tuple[Cells, Layout]:
+def find_cells(value: Any, options: DataOptions) -> tuple[Cells, RowLayout]:
     if isinstance(value, list):
         value = {options.messages_column or "messages": value}
     if not isinstance(value, dict):
@@ -96,7 +96,7 @@ def find_cells(value: Any, options: DataOptions) -> tuple[Cells, Layout]:
     raise UserError(unknown_columns(value, options))
 
 
-def read_example(row: Cells, layout: Layout, options: DataOptions, context: Sequence[str]) -> Chat | Text:
+def read_example(row: Cells, layout: RowLayout, options: DataOptions, context: Sequence[str]) -> Chat | Text:
     """The columns in `context` follow the prompt, or a conversation's first user message."""
     if layout.text:
         return Text("", _filled(row, layout.text))

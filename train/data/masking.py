@@ -14,7 +14,7 @@ import numpy as np
 from ...common.errors import UserError
 from ...models.hf.conversation import Conversation, shared_length
 from ...models.hf.tokenizer import Tokenizer
-from .findings import Findings, Remark
+from .findings import DataFindings, Remark
 from .layouts import Chat, Text, is_trained
 
 type Span = tuple[int, int]
@@ -26,7 +26,7 @@ class Example(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer, date: datetime.date, findings: Findings) -> None:
+    def __init__(self, tokenizer: Tokenizer, date: datetime.date, findings: DataFindings) -> None:
         """`date` is today for templates that write it, as Granite's does."""
         self._tokenizer = tokenizer
         self._clock = {"strftime_now": date.strftime}

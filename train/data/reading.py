@@ -8,8 +8,8 @@ from ...models.hf.chat_template import ChatTemplate
 from ...models.hf.messages import REASONING_KEYS, UNSUPPORTED_KEYS
 from ...models.hf.past_calls import PastCalls
 from ...models.hf.tokenizer import Tokenizer
-from .findings import Findings
-from .layouts import Cells, Chat, Layout, Text, find_cells, is_trained, read_example
+from .findings import DataFindings
+from .layouts import Cells, Chat, RowLayout, Text, find_cells, is_trained, read_example
 from .messages import structured
 from .options import DataOptions
 from .rows import column_key
@@ -20,8 +20,8 @@ _MARKS = ("loss", "train", "training", "label", "weight")  # False in any of the
 _KNOWN_KEYS = ("role", "content", "tool_calls", "tool_call_id", "weight")
 
 
-class Reader:
-    def __init__(self, tokenizer: Tokenizer, options: DataOptions, findings: Findings) -> None:
+class RowReader:
+    def __init__(self, tokenizer: Tokenizer, options: DataOptions, findings: DataFindings) -> None:
         self._tokenizer = tokenizer
         self._options = options
         self._findings = findings
@@ -43,7 +43,7 @@ class Reader:
         chat = self._chat(example, self._tokenizer.template)
         return chat if any(map(is_trained, chat.messages)) else None
 
-    def _respell_messages(self, cells: Cells, layout: Layout) -> None:
+    def _respell_messages(self, cells: Cells, layout: RowLayout) -> None:
         """Each message may be JSON text, and may have the keys of `--message_keys`."""
         if layout.messages:
             cells[layout.messages] = structured(cells[layout.messages], layout.messages)
@@ -53,7 +53,7 @@ class Reader:
                 messages = [structured(message, f"a message of {column}") for message in cells[column]]
                 cells[column] = [_renamed(message, renamed) for message in messages]
 
-    def _context(self, cells: Cells, layout: Layout) -> list[str]:
+    def _context(self, cells: Cells, layout: RowLayout) -> list[str]:
         """The columns that follow the prompt, each made text."""
         names = self._options.context_names()
         if names is None:
