@@ -29,7 +29,7 @@ from .memory.task import ServingTask
 from .request import Constraint, Listener, SamplingParams, Token, Update
 from .schedule.kv import KvManager
 from .schedule.pages import PagePool
-from .schedule.scheduler import Chunk, Job, Scheduler
+from .schedule.scheduler import Chunk, Job, Scheduler, least_burdened
 from .step.executor import Executor
 from .step.launch import Launch, launch_step, read_tokens
 from .step.programs import Programs
@@ -80,7 +80,7 @@ class Engine:
         valid_ids = min(tokenizer.size, architecture.vocabulary)
         self.executor = Executor(Programs(model, valid_ids, bank, record_routing, script))
         self.schedulers = [self._new_scheduler(rank) for rank in range(model.mesh.ranks)]
-        self.modes = ModeSwitch(self.limits.paging_mode, architecture.moe, model.layout.parts("experts"))
+        self.modes = ModeSwitch(self.limits.paging_mode, model.layout)
         self.controller = new_controller(model.deployment, self.scheduler)
         self._trace: TraceWriter | None = None
         if self.limits.paging_mode != "cache":
@@ -185,9 +185,7 @@ class Engine:
         vocabulary = self.vocabulary_of(adapter)
         index = BASE if adapter is None else self.adapters.index(adapter)
         # A cached prefix has no logits, so a prompt that is to be scored is computed whole.
-        length, scheduler = self.check(prompt, params), self.scheduler
-        if len(self.schedulers) > 1:
-            scheduler = min(self.schedulers, key=lambda scheduler: scheduler.burden(prompt, index))
+        length, scheduler = self.check(prompt, params), least_burdened(self.schedulers, prompt, index)
         job = scheduler.add(prompt, length, params.prompt_logprobs is None, index)
         self._answers[job] = answer = Answer(job, params, vocabulary, listener, constraint)
         if self.controller:

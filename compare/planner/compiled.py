@@ -52,9 +52,7 @@ def _compile(deployment: Deployment, platform: Platform, workload: Workload) -> 
         steps = [lower_step(model, workload.recipe(), workload.max_length).compile()]
     else:
         programs, bucket = Programs(model, architecture.vocabulary), limits.max_step_tokens
-        steps = [
-            programs.compile_step(bucket, mode) for mode in bucket_modes(limits.paging_mode, bucket, architecture.moe)
-        ]
+        steps = [programs.compile_step(bucket, mode) for mode in bucket_modes(limits.paging_mode, bucket, model.layout)]
     return max(_bytes(step.memory_analysis()) for step in steps)
 
 

@@ -104,7 +104,7 @@ class ServingStep:
         layers, roofline, plan = self._layers, self._roofline, self.deployment.plan
         moe, demand, kind = layers.whole.moe, plan.demand, roofline.platform.kind
         assert moe is not None
-        quota, modes = plan.slots / demand.layers, bucket_modes(self.limits.paging_mode, bucket, moe)
+        quota, modes = plan.slots / demand.layers, bucket_modes(self.limits.paging_mode, bucket, self.deployment.layout)
         streams = modes[-1 if needed > _STREAMING_SHARE * moe.experts else 0] == "stream"
         misses = needed * (1 - plan.slots / demand.count) if streams else self._hits.misses(needed)
         # With fewer than one miss in a layer, most layers have none and the busiest device has them all.

@@ -10,7 +10,7 @@ import numpy as np
 from ...kernels.paged_attention import page_size
 from ...serve.schedule.kv import Holding, KvManager
 from ...serve.schedule.pages import PagePool
-from ...serve.schedule.scheduler import Chunk, Job, Scheduler
+from ...serve.schedule.scheduler import Chunk, Job, Scheduler, least_burdened
 from ..latency import Timing
 from ..workloads import Serving
 from .layers import no_costs
@@ -99,8 +99,8 @@ class _Engine:
         while (sent := self._next_arrival()) <= self._now:
             self._arrivals.popleft()
             self._free_since.popleft()
-            scheduler = min(self._schedulers, key=lambda one: len(one.running) + len(one.waiting))
-            self._requests[scheduler.add([0] * self._workload.input_len, self._length)] = sent, []
+            prompt = [0] * self._workload.input_len
+            self._requests[least_burdened(self._schedulers, prompt).add(prompt, self._length)] = sent, []
 
     def _launch(self, device_free: float) -> _Launch | None:
         chunks = [scheduler.schedule() for scheduler in self._schedulers]

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from ...models.architecture import MoeSpec
+from ...models.parallel.layout import Layout
 
 type Mode = Literal["cache", "stream"]
 
@@ -13,26 +13,25 @@ _STREAM_ABOVE, _CACHE_BELOW = 0.9, 0.75
 _SMOOTHING = 0.25
 
 
-def bucket_modes(mode: str, bucket: int, moe: MoeSpec | None) -> tuple[Mode, ...]:
-    """Those that are compiled for a bucket. Only in the middle ones does the better mode depend on the routing."""
+def bucket_modes(mode: str, bucket: int, layout: Layout) -> tuple[Mode, ...]:
+    """Those that are compiled for a rank's bucket. Only in the middle ones does the better depend on the routing."""
+    moe = layout.architecture.moe
     if moe is None or mode == "cache":
         return ("cache",)
-    choices = bucket * moe.top_k / moe.experts  # Of each expert, on average.
+    choices = bucket * layout.parts("experts") * moe.top_k / moe.experts  # Of each expert, from all its ranks.
     return ("stream",) if mode == "stream" or choices >= 64 else ("cache", "stream") if choices >= 2 else ("cache",)
 
 
 class ModeSwitch:
-    def __init__(self, mode: str, moe: MoeSpec | None, senders: int = 1) -> None:
-        """`senders` counts the ranks whose tokens reach an expert."""
+    def __init__(self, mode: str, layout: Layout) -> None:
         self.last: Mode = "cache"
         self._mode = mode
-        self._moe = moe
-        self._senders = senders
+        self._layout = layout
         self._shares: dict[int, float] = {}
         self._streaming: set[int] = set()
 
     def choose(self, bucket: int) -> Mode:
-        modes = bucket_modes(self._mode, bucket * self._senders, self._moe)
+        modes = bucket_modes(self._mode, bucket, self._layout)
         self.last = modes[-1] if bucket in self._streaming else modes[0]
         return self.last
 

@@ -144,3 +144,8 @@ class Scheduler:
         self.kv.release(job.holding)
         self._free_lanes.append(job.lane)
         job.lane, job.computed = None, 0
+
+
+def least_burdened(schedulers: Sequence[Scheduler], prompt: Sequence[int], adapter: int = -1) -> Scheduler:
+    """That of the rank which should take a prompt."""
+    return min(schedulers, key=lambda one: one.burden(prompt, adapter)) if len(schedulers) > 1 else schedulers[0]

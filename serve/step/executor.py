@@ -142,9 +142,9 @@ class Executor:
         self.step(inputs._replace(settings=inputs.settings._replace(allowed=allowed)), mode)
 
     def _steps(self, step_tokens: Sequence[int] | None = None) -> list[tuple[int, Mode]]:
-        limits, moe, senders = self.programs.limits, self.model.architecture.moe, self.model.layout.parts("experts")
+        limits = self.programs.limits
         buckets = sorted({self.bucket(tokens) for tokens in step_tokens or limits.buckets})
-        return [(size, mode) for size in buckets for mode in bucket_modes(limits.paging_mode, size * senders, moe)]
+        return [(size, mode) for size in buckets for mode in bucket_modes(limits.paging_mode, size, self.model.layout)]
 
     def _program(self, split: int, compile: Callable[..., jax.stages.Compiled], *arguments: Any) -> Any:
         """`compile(the split's programs, *arguments)`, once."""

@@ -5,15 +5,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pagedmoe.models.architecture import MoeSpec
+from pagedmoe.models.parallel.layout import Layout
+from pagedmoe.models.parallel.mesh import MeshShape
+from pagedmoe.models.weights.source import open_model
 from pagedmoe.paging.reuse import ExpertReuse
-from pagedmoe.serve.memory.paging_mode import ModeSwitch
+from pagedmoe.serve.memory.paging_mode import ModeSwitch, bucket_modes
 from pagedmoe.serve.memory.split_controller import Costs, Split, SplitController
 from pagedmoe.serve.schedule.kv import KvManager
 from pagedmoe.serve.schedule.pages import PagePool
 from pagedmoe.serve.schedule.scheduler import Scheduler
 
 SPLITS = [Split(1024, 24), Split(4096, 20), Split(16384, 8)]
+
+GRANITE = open_model("granite-3.1-1b-a400m").architecture  # A token chooses 8 of 32 experts.
 
 
 def new_controller():
@@ -68,10 +72,15 @@ def test_reuse_distances_predict_lru_on_a_cycle(cycle, slots):
 
 
 def test_the_mode_has_hysteresis():
-    switch, modes = ModeSwitch("auto", MoeSpec(32, 8, 1)), []
+    switch, modes = ModeSwitch("auto", Layout(GRANITE)), []
     for share in (0.8, 1.0, 0.8, 0.5):
         for _ in range(20):
             switch.observe(16, share)
         modes.append(switch.choose(16))
     assert modes == ["cache", "stream", "stream", "cache"]
     assert (switch.choose(1), switch.choose(512)) == ("cache", "stream")
+
+
+def test_an_expert_counts_the_tokens_of_every_rank_that_sends_to_it():
+    assert bucket_modes("auto", 64, Layout(GRANITE)) == ("cache", "stream")
+    assert bucket_modes("auto", 64, Layout(GRANITE, MeshShape(expert=4))) == ("stream",)

@@ -21,7 +21,7 @@ def compile_serving(platform, name, device_memory, pack_experts=None, **options)
     programs, limits = Programs(model, architecture.vocabulary), model.deployment.limits
     pool = model.experts.pool
     modes = {
-        bucket: bucket_modes(limits.paging_mode, bucket, architecture.moe)[-1] for bucket in (1, limits.max_step_tokens)
+        bucket: bucket_modes(limits.paging_mode, bucket, model.layout)[-1] for bucket in (1, limits.max_step_tokens)
     }
     steps = {bucket: programs.compile_step(bucket, mode) for bucket, mode in modes.items()}
     return {

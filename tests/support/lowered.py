@@ -72,7 +72,7 @@ def lower_steps(name, model, device_memory):
         with mock.patch("pagedmoe.serve.step.programs.compile_program", kernels_in):
             programs = Programs(served, architecture.vocabulary)
             steps = [
-                programs.compile_step(size, bucket_modes(limits.paging_mode, size, architecture.moe)[-1])
+                programs.compile_step(size, bucket_modes(limits.paging_mode, size, served.layout)[-1])
                 for size in (1, limits.max_step_tokens)
             ]
         return (served.plan, trained.plan), [*steps, kernels_in(lower_step(trained, recipe, 2048))]

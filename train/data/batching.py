@@ -29,7 +29,9 @@ def steps_per_epoch(examples: Examples, batch_size: int) -> int:
     return math.ceil(len(examples.sequences) / batch_size)
 
 
-def batches(examples: Examples, options: DataOptions, batch_size: int, seed: int | None) -> "grain.MapDataset[Batch]":
+def batches(
+    examples: Examples, options: DataOptions, batch_size: int, seed: int | None
+) -> "grain.MapDataset[TrainingBatch]":
     """Endless, and shuffled anew in each epoch, which may end inside a batch. The position is just the step.
 
     With no seed it is one pass in order, whose last batch is padded.
