@@ -10,8 +10,15 @@ from jax.typing import DTypeLike
 type Activation = Literal["silu", "gelu_tanh"]
 
 
+def is_gelu(activation: Activation) -> bool:
+    """Every kernel asks here, so that an activation which it lacks is never taken for another."""
+    if activation not in ("silu", "gelu_tanh"):
+        raise ValueError(f"no kernel has the activation {activation!r}")
+    return activation == "gelu_tanh"
+
+
 def activate(x: jax.Array, activation: Activation) -> jax.Array:
-    return jax.nn.silu(x) if activation == "silu" else jax.nn.gelu(x, approximate=True)
+    return jax.nn.gelu(x, approximate=True) if is_gelu(activation) else jax.nn.silu(x)
 
 
 def precision(dtype: DTypeLike) -> lax.Precision:

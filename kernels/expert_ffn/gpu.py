@@ -13,7 +13,7 @@ from ..gpu.common import unsupported_dtype
 from ..gpu.fused import STEP, count_fused_stages, fused_matmuls
 from ..gpu.matmul import MULTIPLE, Term, block_matmul, tile_rows
 from ..gpu.weights import QUANTISED_COLUMNS, Weights
-from ..numerics import Activation
+from ..numerics import Activation, is_gelu
 from ..plans import ExpertLayer, Plan, overlapped
 from ..work import Work
 
@@ -48,7 +48,7 @@ def activate_with_slope(x: jax.Array, activation: Activation) -> tuple[jax.Array
 
     The derivative is written out because Mosaic GPU cannot lower the sums that autodiff emits.
     """
-    if activation == "silu":
+    if not is_gelu(activation):
         z, z_slope = x, 1
     else:
         linear = 2 * math.sqrt(2 / math.pi)

@@ -5,7 +5,7 @@ from jax.typing import DTypeLike
 
 from .. import native
 from ..formats.quantised import Quantised
-from ..numerics import Activation
+from ..numerics import Activation, is_gelu
 from ..packing import Packed
 from ..work import Work
 from . import xla
@@ -31,4 +31,4 @@ def expert_ffn(
 ) -> jax.Array:
     inner = jax.ShapeDtypeStruct((*rows.shape[:2], weights.shape[2]), rows.dtype)
     name, array = kernel_for("expert_ffn", weights)
-    return native.call(name, (array, *work, rows), [out], [inner], gelu=activation == "gelu_tanh")[0]
+    return native.call(name, (array, *work, rows), [out], [inner], gelu=is_gelu(activation))[0]

@@ -6,14 +6,14 @@ from .. import native
 from ..expert_ffn.loops import Weights
 from ..expert_ffn.native import kernel_for
 from ..expert_ffn.native import unsupported as unsupported
-from ..numerics import Activation
+from ..numerics import Activation, is_gelu
 from ..work import Work
 from .arrays import Backward, Forward, Inputs
 
 
 def forward(inputs: Inputs, weights: Weights, work: Work, results: Forward, *, activation: Activation) -> Forward:
     name, array = kernel_for("expert_forward", weights)
-    return Forward(*native.call(name, (array, *work, *inputs), results, gelu=activation == "gelu_tanh"))
+    return Forward(*native.call(name, (array, *work, *inputs), results, gelu=is_gelu(activation)))
 
 
 def backward(
@@ -28,4 +28,4 @@ def backward(
 ) -> Backward:
     name, array = kernel_for("expert_backward", weights)
     operands = array, *work, *inputs, d_out, d_inner_shift
-    return Backward(*native.call(name, operands, results, gelu=activation == "gelu_tanh"))
+    return Backward(*native.call(name, operands, results, gelu=is_gelu(activation)))
