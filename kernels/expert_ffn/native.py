@@ -4,9 +4,9 @@ import jax
 from jax.typing import DTypeLike
 
 from .. import native
+from ..formats.packed.layout import Packed
 from ..formats.quantised import Quantised
 from ..numerics import Activation, is_gelu
-from ..packing import Packed
 from ..work import Work
 from . import xla
 
