@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 
@@ -15,19 +16,16 @@ from ..compare.results import Figures, Result, check_folder, write_result
 from ..compare.wording import file_name, number, rate_name
 from ..compare.workloads import Finetuning, Serving, Workload, read_workload, workload_from
 from ..configs import config_names
-from .engine_flags import define_engine_flags, engine_options
-from .model_flags import define_model_flags, model_options
-from .paging_flags import define_paging_flags
+from ..models.loading.options import ModelOptions
+from ..serve.memory.limits import EngineOptions
+from .options import define_options, read_options
 from .parsing import command_flags
 from .progress import stage_progress
 from .terminal import plain, print_table
 
 FLAGS = command_flags()
-define_model_flags(FLAGS)
-_MODEL_FLAGS = set(FLAGS)
-define_paging_flags(FLAGS)
-define_engine_flags(FLAGS)
-_ENGINE_FLAGS, _LOCAL_FLAGS = set(FLAGS) - _MODEL_FLAGS, set(FLAGS) - {"config", "model"}
+_ENGINE_FLAGS = define_options(FLAGS, EngineOptions)
+_LOCAL_FLAGS = _ENGINE_FLAGS | (define_options(FLAGS, ModelOptions) - {"model"})
 
 flags.DEFINE_list("workload", [], "A provided workload or a YAML file. Several share one engine.", flag_values=FLAGS)
 flags.DEFINE_string("output", None, "The JSON file for the result; a folder for several.", flag_values=FLAGS)
@@ -46,21 +44,15 @@ _OVERRIDES = {
     "seed": "For arrivals, prompts and examples.",
 }
 for _name, _summary in _OVERRIDES.items():
-    flags.DEFINE_string(_name, None, f"{_summary} Default: the workload's.", flag_values=FLAGS)
+    flags.DEFINE_string(_name, None, f"{_summary} Default: the workload's.", FLAGS, module_name="Workload")
 
-_before = set(FLAGS)
-flags.DEFINE_multi_string(
-    "declare", [], "The server's settings, as in dtype=bfloat16,kv_dtype=fp8,prefix_caching=true.", flag_values=FLAGS
-)
-flags.DEFINE_string(
-    "served_model_name", None, "The model to ask the server for. Default: its first.", flag_values=FLAGS
-)
-flags.DEFINE_string("api_key", None, "The server's key. Default: $PAGEDMOE_API_KEY.", flag_values=FLAGS)
-flags.DEFINE_enum("endpoint", "completions", list(ENDPOINTS), "The server's route.", flag_values=FLAGS)
-flags.DEFINE_integer(
-    "request_timeout", 600, "Seconds of silence after which a request has failed.", lower_bound=1, flag_values=FLAGS
-)
-_SERVER_FLAGS = set(FLAGS) - _before
+_SERVER: dict[str, Any] = {"flag_values": FLAGS, "module_name": "The server at --base_url"}
+flags.DEFINE_multi_string("declare", [], "Its settings, as in dtype=bfloat16,kv_dtype=fp8.", **_SERVER)
+flags.DEFINE_string("served_model_name", None, "The model to ask it for. Default: its first.", **_SERVER)
+flags.DEFINE_string("api_key", None, "Its key. Default: $PAGEDMOE_API_KEY.", **_SERVER)
+flags.DEFINE_enum("endpoint", "completions", list(ENDPOINTS), "Its route.", **_SERVER)
+flags.DEFINE_integer("request_timeout", 600, "Seconds of silence that fail a request.", lower_bound=1, **_SERVER)
+_SERVER_FLAGS = {flag.name for flag in FLAGS.get_flags_for_module(_SERVER["module_name"])}
 
 
 def main() -> int:
@@ -146,7 +138,9 @@ def _of_this_machine(workloads: Sequence[Workload], platform: Platform | None) -
         if len(workloads) > 1:
             raise UserError("A fine-tuning workload needs a process of its own; give it to --workload alone")
         _refuse(_ENGINE_FLAGS, "does not apply to fine-tuning")
-    return measure_here(workloads, model_options(FLAGS), engine_options(FLAGS), platform, stage_progress())
+    return measure_here(
+        workloads, read_options(FLAGS, ModelOptions), read_options(FLAGS, EngineOptions), platform, stage_progress()
+    )
 
 
 def _show(result: Result) -> None:

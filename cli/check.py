@@ -16,11 +16,12 @@ from ..compare.acceptance.run import SUMMARY, Acceptance
 from ..compare.check.device import DeviceCheck
 from ..compare.check.timing import KernelTiming
 from ..configs import config_names
-from ..models.loading.options import DTYPES
+from ..models.loading.options import ModelOptions
 from ..models.machine.findings import Findings, findings_path
 from ..models.machine.hardware import survey
 from ..models.trials.attempt import KernelResult
 from ..models.weights.source import open_model
+from .options import define_options
 from .parsing import command_flags
 
 FLAGS = command_flags()
@@ -31,7 +32,7 @@ flags.DEFINE_string(
     flag_values=FLAGS,
 )
 flags.DEFINE_list("model", config_names("models"), "The models whose sizes to use.", flag_values=FLAGS)
-flags.DEFINE_enum("dtype", "bfloat16", DTYPES, "The type of weights and activations.", flag_values=FLAGS)
+define_options(FLAGS, ModelOptions, only=["dtype"])
 flags.DEFINE_bool(
     "peers", None, "Also time other people's kernels for the same jobs. Default: on a TPU or GPU.", flag_values=FLAGS
 )

@@ -1,79 +1,40 @@
 """`pagedmoe finetune`: LoRA on a data file. The same command resumes."""
 
 import contextlib
-import dataclasses
 import logging
 import signal
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from absl import flags
 from tqdm import tqdm
 
 from ..common.errors import UserError
+from ..models.loading.options import ModelOptions
 from ..models.lora import run_folder
 from ..models.model import tree_bytes
 from ..models.parallel import processes
-from ..train.data import preview
+from ..train.data import DataOptions, preview
 from ..train.factors import describe_factors
 from ..train.job import TrainingJob, open_run_model, prepare
-from ..train.settings import MICRO_BATCH_TOKENS, SCHEDULES, LoraSettings, Recipe, RunOptions
-from .data_flags import data_options, define_data_flags
+from ..train.settings import LoraSettings, Recipe, RunOptions
 from .memory_table import mesh_lines
-from .model_flags import define_model_flags, model_options
+from .options import define_options, read_options
 from .parsing import command_flags
-from .process_flags import define_process_flags, join_processes
 from .progress import ProgressBars
 
 if TYPE_CHECKING:
     from ..train.trainer import Trainer
 
 FLAGS = command_flags()
-define_model_flags(FLAGS)
-define_data_flags(FLAGS)
-define_process_flags(FLAGS)
-
-
-def _define(define: Any, name: str, summary: str) -> None:
-    """A flag with the default of the setting of its name."""
-    default = next(getattr(part, name) for part in (LoraSettings, Recipe, RunOptions) if hasattr(part, name))
-    define(name, default, summary, flag_values=FLAGS)
-
-
-_define(flags.DEFINE_string, "output_dir", "The run's folder or gs:// URL. A run that is there is resumed.")
-_define(flags.DEFINE_string, "adapter", "A run or a PEFT adapter to start from.")
+define_options(FLAGS, DataOptions, LoraSettings, Recipe, RunOptions, ModelOptions, processes.ProcessOptions)
 flags.DEFINE_bool("dry_run", False, "Show an example with its loss mask, and counts. Train nothing.", flag_values=FLAGS)
-_define(flags.DEFINE_integer, "steps", "Optimiser steps. Without it, --epochs decides.")
-_define(flags.DEFINE_float, "epochs", "Passes over the data, if --steps is not given.")
-_define(flags.DEFINE_integer, "batch_size", "Sequences of --max_length tokens in a step.")
-_define(
-    flags.DEFINE_integer,
-    "micro_batch_size",
-    f"Sequences in one pass of each rank; a step accumulates its passes. Default: up to {MICRO_BATCH_TOKENS:,} tokens.",
-)
-_define(flags.DEFINE_list, "lora_targets", "Of attention, mlp, experts, router, q_proj... Default: all but the router.")
-_define(flags.DEFINE_integer, "lora_rank", "The rank of LoRA's factors.")
-_define(flags.DEFINE_integer, "expert_rank", "The rank of each expert's factors. Default: --lora_rank.")
-_define(flags.DEFINE_float, "lora_alpha", "The factors' product is scaled by this over their rank.")
-_define(flags.DEFINE_float, "lora_dropout", "The share of the factors' inputs that is dropped.")
-_define(flags.DEFINE_float, "learning_rate", "AdamW's peak rate.")
-_define(flags.DEFINE_string, "schedule", f"The rate after warm-up: {', '.join(SCHEDULES)}.")
-_define(flags.DEFINE_integer, "warmup_steps", "Default: a tenth of the steps, and at most 100.")
-_define(flags.DEFINE_float, "weight_decay", "AdamW's decay of the factors.")
-_define(flags.DEFINE_float, "max_grad_norm", "Gradients are clipped to this norm; 0 for never.")
-_define(flags.DEFINE_float, "router_loss", "The weight of the router's balance loss.")
-_define(flags.DEFINE_integer, "seed", "For the first factors, the order of the data, and dropout.")
-_define(flags.DEFINE_integer, "eval_every", "Steps between passes over --eval_data; 0 for only the first and last.")
-_define(flags.DEFINE_integer, "checkpoint_every", "Steps between checkpoints; 0 for none by steps.")
-_define(flags.DEFINE_float, "checkpoint_minutes", "The longest time between checkpoints; 0 for no limit.")
-_define(flags.DEFINE_integer, "keep_checkpoints", "Older ones are deleted.")
-_define(flags.DEFINE_integer, "stop_after", "Save and stop after this step, on the schedule of the whole run.")
 
 
 def main() -> int:
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs the traceback of each error that it raises.
-    join_processes(FLAGS)
+    processes.join(read_options(FLAGS, processes.ProcessOptions))
     job = job_from_flags()
     job.require_same()
     if FLAGS.dry_run:
@@ -93,8 +54,8 @@ def job_from_flags() -> TrainingJob:
     if not FLAGS.output_dir and not FLAGS.dry_run:
         raise UserError("There is no folder for the run; add --output_dir=runs/NAME")
     recipe = recipe_from_flags()
-    options = _from_flags(RunOptions, output_dir="" if FLAGS.dry_run else FLAGS.output_dir)
-    model, data = model_options(FLAGS), data_options(FLAGS)
+    options = read_options(FLAGS, RunOptions, output_dir="" if FLAGS.dry_run else FLAGS.output_dir)
+    model, data = read_options(FLAGS, ModelOptions), read_options(FLAGS, DataOptions)
     source = open_run_model(model, options)
     with tqdm(desc="Reading data", unit=" rows", leave=False, disable=None, delay=1) as bar:
         return prepare(source, model, data, recipe, options, bar.update, ProgressBars())
@@ -103,13 +64,7 @@ def job_from_flags() -> TrainingJob:
 def recipe_from_flags() -> Recipe:
     if FLAGS["steps"].present and FLAGS.steps < 1:
         raise UserError(f"--steps={FLAGS.steps} would train nothing; use at least 1, or --epochs")
-    targets = None if FLAGS.lora_targets is None else tuple(FLAGS.lora_targets)
-    return _from_flags(Recipe, lora=_from_flags(LoraSettings, lora_targets=targets))
-
-
-def _from_flags[T](settings: type[T], **given: Any) -> T:
-    names = [field.name for field in dataclasses.fields(settings) if field.name not in given]  # pyright: ignore[reportArgumentType]
-    return settings(**{name: getattr(FLAGS, name) for name in names}, **given)
+    return read_options(FLAGS, Recipe, lora=read_options(FLAGS, LoraSettings))
 
 
 def _overview(job: TrainingJob) -> list[str]:

@@ -9,6 +9,7 @@ from absl import flags
 
 from ..common.errors import UserError
 from ..common.sizes import format_size
+from ..models.loading.options import ModelOptions
 from ..models.parallel import processes
 from ..models.weights.source import open_model
 from ..serve.engine import Engine
@@ -16,16 +17,13 @@ from ..serve.memory.limits import EngineOptions
 from ..serve.request import SamplingParams, Token, Update
 from .adapter_flags import adapter_tokenizer, with_base_model
 from .memory_table import memory_table
-from .model_flags import define_model_flags, model_options
-from .paging_flags import define_paging_flags
+from .options import define_options, read_options
 from .parsing import command_flags
-from .process_flags import define_process_flags, join_processes
 from .progress import ProgressBars
 
 FLAGS = command_flags()
-define_model_flags(FLAGS)
-define_paging_flags(FLAGS)
-define_process_flags(FLAGS)
+define_options(FLAGS, ModelOptions, processes.ProcessOptions)
+define_options(FLAGS, EngineOptions, only=["paging_mode", "routing_trace"])
 flags.DEFINE_string("adapter", None, "A finetune run's folder, or a PEFT adapter.", flag_values=FLAGS)
 flags.DEFINE_string("prompt", None, "The user's message. `-` reads it from standard input.", flag_values=FLAGS)
 flags.DEFINE_bool("raw", False, "Continue the prompt as it is, with no chat template.", flag_values=FLAGS)
@@ -43,9 +41,9 @@ def main() -> None:
         raise UserError('There is no prompt; add --prompt="..."')
     names = ("max_tokens", "temperature", "top_k", "top_p", "seed", "ignore_eos")
     params = SamplingParams(**{name: getattr(FLAGS, name) for name in names}, starts_text=not FLAGS.raw)
-    join_processes(FLAGS)
+    processes.join(read_options(FLAGS, processes.ProcessOptions))
     adapters = {} if FLAGS.adapter is None else {FLAGS.adapter: FLAGS.adapter}
-    options, progress = with_base_model(model_options(FLAGS), FLAGS, list(adapters)), ProgressBars()
+    options, progress = with_base_model(read_options(FLAGS, ModelOptions), FLAGS, list(adapters)), ProgressBars()
     source = open_model(options.model, options.revision)
     tokenizer = adapter_tokenizer(FLAGS.adapter, source)
     text = processes.gather(sys.stdin.read() if FLAGS.prompt == "-" and processes.is_first() else FLAGS.prompt)[0]
@@ -57,13 +55,8 @@ def main() -> None:
 
     # Rounding the length up lets runs with similar prompts share compiled programs.
     rounded = min(1 << (length - 1).bit_length(), positions)
-    engine_options = EngineOptions(
-        max_model_len=rounded,
-        kv_cache_tokens=rounded,
-        max_num_seqs=1,
-        prefix_caching=False,
-        paging_mode=FLAGS.paging_mode,
-        routing_trace=FLAGS.routing_trace,
+    engine_options = read_options(
+        FLAGS, EngineOptions, max_model_len=rounded, kv_cache_tokens=rounded, max_num_seqs=1, prefix_caching=False
     )
     engine = Engine.load(source, options, engine_options, progress, adapters)
     if not processes.is_first():

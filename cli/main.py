@@ -14,19 +14,9 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from ..common.errors import UserError
+from .help import COMMANDS, command_help, overview
 from .parsing import parse_flags
 
-_COMMANDS = {
-    "generate": "Stream the answer to one prompt.",
-    "serve": "Run an OpenAI-compatible server.",
-    "finetune": "Train a LoRA adapter.",
-    "export": "Write a run as a PEFT adapter or a merged model.",
-    "plan": "Predict whether a workload fits a platform, how fast it runs and what it costs.",
-    "bench": "Measure a workload on this machine, or on a server.",
-    "compare": "Write a report on which platform is faster and cheaper.",
-    "check": "Check and time the kernels on this device, or compile them for another.",
-    "replay": "Replay a routing trace: each paging policy's miss rate against memory.",
-}
 _HELP = {"help", "-h", "-help", "--help"}
 
 
@@ -60,20 +50,18 @@ def _job() -> ModuleType | None:
 
 def _run(name: str, *arguments: str) -> int:
     if name in _HELP:
-        commands = "".join(f"  {command:10}{summary}\n" for command, summary in _COMMANDS.items())
-        print(f"Usage: pagedmoe COMMAND --flag=value\n\n{commands}\n`pagedmoe COMMAND --help` lists a command's flags.")
+        print(overview())
         return 0
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model writes characters that the locale may lack.
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(message)s")
     logging.getLogger("pagedmoe").setLevel(logging.INFO)
     try:
-        if name not in _COMMANDS:
-            raise UserError(f"There is no command {name!r}; use {', '.join(_COMMANDS)}")
+        if name not in COMMANDS:
+            raise UserError(f"There is no command {name!r}; use {', '.join(COMMANDS)}")
         command = importlib.import_module(f".{name}", __package__)
         if (_HELP - {"help"}).intersection(arguments):
-            flag_help = command.FLAGS.get_help(include_special_flags=False).splitlines()
-            print(f"pagedmoe {name}: {_COMMANDS[name]}\n", *(line for line in flag_help if line[:1] == " "), sep="\n")
+            print(command_help(name, command.FLAGS))
             return 0
         parse_flags(command.FLAGS, arguments)
         return command.main() or 0

@@ -9,7 +9,6 @@ import yaml
 from absl import flags
 
 from ..common.errors import UserError
-from ..common.sizes import parse_size
 
 
 def command_flags() -> flags.FlagValues:
@@ -34,14 +33,6 @@ def parse_flags(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         raise UserError(f"There is no flag --{error.flagname}; {_suggestion(error.flagname, values)}") from error
     except flags.Error as error:
         raise UserError(f"{error}; see --help") from error
-
-
-def flag_size(values: flags.FlagValues, name: str) -> int:
-    """The bytes in a flag that is set."""
-    try:
-        return parse_size(getattr(values, name))
-    except UserError as error:
-        raise UserError(f"--{name}: {error}") from error
 
 
 def _apply_config(values: flags.FlagValues, path: Path) -> None:

@@ -17,22 +17,19 @@ from ..compare.results import Figures, Result, read_result
 from ..compare.wording import dollars, number, rate_name
 from ..compare.workloads import Finetuning, Serving, read_workload
 from ..configs import config_names
+from ..models.loading.options import ModelOptions
 from ..models.machine.device import configure_jax
 from ..models.weights.source import ModelSource, open_model
-from ..serve.memory.paging_mode import MODES
-from .engine_flags import define_engine_flags, engine_options
-from .model_flags import define_model_flags, model_options
+from ..serve.memory.limits import EngineOptions
+from .options import define_options, read_options
 from .parsing import command_flags
 from .terminal import plain, print_table
 
 _log = logging.getLogger(__name__)
 
 FLAGS = command_flags()
-define_model_flags(FLAGS)
-_before = set(FLAGS)
-define_engine_flags(FLAGS)
-flags.DEFINE_enum("paging_mode", "auto", MODES, "Cache experts, stream them, or choose.", flag_values=FLAGS)
-_ENGINE_FLAGS = set(FLAGS) - _before
+define_options(FLAGS, ModelOptions)
+_ENGINE_FLAGS = define_options(FLAGS, EngineOptions, without=["routing_trace"])
 _PLATFORMS, _WORKLOADS = (", ".join(config_names(folder)) for folder in ("platforms", "workloads"))
 flags.DEFINE_string("platform", None, f"A YAML file, or {_PLATFORMS}.", flag_values=FLAGS)
 flags.DEFINE_string("workload", "chat", f"A YAML file, or {_WORKLOADS}.", flag_values=FLAGS)
@@ -53,7 +50,9 @@ def main() -> int:
     platform, workload = read_platform(FLAGS.platform, overrides), read_workload(FLAGS.workload)
     if isinstance(workload, Finetuning) and (given := sorted(name for name in _ENGINE_FLAGS if FLAGS[name].present)):
         raise UserError(f"--{given[0]} does not apply to fine-tuning; leave it out")
-    settings = Settings(model_options(FLAGS), engine_options(FLAGS), trace=FLAGS.trace, compile=FLAGS.compile)
+    settings = Settings(
+        read_options(FLAGS, ModelOptions), read_options(FLAGS, EngineOptions), trace=FLAGS.trace, compile=FLAGS.compile
+    )
     jax.config.update("jax_platforms", "cpu")  # An accelerator that is here may be in use, and is not needed.
     configure_jax()
     source = open_model(settings.model.model, settings.model.revision)

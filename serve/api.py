@@ -3,14 +3,14 @@
 import dataclasses
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..common.errors import UserError
+from ..common.options import declared
 from ..common.sizes import parse_size
 from ..models.loading.options import ModelOptions
 from ..models.weights.source import DEFAULT_MODEL, open_model
-from ..paging.policies.names import DEFAULT_POLICY
 from .engine import Engine
 from .memory.limits import EngineOptions
 from .request import SamplingParams, Token, Update
@@ -41,57 +41,22 @@ class Completion:
 
 
 class LLM:
-    """A loaded model. Its arguments are the flags of `pagedmoe serve`; a size is bytes, or text such as `24GiB`."""
+    """A loaded model. `options` are the model and engine flags of `pagedmoe serve`. A size is bytes, or `"24GiB"`."""
 
     def __init__(
         self,
         model: str | os.PathLike[str] = DEFAULT_MODEL,
         *,
-        revision: str | None = None,
         adapters: Mapping[str, str | os.PathLike[str]] | None = None,
-        dtype: str = "bfloat16",
-        device_memory: int | str | None = None,
-        host_memory: int | str | None = None,
-        resident_experts: float | None = None,
-        pack_experts: bool | None = None,
-        paging_policy: str = DEFAULT_POLICY,
-        paging_mode: str = "auto",
-        memory_splits: int = 3,
-        max_model_len: int | None = None,
-        max_num_seqs: int = 64,
-        max_num_batched_tokens: int | None = None,
-        kv_cache_tokens: int | None = None,
-        speculative_tokens: int = 0,
-        prefix_caching: bool = True,
-        mesh: str | None = None,
-        expert_placement: str | os.PathLike[str] | None = None,
-        expert_dtype: str | None = None,
+        **options: Any,
     ) -> None:
-        model_options = ModelOptions(
-            model=os.fspath(model),
-            revision=revision,
-            dtype=dtype,
-            device_memory=_bytes(device_memory),
-            host_memory=_bytes(host_memory),
-            resident_experts=resident_experts,
-            pack_experts=pack_experts,
-            paging_policy=paging_policy,
-            mesh=mesh,
-            expert_placement=None if expert_placement is None else os.fspath(expert_placement),
-            expert_dtype=expert_dtype,
-        )
-        options = EngineOptions(
-            max_model_len=max_model_len,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-            kv_cache_tokens=kv_cache_tokens,
-            speculative_tokens=speculative_tokens,
-            prefix_caching=prefix_caching,
-            paging_mode=paging_mode,
-            memory_splits=memory_splits,
-        )
+        given = {"model": model, **options}
+        model_options, engine_options = _take(ModelOptions, given), _take(EngineOptions, given)
+        if given:
+            raise TypeError(f"LLM() got an unexpected keyword argument {next(iter(given))!r}")
         paths = {name: os.fspath(path) for name, path in (adapters or {}).items()}
-        self._engine = Engine.load(open_model(model_options.model, revision), model_options, options, adapters=paths)
+        source = open_model(model_options.model, model_options.revision)
+        self._engine = Engine.load(source, model_options, engine_options, adapters=paths)
 
     @property
     def backend(self) -> str:
@@ -170,5 +135,11 @@ def _is_chat(prompt: Any) -> bool:
     return len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
-def _bytes(size: int | str | None) -> int | None:
-    return parse_size(size) if isinstance(size, str) else size
+def _take[T](options: Callable[..., T], given: dict[str, Any]) -> T:
+    """Removes from `given` the arguments that `options` declares."""
+    values = {}
+    for field, option in declared(options):
+        if field.name in given:
+            value = os.fspath(value) if isinstance(value := given.pop(field.name), os.PathLike) else value
+            values[field.name] = parse_size(value) if option.size and isinstance(value, str) else value
+    return options(**values)

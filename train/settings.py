@@ -1,4 +1,4 @@
-"""What a fine-tuning run is asked to do. Fields have the names of their flags."""
+"""What a fine-tuning run is asked to do."""
 
 import dataclasses
 import difflib
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..common.errors import UserError
+from ..common.options import DATA, LORA, RUN, TRAINING
 from ..models.architecture import Architecture
 from ..models.lora.adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, Target, layer_targets
 
@@ -39,11 +40,13 @@ class Adapted(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class LoraSettings:
-    lora_targets: tuple[str, ...] | None = None  # Of `TARGET_WORDS`. None takes all that the model has but the router.
-    lora_rank: int = 8
-    expert_rank: int | None = None  # None takes `lora_rank`.
-    lora_alpha: float = 16.0
-    lora_dropout: float = 0.0
+    lora_targets: tuple[str, ...] | None = LORA.option(
+        None, "Of attention, mlp, experts, router, q_proj... Default: all but the router."
+    )
+    lora_rank: int = LORA.option(8, "The rank of LoRA's factors.")
+    expert_rank: int | None = LORA.option(None, "The rank of each expert's factors. Default: --lora_rank.")
+    lora_alpha: float = LORA.option(16.0, "The factors' product is scaled by this over their rank.")
+    lora_dropout: float = LORA.option(0.0, "The share of the factors' inputs that is dropped.")
 
     def __post_init__(self) -> None:
         _require(self, "at least 1", ["lora_rank", "expert_rank"], least=1)
@@ -85,18 +88,20 @@ class LoraSettings:
 class Recipe:
     """With the model and the data, this decides every bit of the result."""
 
-    steps: int = 0  # 0 until `epochs` has been turned into steps.
-    epochs: float = 3.0
+    steps: int = TRAINING.option(0, "Optimiser steps. Default: --epochs decides.")  # 0 until it has.
+    epochs: float = TRAINING.option(3.0, "Passes over the data, if --steps is not given.")
     lora: LoraSettings = dataclasses.field(default_factory=LoraSettings)
-    batch_size: int = 2
-    micro_batch_size: int | None = None  # Rows in one forward and backward pass; see `micro_rows`.
-    learning_rate: float = 2e-4
-    schedule: str = "cosine"
-    warmup_steps: int | None = None  # See `warmup`.
-    weight_decay: float = 0.0
-    max_grad_norm: float = 1.0  # 0 for no clipping.
-    router_loss: float = 0.0
-    seed: int = 0
+    batch_size: int = TRAINING.option(2, "Sequences of --max_length tokens in a step.")
+    micro_batch_size: int | None = TRAINING.option(
+        None, f"Sequences in one pass of each rank; a step sums passes. Default: up to {MICRO_BATCH_TOKENS:,} tokens."
+    )
+    learning_rate: float = TRAINING.option(2e-4, "AdamW's peak rate.")
+    schedule: str = TRAINING.option("cosine", f"The rate after warm-up: {', '.join(SCHEDULES)}.")
+    warmup_steps: int | None = TRAINING.option(None, f"Default: a tenth of the steps, at most {_MOST_WARMUP_STEPS}.")
+    weight_decay: float = TRAINING.option(0.0, "AdamW's decay of the factors.")
+    max_grad_norm: float = TRAINING.option(1.0, "Gradients are clipped to this norm; 0 for never.")
+    router_loss: float = TRAINING.option(0.0, "The weight of the router's balance loss.")
+    seed: int = TRAINING.option(0, "For the first factors, the order of the data, and dropout.")
 
     def __post_init__(self) -> None:
         _require(self, "at least 1", ["batch_size", "micro_batch_size"], least=1)
@@ -128,15 +133,19 @@ class Recipe:
 class RunOptions:
     """Where a run reads and writes, and how often."""
 
-    data: str | Sequence[str]
-    output_dir: str = ""
-    eval_data: str | Sequence[str] | None = None
-    adapter: str | None = None  # To start from.
-    eval_every: int = 100
-    checkpoint_every: int = 100
-    checkpoint_minutes: float = 10.0
-    keep_checkpoints: int = 3
-    stop_after: int | None = None
+    data: str | Sequence[str] = DATA.option(
+        dataclasses.MISSING,
+        "A JSON Lines, JSON, CSV, Parquet or text file, a gs:// URL, or a quoted pattern with *.",
+        repeated=True,
+    )
+    output_dir: str = RUN.option("", "The run's folder or gs:// URL. A run that is there is resumed.")
+    eval_data: str | Sequence[str] | None = DATA.option(None, "Like --data, but only to measure loss.", repeated=True)
+    adapter: str | None = LORA.option(None, "A run or a PEFT adapter to start from.")
+    eval_every: int = RUN.option(100, "Steps between passes over --eval_data; 0 for only the first and last.")
+    checkpoint_every: int = RUN.option(100, "Steps between checkpoints; 0 for none by steps.")
+    checkpoint_minutes: float = RUN.option(10.0, "The longest time between checkpoints; 0 for no limit.")
+    keep_checkpoints: int = RUN.option(3, "Older ones are deleted.")
+    stop_after: int | None = RUN.option(None, "Save and stop after this step, on the schedule of the whole run.")
 
     def __post_init__(self) -> None:
         _require(self, "at least 0", ["eval_every", "checkpoint_every", "checkpoint_minutes"], least=0)

@@ -3,8 +3,9 @@
 import dataclasses
 
 from ...common.errors import UserError
+from ...common.options import DEVICES, MEMORY, MODEL
 from ...kernels.formats import quantised
-from ...paging.policies.names import DEFAULT_POLICY
+from ...paging.policies.names import DEFAULT_POLICY, POLICY_FORMS
 from ..machine.kernel_choice import KernelChoice
 from ..parallel.mesh import MeshShape
 from ..weights.source import DEFAULT_MODEL
@@ -17,19 +18,25 @@ EXPERT_DTYPES = tuple(quantised.BITS)
 class ModelOptions:
     """The settings of every command that runs a model. Sizes are in bytes."""
 
-    model: str = DEFAULT_MODEL
-    dtype: str = "bfloat16"
-    device_memory: int | None = None
-    host_memory: int | None = None
-    resident_experts: float | None = None
-    random_weights: bool = False
-    paging_policy: str = DEFAULT_POLICY
-    pack_experts: bool | None = None  # None packs where it pays, or where the model would not fit otherwise.
-    mesh: str | None = None  # As `MeshShape.parse` takes it. None uses every device.
-    expert_placement: str | None = None  # A routing trace to place the experts by.
-    expert_dtype: str | None = None  # One of `EXPERT_DTYPES` to quantise the experts to.
-    revision: str | None = None  # The branch, tag or commit of a hub model.
-    kernels: str | None = None  # As `KernelChoice.parse` takes it.
+    model: str = MODEL.option(DEFAULT_MODEL, "A hub id, a folder, or a name in configs/models.")
+    dtype: str = MODEL.option("bfloat16", "The type of weights and activations.", choices=DTYPES)
+    device_memory: int | None = MEMORY.option(None, "Each device's budget, such as 24GiB. Default: all.", size=True)
+    host_memory: int | None = MEMORY.option(None, "Each host's budget for experts. Default: what is free.", size=True)
+    resident_experts: float | None = MEMORY.option(None, "The share of experts on the device. Default: all that fit.")
+    random_weights: bool = MODEL.option(False, "Use random weights, and download none.")
+    paging_policy: str = MEMORY.option(DEFAULT_POLICY, f"Which expert is evicted: {POLICY_FORMS}.")
+    pack_experts: bool | None = MEMORY.option(
+        None, "Store experts losslessly in about 12 bits a weight: on, off or auto. Default: where it helps."
+    )
+    mesh: str | None = DEVICES.option(
+        None, "Devices along data, fsdp, expert and tensor, such as expert=4,tensor=2. Default: all devices."
+    )
+    expert_placement: str | None = DEVICES.option(None, "A routing trace. Experts chosen together share a device.")
+    expert_dtype: str | None = MODEL.option(
+        None, "Quantise the experts, which changes the answers a little. Default: leave them.", choices=EXPERT_DTYPES
+    )
+    revision: str | None = MODEL.option(None, "A hub model's branch, tag or commit. Default: main.")
+    kernels: str | None = MODEL.option(None, "xla, or forms such as expert_ffn=split,miss_copy=loop. Default: best.")
 
     @property
     def kernel_choice(self) -> KernelChoice:

@@ -3,6 +3,7 @@
 import dataclasses
 import ipaddress
 import itertools
+import logging
 import os
 import pickle
 import socket
@@ -13,20 +14,24 @@ from typing import Any
 import jax
 
 from ...common.errors import UserError
+from ...common.options import DEVICES
 
 _JOIN_SECONDS = 600
 _WAIT_MILLISECONDS = 1000  # Between two waits, a process can take a signal.
 
+_log = logging.getLogger(__name__)
 _rounds = itertools.count()
 _count, _index = 1, 0
 
 
 @dataclasses.dataclass(frozen=True)
 class ProcessOptions:
-    coordinator: str | None = None  # HOST:PORT of process 0, or `auto` to ask the TPU slice or the cluster's scheduler.
-    num_processes: int | None = None
-    process_id: int | None = None
-    heartbeat_timeout: int = 30  # Seconds.
+    coordinator: str | None = DEVICES.option(
+        None, "For several processes: HOST:PORT of process 0, or auto on a TPU slice or under Slurm."
+    )
+    num_processes: int | None = DEVICES.option(None, "How many processes there are, with --coordinator=HOST:PORT.")
+    process_id: int | None = DEVICES.option(None, "Which of them this is, from 0.")
+    heartbeat_timeout: int = DEVICES.option(30, "Seconds of silence from one process after which the others exit.")
 
     def __post_init__(self) -> None:
         count, index, (host, _, port) = self.num_processes, self.process_id, (self.coordinator or "").rpartition(":")
@@ -50,6 +55,7 @@ def join(options: ProcessOptions) -> None:
     global _count, _index
     if options.coordinator is None:
         return
+    _log.info("Waiting for the other processes")
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from the commands.
     given: dict[str, Any] = {}
     if options.coordinator != "auto":
@@ -69,6 +75,7 @@ def join(options: ProcessOptions) -> None:
             f"Cannot find the other processes ({error}); give --coordinator=HOST:PORT, --num_processes and --process_id"
         ) from error
     _count, _index = _job().num_processes, _job().process_id  # `jax.process_count` would open the devices.
+    _log.info("Each of the %d processes has joined", _count)
 
 
 def keep_in_step(platform: str) -> None:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ...common.errors import UserError
+from ...common.options import SERVER
 from ...models.hf.config import Config
 from ...models.weights.source import ModelSource
 from ..engine import Engine
@@ -30,14 +31,26 @@ _READERS = 16  # Requests that are read at once.
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ServerOptions:
-    served_model_names: Sequence[str] = ()  # By default, the model's name as the user gave it.
-    api_key: str | None = None
-    allowed_origins: Sequence[str] = ()
-    max_body_bytes: int = 16 * 2**20
-    max_queued_requests: int = 1024
-    generation_config: bool = True
-    allowance: Allowance = Allowance()  # noqa: RUF009
-    shutdown_seconds: float = 25.0  # Kubernetes kills a process 30 s after SIGTERM.
+    served_model_name: Sequence[str] = SERVER.option((), "The model's names in the API. Default: --model.")
+    api_key: str | None = SERVER.option(None, "The key that clients must send. Default: $PAGEDMOE_API_KEY.")
+    allowed_origins: Sequence[str] = SERVER.option((), "The web origins whose pages may call the API.")
+    max_body_size: int = SERVER.option(16 * 2**20, "The largest request body.", size=True)
+    max_queued_requests: int = SERVER.option(1024, "The most answers that wait beyond --max_num_seqs.", least=0)
+    generation_config: bool = SERVER.option(True, "Take sampling defaults from the model's generation_config.json.")
+    request_cpu_seconds: float = SERVER.option(
+        Allowance.seconds, "The most processor time to read one request and compile its grammar.", least=0.01, most=3600
+    )
+    request_memory: int = SERVER.option(Allowance.memory, "The most memory for the same work.", size=True)
+    # Kubernetes kills a process 30 s after SIGTERM.
+    shutdown_seconds: float = SERVER.option(25.0, "How long open requests may go on after SIGTERM or Ctrl-C.", least=0)
+
+    @property
+    def allowance(self) -> Allowance:
+        return Allowance(self.request_cpu_seconds, self.request_memory)
+
+    @property
+    def max_body_bytes(self) -> int:
+        return self.max_body_size
 
 
 class Service:
@@ -45,7 +58,7 @@ class Service:
         self.engine = engine
         self.options = options
         self.models = ServedModels(
-            options.served_model_names or [source.name], source.name, engine.limits.max_model_len, engine.adapters
+            options.served_model_name or [source.name], source.name, engine.limits.max_model_len, engine.adapters
         )
         self.metrics = Metrics(engine, self.models.base, lambda: self.thread.held_back)
         self.thread = EngineThread(engine, self.metrics, options.max_queued_requests)

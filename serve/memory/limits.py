@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ...common.errors import UserError
+from ...common.options import ENGINE, MEMORY
 from ...kernels.backend import Backend
 from ...kernels.paged_attention import page_size
 from ...models.architecture import Architecture
@@ -31,16 +32,20 @@ _MOST_STREAM_SHARE = 0.1  # Of the memory for slots, that `auto` gives to the bu
 class EngineOptions:
     """None leaves a size to `resolve_limits`. On a mesh, the sizes are those of each rank."""
 
-    max_model_len: int | None = None
-    max_num_seqs: int = 64
-    max_num_batched_tokens: int | None = None
-    kv_cache_tokens: int | None = None
-    speculative_tokens: int = 0
-    prefix_caching: bool = True
-    paging_mode: str = "auto"
-    memory_splits: int = 3
-    host_link_speed: int | None = None  # Bytes a second.
-    routing_trace: str | None = None
+    max_model_len: int | None = ENGINE.option(None, "The most tokens of a prompt and its answer. Default: what fits.")
+    max_num_seqs: int = ENGINE.option(64, "The most answers in a step, on each rank.")
+    max_num_batched_tokens: int | None = ENGINE.option(
+        None, "The most tokens in a step, on each rank. Default: 2048, or 512 on a CPU."
+    )
+    kv_cache_tokens: int | None = ENGINE.option(None, "The size of the KV cache on each rank. Default: what fits.")
+    speculative_tokens: int = ENGINE.option(0, "Tokens to draft by prompt lookup in each step.")
+    prefix_caching: bool = ENGINE.option(True, "Reuse the KV of prompts that begin alike.")
+    paging_mode: str = MEMORY.option("auto", "Cache experts, stream them, or choose for each step.", choices=MODES)
+    memory_splits: int = MEMORY.option(3, "How many ways to divide memory between experts and KV, each compiled.")
+    host_link_speed: int | None = MEMORY.option(
+        None, "Bytes a second from the host, for choosing a split. Default: what `check` measured, or 25GB.", size=True
+    )
+    routing_trace: str | None = MEMORY.option(None, "A file to record the routing in, for `replay`.")
 
     def __post_init__(self) -> None:
         least = {"max_model_len": 2, "max_num_seqs": 1, "max_num_batched_tokens": 1, "kv_cache_tokens": 2}

@@ -5,26 +5,31 @@ import json
 from typing import Any
 
 from ...common.errors import UserError
+from ...common.options import DATA
 from .rows import column_key
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataOptions:
-    """Each is the flag of its name. A column left at None is recognised by its usual names."""
+    """A column left at None is recognised by its usual names."""
 
-    max_length: int = 512
-    packing: bool = True
-    raw: bool = False
-    messages_column: str | None = None
-    prompt_column: str | None = None
-    completion_column: str | None = None
-    text_column: str | None = None
-    context_columns: str | None = None  # Names between commas.
-    message_keys: str | None = None  # KEY:MEANING between commas.
-    system_prompt: str | None = None
-    chat_template_kwargs: str | None = None  # A JSON object.
-    data_encoding: str | None = None
-    skip_bad_rows: bool = False
+    max_length: int = DATA.option(512, "The tokens in a sequence. Longer rows are cut.")
+    packing: bool = DATA.option(True, "Put several examples in one sequence. They do not see each other.")
+    raw: bool = DATA.option(False, "Join each prompt and completion as they are, with no chat template.")
+    messages_column: str | None = DATA.option(None, "The conversation's column. Default: messages or conversations.")
+    prompt_column: str | None = DATA.option(None, "The prompt's column. Default: prompt, instruction or input.")
+    completion_column: str | None = DATA.option(None, "The answer's column. Default: completion, output or response.")
+    text_column: str | None = DATA.option(None, "The column of plain text, all of which is trained. Default: text.")
+    context_columns: str | None = DATA.option(None, "Columns that follow the prompt. Default: input,context.")
+    message_keys: str | None = DATA.option(None, "Other names for a message's keys, as in thought:reasoning,keep:loss.")
+    system_prompt: str | None = DATA.option(None, "The system message of rows that have none.")
+    chat_template_kwargs: str | None = DATA.option(
+        None, """Variables for the chat template, such as '{"enable_thinking": false}'."""
+    )
+    data_encoding: str | None = DATA.option(
+        None, "The files' encoding, such as cp1252. Default: UTF-8, or what a byte-order mark says."
+    )
+    skip_bad_rows: bool = DATA.option(False, "Count bad rows and leave them out, instead of stopping.")
 
     def __post_init__(self) -> None:
         if self.max_length < 2:

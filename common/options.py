@@ -1,0 +1,36 @@
+"""An option is declared once, as a field of a dataclass. Its flag, YAML key and Python argument take the field's name.
+
+The field's type says how the flag is parsed, and `cli/options.py` makes the flag.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+
+class Option(NamedTuple):
+    group: str
+    help: str
+    choices: Sequence[str] = ()
+    size: bool = False  # Bytes, which a user may write as 24GiB.
+    repeated: bool = False  # The flag is given once for each value. Other lists have commas.
+    least: float | None = None  # Bounds of the flag. The dataclass checks whatever Python callers must keep to.
+    most: float | None = None
+
+
+class Group(str):
+    """A heading in `--help`."""
+
+    def option(self, default: Any, help: str, **form: Any) -> Any:
+        """A field. `form` is the rest of its `Option`."""
+        return dataclasses.field(default=default, metadata={Option: Option(self, help, **form)})
+
+
+MODEL, MEMORY, DEVICES = Group("Model"), Group("Memory and paging"), Group("Several devices and hosts")
+ENGINE, SERVER = Group("Batches and the KV cache"), Group("Server")
+DATA, LORA, TRAINING, RUN = Group("Data"), Group("LoRA"), Group("Training"), Group("Checkpoints and evaluation")
+
+
+def declared(options: Any) -> list[tuple[dataclasses.Field, Option]]:
+    """The options of a dataclass."""
+    return [(field, field.metadata[Option]) for field in dataclasses.fields(options) if Option in field.metadata]

@@ -1,0 +1,64 @@
+"""`--help`, and the flags and Python arguments that come from an option's one declaration."""
+
+import importlib
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from pagedmoe.cli import serve
+from pagedmoe.cli.help import COMMANDS
+from pagedmoe.cli.main import main
+from pagedmoe.cli.options import read_options
+from pagedmoe.cli.parsing import parse_flags
+from pagedmoe.models.loading.options import ModelOptions
+from pagedmoe.serve import LLM, UserError, api
+from pagedmoe.serve.http.service import ServerOptions
+from pagedmoe.serve.memory.limits import EngineOptions
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_has_an_example_that_parses_and_each_flag_once_with_the_common_ones_first(name, capsys):
+    values = importlib.import_module(f"pagedmoe.cli.{name}").FLAGS
+    assert main([name, "--help"]) == 0
+    _, example, common, *groups = capsys.readouterr().out.split("\n\n")
+    parse_flags(values, shlex.split(example.partition(f"pagedmoe {name} ")[2]))
+    values.unparse_flags()
+    listed = [re.findall(r"(?m)^  --(?:\[no\])?(\w+)", group) for group in (common, *groups)]
+    assert listed[0] == COMMANDS[name].common.split()
+    assert sorted(flag for group in listed for flag in group) == sorted(values)
+
+
+@pytest.mark.parametrize("options", [ModelOptions, EngineOptions, ServerOptions])
+def test_no_flags_give_the_python_defaults(options):
+    parse_flags(serve.FLAGS, [])
+    assert read_options(serve.FLAGS, options) == options()
+
+
+def test_flags_a_file_and_python_arguments_say_the_same(tmp_path, monkeypatch):
+    given = {"device_memory": "2GiB", "kernels": "xla", "revision": "v2", "pack_experts": False, "max_num_seqs": 3}
+    given["expert_placement"] = Path("routing.trace")
+    model = ModelOptions(
+        device_memory=2**31, kernels="xla", revision="v2", pack_experts=False, expert_placement="routing.trace"
+    )
+    expected = model, EngineOptions(max_num_seqs=3)
+    (file := tmp_path / "flags.yaml").write_text("".join(f"{name}: {value}\n" for name, value in given.items()))
+    for arguments in [f"--{name}={value}" for name, value in given.items()], [f"--config={file}"]:
+        parse_flags(serve.FLAGS, arguments)
+        assert (read_options(serve.FLAGS, ModelOptions), read_options(serve.FLAGS, EngineOptions)) == expected
+    loads = []
+    monkeypatch.setattr(api, "open_model", lambda *name: name)
+    monkeypatch.setattr(api.Engine, "load", lambda *arguments, adapters: loads.append(arguments))
+    LLM(**given)
+    assert loads == [((model.model, "v2"), *expected)]
+
+
+def test_bad_values_and_names_are_refused():
+    parse_flags(serve.FLAGS, ["--request_memory=much"])
+    with pytest.raises(UserError, match="--request_memory: 'much' is not a size"):
+        read_options(serve.FLAGS, ServerOptions)
+    with pytest.raises(UserError, match="request_cpu_seconds"):
+        parse_flags(serve.FLAGS, ["--request_cpu_seconds=0"])
+    with pytest.raises(TypeError, match="unexpected keyword argument 'port'"):
+        LLM(port=8000)
