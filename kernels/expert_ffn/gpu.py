@@ -9,10 +9,11 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from ..chips import H100, Chip
+from ..formats.quantised import Weights
 from ..gpu.common import unsupported_dtype
 from ..gpu.fused import STEP, count_fused_stages, fused_matmuls
 from ..gpu.matmul import MULTIPLE, Term, block_matmul, tile_rows
-from ..gpu.weights import QUANTISED_COLUMNS, Weights
+from ..gpu.weights import QUANTISED_COLUMNS
 from ..numerics import Activation, is_gelu
 from ..plans import ExpertLayer, Plan, overlapped
 from ..work import Work

@@ -10,13 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..formats.quantised import Quantised
+from ..formats.quantised import Quantised, Weights
 from ..formats.quantised.decode import dequantise
 from ..numerics import from_storage, to_storage
 from ..work import Work
 
 type Matrix = Callable[[int], jax.Array]
-type Weights = jax.Array | Quantised
 
 
 def all_at_once[I, O](compute: Callable[[I, Matrix], O], operands: I, weights: Weights, work: Work, results: O) -> O:

@@ -5,10 +5,11 @@ from functools import partial
 import jax
 from jax.typing import DTypeLike
 
+from ..formats.quantised import Weights
 from ..numerics import Activation
 from ..work import Work
 from .block import ffn_block
-from .loops import Weights, all_at_once
+from .loops import all_at_once
 
 
 def block_rows(tokens: int, top_k: float, experts: int) -> int:

@@ -3,9 +3,9 @@
 import jax
 
 from .. import native
-from ..expert_ffn.loops import Weights
 from ..expert_ffn.native import kernel_for
 from ..expert_ffn.native import unsupported as unsupported
+from ..formats.quantised import Weights
 from ..numerics import Activation, is_gelu
 from ..work import Work
 from .arrays import Backward, Forward, Inputs

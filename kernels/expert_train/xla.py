@@ -5,7 +5,8 @@ from functools import partial
 import jax
 from jax.typing import DTypeLike
 
-from ..expert_ffn.loops import Weights, one_by_one
+from ..expert_ffn.loops import one_by_one
+from ..formats.quantised import Weights
 from ..numerics import Activation
 from ..work import Work
 from .arrays import Backward, Forward, Inputs

@@ -15,12 +15,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..chips import Chip
+from ..formats.quantised import Weights
 from ..work import Work
 from .common import Ref, count_stages, div, launch, rem, smem_tile, span, update
 from .inline import load_row_numbers
 from .matmul import tile_rows
 from .pipeline import Add, Load, Pipeline, barriers, publish_tiles, send_tiles, sum_products
-from .weights import Weights, WeightTile, as_matrices
+from .weights import WeightTile, as_matrices
 
 STEP = 64  # The depth of a step, and the columns of a tile of gate or up.
 

@@ -11,12 +11,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..chips import Chip
-from ..formats.quantised import Quantised
+from ..formats.quantised import Quantised, Weights
 from ..work import Work
 from .common import WGMMA_ROWS, Ref, count_stages, div, for_wgmma, launch, rem, smem_tile, span, update
 from .inline import load_row_numbers
 from .pipeline import Add, Load, Pipeline, barriers, load_tiles, send_tiles, sum_products
-from .weights import Weights, WeightTile, as_matrices
+from .weights import WeightTile, as_matrices
 
 MULTIPLE = 16  # Of every matrix dimension: the depth of one matrix instruction, and the narrowest swizzle.
 

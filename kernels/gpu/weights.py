@@ -15,18 +15,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..chips import Chip
-from ..formats.quantised import DTYPE, GROUP, Quantised
-from ..formats.quantised.layout import LEAST_SCALE, code_rows, group_rows
+from ..formats.quantised import DTYPE, GROUP, Quantised, Weights
+from ..formats.quantised.layout import BITS_OF_64, BITS_OF_128, BITS_OF_256, LEAST_SCALE, code_rows, group_rows
 from .common import TILE_ROWS, Index, Ref, div, rem, smem_tile, span
 from .compat import store
 from .inline import copy_layout, shift_pairs
 from .pipeline import Load, publish_tiles
 
 QUANTISED_COLUMNS = 64  # The least in a tile: TMA puts a row of scales only at a multiple of 128 bytes.
-
-_BITS_OF_64, _BITS_OF_128, _BITS_OF_256 = 0x4280, 0x4300, 0x4380  # Their mantissas count in halves, ones and twos.
-
-type Weights = jax.Array | Quantised
 
 
 def as_matrices(weights: Weights) -> jax.Array:
@@ -126,8 +122,8 @@ class WeightTile(NamedTuple):
 
 def _int4(words: jax.Array, group_words: jax.Array, fields: int, layout: Any) -> list[jax.Array]:
     scale = _on_every_row(_as_bfloat16(shift_pairs(group_words, 1, layout.reduce(0)) & 0x7FF8), words, layout)
-    zero = _on_every_row(_as_bfloat16(group_words & 15 | _BITS_OF_64) + 4, words, layout)
-    codes = (shift_pairs(words, 4 * field - 1, layout) & 0x1E | _BITS_OF_64 for field in range(fields))
+    zero = _on_every_row(_as_bfloat16(group_words & 15 | BITS_OF_64) + 4, words, layout)
+    codes = (shift_pairs(words, 4 * field - 1, layout) & 0x1E | BITS_OF_64 for field in range(fields))
     return [(_as_bfloat16(code) - zero) * scale for code in codes]
 
 
@@ -136,11 +132,11 @@ def _int8(words: jax.Array, group_words: jax.Array, fields: int, layout: Any) ->
     row = layout.reduce(0)
     # There is no instruction to add pairs of integers, so an `or` adds 96 to the exponent and a product the rest.
     scale = _as_bfloat16(shift_pairs(group_words, 4, row) & 0xFFF | 96 << 7) * 2 ** ((LEAST_SCALE >> 7) - 96)
-    zero = _as_bfloat16(shift_pairs(group_words, -3, row) & 0x78 | _BITS_OF_128) + (68 - 256)  # Less 128, as codes are.
+    zero = _as_bfloat16(shift_pairs(group_words, -3, row) & 0x78 | BITS_OF_128) + (68 - 256)  # Less 128, as codes are.
     scale, zero = (_on_every_row(each, words, layout) for each in (scale, zero))
     codes = (shift_pairs(words, 8, layout) if field else words for field in range(fields))
     return [
-        (_as_bfloat16(code & 0x7F | _BITS_OF_128) - _as_bfloat16((code & 0x80) ^ _BITS_OF_256) - zero) * scale
+        (_as_bfloat16(code & 0x7F | BITS_OF_128) - _as_bfloat16((code & 0x80) ^ BITS_OF_256) - zero) * scale
         for code in codes
     ]
 

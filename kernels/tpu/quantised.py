@@ -17,11 +17,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from ..formats.quantised import layout
-from ..formats.quantised.layout import GROUP, ROW_MULTIPLE, Quantised
+from ..formats.quantised.layout import BITS_OF_64, BITS_OF_128, BITS_OF_256, GROUP, ROW_MULTIPLE, Quantised
 from .common import Ref, round_up
 
 _BOTH = 0x10001  # Times a 16-bit value, puts it in both rows of a word.
-_64, _128, _256 = 0x4280, 0x4300, 0x4380  # As bfloat16. Above 64 a step is a half, and above 128 it is one.
 
 
 class Words(NamedTuple):
@@ -94,7 +93,7 @@ def _from_int8(pairs: jax.Array, group_words: jax.Array) -> jax.Array:
     """A mantissa holds a code's low 7 bits. Its top bit decides whether 128 or 256 is taken to leave code - 128."""
     pairs = pairs.reshape(len(group_words), -1, pairs.shape[1])
     codes = jnp.concatenate([pairs, pairs >> 8], 1).reshape(-1, pairs.shape[2])
-    low, offset = codes & 0x7F * _BOTH | _128 * _BOTH, codes & 0x80 * _BOTH ^ _256 * _BOTH
+    low, offset = codes & 0x7F * _BOTH | BITS_OF_128 * _BOTH, codes & 0x80 * _BOTH ^ BITS_OF_256 * _BOTH
     scale, twice_zero = layout.split_group_word(group_words, 8)
     above_128 = lax.bitcast_convert_type((twice_zero.astype(jnp.int32) - 256).astype(jnp.float32) / 2, jnp.uint32) >> 16
     return (_as_bfloat16(low) - _as_bfloat16(offset) - _for_each_row(above_128)) * _for_each_row(scale)
@@ -108,8 +107,8 @@ def _from_int4(pairs: jax.Array, group_words: jax.Array) -> jax.Array:
     shifts = (lax.broadcasted_iota(jnp.int32, doubled.shape, 1) & half).astype(jnp.uint32)
     twice_codes = jnp.concatenate([doubled << 1 >> shifts, doubled >> shifts + 7], 1).reshape(-1, pairs.shape[1])
     scale, twice_zero = layout.split_group_word(group_words, 4)
-    codes = _as_bfloat16(twice_codes & 0x1E * _BOTH | _64 * _BOTH)
-    return (codes - _for_each_row(twice_zero | _64)) * _for_each_row(scale)
+    codes = _as_bfloat16(twice_codes & 0x1E * _BOTH | BITS_OF_64 * _BOTH)
+    return (codes - _for_each_row(twice_zero | BITS_OF_64)) * _for_each_row(scale)
 
 
 def _for_each_row(bits: jax.Array) -> jax.Array:

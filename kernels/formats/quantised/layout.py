@@ -29,6 +29,8 @@ BITS = {"int8": 8, "int4": 4}
 GROUP = 32
 ROW_MULTIPLE = 8
 LEAST_SCALE = 100 << 7  # The bits of 2 ** -27. No int8 scale can be less, and no int4 scale is.
+# As bfloat16, with mantissas that count in halves, ones and twos. A code that is set into one needs no conversion.
+BITS_OF_64, BITS_OF_128, BITS_OF_256 = 0x4280, 0x4300, 0x4380
 
 
 @jax.tree_util.register_dataclass
@@ -51,6 +53,9 @@ class Quantised:
             raise ValueError(
                 f"{self.array.dtype}{self.array.shape} does not hold int{self.bits} experts of width {self.width}"
             )
+
+
+type Weights = jax.Array | Quantised
 
 
 def count_groups(width: int) -> int:
