@@ -6,7 +6,7 @@ from absl import flags
 
 from ..common.errors import UserError
 from ..common.progress import Progress
-from ..models.lora.adapter import UNQUANTISED, Adapter
+from ..models.lora.adapter import Adapter
 from ..models.lora.files import adapter_base_model, read_adapter
 from ..models.weights.source import ModelSource, open_model
 from ..train.export import check_output_dir, export_merged, export_peft
@@ -60,9 +60,5 @@ def _check_merge(adapter: Adapter, source: ModelSource, progress: Progress) -> N
         if not (FLAGS.model or FLAGS.revision):
             raise UserError(f"{problem}; give that model to --model, or --model={source.name} to merge all the same")
         print(problem, file=sys.stderr)
-    if adapter.expert_dtype not in (None, UNQUANTISED):
-        print(
-            f"{FLAGS.checkpoint} was trained on {adapter.expert_dtype} experts, but is merged into unquantised "
-            f"ones; for the model that it learnt on, use --adapter with --expert_dtype={adapter.expert_dtype}",
-            file=sys.stderr,
-        )
+    if warning := adapter.other_format(None, merging=True):
+        print(warning, file=sys.stderr)

@@ -1,7 +1,6 @@
 """Reading the YAML files that describe workloads, studies and comparisons: a provided one by name, or a user's."""
 
 import difflib
-import json
 import re
 import typing
 from collections.abc import Iterator, Sequence
@@ -14,6 +13,7 @@ import yaml
 
 from .. import configs
 from .errors import UserError
+from .files import text_of
 
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 
@@ -71,9 +71,8 @@ def find_document(folder: str, name: str, beside: Path | None = None) -> Path:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        content = path.read_bytes()
         # Text that was copied from a page or a chat may have no-break spaces and a fence.
-        text = content.decode(json.detect_encoding(content)).replace("\xa0", " ")
+        text = text_of(path.read_bytes()).replace("\xa0", " ")
         values = yaml.load(re.sub(r"(?m)^```\w*[ \r]*$", "", text), _Loader)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}") from error

@@ -1,9 +1,16 @@
-"""Writing a file so that no reader ever sees half of it."""
+"""Reading a user's text, and writing a file so that no reader ever sees half of it."""
 
 import contextlib
+import json
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+
+def text_of(content: bytes, encoding: str | None = None) -> str:
+    """A byte-order mark, or the zero bytes of UTF-16 and UTF-32, overrule `encoding`. The default is UTF-8."""
+    marked = json.detect_encoding(content)
+    return content.decode(encoding if encoding and marked == "utf-8" else marked)
 
 
 @contextlib.contextmanager

@@ -21,6 +21,7 @@ from filelock import FileLock
 from ..common.cache import cache_folder
 from ..common.child import ChildError, call_in_child
 from ..common.errors import UserError
+from ..common.files import replacing
 
 type Kind = Literal["cpu", "gpu", "tpu"]
 
@@ -86,10 +87,8 @@ def _install(requirements: list[str], folder: Path) -> None:
     else:
         raise NoCompiler(f"Installing {requirements[0]} needs pip or uv; run `python -m ensurepip`")
     _log.info("Installing %s into %s, once", requirements[0], folder)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        target = Path(scratch, "packages")
+    with replacing(folder) as target:
         process = subprocess.run([*installer, "--target", str(target), *requirements], capture_output=True, text=True)
         if process.returncode:
             cause = process.stderr.strip().rpartition("\n")[2]
             raise NoCompiler(f"Cannot install {requirements[0]} ({cause}); it needs a package index and x86-64 Linux")
-        target.rename(folder)

@@ -1,7 +1,6 @@
 """One workload's figures on one machine, whether measured, predicted or published. None is a figure not known."""
 
 import json
-import os
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
@@ -11,6 +10,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from ..common.documents import Strict, validate
 from ..common.errors import UserError
+from ..common.files import write_whole
 from .workloads import Finetuning, Rate, Serving
 
 if TYPE_CHECKING:
@@ -205,14 +205,12 @@ def check_folder(folder: Path) -> None:
 
 def write_text(text: str, path: Path) -> None:
     """A failure leaves the file that was there. A device or a pipe is written to, not replaced."""
-    partial = (
-        path if path.is_symlink() or (path.exists() and not path.is_file()) else path.with_name(f".{path.name}.partial")
-    )
+    content = text.encode("utf-8", "backslashreplace")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(text, "utf-8", "backslashreplace", newline="")
-        if partial != path:
-            os.replace(partial, path)
+        if path.is_symlink() or (path.exists() and not path.is_file()):
+            path.write_bytes(content)
+        else:
+            write_whole(path, content)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}; choose another place") from error
 

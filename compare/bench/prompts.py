@@ -12,6 +12,7 @@ import numpy as np
 
 from ... import configs
 from ...common.errors import UserError
+from ...common.files import text_of
 from ...models.hf.tokenizer import Tokenizer
 
 type Prompt = str | list[int]
@@ -111,8 +112,7 @@ def _read_rows(origin: str) -> list[object]:
 
 def _read_text(path: Path) -> str:
     try:
-        content = path.read_bytes()
-        return content.decode(json.detect_encoding(content))
+        return text_of(path.read_bytes())
     except OSError as error:
         raise UserError(f"Cannot read the prompts in {path}: {error.strerror}; check the path") from error
     except UnicodeDecodeError as error:

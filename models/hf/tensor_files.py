@@ -6,7 +6,7 @@ import math
 import mmap
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -81,9 +81,14 @@ class TensorFiles:
         return values[::step, *index[1:]]
 
 
+def parse_header(file: BinaryIO) -> dict[str, Any]:
+    """Of a file that safetensors has accepted. It gives no offsets, and the metadata of local files only."""
+    return json.loads(file.read(int.from_bytes(file.read(8), "little")))
+
+
 def _read_header(path: Path) -> dict[str, TensorInfo]:
     with _explained(path), safe_open(path, framework="np"), path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header = parse_header(file)
         header.pop("__metadata__", None)
         return {
             name: TensorInfo(path, tuple(entry["shape"]), entry["dtype"], file.tell() + entry["data_offsets"][0])

@@ -91,18 +91,17 @@ class Adapter:
     model: Identity | None = None  # Of that model. Only a run knows it.
     chat: AdapterChat = dataclasses.field(default_factory=AdapterChat)
 
+    def other_format(self, expert_dtype: str | None, merging: bool = False) -> str | None:
+        """A warning, if it was trained on experts of another format. It still works with these, if less exactly."""
+        if (trained := self.expert_dtype) in (None, used := expert_dtype or UNQUANTISED):
+            return None
+        now, use = (f"is merged into {used} ones", "use --adapter with") if merging else (f"these are {used}", "use")
+        fix = "leave out --expert_dtype" if trained == UNQUANTISED else f"{use} --expert_dtype={trained}"
+        return f"{self.origin} was trained on {trained} experts, but {now}; for the model that it learnt on, {fix}"
+
     def warn_of_other_format(self, expert_dtype: str | None) -> None:
-        """For an adapter that is about to be used with experts in that format. It still works, if less exactly."""
-        if self.expert_dtype not in (None, used := expert_dtype or UNQUANTISED):
-            fix = (
-                "leave out --expert_dtype"
-                if self.expert_dtype == UNQUANTISED
-                else f"use --expert_dtype={self.expert_dtype}"
-            )
-            _log.warning(
-                "%s was trained on %s experts, but these are %s; for the model that it learnt on, %s",
-                *(self.origin, self.expert_dtype, used, fix),
-            )
+        if warning := self.other_format(expert_dtype):
+            _log.warning(warning)
 
     def check(self, architecture: Architecture) -> None:
         """Refuses an adapter that was made for another model."""

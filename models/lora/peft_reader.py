@@ -1,11 +1,11 @@
 """A PEFT folder as an `Adapter`. Every tensor is used or refused."""
 
 import collections
-import json
+import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import ml_dtypes
 import numpy as np
@@ -15,6 +15,7 @@ from etils import epath
 from ...common.errors import UserError
 from ...kernels.formats.quantised import BITS
 from ..hf.config import Config
+from ..hf.tensor_files import parse_header
 from ..weights.source import ModelSource
 from .adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, UNQUANTISED, Adapter, BaseModel, Factors, Target, layer_targets
 from .peft_config import CONFIG_FILE, EXPERT_DTYPE_KEY, TENSOR_FILE, PeftConfig
@@ -63,7 +64,8 @@ class _Reader:
         self._separate: dict[tuple[int, str], dict[tuple[int, int], Factors]] = collections.defaultdict(dict)
 
     def read(self, file: epath.Path) -> Adapter:
-        for pair in _read_pairs(file):
+        tensors, expert_dtype = _read_tensors(file)
+        for pair in _pairs(tensors, file):
             # `all-linear` adapts Gemma's vision tower too, which training on text leaves at zero.
             if not _NOT_TEXT.match(pair.module) or pair.b.any():
                 self._place(pair)
@@ -71,7 +73,7 @@ class _Reader:
         for (layer, name), separate in self._separate.items():
             self._add(layer, name, fuse_experts(separate, self._targets[layer][name]))
         self._check_complete(file)
-        return Adapter(dict(sorted(self._factors.items())), self._origin, self._base_model, _expert_dtype(file))
+        return Adapter(dict(sorted(self._factors.items())), self._origin, self._base_model, expert_dtype)
 
     def _place(self, pair: _Pair) -> None:
         match = _IN_LAYER.fullmatch(pair.module)
@@ -171,17 +173,15 @@ class _Reader:
         return UserError(f"{self._origin} {problem}; check that its files are whole, and use it with {fix}")
 
 
-def _expert_dtype(file: epath.Path) -> str | None:
-    """Of a file that safetensors has accepted. It gives the metadata of local files only."""
-    with file.open("rb") as stream:
-        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))  # pyright: ignore[reportArgumentType]
-    found = (header.get("__metadata__") or {}).get(EXPERT_DTYPE_KEY)
-    return found if found in (UNQUANTISED, *BITS) else None
-
-
-def _read_pairs(file: epath.Path) -> Iterator[_Pair]:
+def _read_tensors(file: epath.Path) -> tuple[list[tuple[str, dict[str, Any]]], str | None]:
+    """And the format of the experts that they were trained on, if the file tells."""
     with explained(f"Cannot read {file}", "if it is truncated or damaged, save or download it again"):
-        tensors = safetensors.deserialize(file.read_bytes())
+        tensors = safetensors.deserialize(content := file.read_bytes())
+    found = (parse_header(io.BytesIO(content)).get("__metadata__") or {}).get(EXPERT_DTYPE_KEY)
+    return tensors, found if found in (UNQUANTISED, *BITS) else None
+
+
+def _pairs(tensors: list[tuple[str, dict[str, Any]]], file: epath.Path) -> Iterator[_Pair]:
     halves: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
     for key, tensor in sorted(tensors, key=lambda item: item[0]):
         match = _KEY.fullmatch(key.removeprefix(KEY_PREFIX))

@@ -1,8 +1,6 @@
 """Finds data files, and reads their rows whatever their format and encoding."""
 
-import codecs
 import gzip
-import json
 import os
 import re
 import zlib
@@ -11,6 +9,7 @@ from collections.abc import Iterator
 from etils import epath
 
 from ...common.errors import UserError
+from ...common.files import text_of
 from .csv_rows import csv_rows, is_table
 from .findings import DataFindings
 from .json_rows import json_rows
@@ -76,14 +75,13 @@ def _parse(content: bytes, name: str, options: DataOptions, findings: DataFindin
 
 def _decode(content: bytes, name: str, encoding: str | None) -> str:
     """With every line end as a line feed, inside quoted cells too."""
-    detected = json.detect_encoding(content)  # From a byte-order mark, or the zero bytes of UTF-16 and UTF-32.
-    encoding = encoding if encoding and detected == "utf-8" else detected
     try:
-        text = codecs.decode(content, encoding)
+        text = text_of(content, encoding)
     except UnicodeDecodeError as error:
-        line = content[: error.start].decode(encoding, "replace").count("\n") + 1
+        tried = encoding if encoding and not error.encoding.startswith("utf") else error.encoding
+        line = error.object[: error.start].decode(tried, "replace").count("\n") + 1
         raise UserError(
-            f"{name}, line {line}: the text is not {encoding.removesuffix('-sig').upper()}; save it as UTF-8, "
+            f"{name}, line {line}: the text is not {tried.upper()}; save it as UTF-8, "
             "or name its encoding, such as --data_encoding=cp1252 for a CSV file from Excel"
         ) from error
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
