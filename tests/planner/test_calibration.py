@@ -1,8 +1,11 @@
 import dataclasses
+import math
+import statistics
 
 import pytest
 
 from pagedmoe.compare.planner import Calibration, Settings, calibrate, predict
+from pagedmoe.compare.planner.calibration import FIGURES
 from pagedmoe.compare.planner.roofline import DEFAULT_EFFICIENCY
 from pagedmoe.compare.platforms import read_platform
 from pagedmoe.compare.results import Point, Result
@@ -16,6 +19,41 @@ SLOWER = dataclasses.replace(DEFAULT_EFFICIENCY["gpu"], bandwidth=0.4, products=
 def result_of(workload, calibration=Calibration(SLOWER)):  # noqa: B008
     result = predict(MODEL, H100, workload, Settings(ranges=False), calibration).result
     return result.model_copy(update={"kind": "measured"})
+
+
+# Requests, their tokens in and out, how many at once and their rate; then tokens/s, TTFT and TPOT as `bench` measured
+# them on two cores of a 2 GHz Xeon (benchmarks/plan_cpu.py).
+XEON_RUNS = [
+    ((2, 24, 24, 1, math.inf), (9.4, 625, 83.4)),
+    ((1, 400, 8, 1, math.inf), (1.2, 5865, 89.0)),
+    ((16, 8, 12, None, math.inf), (27.6, 2768, 381)),
+    ((4, 48, 16, None, 1), (8.4, 1746, 224)),
+    ((6, 32, 10, None, 2), (8.0, 2303, 344)),
+]
+XEON = {"compute_units": 2, "bfloat16_tflops": 0.256, "float32_tflops": 0.256, "memory_bandwidth": "20GB"}
+XEON |= {"host_link": "10GB", "device_memory": "16GB", "host_memory": "16GB"}
+XEON_FLAGS = {"max_model_len": 512, "max_num_batched_tokens": 256, "kv_cache_tokens": 2048, "pack_experts": False}
+
+
+def test_three_measured_runs_predict_two_others():
+    platform, results = read_platform("cpu", XEON), []
+    for (count, prompt, reply, at_once, rate), figures in XEON_RUNS:
+        sizes = {"num_prompts": count, "input_len": prompt, "output_len": reply}
+        workload = Serving(**sizes, max_concurrency=at_once, request_rates=(rate,), repeats=1)
+        point = Point(request_rate=rate, **dict(zip(FIGURES, figures, strict=True)))
+        fields = {"model": "granite-3.1-1b-a400m", "platform": "cpu", "settings": XEON_FLAGS}
+        results.append(Result(kind="measured", workload=workload, points=[point], **fields))
+
+    def median_error(calibration):
+        settings, errors = dataclasses.replace(Settings.of_flags(XEON_FLAGS), ranges=False), []
+        for result in results[3:]:
+            point = predict(MODEL, platform, result.workload, settings, calibration).result.points[0]
+            errors += [abs(getattr(point, name) / getattr(result.points[0], name) - 1) for name in FIGURES]
+        return statistics.median(errors)
+
+    calibration = calibrate(results[:3], platform)
+    assert len(calibration.rows) == 9
+    assert median_error(calibration) < min(0.15, median_error(None) / 2)
 
 
 def test_it_finds_a_machine_that_is_slower_than_assumed():
