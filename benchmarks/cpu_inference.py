@@ -1,4 +1,4 @@
-"""Times the default model in bfloat16 on this CPU beside llama.cpp and transformers, in turns. See docs/speed.md."""
+"""Times the default model in bfloat16 on this CPU beside llama.cpp and transformers. See docs/reference/speed.md."""
 
 import argparse
 import contextlib

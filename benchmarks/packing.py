@@ -1,4 +1,4 @@
-"""The figures of docs/packing.md.
+"""The figures of docs/internals/packing.md.
 
 Usage: python benchmarks/packing.py PART
 

@@ -1,6 +1,7 @@
 """The default model's KL divergence from its bfloat16 weights, with experts in our formats and in llama.cpp's.
 
-See docs/quantisation.md. It needs the package `gguf`. All arithmetic is float32, so only the experts' weights differ.
+See docs/reference/quantisation.md. It needs the package `gguf`.
+All arithmetic is float32, so only the experts' weights differ.
 """
 
 import argparse

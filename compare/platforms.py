@@ -1,4 +1,4 @@
-"""The machines in `configs/platforms`, a user's own, and this one. `docs/platforms.md` specifies the file."""
+"""The machines in `configs/platforms`, a user's own, and this one. `docs/reference/platforms.md` has the keys."""
 
 import dataclasses
 import datetime

@@ -130,7 +130,7 @@ class Sample(Strict):
 
 
 class Result(Strict):
-    """`docs/benchmarking.md` specifies the file.
+    """`docs/reference/benchmarking.md` specifies the file.
 
     Attributes:
       source: Where a published result was printed.

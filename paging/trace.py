@@ -1,4 +1,4 @@
-"""Routing traces: what every step of a run asked of every layer. `docs/policies.md` specifies the file."""
+"""Routing traces: what every step of a run asked of every layer. `docs/reference/policies.md` has the format."""
 
 import dataclasses
 import json

@@ -1,4 +1,4 @@
-"""What one request may hold. Each limit is well above what real clients send; docs/serving.md lists them."""
+"""What one request may hold. Each limit is well above what real clients send; see docs/reference/serving.md."""
 
 import numpy as np
 

@@ -15,7 +15,7 @@ ONE = 0x3F80
 
 
 def read_as_documented(packed, width):
-    """An unpacker that shares nothing with the product's: it follows docs/packing.md."""
+    """An unpacker that shares nothing with the product's: it follows docs/internals/packing.md."""
     hidden = packed.shape[2]
     bits = np.zeros((3, width, hidden), np.uint16)
     for matrix, out in zip(packed.astype(np.int64), bits, strict=True):

@@ -63,7 +63,9 @@ def test_a_profile_ranks_by_use_in_decode_steps(tmp_path):
 def example(tmp_path, monkeypatch):
     """The policy in the docs, for a file `mine.py` in the current directory."""
     monkeypatch.chdir(tmp_path)
-    yield re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/policies.md").read_text(), re.S)[0]
+    yield re.findall(
+        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/reference/policies.md").read_text(), re.S
+    )[0]
     sys.modules.pop("mine", None)
 
 

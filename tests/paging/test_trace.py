@@ -1,4 +1,4 @@
-"""The trace file against its specification in docs/policies.md."""
+"""The trace file against its specification in docs/reference/policies.md."""
 
 import json
 import struct
