@@ -9,11 +9,12 @@ import dataclasses
 import sys
 
 from pagedmoe.cli import finetune
-from pagedmoe.cli.model_flags import model_options
+from pagedmoe.cli.options import read_options
 from pagedmoe.cli.parsing import parse_flags
 from pagedmoe.common.sizes import format_size
 from pagedmoe.compare.compilers import with_compiler
 from pagedmoe.compare.platforms import Platform, read_platform
+from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.loading.plan import plan_on
 from pagedmoe.models.model import describe
 from pagedmoe.models.parallel.mesh import MeshShape
@@ -27,7 +28,11 @@ GPU_24GB = Platform("gpu-24gb", "gpu", "8.6", "A6000", devices=1, device_memory=
 
 def measure(platform: Platform, flags: list[str]) -> str:
     parse_flags(finetune.FLAGS, flags)
-    options, recipe, length = model_options(finetune.FLAGS), finetune.recipe_from_flags(), finetune.FLAGS.max_length
+    options, recipe, length = (
+        read_options(finetune.FLAGS, ModelOptions),
+        finetune.recipe_from_flags(),
+        finetune.FLAGS.max_length,
+    )
     architecture = open_model(options.model).architecture
     machine = dataclasses.replace(platform.machine, free_host=2**60)
     model = describe(

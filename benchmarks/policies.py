@@ -11,13 +11,14 @@ from pathlib import Path
 import yaml
 from absl import app, flags
 
-from pagedmoe.cli.model_flags import define_model_flags, model_options
+from pagedmoe.cli.options import define_options, read_options
+from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.serve.engine import Counters, Engine
 from pagedmoe.serve.memory.limits import EngineOptions
 from pagedmoe.serve.request import SamplingParams
 
-define_model_flags(flags.FLAGS)
+define_options(flags.FLAGS, ModelOptions)
 _PROMPTS = flags.DEFINE_enum("prompts", "held_out", ["held_out", "tuning"], "Which prompts to answer.")
 _COUNT = flags.DEFINE_integer("count", 12, "How many of them.", lower_bound=1)
 _MAX_TOKENS = flags.DEFINE_integer("max_tokens", 200, "The most tokens of an answer.", lower_bound=2)
@@ -36,7 +37,7 @@ def answer(engine: Engine, text: str) -> list[Counters]:
 
 
 def main(_: list[str]) -> None:
-    options = model_options(flags.FLAGS)
+    options = read_options(flags.FLAGS, ModelOptions)
     engine_options = EngineOptions(
         max_model_len=512 + _MAX_TOKENS.value,
         max_num_seqs=1,

@@ -134,7 +134,7 @@ class QuantisedFormat(Format):
         name = op.__name__.rpartition(".")[2]
         if QUANTISED in backend.failed:
             return dataclasses.replace(backend, failed=backend.failed | {name})
-        if reason := op.unsupported_quantised(*_sizes(layout), dtype, self._bits, backend):
+        if reason := op.unsupported_quantised(*_sizes(layout), dtype, backend):
             return backend.changed(f"XLA computes {name} for {self.name}: {reason}", failed=backend.failed | {name})
         return backend
 

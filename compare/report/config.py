@@ -10,6 +10,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 
 from ...common.documents import Strict, find_document, one_or_many, read_yaml, validate
 from ...common.errors import UserError
+from ...common.options import declared
 from ...common.sizes import parse_size
 from ...models.loading.options import ModelOptions
 from ...serve.memory.limits import EngineOptions
@@ -22,7 +23,7 @@ MOST_SIDES = 8
 
 _Size = Annotated[int, pydantic.BeforeValidator(lambda size: parse_size(str(size))), pydantic.Field(ge=2**10)]
 _Name = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1)]
-_SIZES = ("device_memory", "host_memory", "host_link_speed")
+_SIZES = [field.name for options in (ModelOptions, EngineOptions) for field, option in declared(options) if option.size]
 # The flags of `bench` that a side may set. None leaves one at its default.
 _FLAGS = [
     field

@@ -38,9 +38,9 @@ def unsupported(width: int, hidden: int, dtype: DTypeLike) -> str | None:
     return unsupported_dtype(dtype)
 
 
-def unsupported_quantised(width: int, hidden: int, dtype: DTypeLike, bits: int) -> str | None:
+def unsupported_quantised(width: int, hidden: int, dtype: DTypeLike) -> str | None:
     if hidden % QUANTISED_COLUMNS:
-        return f"int{bits} experts need a hidden size that is a multiple of {QUANTISED_COLUMNS}, not {hidden}"
+        return f"quantised experts need a hidden size that is a multiple of {QUANTISED_COLUMNS}, not {hidden}"
     return unsupported(width, hidden, dtype)
 
 

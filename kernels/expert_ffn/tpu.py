@@ -46,7 +46,7 @@ def unsupported(width: int, hidden: int, dtype: DTypeLike) -> str | None:
     return unsupported_blocks(_COUNTS, width, hidden, dtype)
 
 
-def unsupported_quantised(width: int, hidden: int, dtype: DTypeLike, bits: int) -> str | None:
+def unsupported_quantised(width: int, hidden: int, dtype: DTypeLike) -> str | None:
     return unsupported_blocks(_COUNTS._replace(quantised=True), width, hidden, dtype)
 
 

@@ -32,13 +32,9 @@ def unsupported(width: int, hidden: int, dtype: DTypeLike, backend: Backend) -> 
     return backend.module(__name__).unsupported(width, hidden, dtype)
 
 
-def unsupported_quantised(width: int, hidden: int, dtype: DTypeLike, bits: int, backend: Backend) -> str | None:
+def unsupported_quantised(width: int, hidden: int, dtype: DTypeLike, backend: Backend) -> str | None:
     """As in `expert_ffn`."""
-    return (
-        backend.module(__name__).unsupported_quantised(width, hidden, dtype, bits)
-        if backend.is_pallas(__name__)
-        else None
-    )
+    return backend.module(__name__).unsupported_quantised(width, hidden, dtype) if backend.is_pallas(__name__) else None
 
 
 def forward(

@@ -227,10 +227,10 @@ def _expert_cases(architecture: Architecture, dtype: DTypeLike, backend: Backend
         on_blocks("expert_backward", backward, shape, groups, (inputs, wide, narrow)),
     ]
     yield from passes
-    for name, bits in BITS.items():
-        if not unsupported_quantised(moe.width, hidden, dtype, bits, backend):
+    for name in BITS:
+        if not unsupported_quantised(moe.width, hidden, dtype, backend):
             yield from (as_served(count, name) for count in (_STREAMS, tokens))
-        if not expert_train.unsupported_quantised(moe.width, hidden, dtype, bits, backend):
+        if not expert_train.unsupported_quantised(moe.width, hidden, dtype, backend):
             yield from (_quantised(case.name.replace("expert", "quantised"), case, name) for case in passes)
     factor = Random((experts, _RANK, hidden))
     yield Case("grouped_matmul", f"{shape}, rank {_RANK}", *_pair(low_rank, backend), (wide, factor, groups))

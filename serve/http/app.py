@@ -23,7 +23,7 @@ from .token_routes import detokenize, tokenize
 
 def create_app(service: Service) -> FastAPI:
     app, options = FastAPI(openapi_url=None), service.options
-    app.add_middleware(Gate, api_key=options.api_key, max_body_bytes=options.max_body_bytes)
+    app.add_middleware(Gate, api_key=options.api_key, max_body_bytes=options.max_body_size)
     if options.allowed_origins:
         app.add_middleware(
             CORSMiddleware, allow_origins=options.allowed_origins, allow_methods=["*"], allow_headers=["*"]

@@ -48,10 +48,6 @@ class ServerOptions:
     def allowance(self) -> Allowance:
         return Allowance(self.request_cpu_seconds, self.request_memory)
 
-    @property
-    def max_body_bytes(self) -> int:
-        return self.max_body_size
-
 
 class Service:
     def __init__(self, engine: Engine, source: ModelSource, options: ServerOptions) -> None:

@@ -135,7 +135,7 @@ def test_a_dequantised_tile_overwritten_under_its_product_is_noticed(monkeypatch
 def test_real_shapes_are_supported_and_others_name_their_cause():
     for width, hidden in [(512, 1024), (768, 2048), (704, 2816), (352, 2816), (176, 2816), (14336, 4096)]:
         for bits in (4, 8):
-            assert expert_train.unsupported_quantised(width, hidden, BF16, bits) is None
+            assert expert_train.unsupported_quantised(width, hidden, BF16) is None
             assert miss_copy.unsupported(*quantised_shape(width, hidden, bits)[1:], DTYPE) is None
-    assert "96" in expert_ffn.unsupported_quantised(64, 96, BF16, 4)
-    assert "float32" in expert_ffn.unsupported_quantised(64, 128, jnp.float32, 8)
+    assert "96" in expert_ffn.unsupported_quantised(64, 96, BF16)
+    assert "float32" in expert_ffn.unsupported_quantised(64, 128, jnp.float32)

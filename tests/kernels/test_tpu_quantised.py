@@ -96,6 +96,6 @@ def test_training(bits, width, dtype):
 @pytest.mark.parametrize("op", [ffn, train])
 def test_real_shapes_are_taken_and_others_get_a_reason(op):
     for width, hidden in ((512, 1024), (768, 2048), (704, 2816), (14336, 4096), (352, 2816), (176, 2816), (96, 2048)):
-        assert not any(op.unsupported_quantised(width, hidden, dtype, 4) for dtype in (BF16, F32))
+        assert not any(op.unsupported_quantised(width, hidden, dtype) for dtype in (BF16, F32))
     assert op.unsupported(16 * 899, 4096, BF16) is None
-    assert "whole groups" in op.unsupported_quantised(16 * 899, 4096, BF16, 8)
+    assert "whole groups" in op.unsupported_quantised(16 * 899, 4096, BF16)

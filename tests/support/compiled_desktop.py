@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from kernel_figures.ptxas import built_kernels
 from pagedmoe.cli import finetune, serve
-from pagedmoe.cli.engine_flags import engine_options
-from pagedmoe.cli.model_flags import model_options
+from pagedmoe.cli.options import read_options
 from pagedmoe.cli.parsing import parse_flags
+from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.weights.source import open_model
+from pagedmoe.serve.memory.limits import EngineOptions
 from pagedmoe.serve.memory.task import ServingTask
 from pagedmoe.serve.step.programs import Programs
 from pagedmoe.train.lowering import lower_step
@@ -26,7 +27,7 @@ class Step(NamedTuple):
 def compile_serve(platform, flags):
     """The back end, plan and limits, the steps that decode all sequences and prefill most, and their kernels."""
     architecture, options = _parse(platform, serve.FLAGS, flags)
-    model = described(platform, architecture, ServingTask(options, engine_options(serve.FLAGS)))
+    model = described(platform, architecture, ServingTask(options, read_options(serve.FLAGS, EngineOptions)))
     limits = model.deployment.limits
     programs = Programs(model, architecture.vocabulary).at_split(limits.splits[0])
     buckets = next(size for size in limits.buckets if size >= limits.max_num_seqs), limits.max_step_tokens
@@ -48,7 +49,7 @@ def compile_finetune(platform, flags):
 
 def _parse(platform, values, flags):
     parse_flags(values, flags)
-    options = model_options(values)
+    options = read_options(values, ModelOptions)
     return open_model(options.model).architecture, dataclasses.replace(options, host_memory=platform.host_memory)
 
 

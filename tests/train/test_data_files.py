@@ -12,11 +12,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pagedmoe.cli.data_flags import data_options, define_data_flags
+from pagedmoe.cli.options import define_options, read_options
 from pagedmoe.cli.parsing import command_flags, parse_flags
 from pagedmoe.common.errors import UserError
 from pagedmoe.train.data import DataOptions, load_examples
 from pagedmoe.train.data.files import read_rows
+from pagedmoe.train.settings import RunOptions
 from support import templates
 from support.bucket import mock_bucket
 from support.data_files import load, marked, write_jsonl
@@ -229,7 +230,7 @@ def test_a_text_file_is_one_text(tmp_path, tokenizer, name, text):
 
 
 def test_every_file_of_a_repeated_flag_is_read(tmp_path, tokenizer):
-    define_data_flags(values := command_flags())
+    define_options(values := command_flags(), DataOptions, RunOptions)
     parse_flags(values, [f"--data={write_jsonl(tmp_path, [row], f'{n}.jsonl')}" for n, row in enumerate(PAIRS)])
     assert marked(load_examples(values.data, tokenizer, DataOptions()), tokenizer) == EXPECTED
 
@@ -258,15 +259,15 @@ def test_the_fingerprint_follows_content_but_not_the_date(tmp_path):
 
 
 def test_flags():
-    define_data_flags(values := command_flags())
+    define_options(values := command_flags(), DataOptions, RunOptions)
     parse_flags(values, [])
-    assert data_options(values) == DataOptions(max_length=512, packing=True)
+    assert read_options(values, DataOptions) == DataOptions(max_length=512, packing=True)
     parse_flags(values, ["--nopacking", "--max_length=64", "--prompt_column=q"])
-    assert data_options(values) == DataOptions(max_length=64, packing=False, prompt_column="q")
+    assert read_options(values, DataOptions) == DataOptions(max_length=64, packing=False, prompt_column="q")
     for bad in ["--max_length=1"], ["--data_encoding=klingon"], ["--chat_template_kwargs=[]"], ["--message_keys=a"]:
         parse_flags(values, bad)
         with pytest.raises(UserError, match=bad[0].partition("=")[0]):
-            data_options(values)
+            read_options(values, DataOptions)
 
 
 CELL = st.text(st.sampled_from('ab ,;|\t"\n\\{[ü\u2028'), min_size=1).filter(str.strip)
