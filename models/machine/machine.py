@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ...kernels.backend import Backend, Platform
@@ -40,7 +41,7 @@ class Machine:
 
     def kernels(self, architecture: Architecture, dtype: DTypeLike) -> Backend:
         """The best for one device's part of a model, whatever has been found of them."""
-        return choose_backend(self.platform, self.generation, architecture, dtype)
+        return choose_backend(self.platform, self.generation, architecture, jnp.dtype(dtype))
 
     def budget(
         self, devices: int, device_memory: int | None, host_memory: int | None, resident: float | None
