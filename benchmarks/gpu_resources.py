@@ -153,7 +153,7 @@ def main() -> None:
     platform = read_platform(sys.argv[1]) if sys.argv[1:] else USUAL
     chip = gpu_chip(platform.generation) if platform.kind == "gpu" else None
     if chip is None:
-        sys.exit(f"{platform.name} is no GPU of compute capability 8.x or 9.0")
+        sys.exit(f"{platform.name} is no GPU that our kernels cover")
     print(f"compiled for {platform.name} with JAX {jax.__version__}, with the experts of Qwen3-30B-A3B\n")
     print("| kernel | case | registers per thread | spill stores, bytes | shared memory, KiB |")
     print("|---|---|--:|--:|--:|")

@@ -124,12 +124,14 @@ def backward(
     return d_q, d_k, d_v
 
 
-def _backward_tiling(chip: Chip, head_size: int) -> tuple[int, int, bool]:
+def _backward_tiling(chip: Chip, head_size: int, own_keys: bool) -> tuple[int, int, bool]:
     """The tokens of a step, the stages, and whether shared memory has room for the owned tiles beside two stages.
 
     If not, every step reads those from global memory, which only `mma.sync` can.
     """
     most = 64 if chip.hopper or head_size <= 64 else 32 if head_size <= 128 else 16
+    if chip.blackwell and own_keys and head_size > 64:  # Its compiler would spill beside two results.
+        most = 16
     for chunk in (chunk for chunk in (64, 32, 16) if chunk <= most):
         if (stages := count_stages(chip, 4 * WGMMA_ROWS * head_size, 4 * chunk * head_size)) > 1:
             return chunk, stages, True
@@ -153,7 +155,7 @@ def _pull_back(
     """
     (tokens, _, head_size), heads = owned[0].shape, statistics.shape[1]
     tiles, results = tokens // WGMMA_ROWS, 2 if own_keys else 1
-    chunk, stages, held = _backward_tiling(chip, head_size)
+    chunk, stages, held = _backward_tiling(chip, head_size, own_keys)
     # The results take up to 128 registers of each thread. Wider heads are cut into parts, as in the forward pass.
     part_size = Tiling.of(chip, head_size).part_size if held and not own_keys else math.gcd(head_size, 128)
     parts = head_size // part_size

@@ -1,8 +1,11 @@
 """The GPU kernels as built for an RTX 3090, which has the least shared memory, with a plain dot for `mma.sync`."""
 
+import dataclasses
+
 import jax.numpy as jnp
 import pytest
 
+from pagedmoe.kernels.chips import B200
 from pagedmoe.kernels.gpu import pipeline as gpu_pipeline
 from pagedmoe.models.machine.backends import choose_backend
 from pagedmoe.models.weights.source import open_model
@@ -37,10 +40,15 @@ def test_paged_attention(lengths, heads, head_size, window):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("head_size", "window"), [(128, None), (512, 20)])  # The second holds no tile of its own.
-def test_flash_attention(head_size, window):
+@pytest.mark.parametrize(
+    ("backend", "head_size", "window"),
+    # The first steps by 32 tokens for the queries and by 16 for the keys. The second holds no tile of its own.
+    [(dataclasses.replace(AMPERE, chip=B200), 128, None), (AMPERE, 512, 20)],
+    ids=["blackwell", "ampere"],
+)
+def test_flash_attention(backend, head_size, window):
     with interpreted():
-        check_flash_attention(AMPERE, [100, 28], heads=1, kv_heads=1, head_size=head_size, dtype=BF16, window=window)
+        check_flash_attention(backend, [100, 28], heads=1, kv_heads=1, head_size=head_size, dtype=BF16, window=window)
 
 
 @pytest.mark.slow
