@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from pagedmoe.compare.platforms import read_platform
 from pagedmoe.models.loading.plan import plan
 from pagedmoe.models.machine.backends import choose_backend
+from pagedmoe.models.model import describe as describe_model
 from pagedmoe.models.trials.arrays import AnyDevice, describe
 from pagedmoe.models.trials.cases import kernel_cases
 from pagedmoe.models.weights.source import open_model
@@ -67,7 +68,7 @@ def lower_steps(name, model, device_memory):
     options, machine = on_one_device(device_memory=device_memory), read_platform(name).machine
     tasks = ServingTask(options, EngineOptions(kv_cache_tokens=16384)), TrainingTask(options, recipe, 2048)
     with lowering_for(name, architecture) as rig:
-        served, trained = (model.describe(plan(architecture, machine, task), rig.memories) for task in tasks)
+        served, trained = (describe_model(plan(architecture, machine, task), rig.memories) for task in tasks)
         limits = served.deployment.limits
         with mock.patch("pagedmoe.serve.step.programs.compile_program", kernels_in):
             programs = Programs(served, architecture.vocabulary)
