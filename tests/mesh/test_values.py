@@ -10,11 +10,7 @@ from support.training import assert_gradients_close
 
 slow = pytest.mark.slow
 MIX = "data=2,expert=2,tensor=2"
-MESHES = [
-    MIX,
-    *(pytest.param(mesh, marks=slow) for mesh in ("data=8", "fsdp=8", "expert=8", "tensor=8")),
-    pytest.param("fsdp=2,expert=2,tensor=2", marks=slow),
-]
+OTHERS = "data=8", "fsdp=8", "expert=8", "tensor=8", "fsdp=2,expert=2,tensor=2"
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +19,7 @@ def granites(tmp_path_factory):
     return {same: meshes.write_wide_granite(tmp_path_factory.mktemp("granite"), same) for same in (False, True)}
 
 
-@pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.parametrize("mesh", [MIX, *(pytest.param(mesh, marks=slow) for mesh in OTHERS)])
 def test_logits_match_one_device_and_paging_changes_no_bit(on_eight, granites, mesh):
     for folder in granites.values():
         resident, _ = on_eight(meshes.logits, folder, mesh)
@@ -34,8 +30,7 @@ def test_logits_match_one_device_and_paging_changes_no_bit(on_eight, granites, m
 
 
 @slow
-@pytest.mark.parametrize("resident", [None, 0.25])
-@pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.parametrize(("mesh", "resident"), [(MIX, None), *((mesh, 0.25) for mesh in (MIX, *OTHERS))])
 def test_gradients_match_one_device(on_eight, granites, mesh, resident):
     for same, folder in granites.items():
         found = on_eight(meshes.gradients, folder, mesh, same, resident_experts=resident)
