@@ -1,9 +1,11 @@
 """Checksums of what is stored. They show damage and change, and are no defence against forgery."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -35,6 +37,12 @@ def of_parts[T](parts: Sequence[T], checksum: Callable[[T], str], on_part: Calla
             found.append(one)
             on_part(len(found))
     return of_json(found)
+
+
+@functools.cache
+def of_source(*folders: str | Path) -> str:
+    """Of the Python files under `folders`, as they were when this process first asked."""
+    return of_bytes(b"".join(file.read_bytes() for folder in folders for file in sorted(Path(folder).rglob("*.py"))))
 
 
 def sealed(content: bytes) -> bytes:

@@ -2,13 +2,12 @@
 
 import dataclasses
 import functools
-import hashlib
 import logging
 from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import Literal
 
 from ... import kernels
+from ...common import checksums
 from ...common.child import ChildError
 from ...common.errors import UserError
 from ...kernels import packing
@@ -86,8 +85,9 @@ class Use:
         else:
             forms = {"expert_ffn": self._plans, "miss_copy": rig.backend.miss_copy}.get(OPS[name])
             sizes = [own.hidden, own.moe and own.moe.width, own.activation, self.stored, forms]
-        described = name, sizes, build_of(rig.backend, rig.dtype), hardware.runtime, _source_digest()
-        return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+        source = checksums.of_source(*kernels.__path__)
+        described = name, sizes, build_of(rig.backend, rig.dtype), hardware.runtime, source
+        return checksums.of_bytes(repr(described).encode())[:16]
 
     @property
     def _plans(self) -> list[Plan]:
@@ -140,9 +140,3 @@ def try_kernels(
 
 def _first_line(text: str | None) -> str:
     return (text or "").strip().partition("\n")[0][:300]
-
-
-@functools.cache
-def _source_digest() -> str:
-    files = sorted(file for folder in kernels.__path__ for file in Path(folder).rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

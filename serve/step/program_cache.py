@@ -4,7 +4,6 @@ This key must therefore hold all that tracing reads: our source, the libraries, 
 """
 
 import contextlib
-import functools
 import hashlib
 import os
 import pickle
@@ -76,8 +75,5 @@ def _environment() -> tuple:
     return _source_digest(), versions, settings, platform.platform(), sorted(cpu_features())
 
 
-@functools.cache
 def _source_digest() -> str:
-    folders = *kernels.__path__, *paging.__path__, *models.__path__, Path(__file__).parents[1]
-    files = (file for folder in folders for file in sorted(Path(folder).rglob("*.py")))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    return checksums.of_source(*kernels.__path__, *paging.__path__, *models.__path__, Path(__file__).parents[1])
