@@ -4,10 +4,10 @@ import dataclasses
 
 import numpy as np
 
-from ..kernels import expert_train, flash_attention, grouped_matmul
+from ..kernels import flash_attention
 from ..kernels.backend import Backend
 from ..models.deployment import Outline
-from ..models.loading.task import Task
+from ..models.loading.task import Task, missing_lora_kernel
 from ..models.model import tree_bytes
 from ..models.parallel.exchange import TRAINING_CHUNKS, expert_rows
 from ..models.parallel.layout import Axis, Layout
@@ -36,11 +36,8 @@ class TrainingTask(Task):
     def missing_kernel(self, outline: Outline) -> str | None:
         own, kernels = outline.layout.local, (outline.dtype, outline.backend)
         reasons = [flash_attention.unsupported(x.heads, x.kv_heads, x.head_size, *kernels) for x in own.attention_kinds]
-        if own.moe:
-            reasons.append(expert_train.unsupported(own.moe.width, own.hidden, *kernels))
-            adapted = self.recipe.lora.all_adapted(outline.architecture).values()
-            for rank in {one.rank for one in adapted if one.target.experts}:
-                reasons += [grouped_matmul.unsupported(rank, size, *kernels) for size in (own.moe.width, own.hidden)]
+        adapted = self.recipe.lora.all_adapted(outline.architecture).values() if own.moe else ()
+        reasons.append(missing_lora_kernel(outline, {one.rank for one in adapted if one.target.experts}))
         return next((f"no training kernel: {reason}" for reason in reasons if reason), None)
 
     def size(self, outline: Outline, weights: Demand) -> tuple[Demand, None]:

@@ -1,8 +1,10 @@
 """What a model is wanted for, which decides its kernels and what it needs beside its weights."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
+from ...kernels import expert_train, grouped_matmul
 from ...paging.budget import Demand
 from ..deployment import Outline
 from ..trials.first_run import Work
@@ -31,3 +33,14 @@ class Task:
     def size(self, outline: Outline, weights: Demand) -> tuple[Demand, Any]:
         """`weights` with all else that the task needs, and the sizes that it chose: see `Deployment.limits`."""
         return weights, None
+
+
+def missing_lora_kernel(outline: Outline, ranks: Iterable[int]) -> str | None:
+    """Why the outline's back end cannot run its experts under LoRA, with factors of these ranks on them."""
+    own, kernels = outline.layout.local, (outline.dtype, outline.backend)
+    if own.moe is None:
+        return None
+    sizes = own.moe.width, own.hidden
+    reasons = [expert_train.unsupported(*sizes, *kernels)]
+    reasons += [grouped_matmul.unsupported(rank, size, *kernels) for rank in ranks for size in sizes]
+    return next(filter(None, reasons), None)

@@ -2,9 +2,8 @@
 
 import dataclasses
 
-from ...kernels import expert_train, grouped_matmul
 from ...models.deployment import Outline
-from ...models.loading.task import Task
+from ...models.loading.task import Task, missing_lora_kernel
 from ...models.lora.adapter import Adapter
 from ...models.lora.bank import Bank, bank_specs, ranks_on_experts, stack_adapters
 from ...models.parallel.spreading import device_bytes
@@ -28,12 +27,9 @@ class ServingTask(Task):
         return self.engine.max_num_seqs
 
     def missing_kernel(self, outline: Outline) -> str | None:
-        own, ranks, kernels = outline.layout.local, ranks_on_experts(self.adapters), (outline.dtype, outline.backend)
-        if own.moe is None or not ranks:
-            return None
-        reasons = [expert_train.unsupported(own.moe.width, own.hidden, *kernels)]
-        reasons += [grouped_matmul.unsupported(ranks, size, *kernels) for size in (own.moe.width, own.hidden)]
-        return next((f"no adapter kernel: {reason}" for reason in reasons if reason), None)
+        ranks = ranks_on_experts(self.adapters)
+        reason = missing_lora_kernel(outline, [ranks]) if ranks else None
+        return f"no adapter kernel: {reason}" if reason else None
 
     def size(self, outline: Outline, weights: Demand) -> tuple[Demand, EngineLimits]:
         bank = self.bank(outline)
