@@ -18,10 +18,9 @@ from ...serve.api import complete_all
 from ...serve.engine import Engine
 from ...serve.memory.limits import EngineOptions
 from ...serve.request import SamplingParams
-from .sizes import GEMMA, QWEN, options
+from .sizes import GEMMA, ONE_CHAT, QWEN, options
 from .stages import Setting, StageOutcome
 
-_ONE_CHAT = EngineOptions(max_model_len=128, kv_cache_tokens=128, max_num_seqs=1, max_num_batched_tokens=16)
 _BUDGET = 4 * 2**30
 
 
@@ -31,7 +30,7 @@ def pinned_memory(setting: Setting) -> StageOutcome:
         setting, QWEN, resident=False, layers=4, resident_experts=0.25, pack_experts=False, device_memory=_BUDGET
     )
     held = []  # By this process, from the first piece of the weights on.
-    engine = _load(model, _ONE_CHAT, lambda *_: held.append(psutil.Process().memory_info().rss))
+    engine = _load(model, ONE_CHAT, lambda *_: held.append(psutil.Process().memory_info().rss))
     pool, growth, region = engine.model.plan.pool_bytes, psutil.Process().memory_info().rss - held[0], look().total
     sizes = {"pool": pool, "host_growth": growth, "device_budget": _BUDGET, "device_limit": region}
     outcome = StageOutcome({name: format_size(size) for name, size in sizes.items()})
@@ -46,7 +45,7 @@ def paged_qwen3(setting: Setting) -> StageOutcome:
     demand = weight_demand(open_model(model.model).architecture, jnp.dtype(model.dtype))
     if setting.on_cpu or demand.weights + demand.all_experts < 1.5 * setting.hardware.usable[0]:
         model = dataclasses.replace(model, resident_experts=0.5)
-    outcome, engine = _answer(model, _ONE_CHAT, [1] if setting.on_cpu else [1, 16])
+    outcome, engine = _answer(model, ONE_CHAT, [1] if setting.on_cpu else [1, 16])
     outcome.require(engine.counters.expert_misses, "no expert was paged")
     return outcome
 
@@ -54,7 +53,7 @@ def paged_qwen3(setting: Setting) -> StageOutcome:
 def gemma_start(setting: Setting) -> StageOutcome:
     """As `serve` starts it: the KV cache takes all the memory that is left."""
     if setting.on_cpu:
-        return _answer(options(setting, GEMMA), _ONE_CHAT, [1])[0]
+        return _answer(options(setting, GEMMA), ONE_CHAT, [1])[0]
     return _answer(options(setting, GEMMA), EngineOptions(), None)[0]
 
 

@@ -13,9 +13,11 @@ from ...models.loading.options import ModelOptions
 from ...models.model import weight_demand
 from ...models.parallel.mesh import MeshShape
 from ...models.weights.source import open_model
+from ...serve.memory.limits import EngineOptions
 from .stages import Setting
 
 GRANITE, QWEN, GEMMA = "granite-3.1-1b-a400m", "qwen3-30b-a3b", "gemma4-31b"
+ONE_CHAT = EngineOptions(max_model_len=128, kv_cache_tokens=128, max_num_seqs=1, max_num_batched_tokens=16)
 
 _DEVICE_SHARE, _HOST_SHARE = 0.8, 0.7  # That the weights may take.
 _CPU_SIZES = {

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...common.child import call_in_child
+from ...common.progress import no_progress
 from ...models.loading.options import ModelOptions
 from ...models.machine.backends import choose_backend
 from ...models.trials.attempt import attempt
@@ -18,10 +19,9 @@ from ...models.trials.isolation import FirstDevice
 from ...models.weights.source import open_model
 from ...serve.api import complete_all
 from ...serve.engine import Engine
-from ...serve.memory.limits import EngineOptions
 from ...serve.request import SamplingParams
 from ..check.device import DeviceCheck
-from .sizes import GRANITE, options
+from .sizes import GRANITE, ONE_CHAT, options
 from .stages import STAGE_SECONDS, Setting, StageOutcome
 
 _RESIDENCIES = {
@@ -59,9 +59,8 @@ def residencies(setting: Setting) -> StageOutcome:
 
 def _scores(model: ModelOptions) -> tuple[np.ndarray, int]:
     """The likeliest tokens and their log-probabilities at each place of a prompt and its answer, and the misses."""
-    sizes = EngineOptions(max_model_len=128, kv_cache_tokens=128, max_num_seqs=1, max_num_batched_tokens=16)
-    engine = Engine.load(open_model(model.model), model, sizes)
-    engine.executor.warm_up(lambda *_: None, [1, 16], rehearse=False)
+    engine = Engine.load(open_model(model.model), model, ONE_CHAT)
+    engine.executor.warm_up(no_progress, [1, 16], rehearse=False)
     params = SamplingParams(max_tokens=16, temperature=0, logprobs=5, prompt_logprobs=5)
     (answer,) = complete_all(engine, [list(range(7, 7 + 3 * 48, 3))], [params])
     tokens = [*(answer.prompt_tokens or ()), *answer.tokens]
