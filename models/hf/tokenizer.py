@@ -70,11 +70,12 @@ class Tokenizer:
         if folder is None:
             return other
         files = TokenizerFiles(folder)
-        other.special_tokens = special = {**self.special_tokens, **files.special_tokens()}
+        own_special, own_ends = files.special_tokens(), files.end_ids()
+        other.special_tokens = special = {**self.special_tokens, **own_special}
         other.template = files.template(special) or (self.template and ChatTemplate(self.template.sources, special))
-        other.stop_ids |= {*files.end_ids(), *other._named("eos_token")}
-        own_eos = files.special_tokens().get("eos_token")
-        if (own_eos and not other._named("eos_token")) or any(token >= self.size for token in files.end_ids()):
+        other.stop_ids |= {*own_ends, *other._named("eos_token")}
+        own_eos = own_special.get("eos_token")
+        if (own_eos and not other._named("eos_token")) or any(token >= self.size for token in own_ends):
             raise UserError(f"{folder} has an end token that the model lacks; use the model that it was trained from")
         return other
 
