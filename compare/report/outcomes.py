@@ -15,7 +15,7 @@ _LEAST_LEAD = 1.01
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """With a `ratio`, the winner is that many times better than the executor-up. Without one, `why` says what stands.
+    """With a `ratio`, the winner is that many times better than the runner-up. Without one, `why` says what stands.
 
     Attributes:
       figures: By side, all of one kind.

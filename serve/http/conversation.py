@@ -1,4 +1,4 @@
-"""From a request's messages to the text of a prompt. `models.conversation` reads them, as it does for training."""
+"""From a request's messages to the text of a prompt. `models.hf.conversation` reads them, as it does for training."""
 
 from collections.abc import Sequence
 

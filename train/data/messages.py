@@ -1,4 +1,4 @@
-"""Messages in OpenAI's or ShareGPT's spelling, as data files have them. `models.conversation` reads the result."""
+"""Messages in OpenAI's or ShareGPT's spelling, as data files have them. `models.hf.conversation` reads the result."""
 
 import ast
 import json
