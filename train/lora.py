@@ -11,7 +11,7 @@ from flax import nnx
 from ..kernels.numerics import einsum
 from ..models.lora.adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, layer_targets
 from ..models.network.decoder import Decoder
-from ..models.network.layers import Linear, read
+from ..models.network.linear import Linear, read
 from ..models.parallel.layout import Layout
 from .factors import Pair, Stacked
 from .settings import Adapted, LoraSettings

@@ -15,7 +15,8 @@ from ...kernels.numerics import einsum, from_storage
 from ..architecture import Architecture
 from ..parallel.layout import Axis, Layout
 from ..parallel.spreading import cut_by
-from .layers import Layer, Linear, Norm, Runtime, Site
+from .layers import Layer, Norm, Runtime, Site
+from .linear import Linear
 from .rope import rotation
 
 

@@ -5,20 +5,17 @@ layers of its stack, which the decoder takes away before it calls the module. On
 device's heads and share of each width, and a matrix whose inputs are cut sums its output over the devices.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ...kernels.linear import native_linear
-from ...kernels.numerics import Activation, activate, einsum, from_storage
+from ...kernels.numerics import Activation, activate
 from ..architecture import Architecture, AttentionSpec, LayerSpec, MoeSpec
 from ..parallel.layout import Axis, head_axes
+from .linear import Declare, Linear, read
 from .rope import rotate
-
-type Declare = Callable[..., nnx.Param]  # From each `Axis`, or size that is never cut, to a described parameter.
 
 
 class Routing(NamedTuple):
@@ -50,10 +47,6 @@ class Runtime[S](Protocol):
         ...
 
 
-def read(parameter: nnx.Param) -> jax.Array:
-    return from_storage(parameter.get_value())
-
-
 def normalise(x: jax.Array, epsilon: float) -> jax.Array:
     x = x.astype(jnp.float32)
     return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)
@@ -66,28 +59,6 @@ class Norm(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return (normalise(x, self.epsilon) * read(self.weight)).astype(x.dtype)
-
-
-class Linear(nnx.Module):
-    def __init__(self, declare: Declare, inputs: Axis, outputs: Axis, bias: bool = False) -> None:
-        self.weight = declare(outputs, inputs)
-        self.bias = declare(outputs) if bias else None
-        self.summed_over = None if inputs.name == "hidden" else self.weight.parts[-1]
-        self.adapter: Any = nnx.data(None)  # A module whose output is added.
-        self.place: Any = nnx.data(None)  # For the native kernel, the stack that `weight` is in and its index there.
-
-    def unrounded(self, x: jax.Array) -> jax.Array:
-        y = self.product(x) if self.place is None else native_linear(x, *self.place)
-        if self.bias is not None:
-            y += read(self.bias) / (jax.lax.axis_size(self.summed_over) if self.summed_over else 1)
-        return y if self.adapter is None else y + self.adapter(x)
-
-    def product(self, x: jax.Array) -> jax.Array:
-        return einsum("ti,oi->to", x, read(self.weight))
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        y = self.unrounded(x).astype(x.dtype)
-        return jax.lax.psum(y, self.summed_over) if self.summed_over else y
 
 
 class Mlp(nnx.Module):

@@ -1,0 +1,39 @@
+"""A dense matrix of the network, and how a module declares and reads its parameters."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+
+from ...kernels.linear import native_linear
+from ...kernels.numerics import einsum, from_storage
+from ..parallel.layout import Axis
+
+type Declare = Callable[..., nnx.Param]  # From each `Axis`, or size that is never cut, to a described parameter.
+
+
+def read(parameter: nnx.Param) -> jax.Array:
+    return from_storage(parameter.get_value())
+
+
+class Linear(nnx.Module):
+    def __init__(self, declare: Declare, inputs: Axis, outputs: Axis, bias: bool = False) -> None:
+        self.weight = declare(outputs, inputs)
+        self.bias = declare(outputs) if bias else None
+        self.summed_over = None if inputs.name == "hidden" else self.weight.parts[-1]
+        self.adapter: Any = nnx.data(None)  # A module whose output is added.
+        self.place: Any = nnx.data(None)  # For the native kernel, the stack that `weight` is in and its index there.
+
+    def unrounded(self, x: jax.Array) -> jax.Array:
+        y = self.product(x) if self.place is None else native_linear(x, *self.place)
+        if self.bias is not None:
+            y += read(self.bias) / (jax.lax.axis_size(self.summed_over) if self.summed_over else 1)
+        return y if self.adapter is None else y + self.adapter(x)
+
+    def product(self, x: jax.Array) -> jax.Array:
+        return einsum("ti,oi->to", x, read(self.weight))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = self.unrounded(x).astype(x.dtype)
+        return jax.lax.psum(y, self.summed_over) if self.summed_over else y
