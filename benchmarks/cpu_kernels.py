@@ -21,7 +21,8 @@ from cpu_workloads import WORKLOADS, Subject, Workload
 
 from pagedmoe.kernels.expert_ffn import block_rows, expert_ffn
 from pagedmoe.kernels.expert_ffn.groups import dispatch, group_by_expert
-from pagedmoe.kernels.linear import native_linear
+from pagedmoe.kernels.linear.matrix import Dense
+from pagedmoe.kernels.linear.native import product
 from pagedmoe.kernels.packing import Packed
 from pagedmoe.models.model import Model
 from pagedmoe.models.network.decoder import named_parameters
@@ -84,9 +85,9 @@ def linears_alone(model: Model, tokens: int, sampled: int) -> float:
 
     def run(x: jax.Array, head: jax.Array, stacks: list[jax.Array]) -> Any:
         def layer(index: jax.Array) -> list[jax.Array]:
-            return [native_linear(x, stack, index)[0] for stack in stacks]
+            return [product(x, Dense(stack, index))[0] for stack in stacks]
 
-        return jax.lax.map(layer, jnp.arange(len(stacks[0]))), native_linear(x[:sampled], head, jnp.int32(0))
+        return jax.lax.map(layer, jnp.arange(len(stacks[0]))), product(x[:sampled], Dense(head[None]))
 
     return timed(run, x, model.decoder.embedding.get_value(), [stack for stack in stacks if stack.ndim == 3])
 

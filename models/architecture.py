@@ -1,10 +1,17 @@
 """What the decoder needs to know about a model, whatever its family."""
 
 import dataclasses
+import functools
 import itertools
 from typing import NamedTuple
 
+from ..kernels.formats.coded import Encoding
 from ..kernels.numerics import Activation
+
+# A layer and the path of a parameter in it, or one of `EXPERT_MATRICES`; or None and `embedding` or `head`.
+type MatrixKey = tuple[int | None, str]
+
+EXPERT_MATRICES = "experts.gate", "experts.up", "experts.down"  # All the experts of a layer have the same encodings.
 
 
 class Rope(NamedTuple):
@@ -74,6 +81,11 @@ class Architecture:
     logit_divisor: float = 1.0
     logit_cap: float | None = None
     sandwich_norms: bool = False  # Every branch's output has a norm too, and every layer a learnt output scale.
+    encodings: tuple[tuple[MatrixKey, Encoding], ...] = ()  # Of the matrices that are quantised.
+
+    @functools.cached_property
+    def encoding_of(self) -> dict[MatrixKey, Encoding]:
+        return dict(self.encodings)
 
     @property
     def attention_kinds(self) -> tuple[AttentionSpec, ...]:

@@ -13,14 +13,21 @@ import numpy as np
 
 from ..kernels import expert_ffn, expert_train, packing
 from ..kernels.backend import Backend
-from ..kernels.formats import quantised
+from ..kernels.formats import coded, quantised
+from ..kernels.formats.coded.layout import Slot, slot_shape
+from ..kernels.formats.coded.packing import pack
 from ..kernels.formats.packed.encode import pack_into
 from ..paging.budget import Demand
+from ..paging.pools import StorageFormat
+from ..paging.pools.coded import Coding
 from ..paging.pools.packed import Packing, unpacked_at_once
-from ..paging.pools.quantised import Quantisation, StorageFormat
+from ..paging.pools.quantised import Quantisation
+from .architecture import EXPERT_MATRICES
 from .machine.findings import QUANTISED
+from .network.coded import lay_out_matrices
 from .parallel.layout import Layout
 from .weights.checkpoint import Checkpoint
+from .weights.matrices import in_encoding
 from .weights.quantising import Quantiser
 from .weights.random import RandomWeights
 
@@ -151,6 +158,53 @@ class QuantisedFormat(Format):
     @property
     def _bits(self) -> int:
         return quantised.BITS[self.expert_dtype]
+
+
+@dataclasses.dataclass(frozen=True)
+class CodedFormat(Format):
+    """The encodings of a quantised checkpoint, or of `--weight_dtype`. Every row has room for the largest layer's."""
+
+    layers: tuple[Slot, ...]
+
+    @classmethod
+    def of(cls, layout: Layout, dtype: np.dtype, backend: Backend) -> "CodedFormat | None":
+        """None if the experts are plain."""
+        architecture = layout.architecture
+        keys = [[(layer, path) for path in EXPERT_MATRICES] for layer in architecture.expert_layers]
+        if not any(key in architecture.encoding_of for layer in keys for key in layer):
+            return None
+        shapes = _sizes(layout), _sizes(layout), _sizes(layout)[::-1]
+        return cls(tuple(lay_out_matrices(architecture, layer, shapes, dtype, backend) for layer in keys))
+
+    @property
+    def name(self) -> str:
+        return "+".join(dict.fromkeys(matrix.encoding.name for slot in self.layers for matrix in slot))
+
+    def row(self, layout: Layout, dtype: np.dtype, backend: Backend) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(slot_shape(self.layers), coded.DTYPE)
+
+    def decoding(self, layout: Layout) -> Coding:
+        return Coding(self.layers)
+
+    def writer(self, weights: Checkpoint | RandomWeights, dtype: np.dtype) -> Writer:
+        slots = dict(zip(weights.architecture.expert_layers, self.layers, strict=True))
+
+        def write(place: Place, read: ReadExpert, row: np.ndarray) -> None:
+            layer, expert, width = place
+            for path, matrix in zip(EXPERT_MATRICES, slots[layer], strict=True):
+                is_down, words = path == EXPERT_MATRICES[-1], row[0, matrix.first_row : matrix.end_row]
+                if width.start >= width.stop:
+                    words[:] = 0
+                    continue
+                stored = weights.read_matrix((layer, path), slice(0, matrix.outputs) if is_down else width, expert)
+                encoded = in_encoding(stored, matrix.encoding, dtype, (layer, path))
+                pack(encoded.part(width.start if is_down else 0, matrix.outputs, matrix.inputs), matrix, words)
+
+        return write
+
+    def sized(self, demand: Demand, layout: Layout, dtype: np.dtype, backend: Backend, under_lora: bool) -> Demand:
+        """`--resident_experts` is then a share of the experts as they are, since the user has no plain ones in mind."""
+        return dataclasses.replace(super().sized(demand, layout, dtype, backend, under_lora), unpacked_bytes=None)
 
 
 PLAIN, PACKED = Format(), PackedFormat()

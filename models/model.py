@@ -13,7 +13,7 @@ from ..paging.pools.buffers import Memories
 from ..paging.store import ExpertStore, PagedExperts, store_spec
 from .architecture import Architecture
 from .deployment import Deployment
-from .network.decoder import Decoder
+from .network.decoder import ANY_CPU, Decoder
 from .parallel.layout import Layout
 from .parallel.mesh import MeshShape
 from .parallel.spreading import describe_spread, device_bytes, memories_on
@@ -68,8 +68,7 @@ def describe(deployment: Deployment, memories: Memories | None = None) -> Model:
     if layout.local.moe:
         row, decoding = deployment.format.row(layout, dtype, backend), deployment.format.decoding(layout)
         experts = store_spec(row.shape, row.dtype, deployment.plan, memories, deployment.policy, decoding)
-    storage, native = backend.storage_dtype(dtype), backend.name == "native"
-    decoder = Decoder(layout.architecture, storage, memories.device, native=native, layout=layout)
+    decoder = Decoder(layout.architecture, dtype, memories.device, backend, layout)
     return Model(deployment, decoder, describe_spread(layout, experts, "pager"), memories)
 
 
@@ -77,10 +76,12 @@ def tree_bytes(tree: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def weight_demand(architecture: Architecture, dtype: np.dtype, layout: Layout | None = None) -> Demand:
-    """What plain weights need on each device. A task adds its KV, scratch and optimiser state."""
+def weight_demand(
+    architecture: Architecture, dtype: np.dtype, layout: Layout | None = None, backend: Backend = ANY_CPU
+) -> Demand:
+    """What the weights need on each device, with plain experts. A task adds its KV, scratch and optimiser state."""
     layout = layout or Layout(architecture)
-    moe, decoder = layout.local.moe, Decoder(architecture, dtype, layout=layout)
+    moe, decoder = layout.local.moe, Decoder(architecture, dtype, None, backend, layout)
     return Demand(
         layers=len(architecture.expert_layers),
         experts=moe.experts if moe else 0,

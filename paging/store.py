@@ -15,9 +15,9 @@ from ..kernels.miss_copy.host import HostPool
 from .budget import MemoryPlan
 from .policies.base import Policy, Usage
 from .policies.successors import Successors
+from .pools import StorageFormat
 from .pools.buffers import Memories, Piece, assemble
 from .pools.packed import Compute
-from .pools.quantised import StorageFormat
 from .slots import Wave, run_waves
 
 

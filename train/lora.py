@@ -11,7 +11,6 @@ from flax import nnx
 from ..kernels.numerics import einsum
 from ..models.lora.adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, layer_targets
 from ..models.network.decoder import Decoder
-from ..models.network.linear import Linear, read
 from ..models.parallel.layout import Layout
 from .factors import Pair, Stacked
 from .settings import Adapted, LoraSettings
@@ -65,17 +64,6 @@ class ExpertLora(nnx.Module):
         self.down = nnx.data(down)
 
 
-class _TrainingLinear(Linear):
-    """The same values as `linear` with `adapter`, and a faster backward pass."""
-
-    def __init__(self, linear: Linear, adapter: Lora | None) -> None:
-        self.weight, self.bias, self.adapter = linear.weight, linear.bias, nnx.data(adapter)
-        self.summed_over, self.place = linear.summed_over, nnx.data(None)
-
-    def product(self, x: jax.Array) -> jax.Array:
-        return _project(x, read(self.weight))
-
-
 def with_lora(decoder: Decoder, factors: Stacked, lora: LoraSettings, row_keys: jax.Array | None) -> Decoder:
     """A copy of `decoder` that shares its arrays. Dropout is on if there are `row_keys`."""
     decoder, architecture = nnx.clone(decoder), decoder.architecture
@@ -89,9 +77,7 @@ def with_lora(decoder: Decoder, factors: Stacked, lora: LoraSettings, row_keys: 
             module.moe.adapter = ExpertLora(adapters.get(EXPERTS_GATE_UP), adapters.get(EXPERTS_DOWN))
         for name, target in layer_targets(architecture, layers[0]).items():
             if target.experts is None:
-                *path, last = name.split(".")
-                parent = functools.reduce(getattr, path, module)
-                setattr(parent, last, _TrainingLinear(getattr(parent, last), adapters.get(name)))
+                functools.reduce(getattr, name.split("."), module).adapter = adapters.get(name)
     return decoder
 
 

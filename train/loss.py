@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..kernels.backend import Backend
-from ..kernels.numerics import compact, einsum, from_storage
-from ..models.architecture import Architecture
+from ..kernels.numerics import compact
 from ..models.network.decoder import Decoder
 from ..models.parallel.layout import Layout
 
@@ -34,20 +33,17 @@ def _in_chunks(
     chunks = jnp.pad(order, (0, -tokens % size)).reshape(-1, size)
 
     layout, head = decoder.layout, decoder.own_head()
-    ids = layout.index("vocabulary") * len(head) + jnp.arange(len(head))
+    ids = layout.index("vocabulary") * head.outputs + jnp.arange(head.outputs)
 
     def run_chunk(index: jax.Array, results: tuple[jax.Array, jax.Array | None]) -> tuple[jax.Array, jax.Array | None]:
         (losses, slopes), chunk = results, chunks[index]
         logits, pull_back = jax.vjp(lambda rows: decoder.own_logits(rows, head), hidden[chunk])
-        padded = len(head) * layout.parts("vocabulary") > decoder.architecture.vocabulary
+        padded = head.outputs * layout.parts("vocabulary") > decoder.architecture.vocabulary
         scores = jnp.where(ids < decoder.architecture.vocabulary, logits, -jnp.inf) if padded else logits
         log_sums = jax.nn.logsumexp(layout.join(jax.nn.logsumexp(scores, 1)[None], "vocabulary"), 0)
         if slopes is not None:
             d_logits = jnp.exp(scores - log_sums[:, None]) - (ids == targets[chunk, None])
-            slope = (
-                pull_back(d_logits)[0] if decoder.native else _pull_back(decoder.architecture, head, logits, d_logits)
-            )
-            slopes = slopes.at[index].set(slope.astype(jnp.float32))
+            slopes = slopes.at[index].set(pull_back(d_logits)[0].astype(jnp.float32))
         places = jnp.arange(size), targets[chunk] - ids[0]
         right = layout.sum(logits.at[places].get(mode="fill", fill_value=0, wrap_negative_indices=False), "vocabulary")
         return losses.at[index].set(log_sums - right), slopes
@@ -60,14 +56,6 @@ def _in_chunks(
     results = lax.fori_loop(0, needed, run_chunk, results)
     places = jnp.where(wanted, jnp.cumsum(wanted) - 1, chunks.size)
     return jax.tree.map(lambda part: lax.collapse(part, 0, 2).at[places].get(mode="fill", fill_value=0), results)
-
-
-def _pull_back(architecture: Architecture, head: jax.Array, logits: jax.Array, d_logits: jax.Array) -> jax.Array:
-    """Through `Decoder.own_logits`. Autodiff of XLA's product would make a float32 copy of the head."""
-    head = from_storage(head)
-    if architecture.logit_cap is not None:
-        d_logits *= 1 - jnp.square(logits / architecture.logit_cap)
-    return einsum("tv,vh->th", d_logits.astype(head.dtype), head) / architecture.logit_divisor
 
 
 def _forward(layout: Layout, hidden: jax.Array, *rest: Any) -> tuple[jax.Array, jax.Array]:

@@ -13,6 +13,8 @@ import jax
 from jax.typing import DTypeLike
 
 from ..backend import Backend
+from ..formats import Weights
+from ..formats.coded import Coded
 from ..formats.packed.layout import Packed
 from ..formats.quantised import Quantised
 from ..numerics import Activation
@@ -43,10 +45,10 @@ def fuses(backend: Backend) -> bool:
     return backend.family(__name__) in ("native", "pallas-tpu")
 
 
-def check_weights(weights: jax.Array | Packed | Quantised, hidden: int, backend: Backend) -> None:
+def check_weights(weights: Weights | Packed, hidden: int, backend: Backend) -> None:
     if weights.shape[1] != 3 or weights.shape[3] != hidden:
         raise ValueError(f"rows of {hidden} and weights {weights.shape} do not fit together")
-    if isinstance(weights, Packed | Quantised):
+    if isinstance(weights, Packed | Quantised | Coded):
         weights.check()
     if isinstance(weights, Packed) and not fuses(backend):
         raise ValueError(f"the {backend.name} expert kernel does not take packed weights; unpack them first")
@@ -54,7 +56,7 @@ def check_weights(weights: jax.Array | Packed | Quantised, hidden: int, backend:
 
 def expert_ffn(
     rows: jax.Array,
-    weights: jax.Array | Packed | Quantised,
+    weights: Weights | Packed,
     table: jax.Array,
     groups: Groups,
     out: jax.Array,
@@ -69,8 +71,8 @@ def expert_ffn(
 
     Args:
       rows: [B, M, H], from `dispatch`.
-      weights: [S, 3, F, H], the slots of all layers. Only those in use are read. They may be `Quantised`, or
-        `Packed` where `packing.fuses`.
+      weights: [S, 3, F, H], the slots of all layers. Only those in use are read. They may be `Quantised`, `Coded`,
+        or `Packed` where `packing.fuses`.
       table: [E], each expert's slot, or -1 to leave its blocks alone.
       groups: The grouping that `rows` follows.
       out: [B, M, H], updated in place.

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from ..chips import H100, Chip
-from ..formats.quantised import Weights
+from ..formats import Weights
 from ..gpu.common import unsupported_dtype
 from ..gpu.fused import STEP, count_fused_stages, fused_matmuls
 from ..gpu.matmul import MULTIPLE, Term, block_matmul, tile_rows

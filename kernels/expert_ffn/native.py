@@ -4,6 +4,7 @@ import jax
 from jax.typing import DTypeLike
 
 from .. import native
+from ..formats import Weights
 from ..formats.packed.layout import Packed
 from ..formats.quantised import Quantised
 from ..numerics import Activation, is_gelu
@@ -19,7 +20,7 @@ def unsupported(width: int, hidden: int, dtype: DTypeLike) -> str | None:
     return native.unsupported(dtype, width, hidden)
 
 
-def kernel_for(name: str, weights: jax.Array | Packed | Quantised) -> tuple[str, jax.Array]:
+def kernel_for(name: str, weights: Weights | Packed) -> tuple[str, jax.Array]:
     """The name of the kernel that reads the format of `weights`, and their array."""
     if isinstance(weights, Quantised):
         return f"int{weights.bits}_{name}", weights.array
@@ -27,7 +28,7 @@ def kernel_for(name: str, weights: jax.Array | Packed | Quantised) -> tuple[str,
 
 
 def expert_ffn(
-    rows: jax.Array, weights: jax.Array | Packed | Quantised, work: Work, out: jax.Array, *, activation: Activation
+    rows: jax.Array, weights: Weights | Packed, work: Work, out: jax.Array, *, activation: Activation
 ) -> jax.Array:
     inner = jax.ShapeDtypeStruct((*rows.shape[:2], weights.shape[2]), rows.dtype)
     name, array = kernel_for("expert_ffn", weights)

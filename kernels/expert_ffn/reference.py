@@ -5,7 +5,7 @@ from functools import partial
 import jax
 from jax.typing import DTypeLike
 
-from ..formats.quantised import Weights
+from ..formats import Weights
 from ..numerics import Activation
 from ..work import Work
 from .block import ffn_block

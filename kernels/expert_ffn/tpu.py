@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from ..chips import Chip
+from ..formats import Weights
 from ..formats.packed.layout import STRIP, Packed
 from ..formats.quantised import Quantised
 from ..numerics import Activation, activate, from_storage
@@ -85,7 +86,7 @@ def predict_plans(layer: ExpertLayer, block_sizes: Sequence[int], chip: Chip) ->
 
 
 def expert_ffn(
-    rows: jax.Array, weights: jax.Array | Packed | Quantised, work: Work, out: jax.Array, *, activation: Activation
+    rows: jax.Array, weights: Weights | Packed, work: Work, out: jax.Array, *, activation: Activation
 ) -> jax.Array:
     compute = partial(_compute, activation=activation, quantised=isinstance(weights, Quantised))
     return map_blocks(compute, Blocks([rows]), weights, work, Blocks([out]), "pagedmoe_expert_ffn").hidden[0]
@@ -94,7 +95,7 @@ def expert_ffn(
 def fused_ffn(
     x: jax.Array,
     row_tokens: jax.Array,
-    weights: jax.Array | Packed | Quantised,
+    weights: Weights | Packed,
     work: Work,
     out: jax.Array,
     *,

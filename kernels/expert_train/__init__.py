@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 
 from ..backend import Backend
 from ..expert_ffn.groups import Groups
-from ..formats.quantised import Quantised
+from ..formats import Weights
 from ..numerics import Activation
 from ..work import list_work
 from .arrays import Backward, Forward, Inputs
@@ -39,7 +39,7 @@ def unsupported_quantised(width: int, hidden: int, dtype: DTypeLike, backend: Ba
 
 def forward(
     inputs: Inputs,
-    weights: jax.Array | Quantised,
+    weights: Weights,
     table: jax.Array,
     groups: Groups,
     results: Forward,
@@ -59,7 +59,7 @@ def backward(
     inputs: Inputs,
     d_out: jax.Array,
     d_inner_shift: jax.Array,
-    weights: jax.Array | Quantised,
+    weights: Weights,
     table: jax.Array,
     groups: Groups,
     results: Backward,

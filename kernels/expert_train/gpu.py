@@ -6,7 +6,7 @@ from ..chips import H100, Chip
 from ..expert_ffn.gpu import DOWN, GATE, UP, activate_with_slope
 from ..expert_ffn.gpu import unsupported as unsupported
 from ..expert_ffn.gpu import unsupported_quantised as unsupported_quantised
-from ..formats.quantised import Weights
+from ..formats import Weights
 from ..gpu.matmul import Term, block_matmul
 from ..numerics import Activation
 from ..work import Work

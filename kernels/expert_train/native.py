@@ -5,7 +5,7 @@ import jax
 from .. import native
 from ..expert_ffn.native import kernel_for
 from ..expert_ffn.native import unsupported as unsupported
-from ..formats.quantised import Weights
+from ..formats import Weights
 from ..numerics import Activation, is_gelu
 from ..work import Work
 from .arrays import Backward, Forward, Inputs

@@ -6,7 +6,7 @@ import jax
 from jax.typing import DTypeLike
 
 from ..expert_ffn.loops import all_at_once
-from ..formats.quantised import Weights
+from ..formats import Weights
 from ..numerics import Activation
 from ..work import Work
 from .arrays import Backward, Forward, Inputs

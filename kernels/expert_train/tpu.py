@@ -3,7 +3,7 @@
 import jax
 from jax.typing import DTypeLike
 
-from ..formats.quantised import Quantised
+from ..formats import Weights
 from ..numerics import Activation, activate
 from ..tpu.blocks import Blocks, Counts, map_blocks, unsupported_blocks
 from ..tpu.common import Ref, matmul
@@ -21,9 +21,7 @@ def unsupported_quantised(width: int, hidden: int, dtype: DTypeLike) -> str | No
     return unsupported_blocks(_COUNTS._replace(quantised=True), width, hidden, dtype)
 
 
-def forward(
-    inputs: Inputs, weights: jax.Array | Quantised, work: Work, results: Forward, *, activation: Activation
-) -> Forward:
+def forward(inputs: Inputs, weights: Weights, work: Work, results: Forward, *, activation: Activation) -> Forward:
     def compute(tiles: Blocks, expert: Ref) -> Blocks:
         gate, up = _gate_and_up(tiles, expert)
         inner = (activate(gate, activation) * up).astype(inputs.rows.dtype)
@@ -38,7 +36,7 @@ def backward(
     inputs: Inputs,
     d_out: jax.Array,
     d_inner_shift: jax.Array,
-    weights: jax.Array | Quantised,
+    weights: Weights,
     work: Work,
     results: Backward,
     *,

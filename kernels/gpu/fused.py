@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..chips import Chip
-from ..formats.quantised import Weights
+from ..formats import Weights
 from ..work import Work
 from .common import Ref, count_stages, div, launch, rem, smem_tile, span, update
 from .inline import load_row_numbers

@@ -11,7 +11,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..chips import Chip
-from ..formats.quantised import Quantised, Weights
+from ..formats import Weights
+from ..formats.quantised import Quantised
 from ..work import Work
 from .common import WGMMA_ROWS, Ref, count_stages, div, for_wgmma, launch, rem, smem_tile, span, update
 from .inline import load_row_numbers

@@ -15,7 +15,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..chips import Chip
-from ..formats.quantised import DTYPE, GROUP, Quantised, Weights
+from ..formats import Weights
+from ..formats.quantised import DTYPE, GROUP, Quantised
 from ..formats.quantised.layout import BITS_OF_64, BITS_OF_128, BITS_OF_256, LEAST_SCALE, code_rows, group_rows
 from .common import TILE_ROWS, Index, Ref, div, rem, smem_tile, span
 from .compat import store

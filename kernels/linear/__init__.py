@@ -1,30 +1,41 @@
-"""The product with a frozen matrix. Only the CPU has a kernel for it: accelerators' own matmuls are at their peak."""
+"""The product with a frozen dense matrix, and its gradient in the other operand.
+
+Each implementation has `product(x, matrix)`, and `product_back(d_out, matrix)` for the gradient. The Pallas ones take
+only coded matrices, in one encoding at a time, since an accelerator's own product with a plain one is at its peak. They
+also have `unsupported`.
+"""
+
+from types import ModuleType
 
 import jax
-import jax.numpy as jnp
+from jax.typing import DTypeLike
 
-from .. import native
+from ..backend import Backend
+from ..formats.coded import CodedMatrix
+from . import xla
+from .matrix import Dense
 
 __all__: list[str] = []
 
 
-@jax.custom_vjp
-def native_linear(x: jax.Array, stack: jax.Array, index: jax.Array) -> jax.Array:
-    """float32 `x @ stack[index].T`, from bfloat16 [T, inputs] and stored [layers, outputs, inputs], with no slice made.
-
-    Differentiable in `x`. A `stack` may be a single matrix, with index 0.
-    """
-    out = jax.ShapeDtypeStruct((len(x), stack.shape[-2]), jnp.float32)
-    return native.call("linear", (x, stack, index), (), [out])[0]
+def unsupported(matrix: CodedMatrix, dtype: DTypeLike, backend: Backend) -> str | None:
+    """Why the back end has no kernel for such a matrix, or None if it has."""
+    return backend.module(__name__).unsupported(matrix, dtype) if backend.is_pallas(__name__) else None
 
 
-def _forward(x: jax.Array, stack: jax.Array, index: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    return native_linear(x, stack, index), (stack, index)
+def linear(x: jax.Array, matrix: Dense, backend: Backend) -> jax.Array:
+    """float32 [T, outputs], from `x` [T, inputs]. A row's bits depend on no other row."""
+    plain = not matrix.coded and backend.family(__name__) != "native"
+    kernels: ModuleType = xla if plain or backend.name == "reference" else backend.module(__name__)
+    options, dtype = {} if plain else backend.options(__name__), x.dtype
 
+    @jax.custom_vjp
+    def run(x: jax.Array, matrix: Dense) -> jax.Array:
+        return kernels.product(x, matrix, **options)
 
-def _backward(saved: tuple[jax.Array, jax.Array], d_out: jax.Array) -> tuple[jax.Array, None, None]:
-    d_x = jax.ShapeDtypeStruct((len(d_out), saved[0].shape[-1]), jnp.bfloat16)
-    return native.call("linear_backward", (d_out.astype(jnp.bfloat16), *saved), (), [d_x])[0], None, None
+    # Autodiff would widen the matrix to meet a float32 cotangent, at half the speed or less.
+    def backward(matrix: Dense, d_out: jax.Array) -> tuple[jax.Array, None]:
+        return kernels.product_back(d_out.astype(dtype), matrix, **options), None
 
-
-native_linear.defvjp(_forward, _backward)
+    run.defvjp(lambda x, matrix: (run(x, matrix), matrix), backward)
+    return run(x, matrix)

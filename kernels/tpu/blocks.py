@@ -15,6 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
+from ..formats import Weights
 from ..formats.packed.layout import Packed
 from ..formats.quantised import GROUP, Quantised
 from ..work import Work
@@ -80,7 +81,7 @@ def choose_tile(counts: Counts, block: int, width: int, hidden: int, dtype: DTyp
 def map_blocks(
     compute: Compute,
     inputs: Blocks,
-    weights: jax.Array | Packed | Quantised,
+    weights: Weights | Packed,
     work: Work,
     results: Blocks,
     name: str,

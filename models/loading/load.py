@@ -68,7 +68,7 @@ def load(deployment: Deployment, source: ModelSource, random: bool = False, prog
     if deployment.plan.paged and backend.miss_copy == "host" and deployment.mesh.devices > 1:
         raise UserError(f"Paging here works on one device only ({backend.reason}); use --mesh={MeshShape()}")
     weights = RandomWeights(source.architecture, deployment.dtype) if random else source.open_checkpoint()
-    if weights.architecture != deployment.architecture:
+    if weights.architecture != source.architecture:
         deployment = deployment.revise(architecture=weights.architecture)
     model, raw = load_weights(describe_here(deployment), weights, progress)
     if not (count := max(processes.gather(max(map(len, raw.values()))))):  # Every device runs the same program.

@@ -8,6 +8,7 @@ from ...kernels.formats import quantised
 from ...paging.policies.names import DEFAULT_POLICY, POLICY_FORMS
 from ..machine.kernel_choice import KernelChoice
 from ..parallel.mesh import MeshShape
+from ..weights.matrices import WEIGHT_DTYPES
 from ..weights.source import DEFAULT_MODEL
 
 DTYPES = ("bfloat16", "float32")
@@ -37,6 +38,11 @@ class ModelOptions:
     )
     revision: str | None = MODEL.option(None, "A hub model's branch, tag or commit. Default: main.")
     kernels: str | None = MODEL.option(None, "xla, or forms such as expert_ffn=split,miss_copy=loop. Default: best.")
+    weight_dtype: str | None = MODEL.option(
+        None,
+        "Quantise all matrices, which changes the answers a little. Default: leave them.",
+        choices=tuple(WEIGHT_DTYPES),
+    )
 
     @property
     def kernel_choice(self) -> KernelChoice:
@@ -50,6 +56,8 @@ class ModelOptions:
             raise UserError(f"The dtype {self.dtype!r} is not supported; use {' or '.join(DTYPES)}")
         if self.expert_dtype not in (None, *EXPERT_DTYPES):
             raise UserError(f"--expert_dtype={self.expert_dtype} is not supported; use {' or '.join(EXPERT_DTYPES)}")
+        if self.weight_dtype not in (None, *WEIGHT_DTYPES):
+            raise UserError(f"--weight_dtype={self.weight_dtype} is not supported; use {' or '.join(WEIGHT_DTYPES)}")
         if self.expert_dtype and self.pack_experts:
             raise UserError("Quantised experts cannot be packed too; leave out --pack_experts or --expert_dtype")
 

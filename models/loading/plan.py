@@ -15,12 +15,13 @@ from ...paging.budget import Demand, least_memory, plan_memory
 from ...paging.policies.names import load_policy
 from ..architecture import Architecture
 from ..deployment import Deployment, Outline
-from ..formats import PACKED, PLAIN, Format, QuantisedFormat
+from ..formats import PACKED, PLAIN, CodedFormat, Format, QuantisedFormat
 from ..machine.machine import Machine
 from ..model import weight_demand
 from ..parallel.layout import Layout, Placement
 from ..parallel.mesh import MeshShape, check_mesh, choose_mesh, workable_meshes
 from ..parallel.placement import read_placement
+from ..weights.matrices import with_weight_dtype
 from .options import ModelOptions, smaller_expert_dtypes
 from .task import Task
 
@@ -68,8 +69,9 @@ def plan_on(
         return Deployment(**vars(own), format=format, policy=policy, plan=memory, limits=limits, revise=revise)
 
     options = task.options
-    if options.expert_dtype or options.pack_experts is False or not may_pack or architecture.moe is None:
-        return in_format(_asked_format(options))
+    asked = _asked_format(outline, options)
+    if asked != PLAIN or options.pack_experts is False or not may_pack or architecture.moe is None:
+        return in_format(asked)
     if options.pack_experts:
         return in_format(PACKED, raw_experts)
     if PACKED.refusal(outline.layout, outline.dtype, outline.backend):
@@ -94,7 +96,7 @@ def smaller_formats(architecture: Architecture, machine: Machine, task: Task, me
     """Sentences for the error of a task that does not fit: what each quantised format would need."""
     offers, outline = "", _outline(architecture, machine, task, mesh)
     sizes = outline.layout, outline.dtype, outline.backend
-    for name in smaller_expert_dtypes(task.options.expert_dtype):
+    for name in () if CodedFormat.of(*sizes) else smaller_expert_dtypes(task.options.expert_dtype):
         if (format := QuantisedFormat(name)).refusal(*sizes):
             continue
         options, verdict = dataclasses.replace(task.options, expert_dtype=name, pack_experts=None), "fits"
@@ -103,7 +105,7 @@ def smaller_formats(architecture: Architecture, machine: Machine, task: Task, me
         except UserError:
             verdict = "does not fit either"
         # With this task's KV cache, since that of one which fits grows into the spare memory.
-        demand, _ = task.size(outline, _weights(outline, machine, task, _asked_format(task.options)))
+        demand, _ = task.size(outline, _weights(outline, machine, task, _asked_format(outline, task.options)))
         needs = least_memory(format.sized(demand, *sizes, under_lora=False))
         offers += f". The lossy --expert_dtype={name} {verdict}: it needs {needs}"
     return offers
@@ -113,6 +115,8 @@ def _outline(
     architecture: Architecture, machine: Machine, task: Task, mesh: MeshShape, placement: Placement | None = None
 ) -> Outline:
     options, dtype = task.options, jnp.dtype(task.options.dtype)
+    if options.weight_dtype:
+        architecture = with_weight_dtype(architecture, options.weight_dtype, experts=not options.expert_dtype)
     layout = Layout(architecture, mesh, placement=placement)
     backend = machine.findings.apply(best_kernels(layout, machine, options), dtype, options.kernel_choice.ops)
     budget = machine.budget(mesh.devices, options.device_memory, options.host_memory, options.resident_experts)
@@ -121,12 +125,17 @@ def _outline(
     return dataclasses.replace(outline, backend=backend.fall_back(reason)) if reason else outline
 
 
-def _asked_format(options: ModelOptions) -> Format:
+def _asked_format(outline: Outline, options: ModelOptions) -> Format:
+    if coded := CodedFormat.of(outline.layout, outline.dtype, outline.backend):
+        if options.expert_dtype or options.pack_experts:
+            flag = "--expert_dtype" if options.expert_dtype else "--pack_experts"
+            raise UserError(f"The experts are already quantised ({coded.name}), and are run so; leave out {flag}")
+        return coded
     return QuantisedFormat(options.expert_dtype) if options.expert_dtype else PLAIN
 
 
 def _weights(outline: Outline, machine: Machine, task: Task, format: Format) -> Demand:
-    plain = weight_demand(outline.architecture, outline.dtype, outline.layout)
+    plain = weight_demand(outline.architecture, outline.dtype, outline.layout, outline.backend)
     plain = dataclasses.replace(plain, host_devices=min(outline.mesh.devices, machine.host_devices))
     return format.sized(plain, outline.layout, outline.dtype, outline.backend, task.work != "serving")
 

@@ -12,19 +12,23 @@ import numpy as np
 from flax import nnx
 
 from ...common.progress import Progress, no_progress
+from ...kernels.formats.coded.packing import pack
 from ...paging.pools.buffers import Piece, assemble, fill_rows
 from ...paging.pools.packed import Packing
 from ...paging.store import ExpertStore, assemble_experts, fill_store
+from ..architecture import MatrixKey
 from ..deployment import Deployment
 from ..model import Model, weight_demand
-from ..network.decoder import named_parameters
+from ..network.coded import whole_hidden
 from ..parallel.layout import Axis
 from ..parallel.spreading import describe_spread, from_parts, own_devices, part_on
 from ..weights.checkpoint import Checkpoint
 from ..weights.expert_reading import read_ahead, stack_expert
+from ..weights.matrices import in_encoding
 from ..weights.random import RandomWeights
 
 _PIECE_BYTES = 64 * 2**20
+_CODED_PIECE_WEIGHTS = 2**20
 
 type RawExperts = dict[Any, dict[int, np.ndarray]]  # Those that did not pack, by device and by number in its pool.
 
@@ -34,12 +38,8 @@ def load_weights(
 ) -> tuple[Model, RawExperts]:
     """Beyond the plan's weights, a device holds one piece of scratch. The raw experts are for `with_raw_experts`."""
     reader, decoder = _Reader(described, weights, progress), nnx.clone(described.decoder)
-    for path, parameter in named_parameters(decoder):
-        if not path.startswith("groups."):
-            parameter.set_value(reader.parameter(parameter, path, None))
-    for module, layers in decoder.stacks():
-        for path, parameter in named_parameters(module):
-            parameter.set_value(reader.parameter(parameter, path, layers))
+    for layers, path, parameter in decoder.parameters():
+        parameter.set_value(reader.parameter(parameter, path, layers))
     store = described.experts and reader.store(described.experts)
     return dataclasses.replace(described, decoder=decoder, experts=store), reader.raw
 
@@ -72,17 +72,18 @@ class _Reader:
     def __init__(self, model: Model, weights: Checkpoint | RandomWeights, progress: Progress) -> None:
         self.raw: RawExperts = {device: {} for device in own_devices(model.memories)}
         self._model, self._layout, self._weights, self._progress = model, model.layout, weights, progress
-        demand = weight_demand(model.architecture, model.dtype, model.layout)
+        demand = weight_demand(model.architecture, model.dtype, model.layout, model.backend)
         self._write = model.deployment.format.writer(weights, model.dtype)
         self._done, self._total = 0, (demand.weights + demand.all_experts) * len(self.raw)
 
-    def parameter(self, parameter: nnx.Param, path: str, layers: Sequence[int] | None) -> jax.Array:
+    def parameter(self, parameter: nnx.Param, path: str, layers: Sequence[int | None]) -> jax.Array:
         def pieces(device: Any) -> Iterator[Piece]:
-            if layers is None:
-                yield from self._pieces(device, None, path, parameter.axes)
-            for place, layer in enumerate(layers or ()):
-                for start, values in self._pieces(device, layer, path, parameter.axes[1:]):
-                    yield Piece((place, *start), values[None])
+            for place, layer in enumerate(layers):
+                if parameter.coded:
+                    own = self._coded_pieces(device, (layer, path), parameter, place)
+                else:
+                    own = self._pieces(device, layer, path, parameter.axes[layer is not None :])
+                yield from own if layer is None else (Piece((place, *start), values[None]) for start, values in own)
 
         return from_parts(parameter.get_value(), lambda device, spec: assemble(spec, pieces(device)))
 
@@ -128,6 +129,30 @@ class _Reader:
                 values = np.zeros(shape, dtype)
             self._count(math.prod(shape) * dtype.itemsize)
             yield Piece((row, *[0] * len(sizes)), _padded(values, shape))
+
+    def _coded_pieces(self, device: Any, key: MatrixKey, parameter: nnx.Param, place: int) -> Iterator[Piece]:
+        """Runs of panels, of which a device keeps its share of the rows."""
+        layout, matrix, axes = self._layout, parameter.coded[place], whole_hidden(parameter.axes[-2:])
+        first_output, first_input = (cut.starts[part_on(layout, device, cut.mesh_axes)] for cut in layout.cuts(axes))
+        described, columns = parameter.get_value(), matrix.panels.columns
+        rows = described.sharding.shard_shape(described.shape)[-2]
+        top = part_on(layout, device, layout.mesh_axes("hidden")) * rows
+        panels = max(_CODED_PIECE_WEIGHTS // (columns * matrix.inputs), 1)
+
+        def read(panel: int) -> Piece:
+            count, start = min(panels, matrix.panel_count - panel), panel * matrix.panel_rows - top
+            words = np.zeros((count * matrix.panel_rows, columns), described.dtype)
+            outputs = _span(
+                first_output + panel * columns, count * columns, min(first_output + matrix.outputs, axes[0].size)
+            )
+            if outputs.start < outputs.stop:
+                encoded = in_encoding(self._weights.read_matrix(key, outputs), matrix.encoding, self._model.dtype, key)
+                pack(encoded.part(first_input, len(encoded.codes), matrix.inputs), matrix, words)
+            return Piece((max(start, 0), 0), words[max(-start, 0) : rows - start])
+
+        own = range(top // matrix.panel_rows, min(-(-(top + rows) // matrix.panel_rows), matrix.panel_count), panels)
+        yield from read_ahead(read, own, 4 * _CODED_PIECE_WEIGHTS)
+        self._count(rows * columns * described.dtype.itemsize)
 
     @property
     def _expert_shape(self) -> tuple[int, int, int]:

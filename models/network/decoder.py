@@ -10,14 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ...kernels.linear import native_linear
-from ...kernels.numerics import einsum, from_storage
+from ...kernels.backend import Backend
+from ...kernels.formats.coded.decode import decode_outputs
+from ...kernels.linear import linear
+from ...kernels.linear.matrix import Dense
+from ...kernels.numerics import from_storage
 from ..architecture import Architecture
 from ..parallel.layout import Axis, Layout
 from ..parallel.spreading import cut_by
+from .coded import describe_coded
 from .layers import Layer, Norm, Runtime, Site
 from .linear import Linear
 from .rope import rotation
+
+ANY_CPU = Backend("reference", "cpu")  # For a decoder that is only described, to learn its names and sizes.
 
 
 class Stack(NamedTuple):
@@ -28,14 +34,17 @@ class Stack(NamedTuple):
 
 
 class Decoder(nnx.Module):
-    """Each parameter carries its logical `axes`, and in `parts` the mesh axes that cut them."""
+    """Each parameter carries its logical `axes`, and in `parts` the mesh axes that cut them.
+
+    A quantised matrix is words, and carries in `coded` their layout for each of its layers.
+    """
 
     def __init__(
         self,
         architecture: Architecture,
-        storage_dtype: np.dtype,
+        dtype: np.dtype,
         sharding: Any = None,
-        native: bool = False,
+        backend: Backend = ANY_CPU,
         layout: Layout | None = None,
     ) -> None:
         """Describes the parameters, all but the experts, without making them."""
@@ -44,19 +53,20 @@ class Decoder(nnx.Module):
         def declare(*given: Axis | int) -> nnx.Param:
             axes = tuple(axis if isinstance(axis, Axis) else Axis(None, axis) for axis in given)
             shape, parts = [cut.size * len(cut.starts) for cut in layout.cuts(axes)], layout.spec(axes)
-            described = jax.ShapeDtypeStruct(shape, storage_dtype, sharding=cut_by(sharding, parts))
-            return nnx.Param(described, axes=axes, parts=parts)
+            described = jax.ShapeDtypeStruct(shape, backend.storage_dtype(dtype), sharding=cut_by(sharding, parts))
+            return nnx.Param(described, axes=axes, parts=parts, coded=())
 
         def stack(layers: tuple[int, ...]) -> Layer:
             return Layer(partial(declare, len(layers)), architecture, architecture.layers[layers[0]])
 
         table = Axis("vocabulary", architecture.vocabulary), Axis("hidden", architecture.hidden)
-        self.architecture = architecture
-        self.native = native
+        self.architecture, self.dtype, self.backend = architecture, np.dtype(dtype), backend
         self.embedding = declare(*table)
         self.groups = nnx.List(nnx.List(map(stack, segment.runs)) for segment in architecture.segments)
         self.norm = Norm(declare, architecture.hidden, architecture.norm_epsilon)
         self.head = None if architecture.tied_head else declare(*table)
+        for layers, path, parameter in self.parameters() if architecture.encodings else ():
+            describe_coded(parameter, [(layer, path) for layer in layers], layout, dtype, backend, sharding)
 
     @property
     def specs(self) -> Any:
@@ -65,6 +75,12 @@ class Decoder(nnx.Module):
 
     def stacks(self) -> Iterator[Stack]:
         return map(Stack, itertools.chain.from_iterable(self.groups), self.architecture.stacked_layers)
+
+    def parameters(self) -> Iterator[tuple[tuple[int | None, ...], str, nnx.Param]]:
+        """Each with its layers and its path in one. The decoder's own have the one layer None, and no axis for it."""
+        yield from (((None,), *named) for named in named_parameters(self) if not named[0].startswith("groups."))
+        for module, layers in self.stacks():
+            yield from ((layers, *named) for named in named_parameters(module))
 
     def __call__[S](
         self,
@@ -100,12 +116,15 @@ class Decoder(nnx.Module):
         return self.norm(x), state
 
     def _embed(self, tokens: jax.Array) -> jax.Array:
-        table = self.layout.gathered(self.embedding.get_value(), self.embedding.axes)
+        table = self._dense(self.embedding)
+        rows = tokens - self.layout.index("vocabulary") * table.outputs
+        if table.coded:
+            own = decode_outputs(table.stack[0], table.coded[0], rows.clip(0, table.outputs - 1)).astype(self.dtype)
+        else:
+            own = from_storage(table.stack[0].at[rows].get(mode="clip"))
         if self.layout.parts("vocabulary") == 1:
-            return from_storage(table.at[tokens].get(mode="clip"))
-        rows = tokens - self.layout.index("vocabulary") * len(table)
-        own = table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        return self.layout.sum(from_storage(own), "vocabulary")
+            return own
+        return self.layout.sum(jnp.where(((rows >= 0) & (rows < table.outputs))[:, None], own, 0), "vocabulary")
 
     def _turns(self, stack: Layer, layers: tuple[int, ...], repeats: int) -> "_Turn":
         """With leading axes over the repeats, and over the layers of a run."""
@@ -123,29 +142,37 @@ class Decoder(nnx.Module):
         def take(leaf: Any) -> Any:
             if not _is_parameter(leaf):
                 return next(attached)
-            values = jax.lax.dynamic_index_in_dim(leaf.get_value(), turn.place, 0, False, allow_negative_indices=False)
-            return jax.tree.map(lambda _: self.layout.gathered(values, leaf.axes[1:]), leaf)
+            return jax.tree.map(lambda _: self._gathered(leaf, turn.place), leaf)
 
         layer = jax.tree.map(take, stack, is_leaf=_is_parameter)
-        if self.native:  # With no `fsdp`, the slices of the matrices then go unused, and are never made.
-            whole = self.layout.parts("hidden") == 1
-            for linear, stacked in zip(_linears(layer), _linears(stack), strict=True):
-                matrices = stacked.weight.get_value() if whole else linear.weight.get_value()
-                linear.place = matrices, turn.place if whole else jnp.int32(0)
+        for module, stacked in zip(_linears(layer), _linears(stack), strict=True):
+            module.bind(self._dense(stacked.weight, turn.place), self.backend)
         return layer
 
-    def own_head(self) -> jax.Array:
-        """The stored matrix [V, H] that gives the logits of this device's part of the vocabulary."""
-        head = self.embedding if self.head is None else self.head
-        return self.layout.gathered(head.get_value(), head.axes)
+    def _gathered(self, parameter: nnx.Param, place: jax.Array | None) -> jax.Array:
+        """A layer's part of a parameter, or one that has no layers, with all that `fsdp` cut."""
+        values = parameter.get_value()
+        if place is not None:
+            values = jax.lax.dynamic_index_in_dim(values, place, 0, False, allow_negative_indices=False)
+        if parameter.coded:
+            return self.layout.join(values, "hidden")
+        return self.layout.gathered(values, parameter.axes[place is not None :])
 
-    def own_logits(self, hidden: jax.Array, head: jax.Array) -> jax.Array:
+    def _dense(self, parameter: nnx.Param, place: jax.Array | None = None) -> Dense:
+        """Our kernels read a matrix in its stack. XLA's product, or a gather, takes a slice."""
+        if place is None:
+            return Dense(self._gathered(parameter, None)[None], 0, parameter.coded)
+        if (parameter.coded or self.backend.name == "native") and self.layout.parts("hidden") == 1:
+            return Dense(parameter.get_value(), place, parameter.coded, place)
+        return Dense(self._gathered(parameter, place)[None], 0, parameter.coded, place)
+
+    def own_head(self) -> Dense:
+        """The matrix [V, H] that gives the logits of this device's part of the vocabulary."""
+        return self._dense(self.embedding if self.head is None else self.head)
+
+    def own_logits(self, hidden: jax.Array, head: Dense) -> jax.Array:
         """float32 [T, V], from `own_head`."""
-        if self.native:
-            logits = native_linear(hidden, head, jnp.int32(0))
-        else:
-            logits = einsum("th,vh->tv", hidden, from_storage(head))
-        logits /= self.architecture.logit_divisor
+        logits = linear(hidden, head, self.backend) / self.architecture.logit_divisor
         cap = self.architecture.logit_cap
         return logits if cap is None else jnp.tanh(logits / cap) * cap
 

@@ -6,8 +6,10 @@ from typing import Any
 import jax
 from flax import nnx
 
-from ...kernels.linear import native_linear
-from ...kernels.numerics import einsum, from_storage
+from ...kernels.backend import Backend
+from ...kernels.linear import linear
+from ...kernels.linear.matrix import Dense
+from ...kernels.numerics import from_storage
 from ..parallel.layout import Axis
 
 type Declare = Callable[..., nnx.Param]  # From each `Axis`, or size that is never cut, to a described parameter.
@@ -23,16 +25,16 @@ class Linear(nnx.Module):
         self.bias = declare(outputs) if bias else None
         self.summed_over = None if inputs.name == "hidden" else self.weight.parts[-1]
         self.adapter: Any = nnx.data(None)  # A module whose output is added.
-        self.place: Any = nnx.data(None)  # For the native kernel, the stack that `weight` is in and its index there.
+
+    def bind(self, matrix: Dense, backend: Backend) -> None:
+        """Before a call, the decoder says where in the stack of `weight` this layer's matrix is."""
+        self.matrix, self.backend = nnx.data(matrix), backend
 
     def unrounded(self, x: jax.Array) -> jax.Array:
-        y = self.product(x) if self.place is None else native_linear(x, *self.place)
+        y = linear(x, self.matrix, self.backend)
         if self.bias is not None:
             y += read(self.bias) / (jax.lax.axis_size(self.summed_over) if self.summed_over else 1)
         return y if self.adapter is None else y + self.adapter(x)
-
-    def product(self, x: jax.Array) -> jax.Array:
-        return einsum("ti,oi->to", x, read(self.weight))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = self.unrounded(x).astype(x.dtype)

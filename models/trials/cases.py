@@ -20,7 +20,8 @@ from ...kernels.expert_ffn.routed import choose_plan, start_ffn
 from ...kernels.expert_train.arrays import Backward, Forward, Inputs
 from ...kernels.flash_attention import flash_attention
 from ...kernels.formats.quantised import BITS, Quantised
-from ...kernels.linear import native_linear
+from ...kernels.linear import linear
+from ...kernels.linear.matrix import Dense
 from ...kernels.miss_copy import Copies, miss_copy
 from ...kernels.miss_copy import reference as miss_copy_reference
 from ...kernels.numerics import einsum, from_storage
@@ -66,7 +67,7 @@ def kernel_cases(
         yield Case(
             "linear",
             f"{_STREAMS} tokens, {hidden} x {hidden}",
-            native_linear,
+            lambda x, stack, index: linear(x, Dense(stack, index), backend),
             lambda x, stack, index: einsum("ti,oi->to", x, from_storage(stack[index])),
             (Random((_STREAMS, hidden)), Random((2, hidden, hidden), stored=True), np.int32(1)),
         )

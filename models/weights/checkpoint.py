@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ...common.errors import UserError
-from ..architecture import Architecture
+from ...kernels.formats.coded import Encoded
+from ..architecture import EXPERT_MATRICES, Architecture, MatrixKey
 from ..families.common import Family
 from ..hf.tensor_files import TensorFiles
 from ..network.decoder import Decoder, named_parameters
@@ -71,6 +72,13 @@ class Checkpoint:
         self, layer: int | None, path: str, region: tuple[slice, ...], shape: tuple[int, ...]
     ) -> np.ndarray:
         return self.files.read(self.parameters[layer, path], region)
+
+    def read_matrix(self, key: MatrixKey, rows: slice, expert: int | None = None) -> Encoded | np.ndarray:
+        """Some outputs of a matrix [outputs, inputs], in `architecture.encoding_of[key]` if it has one."""
+        layer, path = key
+        if layer is None or expert is None:
+            return self.files.read(self.parameters[key], (rows,))
+        return self.read_expert(layer, expert)[EXPERT_MATRICES.index(path)][rows]
 
     def read_expert(self, layer: int, expert: int, width: slice | None = None) -> list[np.ndarray]:
         """Gate [F, H], up [F, H] and down [H, F], or only the part `width` of F."""

@@ -1,10 +1,14 @@
 """Seeded random weights, for running a real-size model with no download."""
 
+import functools
 import zlib
 
 import numpy as np
 
-from ..architecture import Architecture
+from ...kernels.formats.coded import Encoded, Encoding
+from ...kernels.formats.coded.random import random_matrix
+from ..architecture import Architecture, MatrixKey
+from .matrices import matrix_shapes
 
 _STOCK = 2**22
 
@@ -30,9 +34,27 @@ class RandomWeights:
         gate, up, down = (self._matrix(f"{layer}.{expert}.{part}", rows, hidden) for part in range(3))
         return [gate, up, down.T]
 
+    def read_matrix(self, key: MatrixKey, rows: slice, expert: int | None = None) -> Encoded | np.ndarray:
+        name, inputs = f"{key}.{expert}", self._shapes[key][1]
+        if (encoding := self.architecture.encoding_of.get(key)) is None:
+            return self._matrix(name, rows, inputs)
+        stock, chosen = _coded_stock(encoding, inputs), np.arange(rows.start, rows.stop)
+        chosen = (chosen + zlib.crc32(name.encode())) % len(stock.codes)
+        codes, *factors = (array[chosen] for array in (stock.codes, *stock.factors))
+        return Encoded(encoding, codes, tuple(factors))
+
+    @functools.cached_property
+    def _shapes(self) -> dict[MatrixKey, tuple[int, int]]:
+        return matrix_shapes(self.architecture)
+
     def _matrix(self, name: str, rows: slice, columns: int) -> np.ndarray:
         # The stock's length is odd, so rows do not repeat when a matrix is larger than it.
         start = (zlib.crc32(name.encode()) + rows.start * columns) % len(self._stock)
         size = (rows.stop - rows.start) * columns
         window = self._stock[start : start + size]
         return np.concatenate([window, np.resize(self._stock, size - len(window))]).reshape(-1, columns)
+
+
+@functools.cache
+def _coded_stock(encoding: Encoding, inputs: int) -> Encoded:
+    return random_matrix(np.random.default_rng(0), encoding, _STOCK // inputs | 1, inputs, inputs**-0.5)

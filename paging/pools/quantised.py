@@ -7,7 +7,7 @@ import jax
 
 from ...kernels.backend import Backend
 from ...kernels.formats.quantised import Quantised
-from .packed import Compute, Packing
+from .packed import Compute
 
 
 @jax.tree_util.register_static
@@ -33,6 +33,3 @@ class Quantisation:
             return compute(weights, table, results)
 
         return needed, compute_quantised, results
-
-
-type StorageFormat = Packing | Quantisation

@@ -15,8 +15,8 @@ from ...kernels.backend import Backend
 from ...kernels.miss_copy import Copies, miss_copy
 from ...kernels.miss_copy.host import HostPool
 from ..budget import MemoryPlan
+from ..pools import StorageFormat
 from ..pools.packed import Compute
-from ..pools.quantised import StorageFormat
 from ..store import ExpertStore, PagedExperts, ResidentExperts
 from .double_buffer import fetch_experts, overlapped
 

@@ -14,7 +14,8 @@ from pagedmoe.kernels.expert_train.arrays import Backward, Forward, Inputs
 from pagedmoe.kernels.formats.packed import encode
 from pagedmoe.kernels.formats.quantised import Quantised
 from pagedmoe.kernels.formats.quantised.encode import quantise, quantise_in_numpy
-from pagedmoe.kernels.linear import native_linear
+from pagedmoe.kernels.linear import linear
+from pagedmoe.kernels.linear.matrix import Dense
 from pagedmoe.kernels.miss_copy import Copies, miss_copy
 from pagedmoe.kernels.native import library
 from pagedmoe.models.machine.backends import choose_backend
@@ -76,13 +77,13 @@ class TestValues:
 
         @jax.jit
         def run(x, stack, d_out):
-            out, pull_back = jax.vjp(lambda x: native_linear(x, stack, jnp.int32(2)), x)
+            out, pull_back = jax.vjp(lambda x: linear(x, Dense(stack, 2), native), x)
             return out, *pull_back(d_out)
 
         out, d_x = run(x, stack.view(np.uint16), d_out.astype(np.float32))
         assert_close(out, x.astype(float) @ stack[2].astype(float).T, jnp.float32)
         assert_close(d_x, d_out.astype(float) @ stack[2].astype(float), BF16)
-        np.testing.assert_array_equal(native_linear(x[-1:], stack.view(np.uint16), np.int32(2)), out[-1:])
+        np.testing.assert_array_equal(linear(x[-1:], Dense(stack.view(np.uint16), 2), native), out[-1:])
 
     def test_a_row_has_the_same_bits_among_any_number_of_others(self, native):
         """The counts cross every choice of loop order, in both products."""
@@ -92,7 +93,7 @@ class TestValues:
         @jax.jit
         def run(x, d_out):
             def first(rows):
-                out, pull_back = jax.vjp(lambda x: native_linear(x, stack.view(np.uint16), jnp.int32(0)), x[:rows])
+                out, pull_back = jax.vjp(lambda x: linear(x, Dense(stack.view(np.uint16)[None]), native), x[:rows])
                 return out, *pull_back(d_out[:rows])
 
             return [first(rows) for rows in (1, 5, 11, 13, 29, 40)]

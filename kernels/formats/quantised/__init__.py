@@ -3,6 +3,6 @@
 No op unpacks them: each back end's expert kernels dequantise as they read.
 """
 
-from .layout import BITS, DTYPE, GROUP, Quantised, Weights, quantised_shape
+from .layout import BITS, DTYPE, GROUP, Quantised, quantised_shape
 
-__all__ = ["BITS", "DTYPE", "GROUP", "Quantised", "Weights", "quantised_shape"]
+__all__ = ["BITS", "DTYPE", "GROUP", "Quantised", "quantised_shape"]

@@ -55,9 +55,6 @@ class Quantised:
             )
 
 
-type Weights = jax.Array | Quantised
-
-
 def count_groups(width: int) -> int:
     return -(-width // GROUP)
 
