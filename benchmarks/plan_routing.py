@@ -14,6 +14,7 @@ import numpy as np
 from pagedmoe.compare.planner.pager import hit_curve
 from pagedmoe.compare.planner.routing import GRANITE_LIKE, UNIFORM, Traced
 from pagedmoe.models.architecture import MoeSpec
+from pagedmoe.models.network.routers import SoftmaxRouter
 from pagedmoe.paging.policies.lru import LeastRecentlyUsed
 from pagedmoe.paging.trace import Step, Trace, read_trace
 
@@ -43,7 +44,7 @@ def main() -> None:
     answers = read_answers(sys.argv[1])
     tokens = np.concatenate(answers)
     _, layers, top_k = tokens.shape
-    moe = MoeSpec(int(tokens.max()) + 1, top_k, width=0)
+    moe = MoeSpec(int(tokens.max()) + 1, top_k, width=0, router=SoftmaxRouter())
     across = np.mean([overlap(*pair) for pair in itertools.combinations(answers, 2)])
     within = np.mean([overlap(ids[lag:], ids) for ids in answers for lag in range(2, min(len(ids), 33))])
     adjacent = np.mean([overlap(ids[1:], ids) for ids in answers])

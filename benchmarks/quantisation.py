@@ -20,7 +20,7 @@ from pagedmoe.models.loading.options import EXPERT_DTYPES, ModelOptions
 from pagedmoe.models.loading.reading import load_weights
 from pagedmoe.models.loading.task import Task
 from pagedmoe.models.model import Model
-from pagedmoe.models.step.forward import Batch, Caches, forward, new_kv
+from pagedmoe.models.step.forward import Batch, Caches, describe_kv, forward
 from pagedmoe.models.weights.checkpoint import Checkpoint
 from pagedmoe.models.weights.source import DEFAULT_MODEL, ModelSource, open_model
 
@@ -47,7 +47,8 @@ def load(source: ModelSource, weights: Checkpoint, expert_dtype: str | None = No
 
 def log_probabilities(model: Model, windows: np.ndarray) -> Iterator[np.ndarray]:
     pages = WINDOW // page_size(model.backend)
-    caches, table = Caches(new_kv(model, [pages]), None), np.arange(pages, dtype=np.int32)[None]
+    kv = tuple(jax.numpy.zeros_like(cache) for cache in describe_kv(model.deployment, [pages]))
+    caches, table = Caches(kv, None), np.arange(pages, dtype=np.int32)[None]
 
     @jax.jit
     def step(decoder: object, store: object, caches: Caches, tokens: jax.Array) -> jax.Array:

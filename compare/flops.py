@@ -17,7 +17,5 @@ def training_flops(architecture: Architecture, lora: LoraSettings, length: float
         for name, target in layer_targets(architecture, index).items():
             factors = adapted[name].rank * (target.inputs + target.outputs) if name in adapted else 0
             flops += (top_k if target.experts else 1) * (4 * target.inputs * target.outputs + 6 * factors)
-        window = min(layer.attention.window or length, length)
-        keys = window - window * (window - 1) / (2 * length)  # The mean that a query sees.
-        flops += 12 * layer.attention.heads * layer.attention.head_size * keys
+        flops += 3 * layer.mixer.cost.pair_flops * layer.mixer.cost.pairs(0, length) / length
     return flops

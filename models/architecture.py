@@ -3,10 +3,16 @@
 import dataclasses
 import functools
 import itertools
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, Self
 
+import jax
+from jax.typing import DTypeLike
+
+from ..kernels.backend import Backend
 from ..kernels.formats.coded import Encoding
 from ..kernels.numerics import Activation
+from ..kernels.paged_attention.sequences import Sequences
 
 # A layer and the path of a parameter in it, or one of `EXPERT_MATRICES`; or None and `embedding` or `head`.
 type MatrixKey = tuple[int | None, str]
@@ -14,25 +20,105 @@ type MatrixKey = tuple[int | None, str]
 EXPERT_MATRICES = "experts.gate", "experts.up", "experts.down"  # All the experts of a layer have the same encodings.
 
 
-class Rope(NamedTuple):
-    frequencies: tuple[float, ...]  # One for each pair (i, i + D / 2).
-    magnitude: float = 1.0
+class Axis(NamedTuple):
+    """An axis of an array, as it is on one device with no mesh."""
+
+    name: str | None  # In `layout.RULES`.
+    size: int
+    unit: int = 1  # It is cut only between these, such as heads.
+    sections: int = 1  # It is so many matrices side by side, of `size` each, that are cut alike.
 
 
-@dataclasses.dataclass(frozen=True)
-class AttentionSpec:
-    """Layers with equal specs share one KV cache and one page table."""
+class Pages(NamedTuple):
+    """A mixer's state, as rows for each token in pages that sequences take from a pool."""
 
-    heads: int
-    kv_heads: int
-    head_size: int
-    scale: float
-    rope: Rope
-    window: int | None = None
-    bias: bool = False
-    qk_norm: bool = False
-    v_norm: bool = False  # Without a learnt scale.
-    values_from_keys: bool = False  # No value projection: values are the keys before their norm and RoPE.
+    rows: int
+    width: int
+    window: int | None  # Only so many of a sequence's latest tokens are needed.
+
+    def needed(self, tokens: int, sequences: int, step_tokens: int, page_size: int) -> int:
+        """The pages that hold `tokens` in any mix of `sequences`."""
+        whole = -(-tokens // page_size)
+        if self.window is None:
+            return whole
+        return min(whole, sequences * (-(-self.window // page_size) + 2) + step_tokens // page_size)
+
+    def describe(self, layers: int, count: int, page_size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((layers, count, self.rows, page_size, self.width), dtype)
+
+
+class MixerCost(NamedTuple):
+    """Of one layer, apart from its matrices. A *pair* is a token and one of the keys that it reads."""
+
+    width: int  # The values in a token's widest activation...
+    traffic: int  # ...and those that it reads and writes between kernels.
+    pair_flops: int
+    key_values: int  # They are read by so many...
+    tasks: int  # ...tasks side by side, in each of which a token fills...
+    rows: int  # ...so many rows of a product.
+    reach: int | None  # The most keys that a token reads.
+
+    def pairs(self, start: float, end: float) -> float:
+        """Of a sequence's tokens from `start` to `end`."""
+        first, last = (min(position, self.reach or position) for position in (start, end))
+        return last * (end - (last - 1) / 2) - first * (start - (first - 1) / 2)
+
+    def decoding_pairs(self, lengths: Sequence[int]) -> int:
+        """Of the last tokens of sequences."""
+        return sum(lengths if self.reach is None else [min(length, self.reach) for length in lengths])
+
+
+class Mixer(Protocol):
+    """How a layer's tokens read earlier ones: a frozen value. Layers with equal ones share a cache and a page table."""
+
+    @property
+    def state(self) -> Pages: ...
+
+    @property
+    def cost(self) -> MixerCost: ...
+
+    def matrices(self, hidden: Axis) -> dict[str, tuple[Axis, Axis]]:
+        """The inputs and outputs of each `Linear` of its module, by name."""
+        ...
+
+    def build(self, declare: Callable[..., Any], hidden: Axis, epsilon: float) -> Any:
+        """Its module, which is called as `Attention` is. That hands the `inputs` below to `Runtime.mix`."""
+
+    def encode(self, positions: jax.Array) -> Any:
+        """What its module needs of the positions. It is computed once for all layers."""
+
+    def serve(self, inputs: Any, cache: jax.Array, layer: jax.Array, sequences: Sequences, backend: Backend) -> Any:
+        """The mixed tokens, and `cache` with them in it."""
+
+    def train(self, inputs: Any, segments: jax.Array, backend: Backend) -> jax.Array: ...
+
+    def kernel(self, training: bool) -> tuple[str, tuple[Any, ...]]:
+        """The name of the op that it calls, and the sizes that the op is built for."""
+        ...
+
+    def unsupported(self, dtype: DTypeLike, backend: Backend, training: bool) -> str | None:
+        """Why the back end lacks that op."""
+
+    def why_indivisible(self, tensor: int) -> str | None: ...
+
+    def part(self, size: Callable[[str, int], int]) -> Self:
+        """One device's, given its `size` of a logical axis."""
+        ...
+
+
+class Router(Protocol):
+    """How a token chooses its experts: a frozen value. `own` reads one of its `vectors`."""
+
+    def vectors(self, hidden: int, experts: int) -> dict[str, int]:
+        """The sizes of its parameters beside the matrix that gives the logits, by name."""
+        return {}
+
+    def input(self, own: Callable[[str], jax.Array], residual: jax.Array, normed: jax.Array, eps: float) -> jax.Array:
+        return normed
+
+    def choose(self, own: Callable[[str], jax.Array], logits: jax.Array, top_k: int) -> tuple[jax.Array, jax.Array]:
+        """The `expert_ids` and `gates` of a `Routing`."""
+        ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,13 +126,12 @@ class MoeSpec:
     experts: int
     top_k: int
     width: int
-    renormalise: bool = True  # The chosen experts' probabilities sum to one.
-    scaled_router: bool = False  # The router has its own input norm, and a learnt scale for each expert.
+    router: Router
 
 
 @dataclasses.dataclass(frozen=True)
 class LayerSpec:
-    attention: AttentionSpec
+    mixer: Mixer
     mlp_width: int | None  # Of the dense MLP, if there is one.
     has_experts: bool
 
@@ -88,8 +173,8 @@ class Architecture:
         return dict(self.encodings)
 
     @property
-    def attention_kinds(self) -> tuple[AttentionSpec, ...]:
-        return tuple(dict.fromkeys(layer.attention for layer in self.layers))
+    def mixers(self) -> tuple[Mixer, ...]:
+        return tuple(dict.fromkeys(layer.mixer for layer in self.layers))
 
     @property
     def expert_layers(self) -> tuple[int, ...]:
@@ -100,8 +185,8 @@ class Architecture:
         """The layers with experts, the experts in each, and a token's choices. All are zero for a dense model."""
         return (len(self.expert_layers), self.moe.experts, self.moe.top_k) if self.moe else (0, 0, 0)
 
-    def layers_of(self, kind: AttentionSpec) -> tuple[int, ...]:
-        return tuple(index for index, layer in enumerate(self.layers) if layer.attention == kind)
+    def layers_of(self, mixer: Mixer) -> tuple[int, ...]:
+        return tuple(index for index, layer in enumerate(self.layers) if layer.mixer == mixer)
 
     @property
     def segments(self) -> tuple[Segment, ...]:

@@ -220,11 +220,8 @@ class Engine:
         self._in_flight = launch
 
     def _new_scheduler(self, rank: int) -> Scheduler:
-        sizes, limits = (
-            zip(self.executor.splits[0].pages, self.model.architecture.attention_kinds, strict=True),
-            self.limits,
-        )
-        pools = [PagePool(size, kind.window) for size, kind in sizes]
+        limits, sizes = self.limits, zip(self.executor.splits[0].pages, self.model.architecture.mixers, strict=True)
+        pools = [PagePool(size, mixer.state.window) for size, mixer in sizes]
         kv = KvManager(pools, page_size(self.model.backend), limits.prefix_caching)
         return Scheduler(kv, limits.max_num_seqs, limits.max_step_tokens, rank)
 

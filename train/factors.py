@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from ..common.errors import UserError
-from ..models.architecture import Architecture
+from ..models.architecture import Architecture, Axis
 from ..models.lora.adapter import Adapter
-from ..models.parallel.layout import Axis, Layout
+from ..models.parallel.layout import Layout
 from ..models.parallel.spreading import cut_by, fetch, put
 from .settings import Adapted, LoraSettings
 

@@ -11,9 +11,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from ..kernels.backend import Backend
 from ..kernels.expert_ffn.groups import group_by_expert
-from ..kernels.flash_attention import flash_attention
 from ..kernels.numerics import from_storage, to_storage
-from ..models.architecture import AttentionSpec
+from ..models.architecture import Mixer
 from ..models.network.decoder import Decoder
 from ..models.network.layers import Routing
 from ..models.parallel.exchange import TRAINING_CHUNKS, RowChunk, own_block_rows, plan_chunks
@@ -36,11 +35,8 @@ class _TrainingRuntime:
     real: jax.Array  # [rows, length] which tokens are not padding.
     backend: Backend
 
-    def attend(
-        self, state: jax.Array, kind: AttentionSpec, layer: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        out = flash_attention(q, k, v, self.segments, scale=kind.scale, window=kind.window, backend=self.backend)
-        return out, state
+    def mix(self, state: jax.Array, mixer: Mixer, layer: jax.Array, inputs: Any) -> tuple[jax.Array, jax.Array]:
+        return mixer.train(inputs, self.segments, self.backend), state
 
     def mix_experts(
         self, state: jax.Array, layer: jax.Array, x: jax.Array, routing: Routing, adapter: ExpertLora

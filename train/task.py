@@ -4,13 +4,13 @@ import dataclasses
 
 import numpy as np
 
-from ..kernels import flash_attention
 from ..kernels.backend import Backend
+from ..models.architecture import Axis
 from ..models.deployment import Outline
 from ..models.loading.task import Task, missing_lora_kernel
 from ..models.model import tree_bytes
 from ..models.parallel.exchange import TRAINING_CHUNKS, expert_rows
-from ..models.parallel.layout import Axis, Layout
+from ..models.parallel.layout import Layout
 from ..models.parallel.spreading import device_bytes
 from ..models.step.scratch import mesh_bytes
 from ..models.trials.first_run import Work
@@ -34,8 +34,8 @@ class TrainingTask(Task):
         return self.recipe.batch_size
 
     def missing_kernel(self, outline: Outline) -> str | None:
-        own, kernels = outline.layout.local, (outline.dtype, outline.backend)
-        reasons = [flash_attention.unsupported(x.heads, x.kv_heads, x.head_size, *kernels) for x in own.attention_kinds]
+        own = outline.layout.local
+        reasons = [mixer.unsupported(outline.dtype, outline.backend, training=True) for mixer in own.mixers]
         adapted = self.recipe.lora.all_adapted(outline.architecture).values() if own.moe else ()
         reasons.append(missing_lora_kernel(outline, {one.rank for one in adapted if one.target.experts}))
         return next((f"no training kernel: {reason}" for reason in reasons if reason), None)
@@ -58,7 +58,7 @@ def _activation_bytes(layout: Layout, tokens: int, dtype: np.dtype, backend: Bac
     """An upper estimate, known before compiling."""
     architecture = layout.local
     hidden, moe, size = architecture.hidden, architecture.moe, dtype.itemsize
-    query_width = max(kind.heads * kind.head_size for kind in architecture.attention_kinds)
+    query_width = max(mixer.cost.width for mixer in architecture.mixers)
     mlp_width = max(layer.mlp_width or 0 for layer in architecture.layers)
     kept = (len(architecture.layers) + architecture.sandwich_norms * len(architecture.expert_layers)) * hidden * size
     # Compilers may copy the matrices of each layer that they see of a group out of their stacks.

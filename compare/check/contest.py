@@ -18,7 +18,8 @@ from ...kernels.numerics import Activation
 from ...kernels.paged_attention import page_size, paged_attention
 from ...kernels.paged_attention.sequences import Sequences
 from ...kernels.plans import ExpertLayer, Plan, skewed_routing
-from ...models.architecture import Architecture, AttentionSpec
+from ...models.architecture import Architecture
+from ...models.network.attention import AttentionSpec
 from ...models.trials.arrays import Random
 from ...models.trials.cases import expert_layer, routed_arguments
 
@@ -162,4 +163,4 @@ def expert_job(architecture: Architecture, tokens: int) -> ExpertJob:
 def jobs(architecture: Architecture, tokens: int, context: int = CONTEXT) -> Iterator[Job]:
     if architecture.moe:
         yield expert_job(architecture, tokens)
-    yield from (AttentionJob(kind, tokens, context) for kind in architecture.attention_kinds)
+    yield from (AttentionJob(kind, tokens, context) for kind in architecture.mixers if isinstance(kind, AttentionSpec))

@@ -9,7 +9,7 @@ from collections import Counter
 
 import numpy as np
 
-from ...models.architecture import AttentionSpec
+from ...models.architecture import MixerCost
 from ...models.deployment import Deployment
 from ...models.lora.adapter import layer_targets
 from ...models.parallel.exchange import expert_rows, own_block_rows
@@ -43,7 +43,7 @@ class Layers:
         self.mesh, self.whole, self.local = layout.shape, layout.architecture, layout.local
         self.expert_parts = layout.parts("experts") if self.whole.moe else 1
         self.moe_layers = len(self.whole.expert_layers)
-        self.attention_layers = Counter(layer.attention for layer in self.local.layers)
+        self.mixers = [(mixer.cost, len(self.local.layers_of(mixer))) for mixer in self.local.mixers]
         self.looped = deployment.backend.name in ("xla", "reference")
         self._matrices = Counter(
             (target.inputs, self.whole.moe.experts if self.whole.moe and name == "moe.router" else target.outputs)
@@ -68,8 +68,7 @@ class Layers:
         """Each layer's activations, read and written between its kernels."""
         values = launches = 0
         for layer, count in Counter(self.local.layers).items():
-            kind, norms = layer.attention, 2 * self.whole.sandwich_norms
-            width = 2 * (kind.heads + 2 * kind.kv_heads) * kind.head_size + (layer.mlp_width or 0)
+            norms, width = 2 * self.whole.sandwich_norms, layer.mixer.cost.traffic + (layer.mlp_width or 0)
             values += count * padded * ((8 + norms) * self.whole.hidden + width)
             launches += count * (_ATTENTION_LAUNCHES + norms + _MLP_LAUNCHES * bool(layer.mlp_width))
         if self.whole.moe:
@@ -137,13 +136,12 @@ class Layers:
             rows = rows / chunks + hidden_behind(rows * later, expert_seconds / self.moe_layers * later)
         return self.moe_layers * (rows + roofline.gather(tokens * parts * moe.top_k * 8, parts))
 
-    def attention(self, kind: AttentionSpec, pairs: float, keys: float, rows: float) -> Cost:
+    def mixing(self, mixer: MixerCost, pairs: float, keys: float, rows: float) -> Cost:
         """One layer's. `pairs` of a query and a key are scored, in tiles of `rows` tokens that read `keys` in all."""
-        roofline = self.roofline
-        flops, group = 4 * pairs * kind.heads * kind.head_size, rows * kind.heads // kind.kv_heads
+        roofline, flops, group = self.roofline, pairs * mixer.pair_flops, rows * mixer.rows
         issued = flops * -(-group // roofline.rows) * roofline.rows / group
-        traffic, chunks = 2 * keys * kind.kv_heads * kind.head_size * roofline.itemsize, keys / 128
-        tasks = math.ceil(chunks) * kind.kv_heads
+        traffic, chunks = keys * mixer.key_values * roofline.itemsize, keys / 128
+        tasks = math.ceil(chunks) * mixer.tasks
         if not self.looped:
             return roofline.kernel(flops, issued, tasks, traffic, roofline.efficiency.attention)
         # The XLA path gathers each chunk of keys and widens it to float32.
@@ -152,13 +150,3 @@ class Layers:
 
     def _on(self, kind: str) -> bool:
         return self.roofline.platform.kind == kind
-
-
-def visible_pairs(start: float, end: float, window: int | None) -> float:
-    """The keys that the queries from `start` to `end` see, all told."""
-
-    def before(position: float) -> float:
-        full = position if window is None else min(position, window)
-        return full * (full + 1) / 2 + (position - full) * full
-
-    return before(end) - before(start)

@@ -70,7 +70,7 @@ def _training_temporaries(deployment: Deployment, workload: Finetuning) -> int:
 def _widths(deployment: Deployment) -> tuple[int, int]:
     """Of a device's widest queries and dense MLP."""
     own = deployment.layout.local
-    queries = max(kind.heads * kind.head_size for kind in own.attention_kinds)
+    queries = max(mixer.cost.width for mixer in own.mixers)
     return queries, max(layer.mlp_width or 0 for layer in own.layers)
 
 

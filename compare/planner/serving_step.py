@@ -10,7 +10,7 @@ from ...models.deployment import Deployment
 from ...models.parallel.exchange import SERVING_CHUNKS, chunk_count
 from ...paging.stream.serving import wave_size
 from ...serve.memory.paging_mode import bucket_modes
-from .layers import Layers, Part, no_costs, visible_pairs
+from .layers import Layers, Part, no_costs
 from .pager import blind_curve, hit_curve
 from .roofline import Column, Cost, Roofline, cost, hidden_behind, seconds
 from .routing import RoutingModel, coverage_of
@@ -30,7 +30,7 @@ class ServingStep:
         assert deployment.limits is not None
         self.deployment, self.limits, self._roofline = deployment, deployment.limits, roofline
         self._layers = layers = Layers(deployment, roofline)
-        self._buckets, self._kinds = self.limits.buckets, list(layers.attention_layers.items())
+        self._buckets = self.limits.buckets
         self._fixed = functools.cache(self._fixed_costs)
         self._padded = functools.cache(self._bucket_costs)
         self._decoding = functools.cache(self._decode_attention)
@@ -48,22 +48,21 @@ class ServingStep:
         spans = ranks[counts.index(tokens)]
         costs = self._fixed(tokens, len(spans), sum(counts), sum(map(len, ranks))).copy()
         lengths = [end for start, end in spans if end - start == 1]
-        for index, (kind, count) in enumerate(self._kinds):
-            window = kind.window
+        for index, (mixer, count) in enumerate(self._layers.mixers):
             if lengths:
-                keys = sum(lengths if window is None else [min(length, window) for length in lengths])
+                keys = mixer.decoding_pairs(lengths)
                 dropped = max(keys.bit_length() - 7, 0)  # Within 1%, so that most steps find theirs worked out.
                 costs[Part.ATTENTION] += self._decoding(index, round(keys / 2**dropped) << dropped)
             if len(lengths) < len(spans):
-                chunks = [(visible_pairs(*span, window), span[1] - span[0]) for span in spans if span[1] - span[0] > 1]
+                chunks = [(mixer.pairs(start, end), end - start) for start, end in spans if end - start > 1]
                 keys = sum(pairs / min(size, _QUERY_TILE) for pairs, size in chunks)
                 rows = min(max(size for _, size in chunks), _QUERY_TILE)
-                costs[Part.ATTENTION] += count * self._layers.attention(kind, sum(p for p, _ in chunks), keys, rows)
+                costs[Part.ATTENTION] += count * self._layers.mixing(mixer, sum(p for p, _ in chunks), keys, rows)
         return costs
 
     def _decode_attention(self, index: int, keys: int) -> Cost:
-        kind, count = self._kinds[index]
-        return count * self._layers.attention(kind, keys, keys, 1)
+        mixer, count = self._layers.mixers[index]
+        return count * self._layers.mixing(mixer, keys, keys, 1)
 
     def _bucket_costs(self, bucket: int) -> np.ndarray:
         """Of a full bucket. Padding costs these kernels as much as real tokens do."""

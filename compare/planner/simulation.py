@@ -58,19 +58,13 @@ class _Engine:
     def __init__(self, step: ServingStep, workload: Serving, arrivals: np.ndarray, host_seconds: float) -> None:
         self._step, self._workload, self._host_seconds = step, workload, host_seconds
         deployment, limits = step.deployment, step.limits
-        architecture, size = deployment.layout.architecture, page_size(deployment.backend)
+        mixers, size = deployment.architecture.mixers, page_size(deployment.backend)
         self._length = workload.input_len + workload.output_len
         # Pages beyond what all requests could hold change nothing, and take time to make.
         most = workload.num_prompts * (self._length // size + 1)
-        pools = list(zip(limits.pages(architecture, deployment.backend), architecture.attention_kinds, strict=True))
-        self._schedulers = [
-            Scheduler(
-                _Pages([PagePool(min(pages, most), kind.window) for pages, kind in pools], size, False),
-                limits.max_num_seqs,
-                limits.max_step_tokens,
-            )
-            for _ in range(deployment.layout.shape.ranks)
-        ]
+        pools = [(min(n, most), mixer.state.window) for n, mixer in zip(limits.pages(deployment), mixers, strict=True)]
+        managers = (_Pages([PagePool(*pool) for pool in pools], size, False) for _ in range(deployment.mesh.ranks))
+        self._schedulers = [Scheduler(kv, limits.max_num_seqs, limits.max_step_tokens) for kv in managers]
         self._arrivals = deque(arrivals.tolist())
         self._free_since = deque([0.0] * min(workload.max_concurrency or len(arrivals), len(arrivals)))
         self._requests: dict[Job, tuple[float, list[float]]] = {}  # When each was sent, and when its tokens came.

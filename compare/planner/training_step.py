@@ -10,7 +10,7 @@ from ...models.parallel.exchange import TRAINING_CHUNKS, chunk_count
 from ...paging.stream.training import divide_slots
 from ...train.loss import CHUNK_TOKENS
 from ..workloads import Finetuning
-from .layers import Layers, Part, no_costs, visible_pairs
+from .layers import Layers, Part, no_costs
 from .roofline import SECONDS, Column, Cost, Roofline, cost, hidden_behind, seconds
 from .routing import RoutingModel, coverage_of
 
@@ -48,10 +48,10 @@ def training_costs(
             costs[Part.PROJECTIONS] += (
                 count * _FACTOR_PASSES * (low + roofline.product(tokens, padded, rank, target.outputs))
             )
-    for kind, count in layers.attention_layers.items():
-        pairs, tile = rows * visible_pairs(0, length, kind.window), min(_FLASH_TILE, workload.max_length)
+    for mixer, count in layers.mixers:
+        pairs, tile = rows * mixer.pairs(0, length), min(_FLASH_TILE, workload.max_length)
         # Tiles on the diagonal are computed whole, and padding attends to itself.
-        one = layers.attention(kind, pairs + padded * tile / 2, pairs / tile + padded, tile)
+        one = layers.mixing(mixer, pairs + padded * tile / 2, pairs / tile + padded, tile)
         one[Column.FLOPS] *= pairs / (pairs + padded * tile / 2)
         costs[Part.ATTENTION] += _ATTENTION_PASSES * count * one
 

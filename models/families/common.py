@@ -6,8 +6,9 @@ from typing import Any
 
 from ...common.errors import UserError
 from ...kernels.numerics import Activation
-from ..architecture import Architecture, AttentionSpec, LayerSpec, MoeSpec
+from ..architecture import Architecture, LayerSpec, MoeSpec, Router
 from ..hf.config import Config
+from ..network.attention import AttentionSpec
 from .rope import read_rope
 
 type Names = Mapping[str, tuple[str, ...]]
@@ -93,13 +94,13 @@ def read_attention(config: Config, rope: Config, scale: float | None = None, **t
     )
 
 
-def read_moe(config: Config, width_key: str, top_k_key: str = "num_experts_per_tok", **traits: Any) -> MoeSpec:
+def read_moe(config: Config, width_key: str, router: Router, top_k_key: str = "num_experts_per_tok") -> MoeSpec:
     both = {"num_experts": config.get("num_local_experts", int, 0) or None}
     experts = config.joined(both, "num_experts and num_local_experts").count("num_experts")
     top_k = config.count(top_k_key)
     if top_k > experts:
         raise UserError(f"{top_k_key} in {config.origin} is {top_k}, but there are only {experts} experts")
-    return MoeSpec(experts, top_k, config.count(width_key), **traits)
+    return MoeSpec(experts, top_k, config.count(width_key), router)
 
 
 def read_architecture(

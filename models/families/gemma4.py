@@ -3,6 +3,7 @@
 from ...common.errors import UserError
 from ..architecture import Architecture, LayerSpec
 from ..hf.config import Config
+from ..network.routers import ScaledRouter
 from . import common
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"
@@ -31,7 +32,7 @@ def _read(config: Config) -> Architecture:
     layers = [_read_layer(config, index, kind) for index, kind in enumerate([*types[:-1], _FULL])]
     moe = None
     if layers[0].has_experts:
-        moe = common.read_moe(config, "moe_intermediate_size", "top_k_experts", scaled_router=True)
+        moe = common.read_moe(config, "moe_intermediate_size", ScaledRouter(), "top_k_experts")
     return common.read_architecture(
         config,
         layers,

@@ -2,6 +2,7 @@
 
 from ..architecture import Architecture, LayerSpec
 from ..hf.config import Config
+from ..network.routers import SoftmaxRouter
 from . import common
 
 
@@ -12,7 +13,7 @@ def _read(config: Config) -> Architecture:
     return common.read_architecture(
         config,
         [LayerSpec(attention, None, has_experts=True)] * config.count("num_hidden_layers"),
-        common.read_moe(config, "intermediate_size"),
+        common.read_moe(config, "intermediate_size", SoftmaxRouter()),
         embedding_scale=config.get("embedding_multiplier", float, 1.0),
         residual_scale=config.get("residual_multiplier", float, 1.0),
         logit_divisor=config.get("logits_scaling", float, 1.0),

@@ -2,6 +2,7 @@
 
 from ..architecture import Architecture, LayerSpec
 from ..hf.config import Config
+from ..network.routers import SoftmaxRouter
 from . import common
 
 
@@ -10,7 +11,7 @@ def _read(config: Config) -> Architecture:
     window = config.get("sliding_window", int, None)
     attention = common.read_attention(config, common.rope_parameters(config, theta=1e6), window=window)
     layers = [LayerSpec(attention, None, has_experts=True)] * config.count("num_hidden_layers")
-    return common.read_architecture(config, layers, common.read_moe(config, "intermediate_size"))
+    return common.read_architecture(config, layers, common.read_moe(config, "intermediate_size", SoftmaxRouter()))
 
 
 FAMILY = common.Family(

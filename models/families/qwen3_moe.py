@@ -2,6 +2,7 @@
 
 from ..architecture import Architecture, LayerSpec
 from ..hf.config import Config
+from ..network.routers import SoftmaxRouter
 from . import common
 
 
@@ -16,7 +17,7 @@ def _read(config: Config) -> Architecture:
         else LayerSpec(attention, None, has_experts=True)
         for index in range(config.count("num_hidden_layers"))
     ]
-    moe = common.read_moe(config, "moe_intermediate_size", renormalise=config.get("norm_topk_prob", bool, False))
+    moe = common.read_moe(config, "moe_intermediate_size", SoftmaxRouter(config.get("norm_topk_prob", bool, False)))
     return common.read_architecture(config, layers, moe)
 
 

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from ...common.errors import UserError
-from ..architecture import Rope
 from ..hf.config import Config
+from ..network.rope import Rope
 
 _TYPES = ("default", "linear", "yarn", "proportional")
 

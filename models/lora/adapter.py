@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ...common.errors import UserError
-from ..architecture import Architecture
+from ..architecture import Architecture, Axis
 from ..hf.adapter_chat import AdapterChat
-from ..parallel.layout import Axis, head_axes
 from ..weights.identity import Identity
 
 EXPERTS_GATE_UP = "moe.experts.gate_up"  # One A for both, as in PEFT; B's outputs are the gate's, then the up's.
@@ -54,11 +53,7 @@ class Target(NamedTuple):
 def layer_targets(architecture: Architecture, layer: int) -> dict[str, Target]:
     """By name. A `Linear` is named by its path in the `Layer`."""
     spec, hidden, moe = architecture.layers[layer], Axis("hidden", architecture.hidden), architecture.moe
-    queries, keys = head_axes(spec.attention)
-    targets = {"attention.q_proj": Target(hidden, queries), "attention.k_proj": Target(hidden, keys)}
-    if not spec.attention.values_from_keys:
-        targets["attention.v_proj"] = Target(hidden, keys)
-    targets["attention.o_proj"] = Target(queries, hidden)
+    targets = {f"attention.{name}": Target(*axes) for name, axes in spec.mixer.matrices(hidden).items()}
     if spec.mlp_width:
         width = Axis("width", spec.mlp_width)
         targets["mlp.gate_proj"] = targets["mlp.up_proj"] = Target(hidden, width)

@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 
 from ...common.cache import cache_folder
 from ...common.errors import UserError
-from ...kernels import expert_ffn, native, paged_attention
+from ...kernels import expert_ffn, native
 from ...kernels.backend import Backend, Platform
 from ...kernels.chips import gpu_chip, tpu_chip
 from ...kernels.native import library
@@ -29,10 +29,7 @@ def choose_backend(platform: Platform, generation: str, architecture: Architectu
         best = Backend("pallas-tpu", platform, chip=tpu_chip(generation))
         if best.chip is None:
             return Backend("xla", platform, reason=f"the Pallas kernels need TPU v5, v6 or v7, not {generation}")
-    reasons = [
-        paged_attention.unsupported(kind.heads, kind.kv_heads, kind.head_size, dtype, best)
-        for kind in architecture.attention_kinds
-    ]
+    reasons = [mixer.unsupported(dtype, best, training=False) for mixer in architecture.mixers]
     if architecture.moe:
         reasons.append(expert_ffn.unsupported(architecture.moe.width, architecture.hidden, dtype, best))
     reason = next(filter(None, reasons), None)
@@ -65,15 +62,15 @@ def _cpu_backend(architecture: Architecture, dtype: DTypeLike) -> Backend:
     asked = "" if wanted == available[0] else f"{_CPU_KERNELS} asks for it"
     if wanted == "xla":
         return Backend("xla", "cpu", reason=asked)
-    sizes = [architecture.hidden, *(kind.head_size for kind in architecture.attention_kinds)]
-    sizes += [layer.mlp_width or 0 for layer in architecture.layers] + [
-        architecture.moe.width if architecture.moe else 0
-    ]
-    reason = native.unsupported(dtype, *sizes)
+    best = Backend("native", "cpu", miss_copy="kernel", reason=asked, instruction_set=wanted)
+    widths = [x.mlp_width or 0 for x in architecture.layers] + [architecture.moe.width if architecture.moe else 0]
+    reasons = (mixer.unsupported(dtype, best, training=False) for mixer in architecture.mixers)
+    reason = native.unsupported(dtype, architecture.hidden) or next(filter(None, reasons), None)
+    reason = reason or native.unsupported(dtype, *widths)
     if reason is None:
         try:
             library.load(wanted, cache_folder() / "kernels")
-            return Backend("native", "cpu", miss_copy="kernel", reason=asked, instruction_set=wanted)
+            return best
         except library.BuildError as error:
             reason = str(error)
     return Backend("xla", "cpu", reason=f"no native kernels: {reason}")

@@ -21,7 +21,6 @@ from ..parallel.spreading import cut_by
 from .coded import describe_coded
 from .layers import Layer, Norm, Runtime, Site
 from .linear import Linear
-from .rope import rotation
 
 ANY_CPU = Backend("reference", "cpu")  # For a decoder that is only described, to learn its names and sizes.
 
@@ -95,11 +94,11 @@ class Decoder(nnx.Module):
         x = self._embed(tokens)
         # Gemma rounds its scale to the model's type first, and was trained so.
         x *= jnp.asarray(architecture.embedding_scale, x.dtype)
-        rotations = {kind: rotation(kind.rope, positions) for kind in architecture.attention_kinds}
+        encoded = {mixer: mixer.encode(positions) for mixer in architecture.mixers}
 
         def run_layer(stack: Layer, x: jax.Array, state: S, turn: _Turn) -> tuple[jax.Array, S]:
             layer = self._take_layer(stack, turn)
-            return layer(x, rotations[layer.attention.spec], runtime, state, turn.site)
+            return layer(x, encoded[layer.mixer], runtime, state, turn.site)
 
         def run_group(stacks: Any, carry: tuple[jax.Array, S], runs: list[_Turn]) -> tuple[tuple[jax.Array, S], None]:
             for stack, turns in zip(stacks, runs, strict=True):
@@ -129,7 +128,7 @@ class Decoder(nnx.Module):
     def _turns(self, stack: Layer, layers: tuple[int, ...], repeats: int) -> "_Turn":
         """With leading axes over the repeats, and over the layers of a run."""
         architecture = self.architecture
-        alike = architecture.layers_of(architecture.layers[layers[0]].attention), architecture.expert_layers
+        alike = architecture.layers_of(architecture.layers[layers[0]].mixer), architecture.expert_layers
         site = Site(*(jnp.asarray(np.searchsorted(indices, layers), jnp.int32) for indices in alike))
         attached = [leaf for leaf in jax.tree.leaves(stack, is_leaf=_is_parameter) if not _is_parameter(leaf)]
         turns = _Turn(jnp.arange(len(layers)), site, attached)

@@ -1,10 +1,15 @@
 """Rotary position embeddings."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..architecture import Rope
+
+class Rope(NamedTuple):
+    frequencies: tuple[float, ...]  # One for each pair (i, i + D / 2).
+    magnitude: float = 1.0
 
 
 def rotation(rope: Rope, positions: jax.Array) -> tuple[jax.Array, jax.Array]:

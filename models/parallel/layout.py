@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..architecture import Architecture, AttentionSpec
+from ..architecture import Architecture, Axis
 from .mesh import AXES, MeshShape
 
 # LoRA's factors, and Adam's moments of them, have the logical axes of the matrix that they adapt.
@@ -32,15 +32,6 @@ RULES: dict[str, tuple[str, ...]] = {
 _WIDTH_MULTIPLE = 32  # Every back end's kernels take it.
 
 type Placement = tuple[tuple[int, ...], ...]  # [L][E] each expert's place among its layer's, in the order of devices.
-
-
-class Axis(NamedTuple):
-    """An axis of an array, as it is on one device with no mesh."""
-
-    name: str | None  # In `RULES`.
-    size: int
-    unit: int = 1  # It is cut only between these, such as heads.
-    sections: int = 1  # It is so many matrices side by side, of `size` each, that are cut alike.
 
 
 class Cut(NamedTuple):
@@ -102,16 +93,9 @@ class Layout:
         def size(name: str, size: int) -> int:
             return self.cut(Axis(name, size)).size
 
-        def attention(kind: AttentionSpec) -> AttentionSpec:
-            return dataclasses.replace(kind, heads=size("heads", kind.heads), kv_heads=size("kv_heads", kind.kv_heads))
-
         layers = tuple(
-            dataclasses.replace(
-                layer,
-                attention=attention(layer.attention),
-                mlp_width=layer.mlp_width and size("width", layer.mlp_width),
-            )
-            for layer in whole.layers
+            dataclasses.replace(x, mixer=x.mixer.part(size), mlp_width=x.mlp_width and size("width", x.mlp_width))
+            for x in whole.layers
         )
         if moe:
             own = size("experts", moe.experts)
@@ -179,12 +163,6 @@ class Layout:
             if axis.name == "hidden" and cut.mesh_axes:
                 values = self.join(values, "hidden", place)
         return values
-
-
-def head_axes(kind: AttentionSpec) -> tuple[Axis, Axis]:
-    """Of the queries, and of the keys or values."""
-    size = kind.head_size
-    return Axis("heads", kind.heads * size, size), Axis("kv_heads", kind.kv_heads * size, size)
 
 
 def contiguous_places(experts: int, parts: int) -> np.ndarray:

@@ -61,12 +61,7 @@ def why_unworkable(mesh: MeshShape, architecture: Architecture) -> str | None:
     experts = architecture.moe.experts if architecture.moe else 0
     if mesh.expert > max(experts, 1):
         return f"expert={mesh.expert}, but the model has {experts or 'no'} experts"
-    for kind in architecture.attention_kinds:
-        if kind.heads % mesh.tensor:
-            return f"tensor={mesh.tensor} does not divide the model's {kind.heads} attention heads"
-        if kind.kv_heads % mesh.tensor and mesh.tensor % kind.kv_heads:
-            return f"tensor={mesh.tensor} is neither a divisor nor a multiple of the model's {kind.kv_heads} KV heads"
-    return None
+    return next(filter(None, (mixer.why_indivisible(mesh.tensor) for mixer in architecture.mixers)), None)
 
 
 def workable_meshes(

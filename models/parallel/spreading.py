@@ -10,7 +10,8 @@ import numpy as np
 from jax.experimental import mesh_utils, multihost_utils
 
 from ...paging.pools.buffers import Memories
-from .layout import Axis, Layout
+from ..architecture import Axis
+from .layout import Layout
 from .mesh import AXES, MeshShape
 
 

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 
 from ...kernels import packing
 from ...kernels.backend import Backend
-from ...kernels.paged_attention import page_size, paged_attention, write_kv
+from ...kernels.paged_attention import page_size
 from ...kernels.paged_attention.sequences import Sequences, locate_tokens
 from ...paging.policies.static import Static
 from ...paging.store import ExpertStore, PagedExperts, SlotCache, Traffic
 from ...paging.stream.serving import LayerStream, fill_slots, run_streamed, start_stream
-from ..architecture import Architecture, AttentionSpec
+from ..architecture import Mixer
+from ..deployment import Outline
 from ..lora.bank import Bank, ExpertAdapters, with_adapters
 from ..model import Model
 from ..network.decoder import Decoder
@@ -35,14 +36,14 @@ class Batch(NamedTuple):
     tokens: Any  # [T]
     query_starts: Any  # [R + 1]
     kv_lengths: Any  # [R]
-    page_tables: tuple[Any, ...]  # [R, pages], for each of `Architecture.attention_kinds`.
+    page_tables: tuple[Any, ...]  # [R, pages], for each of `Architecture.mixers`.
     adapters: Any = None  # [R] each sequence's index in the bank of adapters, if there is one.
 
 
 class Caches(NamedTuple):
     """What a step updates in place. Donate it."""
 
-    kv: tuple[jax.Array, ...]  # For each of `Architecture.attention_kinds`.
+    kv: tuple[jax.Array, ...]  # For each of `Architecture.mixers`.
     experts: SlotCache | None
 
 
@@ -63,11 +64,11 @@ class _State(NamedTuple):
     activity: Activity
 
 
-def kv_shapes(architecture: Architecture, pages: Sequence[int], backend: Backend) -> list[tuple[int, ...]]:
-    return [
-        (len(architecture.layers_of(kind)), count, 2, page_size(backend), kind.kv_heads * kind.head_size)
-        for kind, count in zip(architecture.attention_kinds, pages, strict=True)
-    ]
+def describe_kv(outline: Outline, pages: Sequence[int]) -> tuple[jax.ShapeDtypeStruct, ...]:
+    """One device's cache for each mixer, of so many `pages`. Every count of the KV cache's bytes comes from here."""
+    own, size, dtype = outline.layout.local, page_size(outline.backend), outline.backend.storage_dtype(outline.dtype)
+    counts = zip(own.mixers, pages, strict=True)
+    return tuple(mixer.state.describe(len(own.layers_of(mixer)), count, size, dtype) for mixer, count in counts)
 
 
 def cache_specs(layout: Layout) -> Caches:
@@ -77,16 +78,11 @@ def cache_specs(layout: Layout) -> Caches:
 
 
 def describe_caches(model: Model, pages: Sequence[int]) -> Caches:
-    """With `pages` KV pages of each kind for each rank."""
-    layout, storage, store = model.layout, model.backend.storage_dtype(model.dtype), model.experts
-    kv = tuple(jax.ShapeDtypeStruct(shape, storage) for shape in kv_shapes(layout.local, pages, model.backend))
+    """With `pages` KV pages of each mixer for each rank."""
+    layout, store, kv = model.layout, model.experts, describe_kv(model.deployment, pages)
     slots = jax.eval_shape(lambda: _new_slots(model, store)) if isinstance(store, PagedExperts) else None
     kv, slots = jax.tree.map(lambda x: x.update(sharding=model.memories.device), (kv, slots))
     return Caches(describe_spread(layout, kv, *_KV_AXES), describe_spread(layout, slots, "pager"))
-
-
-def new_kv(model: Model, pages: Sequence[int]) -> tuple[jax.Array, ...]:
-    return tuple(jnp.zeros(spec.shape, spec.dtype, device=spec.sharding) for spec in describe_caches(model, pages).kv)
 
 
 def slot_maker(model: Model, filled: bool = False) -> Any:
@@ -118,15 +114,9 @@ class _PagedRuntime:
     backend: Backend
     reroute: Callable[[Routing, jax.Array], Routing] | None
 
-    def attend(
-        self, state: _State, kind: AttentionSpec, layer: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array
-    ) -> tuple[jax.Array, _State]:
-        index = self.layout.architecture.attention_kinds.index(kind)
-        kv, sequences = list(state.kv), self.sequences[index]
-        kv[index] = write_kv(kv[index], layer, k, v, sequences)
-        out = paged_attention(
-            q, kv[index], layer, sequences, scale=kind.scale, window=kind.window, backend=self.backend
-        )
+    def mix(self, state: _State, mixer: Mixer, layer: jax.Array, inputs: Any) -> tuple[jax.Array, _State]:
+        kv, index = list(state.kv), self.layout.architecture.mixers.index(mixer)
+        out, kv[index] = mixer.serve(inputs, kv[index], layer, self.sequences[index], self.backend)
         return out, state._replace(kv=tuple(kv))
 
     def mix_experts(

@@ -1,15 +1,16 @@
 """The device memory that a step needs beyond its arguments."""
 
 from ...kernels.backend import Backend
+from ..architecture import Axis
 from ..parallel.exchange import SERVING_CHUNKS, expert_rows
-from ..parallel.layout import Axis, Layout
+from ..parallel.layout import Layout
 
 
 def scratch_bytes(layout: Layout, itemsize: int, backend: Backend, tokens: int, logit_rows: int) -> int:
     """An upper estimate of a step's temporaries on each device, known before compiling. `tokens` are a rank's."""
     own = layout.local
     hidden, moe = own.hidden, own.moe
-    query_width = max(kind.heads * kind.head_size for kind in own.attention_kinds)
+    query_width = max(mixer.cost.width for mixer in own.mixers)
     mlp_width = max(layer.mlp_width or 0 for layer in own.layers)
     # Compilers may copy a layer's matrices out of their stacks. The XLA path also slices, and may widen, an expert.
     matrices = (4 * query_width + 3 * mlp_width) * hidden * itemsize

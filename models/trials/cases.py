@@ -28,7 +28,8 @@ from ...kernels.numerics import einsum, from_storage
 from ...kernels.paged_attention import page_size, paged_attention
 from ...kernels.paged_attention.sequences import Sequences
 from ...kernels.plans import ExpertLayer, Plan, skewed_routing
-from ..architecture import Architecture, AttentionSpec
+from ..architecture import Architecture
+from ..network.attention import AttentionSpec
 from .arrays import Random
 
 PACKED = "packed"
@@ -58,8 +59,8 @@ def kernel_cases(
 
     A layer keeps only as many of its experts as fit `expert_bytes`, but at least two.
     """
-    for kind in architecture.attention_kinds:
-        yield from _attention_cases(kind, backend, tokens)
+    for mixer in architecture.mixers:
+        yield from _MIXER_CASES[type(mixer)](mixer, backend, tokens)
     if architecture.moe:
         yield from _expert_cases(fitting_experts(architecture, dtype, expert_bytes), dtype, backend, tokens)
     if backend.name == "native":
@@ -130,9 +131,8 @@ def _pair(function: Callable[..., Any], backend: Backend) -> tuple[Callable[...,
 
 
 def _attention_cases(kind: AttentionSpec, backend: Backend, tokens: int) -> Iterator[Case]:
-    heads = f"{kind.heads}/{kind.kv_heads} heads of {kind.head_size}" + (
-        f", window {kind.window}" if kind.window else ""
-    )
+    window = f", window {kind.window}" if kind.window else ""
+    heads = f"{kind.heads}/{kind.kv_heads} heads of {kind.head_size}{window}"
     options, rng = {"scale": kind.head_size**-0.5, "window": kind.window}, np.random.default_rng(0)
     page, longest = page_size(backend), max(tokens, kind.window or 0) + 100
     steps = {f"{_STREAMS} streams": [1] * _STREAMS, f"prefill of {tokens}": [1, tokens - 1]}
@@ -140,7 +140,7 @@ def _attention_cases(kind: AttentionSpec, backend: Backend, tokens: int) -> Iter
         table = rng.permutation(len(queries) * -(-longest // page)).astype(np.int32).reshape(len(queries), -1)
         lengths = np.linspace(1, longest, len(queries), dtype=np.int32)
         sequences = Sequences(*map(np.asarray, (np.cumsum([0, *queries], dtype=np.int32), lengths, table)))  # pyright: ignore[reportArgumentType]
-        cache = Random((2, table.size, 2, page, kind.kv_heads * kind.head_size), stored=True)
+        cache = Random((2, table.size, 2, page, kind.state.width), stored=True)
         arguments = Random((sum(queries), kind.heads, kind.head_size)), cache, np.int32(1), sequences
         yield Case(
             "paged_attention", f"{step}, {heads}", *_pair(partial(paged_attention, **options), backend), arguments
@@ -155,6 +155,9 @@ def _attention_cases(kind: AttentionSpec, backend: Backend, tokens: int) -> Iter
     q, kv = (Random((tokens, count, kind.head_size)) for count in (kind.heads, kind.kv_heads))
     arguments = (q, kv, kv), q, (np.arange(tokens) > tokens // 3).astype(np.int32)
     yield Case("flash_attention", f"both passes of {tokens}, {heads}", *_pair(both_passes, backend), arguments)
+
+
+_MIXER_CASES: dict[type, Callable[..., Iterator[Case]]] = {AttentionSpec: _attention_cases}
 
 
 def _expert_cases(architecture: Architecture, dtype: DTypeLike, backend: Backend, tokens: int) -> Iterator[Case]:

@@ -5,15 +5,13 @@ import dataclasses
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from ...common.errors import UserError
 from ...common.options import ENGINE, MEMORY
 from ...kernels.backend import Backend
 from ...kernels.paged_attention import page_size
-from ...models.architecture import Architecture
 from ...models.deployment import Outline
-from ...models.step.forward import kv_shapes
+from ...models.model import tree_bytes
+from ...models.step.forward import describe_kv
 from ...models.step.scratch import scratch_bytes
 from ...paging.budget import Demand, Limits
 from ...paging.stream.serving import wave_size
@@ -84,25 +82,18 @@ class EngineLimits:
     def sequences(self, bucket: int) -> int:
         return min(bucket, self.max_num_seqs)
 
-    def pages(self, architecture: Architecture, backend: Backend) -> list[int]:
-        """For each kind of attention. A sliding layer needs only each sequence's window and the step's tokens."""
-        size = page_size(backend)
-        whole = -(-self.kv_tokens // size)
-        return [
-            whole
-            if kind.window is None
-            else min(whole, self.max_num_seqs * (-(-kind.window // size) + 2) + self.max_step_tokens // size)
-            for kind in architecture.attention_kinds
-        ]
+    def pages(self, outline: Outline) -> list[int]:
+        """For each mixer."""
+        sizes = self.kv_tokens, self.max_num_seqs, self.max_step_tokens, page_size(outline.backend)
+        return [mixer.state.needed(*sizes) for mixer in outline.architecture.mixers]
 
-    def kv_bytes(self, architecture: Architecture, backend: Backend, dtype: np.dtype) -> int:
-        """On a device, for `Layout.local`."""
-        return sum(map(math.prod, kv_shapes(architecture, self.pages(architecture, backend), backend))) * dtype.itemsize
+    def kv_bytes(self, outline: Outline) -> int:
+        return tree_bytes(describe_kv(outline, self.pages(outline)))
 
     def demand(self, outline: Outline, weights: Demand) -> Demand:
         """At the split with the least KV."""
         layout, backend, itemsize = outline.layout, outline.backend, outline.dtype.itemsize
-        kv = self.at_split(self.splits[0]).kv_bytes(layout.local, backend, outline.dtype)
+        kv = self.at_split(self.splits[0]).kv_bytes(outline)
         rows = self.sequences(self.max_step_tokens) * (1 + self.speculative_tokens)
         # The sampler has two tables with a row for each lane, and a few copies of the logits.
         logit_rows = 2 * self.max_num_seqs + max(6 * rows, 2 * SCORED_ROWS)
@@ -144,10 +135,10 @@ def resolve_limits(options: EngineOptions, outline: Outline, weights: Demand) ->
         limits = next((choice for choice in shorter if _spare(demand(choice), outline.budget) >= 0), shorter[-1])
     limits = dataclasses.replace(limits, paging_mode=_paging_mode(options, demand(limits), outline))
     if options.kv_cache_tokens is None:
-        least, step, own = demand(limits), page_size(outline.backend), outline.layout.local
+        least, step = demand(limits), page_size(outline.backend)
 
         def kv_bytes(tokens: int) -> int:
-            return limits.at_split(tokens).kv_bytes(own, outline.backend, outline.dtype)
+            return limits.at_split(tokens).kv_bytes(outline)
 
         def tokens_in(size: float) -> int:
             return step * bisect.bisect(range(step, limits.max_num_seqs * length + step, step), size, key=kv_bytes)

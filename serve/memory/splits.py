@@ -13,7 +13,7 @@ def at_split(deployment: Deployment[EngineLimits], kv_tokens: int) -> Deployment
     """`deployment`, whose plan is for the least KV, with slots given up for `kv_tokens`. The total never grows."""
     limits, plan = deployment.limits.at_split(kv_tokens), deployment.plan
     if kv_tokens != deployment.limits.splits[0]:
-        kv = limits.kv_bytes(deployment.layout.local, deployment.backend, deployment.dtype)
+        kv = limits.kv_bytes(deployment)
         slots = plan.slots + (plan.demand.kv - kv) // plan.demand.expert_bytes
         plan = dataclasses.replace(plan, demand=dataclasses.replace(plan.demand, kv=kv), slots=slots)
     return dataclasses.replace(deployment, plan=plan, limits=limits)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from ...kernels.backend import COMPILER_OPTIONS
 from ...kernels.paged_attention import page_size
 from ...models.lora.bank import BASE, Bank, bank_specs
 from ...models.machine.device import compile_program
-from ...models.model import Model
+from ...models.model import Model, tree_bytes
 from ...models.network.decoder import Decoder
 from ...models.network.routing_script import RoutingScript
 from ...models.parallel.spreading import cut_by, describe_spread
@@ -25,8 +24,8 @@ from ...models.step.forward import (
     Caches,
     cache_specs,
     describe_caches,
+    describe_kv,
     forward,
-    kv_shapes,
     slot_maker,
     whole_activity,
 )
@@ -76,7 +75,7 @@ class Programs:
 
     @property
     def pages(self) -> list[int]:
-        return self.limits.pages(self.model.architecture, self.model.backend)
+        return self.limits.pages(self.model.deployment)
 
     @functools.cached_property
     def state_spec(self) -> DeviceState:
@@ -93,7 +92,7 @@ class Programs:
         def rows(*shape: int, value: float = 0, dtype: Any = np.int32) -> np.ndarray:
             return np.full((ranks * sequences, *shape), value, dtype)
 
-        tables = tuple(rows(table_width) for _ in architecture.attention_kinds)
+        tables = tuple(rows(table_width) for _ in architecture.mixers)
         settings = SamplerSettings(
             lanes=rows(value=limits.max_num_seqs),
             seeds=rows(2, dtype=np.uint32),
@@ -133,13 +132,12 @@ class Programs:
         return self._compile(step, arguments, specs, (state, jax.P(), by_rank), donated=(3,))
 
     def parcel_pages(self, kind: int) -> int:
-        """How many pages of one kind of attention go to or from the host at a time. It is the same at every split."""
+        """How many pages of one mixer go to or from the host at a time. It is the same at every split."""
         return max(_PARCEL_BYTES // self.page_bytes(kind), 1)
 
     def page_bytes(self, kind: int) -> int:
         """On each device."""
-        shape = kv_shapes(self.model.layout.local, [1] * len(self.pages), self.model.backend)[kind]
-        return math.prod(shape) * self.model.dtype.itemsize
+        return tree_bytes(describe_kv(self.model.deployment, [1] * len(self.pages))[kind])
 
     def compile_page_reading(self, kind: int) -> jax.stages.Compiled:
         """(that kind's cache, pages [parcel_pages], how many of them count) -> a parcel of those pages."""
@@ -164,7 +162,7 @@ class Programs:
         return self._compile(write, arguments, (kv, kv, jax.P(), jax.P()), kv, donated=(0,))
 
     def compile_new_kv(self) -> jax.stages.Compiled:
-        """() -> the empty cache of each kind of attention."""
+        """() -> the empty cache of each mixer."""
         return _compile_zeros(self._kv_spec)
 
     def compile_new_sampler(self) -> jax.stages.Compiled:

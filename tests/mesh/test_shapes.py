@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from pagedmoe.cli.main import main
 from pagedmoe.common.errors import UserError
 from pagedmoe.kernels.backend import Backend
+from pagedmoe.models.architecture import Axis
 from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.loading.plan import plan_on
 from pagedmoe.models.loading.task import Task
 from pagedmoe.models.model import weight_demand
-from pagedmoe.models.parallel.layout import Axis, Layout
+from pagedmoe.models.parallel.layout import Layout
 from pagedmoe.models.parallel.mesh import MeshShape, check_mesh, choose_mesh, workable_meshes
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.paging.budget import Limits
@@ -104,7 +105,7 @@ def test_a_padded_axis_holds_each_item_once(name, size, tensor, sections):
 @pytest.mark.parametrize("tensor", [1, 2, 4, 8, 16])
 def test_each_device_has_the_kv_heads_of_its_queries(tensor):
     layout = Layout(GEMMA_MOE, MeshShape(tensor=tensor))
-    for kind in GEMMA_MOE.attention_kinds:
+    for kind in GEMMA_MOE.mixers:
         queries, keys = (layout.cut(axis) for axis in (Axis("heads", kind.heads), Axis("kv_heads", kind.kv_heads)))
         for first_query, first_key in zip(queries.starts, keys.starts, strict=True):
             needed = np.arange(first_query, first_query + queries.size) // (kind.heads // kind.kv_heads)

@@ -6,10 +6,11 @@ import jax.numpy as jnp
 import pytest
 
 from pagedmoe.compare.planner import Calibration, Settings, predict
-from pagedmoe.compare.planner.layers import visible_pairs
 from pagedmoe.compare.planner.roofline import Column, Efficiency, Roofline, seconds
 from pagedmoe.compare.platforms import read_platform
 from pagedmoe.compare.workloads import Finetuning, Serving
+from pagedmoe.models.network.attention import AttentionSpec
+from pagedmoe.models.network.rope import Rope
 from pagedmoe.models.weights.source import open_model
 
 IDEAL = Efficiency(1, 1, 1, 1, 1e9, 1, 1, 0, 0, 1e9)
@@ -41,7 +42,9 @@ def test_an_all_reduce_moves_twice_the_others_share():
 
 @pytest.mark.parametrize("window", [None, 1, 5, 100])
 def test_visible_pairs(window):
-    assert visible_pairs(3, 20, window) == sum(min(position + 1, window or 99) for position in range(3, 20))
+    cost = AttentionSpec(4, 2, 8, 1.0, Rope(()), window).cost
+    seen = sum(min(position + 1, window or 99) for position in range(3, 20))
+    assert cost.pairs(3, 20) == cost.decoding_pairs(range(4, 21)) == seen
 
 
 def test_one_stream_of_a_dense_model_reads_its_weights_for_each_token():

@@ -4,11 +4,12 @@ import pytest
 from pagedmoe.compare.planner.pager import hit_curve
 from pagedmoe.compare.planner.routing import GRANITE_LIKE, UNIFORM, Traced, coverage_of
 from pagedmoe.models.architecture import MoeSpec
+from pagedmoe.models.network.routers import SoftmaxRouter
 from pagedmoe.paging.policies.lru import LeastRecentlyUsed
 from pagedmoe.paging.trace import read_trace
 from support.policies import write_trace
 
-GRANITE = MoeSpec(experts=32, top_k=8, width=0)
+GRANITE = MoeSpec(experts=32, top_k=8, width=0, router=SoftmaxRouter())
 LRU = LeastRecentlyUsed()
 
 

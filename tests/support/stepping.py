@@ -1,6 +1,7 @@
 """Runs one sequence through `forward`, with no engine, to get at its logits."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pagedmoe.kernels.backend import COMPILER_OPTIONS
@@ -12,7 +13,15 @@ from pagedmoe.models.loading.task import Task
 from pagedmoe.models.lora.bank import bank_specs
 from pagedmoe.models.machine.hardware import survey
 from pagedmoe.models.machine.machine import Machine
-from pagedmoe.models.step.forward import Batch, Caches, cache_specs, forward, new_kv, slot_maker, whole_activity
+from pagedmoe.models.step.forward import (
+    Batch,
+    Caches,
+    cache_specs,
+    describe_caches,
+    forward,
+    slot_maker,
+    whole_activity,
+)
 from pagedmoe.models.weights.source import open_model
 from support.planning import with_kernels
 
@@ -42,11 +51,12 @@ class Stepper:
     """On a mesh, each rank has a sequence of its own."""
 
     def __init__(self, model, max_tokens=64, bank=None, adapter=-1):
-        pages, kinds = -(-max_tokens // page_size(model.backend)), len(model.architecture.attention_kinds)
+        pages, kinds = -(-max_tokens // page_size(model.backend)), len(model.architecture.mixers)
         self.model, self.ranks, self.length, self.traffic = model, model.mesh.ranks, 0, []
         self.bank, self.adapters = bank, np.resize(np.array(adapter, np.int32), self.ranks)
         slots = slot_maker(model)(model.experts, None) if model.plan.paged else None
-        self.caches = Caches(new_kv(model, [pages] * kinds), slots)
+        kv = describe_caches(model, [pages] * kinds).kv
+        self.caches = Caches(tuple(jnp.zeros(x.shape, x.dtype, device=x.sharding) for x in kv), slots)
         self.tables = (np.tile(np.arange(pages, dtype=np.int32)[::-1], (self.ranks, 1)),) * kinds
 
     def feed(self, tokens, bucket=None):

@@ -1,0 +1,100 @@
+"""The mixer of grouped-query attention, over all earlier tokens or a sliding window of them."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+from flax import nnx
+from jax.typing import DTypeLike
+
+from ...kernels import flash_attention, paged_attention
+from ...kernels.backend import Backend
+from ...kernels.paged_attention.sequences import Sequences
+from ..architecture import Axis, MixerCost, Pages
+from .layers import Norm, Runtime, apply, normalise
+from .linear import Declare, Linear
+from .rope import Rope, rotate, rotation
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionSpec:
+    """A `Mixer` whose inputs are queries [T, Q, D], keys and values [T, G, D]."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    rope: Rope
+    window: int | None = None
+    bias: bool = False
+    qk_norm: bool = False
+    v_norm: bool = False  # Without a learnt scale.
+    values_from_keys: bool = False  # No value projection: values are the keys before their norm and RoPE.
+
+    @property
+    def state(self) -> Pages:
+        return Pages(2, self.kv_heads * self.head_size, self.window)
+
+    @property
+    def cost(self) -> MixerCost:
+        queries, kv, group = self.heads * self.head_size, 2 * self.state.width, self.heads // self.kv_heads
+        return MixerCost(queries, 2 * (queries + kv), 4 * queries, kv, self.kv_heads, group, self.window)
+
+    def matrices(self, hidden: Axis) -> dict[str, tuple[Axis, Axis]]:
+        size = self.head_size
+        queries, keys = Axis("heads", self.heads * size, size), Axis("kv_heads", self.kv_heads * size, size)
+        values = {} if self.values_from_keys else {"v_proj": (hidden, keys)}
+        return {"q_proj": (hidden, queries), "k_proj": (hidden, keys), **values, "o_proj": (queries, hidden)}
+
+    def build(self, declare: Declare, hidden: Axis, epsilon: float) -> "Attention":
+        return Attention(declare, hidden, self, epsilon)
+
+    def encode(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return rotation(self.rope, positions)
+
+    def serve(self, inputs: Any, cache: jax.Array, layer: jax.Array, sequences: Sequences, backend: Backend) -> Any:
+        (q, k, v), options = inputs, {"scale": self.scale, "window": self.window, "backend": backend}
+        cache = paged_attention.write_kv(cache, layer, k, v, sequences)
+        return paged_attention.paged_attention(q, cache, layer, sequences, **options), cache
+
+    def train(self, inputs: Any, segments: jax.Array, backend: Backend) -> jax.Array:
+        q, k, v = inputs
+        return flash_attention.flash_attention(q, k, v, segments, scale=self.scale, window=self.window, backend=backend)
+
+    def kernel(self, training: bool) -> tuple[str, tuple[Any, ...]]:
+        sizes = self.heads, self.kv_heads, self.head_size, self.window
+        return "flash_attention" if training else "paged_attention", sizes
+
+    def unsupported(self, dtype: DTypeLike, backend: Backend, training: bool) -> str | None:
+        op = flash_attention if training else paged_attention
+        return op.unsupported(self.heads, self.kv_heads, self.head_size, dtype, backend)
+
+    def why_indivisible(self, tensor: int) -> str | None:
+        if self.heads % tensor:
+            return f"tensor={tensor} does not divide the model's {self.heads} attention heads"
+        if self.kv_heads % tensor and tensor % self.kv_heads:
+            return f"tensor={tensor} is neither a divisor nor a multiple of the model's {self.kv_heads} KV heads"
+        return None
+
+    def part(self, size: Callable[[str, int], int]) -> Self:
+        return dataclasses.replace(self, heads=size("heads", self.heads), kv_heads=size("kv_heads", self.kv_heads))
+
+
+class Attention(nnx.Module):
+    def __init__(self, declare: Declare, hidden: Axis, spec: AttentionSpec, epsilon: float) -> None:
+        own = {name: Linear(declare, *axes, spec.bias) for name, axes in spec.matrices(hidden).items()}
+        self.q_proj, self.k_proj, self.o_proj = own["q_proj"], own["k_proj"], own["o_proj"]
+        self.v_proj = own.get("v_proj")
+        self.q_norm, self.k_norm = (Norm(declare, spec.head_size, epsilon) if spec.qk_norm else None for _ in "qk")
+        self.spec, self.epsilon = spec, epsilon
+
+    def __call__[S](self, x: jax.Array, encoded: Any, runtime: Runtime[S], state: S, layer: Any) -> tuple[jax.Array, S]:
+        heads = (len(x), -1, self.spec.head_size)
+        q, k = self.q_proj(x).reshape(heads), self.k_proj(x).reshape(heads)
+        v = k if self.v_proj is None else self.v_proj(x).reshape(heads)
+        if self.spec.v_norm:
+            v = normalise(v, self.epsilon).astype(v.dtype)
+        q, k = rotate(apply(self.q_norm, q), *encoded), rotate(apply(self.k_norm, k), *encoded)
+        attended, state = runtime.mix(state, self.spec, layer, (q, k, v))
+        return self.o_proj(attended.reshape(len(x), -1)), state
