@@ -4,15 +4,16 @@ import contextlib
 from unittest import mock
 
 import jax
+import numpy as np
 import pytest
 from jax._src import callback, effects
-from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, shared_memory
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pagedmoe.kernels.backend import Backend
 from pagedmoe.kernels.chips import RTX_3090
 from support.gpu_inline import stand_ins
-from support.interpreters import with_host_operands
+from support.interpreters import with_host_operands, with_numpy_callbacks
 
 GPU = Backend("pallas-gpu", "gpu", miss_copy="kernel")
 AMPERE = Backend("pallas-gpu", "gpu", miss_copy="kernel", chip=RTX_3090)
@@ -29,9 +30,20 @@ def interpreted():
     The interpreter forgets a kernel's races when the next kernel starts, so a flag read at the end would miss most.
     """
     params = plgpu.InterpretGPUParams(detect_races=True, on_race="raise")
-    with plgpu.force_gpu_interpret_mode(params), _pinned_host_operands(), _callbacks_under_autodiff(), stand_ins():
+    with (
+        plgpu.force_gpu_interpret_mode(params),
+        _pinned_host_operands(),
+        _callbacks_under_autodiff(),
+        with_numpy_callbacks(),
+        mock.patch.object(shared_memory, "_to_int", _to_int),
+        stand_ins(),
+    ):
         yield
         jax.effects_barrier()
+
+
+def _to_int(x, convert=shared_memory._to_int):
+    return x.item() if isinstance(x, np.ndarray) else convert(x)
 
 
 @contextlib.contextmanager

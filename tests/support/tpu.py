@@ -9,7 +9,7 @@ from jax._src.pallas.mosaic.interpret import interpret_pallas_call as interprete
 from jax.experimental.pallas import tpu as pltpu
 
 from pagedmoe.kernels.backend import Backend
-from support.interpreters import with_host_operands
+from support.interpreters import with_host_operands, with_numpy_callbacks
 
 TPU = Backend("pallas-tpu", "tpu")
 
@@ -40,7 +40,7 @@ def interpreted(*, cores=1, dma="on_wait"):
         detect_races=True, uninitialized_memory="nan", dma_execution_mode=dma, num_cores_or_threads=cores
     )
     try:
-        with mock.patch.object(interpreter, "RaceDetectionState", keep_detector):
+        with mock.patch.object(interpreter, "RaceDetectionState", keep_detector), with_numpy_callbacks():
             with pltpu.force_tpu_interpret_mode(params), with_host_operands():
                 yield
             jax.effects_barrier()
