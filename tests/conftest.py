@@ -1,14 +1,34 @@
 import os
+import sys
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads spin, on cores that other workers need.
+
+# Tiny models take far longer to compile than to run, so LLVM does not optimise them. XLA's own passes still run.
+USERS_FLAGS = os.environ.get("XLA_FLAGS", "")
+os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {USERS_FLAGS}"
+
+# Otherwise each of the many child processes compiles the Python that it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 import jax
 import pytest
 from hypothesis import settings
+from jax._src import compiler
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """The costliest files go first, so that the workers end together. Granite's download gets a head start."""
+    costly, ranks = ["install", "compiler", "granite", "slow"], {}
+    for item in items:
+        own = [rank for rank, marker in enumerate(costly) if item.get_closest_marker(marker)]
+        ranks[item.path] = min([*own, ranks.get(item.path, len(costly))])
+    items.sort(key=lambda item: ranks[item.path])
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -35,6 +55,30 @@ def private_caches(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module")
+def optimised_children():
+    """Processes that a module starts from now on compile as they do for a user."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XLA_FLAGS", USERS_FLAGS)
+        yield
+
+
+@pytest.fixture
+def optimised(monkeypatch):
+    """Programs are compiled as they are for a user. LLVM may then round a fused expression in its own way."""
+
+    def optimising(*arguments, get=compiler.get_compile_options, **options):
+        result = get(*arguments, **options)
+        result.executable_build_options.debug_options.xla_backend_optimization_level = 3
+        return result
+
+    monkeypatch.setattr(compiler, "get_compile_options", optimising)  # XLA has read its flags, and reads them once.
+    monkeypatch.setenv("XLA_FLAGS", USERS_FLAGS)  # The key of a cached serving step holds them.
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
 @pytest.fixture(autouse=True)
 def skip_without_a_compiler(request, monkeypatch):
     """A package index may not offer a compiler. One that is there and refuses a program still fails its test."""
@@ -42,6 +86,9 @@ def skip_without_a_compiler(request, monkeypatch):
         from pagedmoe.compare import compilers
 
         def folders(kind, find=compilers._compiler_folders):
+            # These two reach only XLA's own GPU kernels: Mosaic builds ours as ever, and memory is planned before.
+            hasty = "--xla_backend_optimization_level=0 --xla_gpu_disable_gpuasm_optimizations=true"
+            monkeypatch.setenv("XLA_FLAGS", f"{hasty} {USERS_FLAGS}" if kind == "gpu" else USERS_FLAGS)
             try:
                 return find(kind)
             except compilers.NoCompiler as error:

@@ -10,7 +10,7 @@ from pagedmoe.serve import LLM, SamplingParams
 from support.stepping import Stepper, load
 from support.tiny import FIXTURES
 
-pytestmark = pytest.mark.granite
+pytestmark = [pytest.mark.granite, pytest.mark.usefixtures("optimised")]
 
 CASES = json.loads((FIXTURES / "granite_greedy.json").read_text())
 

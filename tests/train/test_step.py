@@ -86,7 +86,10 @@ def test_padding_changes_nothing(tiny):
     ],
     ids=str,
 )
-def test_paged_steps_equal_resident_steps_bit_for_bit(tiny, name, dtype, backend, fraction):
+def test_paged_steps_equal_resident_steps_bit_for_bit(tiny, name, dtype, backend, fraction, request):
+    if dtype == "bfloat16":
+        request.getfixturevalue("optimised")
+
     def run(**options):
         training = Training(tiny(name, dtype=dtype, backend=backend, **options))
         assert training.model.plan.paged == bool(options)

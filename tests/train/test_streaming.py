@@ -53,5 +53,5 @@ def test_an_expert_is_fetched_once_for_each_pass(tmp_path):
     backend = Backend("xla", "cpu", miss_copy="host")
     model = load(write_tiny_model(tmp_path, "gemma4"), backend, resident_experts=0.2)
     model.experts.pool.array = model.experts.pool.array.view(Counting)
-    Training(model).step()
+    Training(model, ["experts"]).step()
     assert sorted(fetched) == sorted(2 * list(range(4 * 6)))
