@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from .chips import H100, V6E, Chip
+from .numerics import FP8
 from .plans import ExpertLayer, Form, Plan
 
 type Platform = Literal["cpu", "gpu", "tpu"]
@@ -89,6 +90,9 @@ class Backend:
         """The type of large buffers that hold `dtype` values.
 
         XLA's CPU compiler widens whole bfloat16 arrays to float32 to slice or update them, but leaves integers alone.
+        It does the same to fp8, which most GPUs lack too.
         """
+        if jnp.dtype(dtype) == FP8:
+            return FP8 if self.platform == "tpu" else np.dtype(np.uint8)
         as_bits = self.name in ("native", "xla") and self.platform == "cpu" and jnp.dtype(dtype) == jnp.bfloat16
         return np.dtype(np.uint16 if as_bits else dtype)

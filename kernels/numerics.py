@@ -9,6 +9,10 @@ from jax.typing import DTypeLike
 
 type Activation = Literal["silu", "gelu_tanh"]
 
+FP8 = jnp.dtype(jnp.float8_e4m3fn)
+
+_HELD_AS_BITS = {jnp.dtype(jnp.uint16): jnp.bfloat16, jnp.dtype(jnp.uint8): FP8}
+
 
 def is_gelu(activation: Activation) -> bool:
     """Every kernel asks here, so that an activation which it lacks is never taken for another."""
@@ -33,11 +37,17 @@ def einsum(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
 
 def from_storage(stored: jax.Array) -> jax.Array:
     """The values in a piece of a buffer of `Backend.storage_dtype`. Slice first: this is free only on the piece."""
-    return lax.bitcast_convert_type(stored, jnp.bfloat16) if stored.dtype == jnp.uint16 else stored
+    return lax.bitcast_convert_type(stored, _HELD_AS_BITS[stored.dtype]) if stored.dtype in _HELD_AS_BITS else stored
 
 
 def to_storage(values: jax.Array, storage_dtype: DTypeLike) -> jax.Array:
     return lax.bitcast_convert_type(values, storage_dtype)
+
+
+def to_fp8(values: jax.Array) -> jax.Array:
+    """The nearest finite values. A plain conversion makes a NaN of anything too large."""
+    largest = float(jnp.finfo(FP8).max)
+    return jnp.clip(values, -largest, largest).astype(FP8)
 
 
 def compact(keep: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -14,7 +14,9 @@ from jax.typing import DTypeLike
 from ..chips import Chip
 from ..online_softmax import MASKED
 from .common import TILE_ROWS, WGMMA_ROWS, Index, Ref, count_stages, div, for_wgmma, smem_tile, span, unsupported_dtype
-from .inline import as_left_operand
+from .compat import store
+from .floats import small_floats
+from .inline import as_left_operand, copy_layout
 from .pipeline import MMA_DEPTH, Load, Pipeline, await_sends, barriers, load_tiles, mma, publish_tiles, start_send
 
 LOG2_E = math.log2(math.e)  # The hardware's exponential has base 2.
@@ -37,21 +39,24 @@ class Tiling(NamedTuple):
     head_size: int
     parts: int
     chunk: int  # Keys in one step.
+    fp8: bool = False  # Keys and values then pass through the stages as bytes, and each step widens its own.
 
     @classmethod
-    def of(cls, chip: Chip, head_size: int) -> Self:
+    def of(cls, chip: Chip, head_size: int, fp8: bool = False) -> Self:
         parts = 1 if head_size <= 256 else 2
         # Before Hopper, operands take registers beside the result's, and two stages may not fit in shared memory.
         most = 64 if head_size <= (256 if chip.hopper else 128) else 32
         if head_size > 256 and chip.blackwell:  # Its compiler keeps more of a step in registers.
             most = 16
-        tilings = [cls(chip, head_size, parts, chunk) for chunk in (most, max(most // 2, MMA_DEPTH))]
+        tilings = [cls(chip, head_size, parts, chunk, fp8) for chunk in (most, max(most // 2, MMA_DEPTH))]
         return next((tiling for tiling in tilings if tiling.stages > 1), tilings[1])
 
     @property
     def stages(self) -> int:
-        stage_bytes = 2 * self.chunk * (self.head_size + self.part_size)
-        return count_stages(self.chip, 2 * WGMMA_ROWS * self.head_size, stage_bytes)
+        query_bytes, values = 2 * WGMMA_ROWS * self.head_size, self.chunk * (self.head_size + self.part_size)
+        if self.fp8:
+            return count_stages(self.chip, query_bytes + 2 * values, values)
+        return count_stages(self.chip, query_bytes, 2 * values)
 
     @property
     def part_size(self) -> int:
@@ -59,10 +64,12 @@ class Tiling(NamedTuple):
 
     def scratch(self) -> list[Any]:
         """For `attend`. The first is the tile of queries, which is free for the result afterwards."""
+        stages, sizes = () if self.fp8 else (self.stages,), (self.head_size, self.part_size)
         return [
             smem_tile(WGMMA_ROWS, self.head_size),
-            smem_tile(self.stages, self.chunk, self.head_size),
-            smem_tile(self.stages, self.chunk, self.part_size, swizzle_columns=for_wgmma(self.chip, self.chunk)),
+            smem_tile(*stages, self.chunk, self.head_size),
+            smem_tile(*stages, self.chunk, self.part_size, swizzle_columns=for_wgmma(self.chip, self.chunk)),
+            [smem_tile(self.stages, self.chunk, size, dtype=jnp.uint8) for size in sizes if self.fp8],
             barriers(self.chip, 1),
             barriers(self.chip, 2, self.stages),
         ]
@@ -125,6 +132,13 @@ def store_rows(
     await_sends(chip)
 
 
+def _widen(fp8_tile: Ref, tile: Ref) -> Ref:
+    layout = copy_layout(tile.at[:, : min(tile.shape[0], 64)])  # No wider than the swizzle that `for_wgmma` gave it.
+    fields = plgpu.load(fp8_tile, layout=layout, optimized=False).astype(jnp.uint16)
+    store(tile, small_floats(fields, "e4m3").astype(tile.dtype))
+    return tile
+
+
 def attend(
     chip: Chip,
     queries: Ref,
@@ -147,28 +161,28 @@ def attend(
       scratch: As `Tiling.scratch` describes.
       scale: Multiplies the scores.
     """
-    query_tile, key_tiles, value_tiles, query_barrier, stage_barriers = scratch
+    query_tile, key_tiles, value_tiles, fp8_tiles, query_barrier, stage_barriers = scratch
+    staged = fp8_tiles or (key_tiles, value_tiles)
 
     def loads(step: jax.Array, stage: jax.Array) -> list[Load]:
-        keys, values = chunk(step)
-        return [Load(keys, key_tiles.at[stage]), Load(values, value_tiles.at[stage])]
+        return [Load(source, tiles.at[stage]) for source, tiles in zip(chunk(step), staged, strict=True)]
 
     def add_chunk(step: jax.Array, stage: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        keys, values = (tiles.at[stage] for tiles in staged)
+        if fp8_tiles:
+            keys, values = _widen(keys, key_tiles), _widen(values, value_tiles)
+            publish_tiles(chip)
         old_peak, denominator, numerator = state
-        scores = mask(step, times_transposed(chip, query_tile, key_tiles.at[stage]) * (scale * LOG2_E))
+        scores = mask(step, times_transposed(chip, query_tile, keys) * (scale * LOG2_E))
         peak = jnp.maximum(old_peak, scores.max(1))
         weights, decay = jnp.exp2(scores - spread(peak, scores)), jnp.exp2(old_peak - peak)
         denominator = denominator * decay + weights.sum(1)
-        return (
-            peak,
-            denominator,
-            add_product(chip, numerator * spread(decay, numerator), weights, value_tiles.at[stage]),
-        )
+        return peak, denominator, add_product(chip, numerator * spread(decay, numerator), weights, values)
 
     # A denominator of 1 is erased by the first real score's decay, and spares a tile with no step a division by zero.
     peak, one = (plgpu.layout_cast(jnp.full(WGMMA_ROWS, value, jnp.float32), BY_ROW) for value in (MASKED, 1))
-    start = peak, one, zeros(value_tiles.shape[2])
-    pipeline = Pipeline(steps, key_tiles.shape[0], stage_barriers, loads)
+    start = peak, one, zeros(value_tiles.shape[-1])
+    pipeline = Pipeline(steps, staged[0].shape[0], stage_barriers, loads)
     load_tiles([Load(queries, query_tile)], query_barrier, meanwhile=pipeline.start)
     peak, denominator, numerator = pipeline.fold(add_chunk, start, 0, steps)
     return numerator * spread(1 / denominator, numerator), peak / LOG2_E + jnp.log(denominator)

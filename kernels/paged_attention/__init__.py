@@ -1,7 +1,8 @@
 """Causal attention for a ragged batch of prefill chunks and decode tokens, over a paged KV cache.
 
 A cache is one array [L, N, 2, P, G * D] for all layers of a kind: a page holds keys, then values. Heads share the last
-axis so that it stays a multiple of 128 when D is 64.
+axis so that it stays a multiple of 128 when D is 64. It holds the type of the queries or `FP8`, with no scales, in
+`Backend.storage_dtype` of that.
 
 Each implementation has `PAGE_SIZE`, `unsupported` and `paged_attention`.
 """
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ..backend import Backend
-from ..numerics import to_storage
+from ..numerics import to_fp8, to_storage
 from .sequences import Sequences, locate_tokens
 
 __all__: list[str] = []
@@ -36,7 +37,8 @@ def write_kv(cache: jax.Array, layer: jax.Array, k: jax.Array, v: jax.Array, seq
     flat = cache.reshape(-1, width)
     key_rows = jnp.where(real, page * 2 * page_tokens + positions % page_tokens, len(flat))
     rows = jnp.concatenate([key_rows, key_rows + page_tokens])
-    values = to_storage(jnp.concatenate([k, v]).reshape(-1, width), cache.dtype)
+    values = jnp.concatenate([k, v]).reshape(-1, width)
+    values = to_storage(to_fp8(values) if cache.itemsize == 1 else values, cache.dtype)
     return flat.at[rows].set(values, mode="drop").reshape(cache.shape)
 
 

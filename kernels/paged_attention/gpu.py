@@ -105,7 +105,8 @@ def _attend_tiles(
 
     `key_pages` [R, pages] indexes `half_pages` [L * N * 2, P, G * D], in which values follow their keys.
     """
-    tiling, tile_count, kv_heads = Tiling.of(chip, head_size), len(tiles.lengths), queries.shape[1] // head_size
+    tiling = Tiling.of(chip, head_size, fp8=half_pages.itemsize == 1)
+    tile_count, kv_heads = len(tiles.lengths), queries.shape[1] // head_size
     page_chunks, least_steps = PAGE_SIZE // tiling.chunk, _LEAST_SPLIT_KEYS // tiling.chunk
     most_steps = key_pages.shape[1] * page_chunks
     if window is not None:

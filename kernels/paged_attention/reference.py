@@ -22,7 +22,7 @@ def paged_attention(
 
     def attend(token: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
         query, owner, position = token
-        pages = from_storage(cache[layer, sequences.page_table[owner]])
+        pages = from_storage(cache[layer, sequences.page_table[owner]]).astype(q.dtype)
         k, v = (pages[:, part].reshape(-1, kv_heads, head_size) for part in range(2))
         distance = position - jnp.arange(len(k))
         visible = (distance >= 0) & (distance < (window or len(k)))

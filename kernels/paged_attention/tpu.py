@@ -230,6 +230,8 @@ def _attend(
         def add_heads(index: Any, masked: bool, length: int) -> None:
             lanes = slice(None) if together == kv_heads else pl.ds(pl.multiple_of(index * span, LANES), span)
             keys, values = chunk[0, :length, lanes], chunk[1, :length, lanes]
+            if chunk.dtype != q.dtype:  # Every generation can widen fp8 to float32.
+                keys, values = (x.astype(jnp.float32).astype(q.dtype) for x in (keys, values))
             # Distances are in rows, `group` to a position, which spares a division.
             key_positions = lax.broadcasted_iota(jnp.int32, (size, len(keys)), 1)
             distance = offsets(len(keys)) - (key_positions - position) * group

@@ -29,7 +29,8 @@ class _Copies:
         if rows is not None:
             values = np.concatenate([values, np.zeros_like(values[:1])])[np.asarray(rows)]
         write = partial(gpu_callbacks._swap, token, place, thread, *jax.tree.map(np.array, tile), mask=None)
-        write(np.full_like(values, 0xFFFF if values.dtype == np.uint16 else np.nan))  # As a scale, that is NaN.
+        # All ones are NaN as a scale, and the largest size as fp8.
+        write(np.full_like(values, np.iinfo(values.dtype).max if values.dtype.kind == "u" else np.nan))
         self.open.append(partial(write, np.array(values)))
         return token
 

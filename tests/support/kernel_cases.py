@@ -59,13 +59,15 @@ def check_expert_ffn(backend, sizes, *, width, hidden, dtype, activation="silu",
     np.testing.assert_array_equal(in_waves, at_once)
 
 
-def check_paged_attention(backend, lengths, *, heads, kv_heads, head_size, dtype, window=None, padding=3):
+def check_paged_attention(
+    backend, lengths, *, heads, kv_heads, head_size, dtype, window=None, padding=3, kv_dtype=None
+):
     """`lengths` holds (queries, cached tokens including those) for each sequence. Pages are shuffled."""
     rng = np.random.default_rng(0)
     page = page_size(backend)
     per_sequence = max(-(-length // page) for _, length in lengths) + 1
     table = rng.permutation(len(lengths) * per_sequence).reshape(len(lengths), per_sequence).astype(np.int32)
-    cache = jnp.asarray(rng.normal(size=(2, table.size, 2, page, kv_heads * head_size)), dtype)
+    cache = jnp.asarray(rng.normal(size=(2, table.size, 2, page, kv_heads * head_size)), kv_dtype or dtype)
     starts = np.cumsum([0] + [queries for queries, _ in lengths], dtype=np.int32)
     q = jnp.asarray(rng.normal(size=(starts[-1] + padding, heads, head_size)), dtype)
     scale = 2 / np.sqrt(head_size)
@@ -83,4 +85,5 @@ def check_paged_attention(backend, lengths, *, heads, kv_heads, head_size, dtype
 
     sequences = Sequences(starts, np.array([length for _, length in lengths], np.int32), table)
     run = jax.jit(lambda *args: paged_attention(*args, scale=float(scale), window=window, backend=backend))
-    assert_close(run(q, to_storage(cache, backend.storage_dtype(dtype)), np.int32(1), sequences), expected, dtype)
+    stored = to_storage(cache, backend.storage_dtype(cache.dtype))
+    assert_close(run(q, stored, np.int32(1), sequences), expected, dtype)

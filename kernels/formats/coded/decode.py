@@ -11,13 +11,13 @@ from jax import lax
 from .encoding import Encoding, Factor, Kind
 from .layout import DTYPE, CodedMatrix, Plane
 
-_SMALL_FLOATS = {"e2m1": (2, 1), "e4m3": (4, 3), "f16": (5, 10)}  # The bits of their exponents and mantissas.
+SMALL_FLOATS = {"e2m1": (2, 1), "e4m3": (4, 3), "f16": (5, 10)}  # The bits of their exponents and mantissas.
 
 
 def field_values(fields: jax.Array, kind: Kind) -> jax.Array:
     """float32, from the bits of finite numbers in the low end of 32-bit integers that hold nothing else."""
-    if kind in _SMALL_FLOATS:
-        exponent_bits, mantissa_bits = _SMALL_FLOATS[kind]
+    if kind in SMALL_FLOATS:
+        exponent_bits, mantissa_bits = SMALL_FLOATS[kind]
         bias, width = 2 ** (exponent_bits - 1) - 1, exponent_bits + mantissa_bits
         size = fields & 2**width - 1
         normal = _as_float((size << 23 - mantissa_bits) + (127 - bias << 23))
