@@ -5,6 +5,11 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads spin, on cores that other workers need.
 
+import jax
+import pytest
+from hypothesis import settings
+from jax._src import compiler
+
 # Tiny models take far longer to compile than to run, so LLVM does not optimise them. XLA's own passes still run.
 USERS_FLAGS = os.environ.get("XLA_FLAGS", "")
 os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {USERS_FLAGS}"
@@ -12,11 +17,6 @@ os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {USERS_FLAGS}"
 # Otherwise each of the many child processes compiles the Python that it imports.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
-
-import jax
-import pytest
-from hypothesis import settings
-from jax._src import compiler
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
