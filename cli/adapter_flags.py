@@ -41,5 +41,5 @@ def with_base_model(options: ModelOptions, values: flags.FlagValues, paths: Sequ
 
     if (base := adapter_base_model(paths[0])) is None:
         return options
-    name, revision = base.unless_given(options.model if values["model"].present else None, options.revision)
-    return dataclasses.replace(options, model=name, revision=revision)
+    base = base.unless_given(options.model if values["model"].present else None, options.revision, options.tokenizer)
+    return dataclasses.replace(options, model=base.name, revision=base.revision, tokenizer=base.tokenizer)

@@ -9,7 +9,7 @@ from ..common.progress import Progress
 from ..models.lora.adapter import Adapter
 from ..models.lora.files import adapter_base_model, read_adapter
 from ..models.weights.source import ModelSource, open_model
-from ..train.export import check_output_dir, export_merged, export_peft
+from ..train.export import check_output_dir, export_merged, export_peft, refuse_to_merge
 from .parsing import command_flags
 from .progress import ProgressBars
 
@@ -21,6 +21,7 @@ flags.DEFINE_string("output_dir", None, "A new or empty folder, or a gs:// URL."
 flags.DEFINE_bool("merge", False, "Write a whole Hugging Face model with the adapter added in.", flag_values=FLAGS)
 flags.DEFINE_string("model", None, "A hub id or a folder. Default: the one it was trained on.", flag_values=FLAGS)
 flags.DEFINE_string("revision", None, "A hub model's branch, tag or commit. Default: as trained on.", flag_values=FLAGS)
+flags.DEFINE_string("tokenizer", None, "A hub id or a folder. Default: as trained with.", flag_values=FLAGS)
 
 
 def main() -> None:
@@ -30,6 +31,8 @@ def main() -> None:
         raise UserError("There is nowhere to write; add --output_dir with a new folder")
     check_output_dir(FLAGS.output_dir)
     source = _model()
+    if FLAGS.merge:
+        refuse_to_merge(source)
     adapter = read_adapter(FLAGS.checkpoint, source)
     if FLAGS.merge:
         _check_merge(adapter, source, progress := ProgressBars())
@@ -44,9 +47,9 @@ def _model() -> ModelSource:
     if (base := adapter_base_model(FLAGS.checkpoint)) is None:
         if not FLAGS.model:
             raise UserError(f"{FLAGS.checkpoint} does not say which model it was trained on; add --model")
-        return open_model(FLAGS.model, FLAGS.revision)
+        return open_model(FLAGS.model, FLAGS.revision, FLAGS.tokenizer)
     try:
-        return open_model(*base.unless_given(FLAGS.model or None, FLAGS.revision))
+        return open_model(*base.unless_given(FLAGS.model or None, FLAGS.revision, FLAGS.tokenizer))
     except UserError as error:
         if FLAGS.model:
             raise

@@ -11,7 +11,6 @@ from ..common.errors import UserError
 from ..common.sizes import format_size
 from ..models.loading.options import ModelOptions
 from ..models.parallel import processes
-from ..models.weights.source import open_model
 from ..serve.engine import Engine
 from ..serve.memory.limits import EngineOptions
 from ..serve.request import SamplingParams, Token, Update
@@ -44,7 +43,7 @@ def main() -> None:
     processes.join(read_options(FLAGS, processes.ProcessOptions))
     adapters = {} if FLAGS.adapter is None else {FLAGS.adapter: FLAGS.adapter}
     options, progress = with_base_model(read_options(FLAGS, ModelOptions), FLAGS, list(adapters)), ProgressBars()
-    source = open_model(options.model, options.revision)
+    source = options.open()
     tokenizer = adapter_tokenizer(FLAGS.adapter, source)
     text = processes.gather(sys.stdin.read() if FLAGS.prompt == "-" and processes.is_first() else FLAGS.prompt)[0]
     prompt = tokenizer.encode(text) if FLAGS.raw else tokenizer.encode_chat([{"role": "user", "content": text}])

@@ -19,7 +19,7 @@ from ..compare.workloads import Finetuning, Serving, read_workload
 from ..configs import config_names
 from ..models.loading.options import ModelOptions
 from ..models.machine.device import configure_jax
-from ..models.weights.source import ModelSource, open_model
+from ..models.weights.source import ModelSource
 from ..serve.memory.limits import EngineOptions
 from .options import define_options, read_options
 from .parsing import command_flags
@@ -55,7 +55,7 @@ def main() -> int:
     )
     jax.config.update("jax_platforms", "cpu")  # An accelerator that is here may be in use, and is not needed.
     configure_jax()
-    source = open_model(settings.model.model, settings.model.revision)
+    source = settings.model.open()
     prediction = predict(source, platform, workload, settings, _calibration(platform, source))
     offered = [] if prediction.fits else fixes(source.architecture, platform, workload, settings)
     if FLAGS.json:

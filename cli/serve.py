@@ -9,7 +9,6 @@ from absl import flags
 from ..common.errors import UserError
 from ..models.loading.options import ModelOptions
 from ..models.parallel import processes
-from ..models.weights.source import open_model
 from ..serve.engine import Engine
 from ..serve.http.server import bind, serve
 from ..serve.http.service import ServerOptions, Service
@@ -35,12 +34,12 @@ def main() -> int:
     options = with_base_model(read_options(FLAGS, ModelOptions), FLAGS, list(adapters.values()))
     sizes = read_options(FLAGS, EngineOptions)
     if not processes.is_first():
-        engine = Engine.load(open_model(options.model, options.revision), options, sizes, stage_progress(), adapters)
+        engine = Engine.load(options.open(), options, sizes, stage_progress(), adapters)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The first process needs this one until its requests have ended.
         engine.executor.follow()
         return 0
     with bind(FLAGS.host, FLAGS.port) as listener:
-        source, progress = open_model(options.model, options.revision), stage_progress()
+        source, progress = options.open(), stage_progress()
         engine = Engine.load(source, options, sizes, progress, adapters)
         service = Service(engine, source, server_options)
         engine.executor.warm_up(progress)

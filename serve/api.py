@@ -10,7 +10,7 @@ from ..common.errors import UserError
 from ..common.options import declared
 from ..common.sizes import parse_size
 from ..models.loading.options import ModelOptions
-from ..models.weights.source import DEFAULT_MODEL, open_model
+from ..models.weights.source import DEFAULT_MODEL
 from .engine import Engine
 from .memory.limits import EngineOptions
 from .request import SamplingParams, Token, Update
@@ -55,7 +55,7 @@ class LLM:
         if given:
             raise TypeError(f"LLM() got an unexpected keyword argument {next(iter(given))!r}")
         paths = {name: os.fspath(path) for name, path in (adapters or {}).items()}
-        source = open_model(model_options.model, model_options.revision)
+        source = model_options.open()
         self._engine = Engine.load(source, model_options, engine_options, adapters=paths)
 
     @property

@@ -40,12 +40,26 @@ def export_peft(adapter: Adapter, source: ModelSource, output_dir: str) -> None:
                 file.write(content)
 
 
+def refuse_to_merge(source: ModelSource) -> None:
+    if names := sorted({encoding.name for _, encoding in source.architecture.encodings}):
+        reason = f"it is quantised ({', '.join(names)}), and rounding its weights again would lose much of the adapter"
+    elif source.is_gguf:
+        reason = "it is a GGUF file, and a merged model is a copy of its base's safetensors files"
+    else:
+        return
+    raise UserError(
+        f"Cannot merge into {source.name}: {reason}; give --model the model's bfloat16 release, or leave out --merge"
+    )
+
+
 def export_merged(adapter: Adapter, source: ModelSource, output_dir: str, progress: Progress = no_progress) -> None:
     """The model's own files, with the same shards, names and types."""
     if source.folder is None:
         raise UserError(f"{source.name} is only a description, with no weights to merge into; give those to --model")
+    refuse_to_merge(source)
     checkpoint = source.open_checkpoint()
-    if source.on_hub:
+    refuse_to_merge(dataclasses.replace(source, architecture=checkpoint.architecture))
+    if source.commit:
         fetch_processor(source.name, source.folder)
     updates = plan_merge(adapter, checkpoint)
     shards = sorted({info.file for info in checkpoint.files.tensors.values()})

@@ -16,11 +16,11 @@ _NAMES = "tokenizer.json", "added_tokens.json", *CHAT_FILES
 
 def chat_files(chat: AdapterChat, source: ModelSource) -> dict[str, bytes]:
     """By name: the model's tokenizer files and generation config, with the adapter's changes."""
-    folder, files = source.folder, {}
-    if folder is not None:
-        files = {name: (folder / name).read_bytes() for name in _NAMES if (folder / name).exists()}
-    if chat.stop_ids:
-        generation = _read(folder, _GENERATION)
+    folder = source.tokenizer_folder
+    homes = dict.fromkeys(_NAMES, folder) | {_GENERATION: source.folder}
+    files = {name: (home / name).read_bytes() for name, home in homes.items() if home and (home / name).exists()}
+    if chat.stop_ids or source.other_tokenizer:
+        generation = _read(source.folder, _GENERATION)
         ids = [*end_ids(generation), *sorted(source.tokenizer.stop_ids), *chat.stop_ids]
         files[_GENERATION] = _json({**generation.values, "eos_token_id": list(dict.fromkeys(ids))})
     if chat.special_tokens and _OLDER in files:

@@ -6,16 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from ..common.errors import UserError
+from ..models.hf.tensor_files import FLOAT_TYPES
 from ..models.lora.adapter import EXPERTS_GATE_UP, Adapter, Factors
 from ..models.lora.peft_names import EXPERT_TARGETS
 from ..models.weights.checkpoint import Checkpoint
 
 _PIECE_BYTES = 16 * 2**20
-_DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
 
 
 class Delta(NamedTuple):
@@ -30,15 +29,12 @@ def plan_merge(adapter: Adapter, checkpoint: Checkpoint) -> dict[str, list[Delta
     updates: dict[str, list[Delta]] = collections.defaultdict(list)
     for (layer, target), (a, b, scale) in adapter.factors.items():
         if target not in EXPERT_TARGETS:
-            updates[checkpoint.parameters[layer, f"{target}.weight"]].append(Delta(0, Factors(a, b, scale)))
+            updates[checkpoint.parameters[layer, f"{target}.weight"].name].append(Delta(0, Factors(a, b, scale)))
             continue
         for expert, (gate, up, down) in enumerate(checkpoint.experts[layer]):
             parts = (gate, up) if target == EXPERTS_GATE_UP else (down,)
-            for (name, region), outputs in zip(parts, np.split(b[expert], len(parts), axis=1), strict=True):
-                shape = checkpoint.files.tensors[name].shape
-                corner = [axis.start or 0 for axis in region] + [0] * (len(shape) - len(region))
-                start = int(np.ravel_multi_index(corner, shape))
-                updates[name].append(Delta(start, Factors(a[expert], outputs, scale)))
+            for part, outputs in zip(parts, np.split(b[expert], len(parts), axis=1), strict=True):
+                updates[part.name].append(Delta(part.first * part.shape[1], Factors(a[expert], outputs, scale)))
     return dict(updates)
 
 
@@ -51,7 +47,7 @@ def merged_shard(path: Path, updates: Mapping[str, Sequence[Delta]]) -> Iterator
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         data_start, places = file.tell(), []
         for name in header.keys() & updates.keys():
-            dtype, offset = _DTYPES[header[name]["dtype"]], data_start + header[name]["data_offsets"][0]
+            dtype, offset = FLOAT_TYPES[header[name]["dtype"]], data_start + header[name]["data_offsets"][0]
             places += [(offset + start * dtype.itemsize, name, dtype, factors) for start, factors in updates[name]]
         file.seek(0)
         for offset, name, dtype, factors in sorted(places, key=lambda place: place[0]):

@@ -26,7 +26,7 @@ from .settings import Recipe, RunOptions
 _MAY_CHANGE = {"steps", "micro_batch_size"}
 _WEIGHTS = {"dtype", "expert_dtype", "random_weights"}
 # These may differ between hosts.
-_PATHS = {"model", "revision", "expert_placement", "data", "eval_data", "adapter", "output_dir"}
+_PATHS = {"model", "revision", "tokenizer", "expert_placement", "data", "eval_data", "adapter", "output_dir"}
 # The data's fingerprint covers what these change.
 _IN_FINGERPRINT = {"messages_column", "prompt_column", "completion_column", "text_column", "data_encoding"}
 _IN_FINGERPRINT |= {"context_columns", "message_keys"}
@@ -67,6 +67,7 @@ class TrainingJob:
         return values | {
             "model": self.source.location,
             "revision": self.source.commit,
+            "tokenizer": self.source.other_tokenizer and self.source.other_tokenizer[0],
             "lora_targets": lora.lora_targets and sorted(set(lora.lora_targets)),
             "expert_rank": lora.expert_rank or lora.lora_rank,
         }
@@ -141,7 +142,7 @@ def open_run_model(model_options: ModelOptions, options: RunOptions) -> ModelSou
     """A hub model stays at the commit that the run, or the adapter that it starts from, was trained on."""
     _, saved = _saved(options)
     base = saved.base if saved else adapter_base_model(options.adapter) if options.adapter else None
-    given = model_options.model, model_options.revision
+    given = model_options.model, model_options.revision, model_options.tokenizer
     return open_model(*(base.unless_given(*given) if base else given))
 
 
@@ -152,7 +153,7 @@ def _saved(options: RunOptions) -> tuple[epath.Path | None, run_folder.Record | 
 
 def _refuse_other_model(saved: run_folder.Record, job: TrainingJob, progress: Progress) -> None:
     if saved.model and (difference := saved.model.difference(job.source, progress)):
-        where, (name, revision) = job.options.output_dir, saved.base
+        where, (name, revision, _) = job.options.output_dir, saved.base
         was = f"--model={name}" + f" --revision={revision}" * bool(revision)
         raise UserError(
             f"{job.source.name} is not the model of the run in {where}: it has {difference}; give the run's model "

@@ -15,7 +15,7 @@ import uvicorn
 from ...common.errors import UserError
 from ...common.progress import Progress, no_progress
 from ...models.loading.options import ModelOptions
-from ...models.weights.source import ModelSource, open_model
+from ...models.weights.source import ModelSource
 from ...serve.engine import Engine
 from ...serve.http.app import create_app
 from ...serve.http.server import bind
@@ -92,7 +92,7 @@ def measure_serving(
     progress: Progress = no_progress,
 ) -> Iterator[Result]:
     """Loads the model once, for the longest of the workloads, and only when nothing else can be refused."""
-    source = open_model(model_options.model, model_options.revision)
+    source = model_options.open()
     longest = max(workload.input_len + workload.output_len for workload in workloads)
     limits = {
         "the model": source.architecture.max_positions,

@@ -14,7 +14,7 @@ import numpy as np
 
 from ...common.progress import Progress, no_progress
 from ...models.loading.options import ModelOptions
-from ...models.weights.source import ModelSource, open_model
+from ...models.weights.source import ModelSource
 from ...train.data import DataOptions
 from ...train.job import TrainingJob, prepare
 from ...train.settings import RunOptions
@@ -36,7 +36,7 @@ def measure_training(
     """The first step is not timed. Nothing is saved, so the job's hours leave out checkpoints and evaluation."""
     steps, compiling, stage = 1 + workload.measured_steps, _CompileWatch(progress), f"Measuring {workload.name}".strip()
     with tempfile.TemporaryDirectory(prefix="pagedmoe-bench-") as folder:
-        job = _job(workload, open_model(options.model, options.revision), options, Path(folder))
+        job = _job(workload, options.open(), options, Path(folder))
         with compiling.listening(), Trainer.open(job, compiling) as trainer:
             entries = []
             progress(stage, 0, steps)

@@ -1,9 +1,12 @@
 """One small module for each model family: a config reader and a weight mapping."""
 
+from collections.abc import Mapping
+
 from ...common.errors import UserError
 from ..hf.config import Config
 from . import gemma4, granite, mixtral, qwen3_moe
 from .common import Family
+from .gguf import GgufForm, Header
 
 __all__: list[str] = []
 
@@ -17,3 +20,14 @@ def family_of(config: Config) -> Family:
     if kind not in _FAMILIES:
         raise UserError(f"The model_type {kind!r} in {config.origin} is not supported; use {', '.join(_FAMILIES)}")
     return _FAMILIES[kind]
+
+
+def config_of_gguf(metadata: Config, shapes: Mapping[str, tuple[int, ...]]) -> tuple[Config, GgufForm]:
+    """The config of the model that a GGUF was made from."""
+    forms = {each.gguf.architecture: (each.model_types[0], each.gguf) for each in _FAMILIES.values() if each.gguf}
+    name = metadata.require("general.architecture", str)
+    if name not in forms:
+        raise UserError(f"The architecture {name!r} in {metadata.origin} is not supported; use {', '.join(forms)}")
+    kind, form = forms[name]
+    own = Config({key.removeprefix(f"{name}."): value for key, value in metadata.values.items()}, metadata.origin)
+    return Config({"model_type": kind, **form.config(Header(own, shapes))}, metadata.origin), form

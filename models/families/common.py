@@ -9,6 +9,7 @@ from ...kernels.numerics import Activation
 from ..architecture import Architecture, LayerSpec, MoeSpec, Router
 from ..hf.config import Config
 from ..network.attention import AttentionSpec
+from .gguf import GgufForm
 from .rope import read_rope
 
 type Names = Mapping[str, tuple[str, ...]]
@@ -46,6 +47,13 @@ class Family:
     names: Names
     fused_experts: tuple[tuple[str, str], ...]
     separate_experts: tuple[tuple[str, str, str], ...] = ()
+    gguf: GgufForm | None = None
+
+
+def spellings(names: Names, path: str) -> list[str]:
+    """What the parameter at `path` in our layer may be called in a file's."""
+    ours = max((key for key in names if f"{path}.".startswith(f"{key}.")), key=len)
+    return [theirs + path.removeprefix(ours) for theirs in names[ours]]
 
 
 def fused(module: str) -> tuple[str, str]:

@@ -1,10 +1,13 @@
 """Gemma 4, MoE and dense, text only."""
 
+from typing import Any
+
 from ...common.errors import UserError
 from ..architecture import Architecture, LayerSpec
 from ..hf.config import Config
 from ..network.routers import ScaledRouter
 from . import common
+from .gguf import GGUF_NAMES, ROPE_FACTORS, GgufForm, Header
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 _DEFAULT_ROPE = {
@@ -91,6 +94,49 @@ def _read_layer(config: Config, index: int, kind: str) -> LayerSpec:
     return LayerSpec(attention, config.count("intermediate_size"), config.get("enable_moe_block", bool, False))
 
 
+def _from_gguf(header: Header) -> dict[str, Any]:
+    """As the released config, with a `text_config`, so that an adapter's tensors get the same names."""
+    metadata, config = header.metadata, header.usual_config()
+    slides, factors = metadata.require("attention.sliding_window_pattern", list), metadata.require(ROPE_FACTORS, list)
+    turning = factors.count(1)
+    if not factors or any(factor < 1e20 for factor in factors[turning:]):
+        raise UserError(f"{ROPE_FACTORS} in {metadata.origin} is not that of a proportional RoPE; convert it again")
+    if isinstance(kv_heads := config.pop("num_key_value_heads", None), int | None):
+        kv_heads = [kv_heads] * len(slides)
+    sizes = metadata.count("attention.key_length"), metadata.count("attention.key_length_swa")
+    layers = enumerate(zip(slides, kv_heads, strict=False))
+    last = f"blk.{len(slides) - 1}"
+    config |= header.renamed(
+        top_k_experts="expert_used_count",
+        final_logit_softcapping="final_logit_softcapping",
+        hidden_size_per_layer_input="embedding_length_per_layer_input",
+        num_kv_shared_layers="attention.shared_kv_layers",
+    ) | {
+        "layer_types": [_SLIDING if each else _FULL for each in slides],
+        "per_layer_config": {str(n): {"head_dim": sizes[bool(s)], "num_key_value_heads": kv} for n, (s, kv) in layers},
+        "attention_k_eq_v": not header.shapes.keys() & {f"{last}.attn_v.weight", f"{last}.attn_qkv.weight"},
+        "enable_moe_block": f"{last}.ffn_gate_inp.weight" in header.shapes,
+        "rope_parameters": {
+            _SLIDING: {"rope_theta": metadata.get("rope.freq_base_swa", float, 1e4)},
+            _FULL: config["rope_parameters"]
+            | {"rope_type": "proportional", "partial_rotary_factor": turning / len(factors)},
+        },
+    }
+    return {"text_config": config}
+
+
+_GGUF_NAMES = {
+    **GGUF_NAMES,
+    "attention_out_norm": ("post_attention_norm",),
+    "mlp_out_norm": ("post_ffw_norm_1",),
+    "moe_norm": ("pre_ffw_norm_2",),
+    "moe_out_norm": ("post_ffw_norm_2",),
+    "ffn_out_norm": ("post_ffw_norm",),
+    "moe.input_scale": ("ffn_gate_inp.scale",),
+    "moe.expert_scale": ("ffn_down_exps.scale",),
+    "output_scale": ("layer_output_scale.weight",),
+}
+
 FAMILY = common.Family(
     name="gemma4",
     model_types=("gemma4", "gemma4_text"),
@@ -110,4 +156,5 @@ FAMILY = common.Family(
     },
     fused_experts=(common.fused("experts"),),
     separate_experts=(common.separate("experts"),),
+    gguf=GgufForm("gemma4", _from_gguf, _GGUF_NAMES, rope_factors=True),
 )

@@ -1,9 +1,12 @@
 """Granite MoE."""
 
+from typing import Any
+
 from ..architecture import Architecture, LayerSpec
 from ..hf.config import Config
 from ..network.routers import SoftmaxRouter
 from . import common
+from .gguf import GgufForm, Header
 
 
 def _read(config: Config) -> Architecture:
@@ -20,6 +23,12 @@ def _read(config: Config) -> Architecture:
     )
 
 
+def _from_gguf(header: Header) -> dict[str, Any]:
+    scales = {"embedding_multiplier": "embedding_scale", "residual_multiplier": "residual_scale"}
+    scales |= {"attention_multiplier": "attention.scale", "logits_scaling": "logit_scale"}
+    return header.usual_config() | header.renamed(**scales)
+
+
 FAMILY = common.Family(
     name="granite",
     model_types=("granitemoe",),
@@ -29,4 +38,5 @@ FAMILY = common.Family(
         ("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"),
         common.fused("block_sparse_moe.experts"),
     ),
+    gguf=GgufForm("granitemoe", _from_gguf, interleaves_pairs=True),
 )

@@ -1,9 +1,12 @@
 """Qwen3-MoE."""
 
+from typing import Any
+
 from ..architecture import Architecture, LayerSpec
 from ..hf.config import Config
 from ..network.routers import SoftmaxRouter
 from . import common
+from .gguf import GgufForm, Header
 
 
 def _read(config: Config) -> Architecture:
@@ -21,6 +24,12 @@ def _read(config: Config) -> Architecture:
     return common.read_architecture(config, layers, moe)
 
 
+def _from_gguf(header: Header) -> dict[str, Any]:
+    """The converter does not record `norm_topk_prob`, which every released model sets."""
+    dense = [n for n in range(header.metadata.count("block_count")) if f"blk.{n}.ffn_gate.weight" in header.shapes]
+    return header.usual_config() | {"norm_topk_prob": True, "mlp_only_layers": dense}
+
+
 FAMILY = common.Family(
     name="qwen3_moe",
     model_types=("qwen3_moe",),
@@ -28,4 +37,5 @@ FAMILY = common.Family(
     names={**common.LAYER_NAMES, "moe.router": ("mlp.gate",)},
     fused_experts=(common.fused("mlp.experts"),),
     separate_experts=(common.separate("mlp.experts"),),
+    gguf=GgufForm("qwen3moe", _from_gguf),
 )

@@ -2,21 +2,24 @@
 
 import contextlib
 import functools
+import glob
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import errors, utils
 
 from ...common.errors import UserError
 from .adapter_chat import CHAT_FILES
 from .config import Config
+from .gguf_names import only_gguf
 from .tensor_files import INDEX_FILE, SINGLE_FILE, refuse_other_formats, shard_names
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_SMALL_FILES = ["config.json", "tokenizer.json", *CHAT_FILES, INDEX_FILE]
+_TOKENIZER_FILES = ["tokenizer.json", *CHAT_FILES]
+_SMALL_FILES = ["config.json", *_TOKENIZER_FILES, INDEX_FILE]
 _PROCESSOR_FILES = ["processor_config.json", "preprocessor_config.json"]
 
 
@@ -26,22 +29,66 @@ def fetch_description(repository: str, revision: str | None) -> Path:
     The folder is named after its commit. With no `revision`, that is the one that `main` was when it was first cached.
     """
     with _explained(repository, revision):
-        cached = None if revision else huggingface_hub.try_to_load_from_cache(repository, "config.json")
-        folder = _fetch(repository, Path(cached).parent.name if isinstance(cached, str) else revision, _SMALL_FILES)
-        if not (folder / "config.json").exists():
+        folder = _fetch_small(repository, revision, _SMALL_FILES)
+        if not (folder / "config.json").exists() or only_gguf(_listed_sizes(repository, folder.name) or ()):
             raise _no_model(repository, folder)
-        if "added_tokens_decoder" not in Config.read(folder / "tokenizer_config.json", optional=True).values:
-            _fetch(repository, folder.name, ["added_tokens.json"])  # Where older releases of transformers put them.
         return folder
 
 
+def fetch_tokenizer(repository: str) -> Path:
+    with _explained(repository, None, "--tokenizer"):
+        folder = _fetch_small(repository, None, _TOKENIZER_FILES)
+    if not (folder / "tokenizer.json").exists():
+        raise UserError(f"--tokenizer={repository} has no tokenizer.json; give the hub id of the unquantised model")
+    return folder
+
+
+def list_files(repository: str, revision: str | None) -> tuple[Path, dict[str, int]]:
+    """The commit's folder, as `fetch_description` chooses it, and the size of every file. It downloads none."""
+    with _explained(repository, revision):
+        if revision is None:
+            with contextlib.suppress(errors.LocalEntryNotFoundError):
+                cached = huggingface_hub.snapshot_download(repository, allow_patterns=[], local_files_only=True)
+                revision = Path(cast(str, cached)).name
+        folder = _fetch(repository, revision, [])
+        folder.mkdir(parents=True, exist_ok=True)  # The library finds a cached commit only by its folder.
+        return folder, {
+            file.path: file.size for file in huggingface_hub.get_cached_repo_tree(repository, revision=folder.name)
+        }
+
+
+def fetch_range(repository: str, folder: Path, name: str, start: int, stop: int) -> bytes:
+    """Some bytes of a file, which are not cached."""
+    url = huggingface_hub.hf_hub_url(repository, name, revision=folder.name)
+    headers = utils.build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+    with (
+        _explained(repository, folder.name),
+        utils.http_stream_backoff("GET", url, headers=headers, follow_redirects=True) as response,
+    ):
+        utils.hf_raise_for_status(response)
+        content, place = bytearray(), start if response.status_code == 206 else 0  # A mirror may send the whole file.
+        for piece in response.iter_bytes():
+            content += piece[max(start - place, 0) : stop - place]
+            if (place := place + len(piece)) >= stop:
+                return bytes(content)
+        raise OSError(f"{name} ended early")
+
+
 def fetch_weights(repository: str, folder: Path) -> None:
-    """Completes the `folder` of `fetch_description`, from the same commit, with a progress bar."""
+    """Completes the `folder` of `fetch_description`."""
+    fetch_files(
+        repository, folder, shard_names(folder / INDEX_FILE) if (folder / INDEX_FILE).exists() else [SINGLE_FILE]
+    )
+
+
+def fetch_files(repository: str, folder: Path, names: list[str]) -> None:
+    """Into `folder`, from its commit, with a progress bar."""
     with _explained(repository, folder.name):
-        names = shard_names(folder / INDEX_FILE) if (folder / INDEX_FILE).exists() else [SINGLE_FILE]
         sizes = _listed_sizes(repository, folder.name) or {}
         cut = [
-            name for name in names if (folder / name).exists() and (folder / name).stat().st_size < sizes.get(name, 0)
+            glob.escape(name)
+            for name in names
+            if (folder / name).exists() and (folder / name).stat().st_size < sizes.get(name, 0)
         ]
         if cut:
             huggingface_hub.snapshot_download(repository, revision=folder.name, allow_patterns=cut, force_download=True)
@@ -57,9 +104,19 @@ def fetch_processor(repository: str, folder: Path) -> None:
         _fetch(repository, folder.name, _PROCESSOR_FILES)
 
 
+def _fetch_small(repository: str, revision: str | None, names: list[str]) -> Path:
+    cached = None if revision else huggingface_hub.try_to_load_from_cache(repository, names[0])
+    folder = _fetch(repository, Path(cached).parent.name if isinstance(cached, str) else revision, names)
+    if "added_tokens_decoder" not in Config.read(folder / "tokenizer_config.json", optional=True).values:
+        _fetch(repository, folder.name, ["added_tokens.json"])  # Where older releases of transformers put them.
+    return folder
+
+
 def _fetch(repository: str, revision: str | None, names: list[str]) -> Path:
     """Many files are optional, so only the hub's list of a commit's files can show that a download is whole."""
-    download = functools.partial(huggingface_hub.snapshot_download, repository, revision=revision, allow_patterns=names)
+    download = functools.partial(
+        huggingface_hub.snapshot_download, repository, revision=revision, allow_patterns=[*map(glob.escape, names)]
+    )
     if revision and _COMMIT.fullmatch(revision) and _listed_sizes(repository, revision):
         with contextlib.suppress(errors.LocalEntryNotFoundError):
             return Path(cast(str, download(local_files_only=True)))
@@ -82,13 +139,13 @@ def _no_model(repository: str, folder: Path) -> UserError:
 
 
 @contextlib.contextmanager
-def _explained(repository: str, revision: str | None) -> Iterator[None]:
+def _explained(repository: str, revision: str | None, flag: str = "--model") -> Iterator[None]:
     try:
         yield
     except UserError:
         raise
     except errors.HFValidationError as error:
-        raise UserError(f"--model={repository} is neither a folder nor a hub id such as owner/name") from error
+        raise UserError(f"{flag}={repository} is neither a folder nor a hub id such as owner/name") from error
     except errors.GatedRepoError as error:
         raise UserError(
             f"{repository} is gated: accept its terms at https://huggingface.co/{repository}, "
@@ -106,5 +163,5 @@ def _explained(repository: str, revision: str | None) -> Iterator[None]:
         cause = " ".join(str(error.__cause__ or error).split())[:200]
         raise UserError(
             f"{repository} is not a folder, is not cached whole, and could not be downloaded ({cause}). Check the "
-            "spelling, the network, free space, HF_TOKEN and HF_HUB_OFFLINE, or give a local folder to --model"
+            f"spelling, the network, free space, HF_TOKEN and HF_HUB_OFFLINE, or give a local folder to {flag}"
         ) from error

@@ -1,10 +1,10 @@
-"""The safetensors files of a folder."""
+"""Tensors in files, which are mapped a few rows at a time; and the safetensors files of a folder."""
 
 import contextlib
 import json
 import math
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -14,11 +14,13 @@ from safetensors import SafetensorError, safe_open
 
 from ...common.errors import UserError
 from .config import Config
+from .gguf_names import choice_needed, only_gguf
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
-_FLOATS = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}
+FLOAT_TYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(ml_dtypes.bfloat16)}
+_TYPES = FLOAT_TYPES | {"U8": np.dtype(np.uint8)}
 
 
 class TensorInfo(NamedTuple):
@@ -37,48 +39,53 @@ def shard_names(index: Path) -> list[str]:
 
 def refuse_other_formats(where: object, file_names: list[str]) -> UserError:
     """The error for a model that has no safetensors weights."""
-    formats = {".gguf": "GGUF", ".bin": "PyTorch pickle", ".pt": "PyTorch pickle", ".pth": "PyTorch pickle"}
+    if only_gguf(file_names):
+        return choice_needed(str(where), file_names)
     for name in file_names:
-        if found := formats.get(Path(name).suffix.lower()):
+        if Path(name).suffix.lower() in (".bin", ".pt", ".pth"):
             return UserError(
-                f"{where} holds {found} weights ({name}), which are not supported; use its safetensors release"
+                f"{where} holds PyTorch pickle weights ({name}), which are not supported; use its safetensors release"
             )
     return UserError(f"{where} has neither {SINGLE_FILE} nor {INDEX_FILE}; give a Hugging Face model folder or hub id")
 
 
-class TensorFiles:
-    """safetensors checks the files. It only copies tensors out, under Python's lock, so they are mapped here."""
+class TensorFiles(NamedTuple):
+    origin: Path  # Their folder, or the first of them.
+    tensors: Mapping[str, TensorInfo]
 
-    def __init__(self, folder: Path) -> None:
+    @classmethod
+    def of_safetensors(cls, folder: Path) -> "TensorFiles":
+        """safetensors checks the files. It only copies tensors out, under Python's lock, so they are mapped here."""
         if (folder / SINGLE_FILE).exists():
             names = [SINGLE_FILE]
         elif (folder / INDEX_FILE).exists():
             names = shard_names(folder / INDEX_FILE)
         else:
             raise refuse_other_formats(folder, sorted(path.name for path in folder.iterdir()))
-        self.folder = folder
-        self.tensors: dict[str, TensorInfo] = {}
+        tensors: dict[str, TensorInfo] = {}
         for path in (folder / name for name in names):
             for name, info in _read_header(path).items():
-                if name in self.tensors:
-                    raise UserError(f"The tensor {name} is in both {self.tensors[name].file} and {path}")
-                self.tensors[name] = info
+                if name in tensors:
+                    raise UserError(f"The tensor {name} is in both {tensors[name].file} and {path}")
+                tensors[name] = info
+        return cls(folder, tensors)
 
     def versions(self) -> list[tuple[str, int, int, int]]:
         """They differ once a file is rewritten, even by a tool that restores its time of modification."""
         files = {file.name: file.stat() for file in {info.file for info in self.tensors.values()}}
         return sorted((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in files.items())
 
-    def read(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> np.ndarray:
-        """A read-only view of part of a floating-point tensor, in its stored type. Any thread may call this.
+    def read(self, name: str, rows: slice = slice(None), row: tuple[int, ...] | None = None) -> np.ndarray:
+        """A read-only view of some rows of a tensor, in its stored type. Any thread may call this.
 
+        A row has the shape `row`. By default it is the last axis, or one number of a vector.
         Mapped pages count as the process's memory, so each view has a mapping of its own, which goes with it.
         """
         info = self.tensors[name]
-        dtype, (first, stop, step) = _FLOATS[info.dtype], index[0].indices(info.shape[0])
-        shape = max(stop - first, 0), *info.shape[1:]
-        values = np.empty(shape, dtype) if 0 in shape else _map(info, first, shape, dtype)
-        return values[::step, *index[1:]]
+        row = info.shape[1:][-1:] if row is None else row
+        dtype, (first, stop, _) = _TYPES[info.dtype], rows.indices(math.prod(info.shape) // math.prod(row))
+        shape = max(stop - first, 0), *row
+        return np.empty(shape, dtype) if 0 in shape else _map(info, first, shape, dtype)
 
 
 def parse_header(file: BinaryIO) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from ...paging.policies.names import DEFAULT_POLICY, POLICY_FORMS
 from ..machine.kernel_choice import KernelChoice
 from ..parallel.mesh import MeshShape
 from ..weights.matrices import WEIGHT_DTYPES
-from ..weights.source import DEFAULT_MODEL
+from ..weights.source import DEFAULT_MODEL, ModelSource, open_model
 
 DTYPES = ("bfloat16", "float32")
 EXPERT_DTYPES = tuple(quantised.BITS)
@@ -19,7 +19,9 @@ EXPERT_DTYPES = tuple(quantised.BITS)
 class ModelOptions:
     """The settings of every command that runs a model. Sizes are in bytes."""
 
-    model: str = MODEL.option(DEFAULT_MODEL, "A hub id, a folder, or a name in configs/models.")
+    model: str = MODEL.option(
+        DEFAULT_MODEL, "A hub id, a folder, a GGUF file, owner/name:Q4_K_M, or a name in configs/models."
+    )
     dtype: str = MODEL.option("bfloat16", "The type of weights and activations.", choices=DTYPES)
     device_memory: int | None = MEMORY.option(None, "Each device's budget, such as 24GiB. Default: all.", size=True)
     host_memory: int | None = MEMORY.option(None, "Each host's budget for experts. Default: what is free.", size=True)
@@ -43,10 +45,16 @@ class ModelOptions:
         "Quantise all matrices, which changes the answers a little. Default: leave them.",
         choices=tuple(WEIGHT_DTYPES),
     )
+    tokenizer: str | None = MODEL.option(
+        None, "A hub id or folder with a tokenizer and template. Default: the model's."
+    )
 
     @property
     def kernel_choice(self) -> KernelChoice:
         return KernelChoice.parse(self.kernels)
+
+    def open(self) -> ModelSource:
+        return open_model(self.model, self.revision, self.tokenizer)
 
     def __post_init__(self) -> None:
         KernelChoice.parse(self.kernels)

@@ -71,10 +71,12 @@ class BaseModel(NamedTuple):
 
     name: str
     revision: str | None = None
+    tokenizer: str | None = None
 
-    def unless_given(self, name: str | None, revision: str | None) -> "BaseModel":
+    def unless_given(self, name: str | None, revision: str | None, tokenizer: str | None) -> "BaseModel":
         """The user's choices win. Naming the same model again does not unpin it."""
-        return BaseModel(name or self.name, revision or (self.revision if name in (None, self.name) else None))
+        pinned = self.revision if name in (None, self.name) else None
+        return BaseModel(name or self.name, revision or pinned, tokenizer or self.tokenizer)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -50,7 +50,7 @@ class Record(NamedTuple):
 
     @property
     def base(self) -> BaseModel:
-        return BaseModel(self.base_model, self.settings.get("revision"))
+        return BaseModel(self.base_model, self.settings.get("revision"), self.settings.get("tokenizer"))
 
     @property
     def tuned_chat(self) -> AdapterChat:

@@ -14,7 +14,8 @@ from ...common.progress import Progress, no_progress
 from ..architecture import Architecture
 from ..families import family_of
 from ..hf.config import Config
-from .checkpoint import Checkpoint, TensorPart
+from ..readers.stored import Stored
+from .checkpoint import Checkpoint, arrays_of
 from .source import ModelSource
 
 _PIECE_VALUES = 2**24  # Each thread maps this much of a tensor at a time. Stored checksums depend on it.
@@ -58,25 +59,26 @@ def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 def _checksum(checkpoint: Checkpoint, progress: Progress) -> str:
     """It is remembered for as long as the files stay as they are."""
     files = checkpoint.files
-    path = cache_folder() / "checksums" / checksums.of_json([str(files.folder.resolve()), files.versions()])
+    path = cache_folder() / "checksums" / checksums.of_json([str(files.origin.resolve()), files.versions()])
     with contextlib.suppress(OSError, ValueError):
         return checksums.unsealed(path.read_bytes()).decode()
     parts, report = list(_parts(checkpoint)), functools.partial(progress, "Checking weights")
-    found = checksums.of_parts(
-        parts, lambda part: checksums.of_array(files.read(*part).reshape(-1)), lambda done: report(done, len(parts))
-    )
+    found = checksums.of_parts(parts, _of_part, lambda done: report(done, len(parts)))
     with contextlib.suppress(OSError):
         write_whole(path, checksums.sealed(found.encode()))
     return found
 
 
-def _parts(checkpoint: Checkpoint) -> Iterator[TensorPart]:
+def _of_part(part: Stored) -> str:
+    return "".join(checksums.of_array(array.reshape(-1)) for array in arrays_of(part.read()))
+
+
+def _parts(checkpoint: Checkpoint) -> Iterator[Stored]:
     """In an order that depends on neither the tensors' names nor whether experts are fused."""
-    for (_, path), name in sorted(checkpoint.parameters.items(), key=lambda item: str(item[0])):
-        if path != "head" or not checkpoint.architecture.tied_head:
-            rows, *others = checkpoint.files.tensors[name].shape
-            step = max(1, _PIECE_VALUES // math.prod(others))
-            yield from (TensorPart(name, (slice(first, first + step),)) for first in range(0, rows, step))
+    for _, stored in sorted(checkpoint.parameters.items(), key=lambda item: str(item[0])):
+        rows, *others = stored.shape
+        step = max(1, _PIECE_VALUES // math.prod(others))
+        yield from (stored.part(first, min(step, rows - first)) for first in range(0, rows, step))
     for _, experts in sorted(checkpoint.experts.items()):
         for matrices in experts:
             yield from matrices

@@ -36,7 +36,7 @@ class Quantiser:
         self._name, self._folder, self._stamp = expert_dtype, None, b""
         self._lock, self._started, self._writable = threading.Lock(), False, True
         if isinstance(weights, Checkpoint):
-            source = os.fsencode(weights.files.folder.resolve())
+            source = os.fsencode(weights.files.origin.resolve())
             self._folder = cache_folder() / "experts" / f"{hashlib.sha256(source).hexdigest()[:16]}-{expert_dtype}"
             self._stamp = hashlib.sha256(repr((encode.VERSION, weights.files.versions())).encode()).digest()
 

@@ -3,16 +3,24 @@
 import dataclasses
 import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from ...common.errors import UserError
 from ...configs import config_names, read_config
 from ..architecture import Architecture
-from ..families import family_of
+from ..families import config_of_gguf, family_of
 from ..families.common import Family
 from ..hf.config import Config
-from ..hf.tensor_files import refuse_other_formats
+from ..hf.gguf_names import choose_model, is_gguf, only_gguf
+from ..hf.tensor_files import TensorFiles
 from ..hf.tokenizer import Tokenizer
+from ..hf.tokenizer_files import TokenizerFiles
+from ..readers.gguf.contents import Gguf
+from ..readers.gguf.description import describe
+from ..readers.gguf.places import HubShards, LocalShards, Shards
+from ..readers.safetensors import Safetensors
+from ..readers.stored import Contents
 from .checkpoint import Checkpoint
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -20,61 +28,91 @@ DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 @dataclasses.dataclass(frozen=True)
 class ModelSource:
-    name: str  # As the user gave it.
+    """Attributes:
+    name: As the user gave it.
+    location: A name that opens it from any working directory.
+    folder: With its tokenizer and generation config; for a GGUF, in the cache. A description has none.
+    fetch: Downloads the weights if need be. A description in `configs/models` has none.
+    commit: Of a hub model.
+    other_tokenizer: The location and the folder of one that the user gave in place of the model's.
+    tokenizer_refusal: Why the model's own cannot be used.
+    """
+
+    name: str
+    location: str
     config: Config
     family: Family
     architecture: Architecture
-    folder: Path | None  # None for a description in `configs/models`, which has neither weights nor tokenizer.
-    on_hub: bool = False
+    folder: Path | None = None
+    fetch: Callable[[], Contents] | None = None
+    commit: str | None = None
+    is_gguf: bool = False
+    other_tokenizer: tuple[str, Path] | None = None
+    tokenizer_refusal: str | None = None
 
     @property
-    def commit(self) -> str | None:
-        """Of a hub model."""
-        return self.folder.name if self.on_hub and self.folder else None
-
-    @property
-    def location(self) -> str:
-        """A name that opens it from any working directory."""
-        return self.name if self.on_hub or self.folder is None else os.path.abspath(self.folder)
+    def tokenizer_folder(self) -> Path | None:
+        return self.other_tokenizer[1] if self.other_tokenizer else self.folder
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.of_bytes() if self.folder is None else Tokenizer.read(self.folder, self.config)
+        if self.other_tokenizer is None:
+            if self.tokenizer_refusal:
+                raise UserError(self.tokenizer_refusal)
+            return Tokenizer.of_bytes() if self.folder is None else Tokenizer.read(self.folder, self.config)
+        name, folder = self.other_tokenizer
+        tokenizer, vocabulary = Tokenizer.read(folder, self.config), self.architecture.vocabulary
+        if tokenizer.size > vocabulary:
+            raise UserError(
+                f"--tokenizer={name} has {tokenizer.size:,} tokens, but {self.name} has {vocabulary:,}; "
+                "give the tokenizer of the model that it was made from"
+            )
+        return tokenizer.derived(stop_ids=TokenizerFiles(self.folder).end_ids() if self.folder else ())
 
     def open_checkpoint(self) -> Checkpoint:
         """Downloads the weights if need be, and checks their names and shapes."""
-        if self.folder is None:
+        if self.fetch is None:
             raise UserError(f"{self.name} is only a description; add --random_weights, or give a hub id or a folder")
-        if self.on_hub:
-            from ..hf.hub import fetch_weights
-
-            fetch_weights(self.name, self.folder)
-        return Checkpoint(self.folder, self.family, self.architecture)
+        return Checkpoint(self.fetch(), self.architecture)
 
 
-def open_model(name: str, revision: str | None = None) -> ModelSource:
-    """`name` is a folder, a description in `configs/models`, or a hub id, tried in that order."""
-    path, on_hub = Path(name).expanduser(), False
-    if name and path.is_dir():
-        folder = path
-        if not (folder / "config.json").exists():
-            files = sorted(file.name for file in folder.iterdir())
-            if any(file.lower().endswith(".gguf") for file in files):
-                raise refuse_other_formats(folder, files)
-            raise UserError(f"{folder} has no config.json; give a Hugging Face model folder or hub id to --model")
-    elif name in config_names("models"):
-        folder = None
-    elif path.suffix.lower() == ".gguf":
-        raise refuse_other_formats(path.parent, [path.name])
-    elif path.is_file() or name.startswith(("/", ".", "~")):
-        raise UserError(f"--model={name} is not a folder; give the folder that holds config.json, or a hub id")
-    else:
-        from ..hf.hub import fetch_description
+def open_model(name: str, revision: str | None = None, tokenizer: str | None = None) -> ModelSource:
+    """`name` is a folder or GGUF file, a description in `configs/models`, or a hub id, tried in that order.
 
-        folder, on_hub = fetch_description(name, revision or None), True
-    if revision and not on_hub:
+    A folder or hub id with several GGUF models takes a tag, as in `owner/name:Q4_K_M`.
+    """
+    source = _open(name, revision or None)
+    if revision and not source.commit:
         raise UserError(f"--revision={revision} is for a hub model, but {name} is not one; leave it out, or empty")
-    config = Config(read_config("models", name), name) if folder is None else Config.read(folder / "config.json")
+    return dataclasses.replace(source, other_tokenizer=_find_tokenizer(tokenizer)) if tokenizer else source
+
+
+def _open(name: str, revision: str | None) -> ModelSource:
+    path, (place, _, tag) = Path(name).expanduser(), name.rpartition(":")
+    if name and path.is_dir():
+        if only_gguf(_files_in(path)):
+            return _open_gguf(name, LocalShards(path / choose_model(name, _files_in(path), None)[0]))
+        if not (path / "config.json").exists():
+            raise UserError(f"{path} has no config.json; give --model a Hugging Face model folder, hub id or GGUF file")
+        return _open_folder(name, path)
+    if name in config_names("models"):
+        family = family_of(config := Config(read_config("models", name), name))
+        return ModelSource(name, name, config, family, family.read(config))
+    if place and (folder := Path(place).expanduser()).is_dir():
+        return _open_gguf(name, LocalShards(folder / choose_model(place, _files_in(folder), tag)[0]))
+    if _starts_as_gguf(path) or (is_gguf(name) and (not place or _is_path(name))):
+        return _open_gguf(name, LocalShards(path))
+    if _is_path(name):
+        raise UserError(f"--model={name} is not a folder; give the folder with config.json, a GGUF file or a hub id")
+    if place:
+        return _open_gguf(name, HubShards(place, tag, revision))
+    from ..hf.hub import fetch_description
+
+    return _open_folder(name, fetch_description(name, revision), on_hub=True)
+
+
+def _open_folder(name: str, folder: Path, on_hub: bool = False) -> ModelSource:
+    config = Config.read(folder / "config.json")
     for section in (config, config.section("text_config")):
         if quantisation := section.section("quantization_config").values:
             raise UserError(
@@ -82,4 +120,56 @@ def open_model(name: str, revision: str | None = None) -> ModelSource:
                 "supported; use the model's bfloat16, float16 or float32 release"
             )
     family = family_of(config)
-    return ModelSource(name, config, family, family.read(config), folder, on_hub)
+
+    def fetch() -> Contents:
+        if on_hub:
+            from ..hf.hub import fetch_weights
+
+            fetch_weights(name, folder)
+        return Safetensors(TensorFiles.of_safetensors(folder), family)
+
+    location, commit = (name, folder.name) if on_hub else (os.path.abspath(folder), None)
+    return ModelSource(name, location, config, family, family.read(config), folder, fetch, commit)
+
+
+def _open_gguf(name: str, shards: Shards) -> ModelSource:
+    description = describe(shards)
+    shapes = {tensor: entry.shape for tensor, entry in description.tensors.items()}
+    config, form = config_of_gguf(Config(description.metadata, shards.origin(next(iter(shards.sizes)))), shapes)
+    family = family_of(config)
+    architecture = Checkpoint(Gguf(shards, description, form), family.read(config)).architecture
+
+    def fetch() -> Contents:
+        shards.fetch()
+        return Gguf(shards, description, form)
+
+    source = ModelSource(name, shards.location, config, family, architecture, description.folder, fetch, shards.commit)
+    return dataclasses.replace(source, is_gguf=True, tokenizer_refusal=description.tokenizer_refusal)
+
+
+def _find_tokenizer(name: str) -> tuple[str, Path]:
+    if (path := Path(name).expanduser()).is_dir():
+        return os.path.abspath(path), path
+    if _is_path(name):
+        raise UserError(f"--tokenizer={name} is not a folder; give the folder that holds tokenizer.json, or a hub id")
+    from ..hf.hub import fetch_tokenizer
+
+    return name, fetch_tokenizer(name)
+
+
+def _is_path(name: str) -> bool:
+    return Path(name).is_file() or name.startswith(("/", ".", "~"))
+
+
+def _files_in(folder: Path) -> list[str]:
+    """The hub's GGUF repositories keep each large model in a subfolder."""
+    return [file.relative_to(folder).as_posix() for pattern in ("*", "*/*.gguf") for file in folder.glob(pattern)]
+
+
+def _starts_as_gguf(path: Path) -> bool:
+    """Ollama keeps its files under their checksums."""
+    try:
+        with path.open("rb") as file:
+            return file.read(4) == b"GGUF"
+    except OSError:
+        return False

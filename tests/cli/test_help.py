@@ -48,10 +48,10 @@ def test_flags_a_file_and_python_arguments_say_the_same(tmp_path, monkeypatch):
         parse_flags(serve.FLAGS, arguments)
         assert (read_options(serve.FLAGS, ModelOptions), read_options(serve.FLAGS, EngineOptions)) == expected
     loads = []
-    monkeypatch.setattr(api, "open_model", lambda *name: name)
+    monkeypatch.setattr("pagedmoe.models.loading.options.open_model", lambda *name: name)
     monkeypatch.setattr(api.Engine, "load", lambda *arguments, adapters: loads.append(arguments))
     LLM(**given)
-    assert loads == [((model.model, "v2"), *expected)]
+    assert loads == [((model.model, "v2", None), *expected)]
 
 
 def test_bad_values_and_names_are_refused():

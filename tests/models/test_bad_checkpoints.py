@@ -8,16 +8,10 @@ import pytest
 
 from pagedmoe.common.errors import UserError
 from pagedmoe.models.weights.source import open_model
+from support.checkpoints import refusal
 from support.tiny import tiny_model, write_checkpoint
 
 EXPERT = "model.layers.1.block_sparse_moe.experts.2.w3.weight"
-
-
-def refusal(folder):
-    with pytest.raises(UserError) as caught:
-        open_model(str(folder)).open_checkpoint()
-    assert "\n" not in str(caught.value)
-    return str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -99,9 +93,6 @@ def test_a_damaged_shard_is_named(kept_bytes, tmp_path):
 
 
 def test_other_formats_are_named(tmp_path):
-    (tmp_path / "model.Q4_0.gguf").touch()
-    assert "GGUF" in refusal(tmp_path)
-    assert "GGUF" in refusal(tmp_path / "model.Q4_0.gguf")
-    (tmp_path / "model.Q4_0.gguf").rename(tmp_path / "pytorch_model.bin")
+    (tmp_path / "pytorch_model.bin").touch()
     (tmp_path / "config.json").write_text(json.dumps(tiny_model("mixtral")[0]))
     assert "PyTorch pickle" in refusal(tmp_path)

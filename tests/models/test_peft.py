@@ -181,7 +181,7 @@ def test_a_hub_id_is_downloaded_but_a_mistyped_folder_is_not(tmp_path, monkeypat
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, allow_patterns: str(hub[name]))
     monkeypatch.chdir(tmp_path)
     assert read_adapter("owner/name", describe(tmp_path, "mixtral")).base.name == "its/base"
-    assert adapter_base_model("runs/a") == ("its/base", None)
+    assert adapter_base_model("runs/a") == ("its/base", None, None)
     with pytest.raises(UserError, match="There is no folder 'runs/b'"):
         adapter_base_model("runs/b")
     with pytest.raises(UserError, match="could not be downloaded"):

@@ -106,7 +106,7 @@ def test_a_run_learns_and_keeps_its_last_checkpoints(project):
     assert saved_steps(project.whole) == [6, 8, 10]
     assert is_run_folder(str(project.whole)) and not is_run_folder(str(project.model))
     adapter = read_run_adapter(str(project.whole))
-    assert adapter.base == (str(project.model), None)
+    assert adapter.base == (str(project.model), None, None)
     assert {name: factors.scale for (layer, name), factors in adapter.factors.items() if layer == 1} == {
         **{f"attention.{name}_proj": 2 for name in "qkvo"},
         **{f"moe.experts.{name}": 8 for name in ("gate_up", "down")},

@@ -1,0 +1,94 @@
+"""A GGUF model's tensors, with what llama.cpp's converter did to them undone."""
+
+import functools
+
+import numpy as np
+
+from ....kernels.formats.coded import Encoded
+from ...architecture import Architecture, MatrixKey
+from ...families.common import spellings
+from ...families.gguf import ROPE_FACTORS, GgufForm
+from ...hf.tensor_files import TensorFiles, TensorInfo
+from ...network.attention import AttentionSpec
+from ..stored import Contents, Rows, Shape, Stored, expert_shapes
+from .blocks import BLOCK_TYPES
+from .description import Description
+from .places import Shards
+
+_OWN_NAMES = {"embedding": "token_embd.weight", "norm.weight": "output_norm.weight", "head": "output.weight"}
+_QKV = "attn_q", "attn_k", "attn_v"
+_EXPERT_MATRICES = "gate", "up", "down"
+
+
+class Gguf(Contents):
+    """Nothing but reading needs the files to be here."""
+
+    advice = "it is of a variant of the model that is not supported, or was converted wrongly"
+
+    def __init__(self, shards: Shards, description: Description, form: GgufForm) -> None:
+        self._tensors, self._form = description.tensors, form
+        mapped = {
+            name: TensorInfo(shards.folder / each.shard, (*each.shape[:-1], each.row_bytes), "U8", each.offset)
+            if each.kind in BLOCK_TYPES
+            else TensorInfo(shards.folder / each.shard, each.shape, each.kind, each.offset)
+            for name, each in self._tensors.items()
+        }
+        super().__init__(TensorFiles(shards.folder / next(iter(shards.sizes)), mapped))
+        self.used |= {ROPE_FACTORS} if form.rope_factors else set()
+
+    def has(self, key: MatrixKey) -> bool:
+        return self._name(key) in self._tensors
+
+    def parameter(self, architecture: Architecture, key: MatrixKey, shape: Shape) -> Stored:
+        name, (layer, _) = self._name(key), key
+        module, suffix = ["", *name.split(".")][-2:]
+        if layer is None or module not in _QKV:
+            return self._find(name, shape)
+        attention, fused = architecture.layers[layer].mixer, f"blk.{layer}.attn_qkv.{suffix}"
+        assert isinstance(attention, AttentionSpec)
+        if fused in self._tensors:
+            sizes = [heads * attention.head_size for heads in (attention.heads, attention.kv_heads, attention.kv_heads)]
+            stored = self._find(fused, (sum(sizes), *shape[1:])).part(sum(sizes[: _QKV.index(module)]), shape[0])
+        else:
+            stored = self._find(name, shape)
+        if self._form.interleaves_pairs and module != "attn_v":
+            return stored._replace(reader=functools.partial(_in_halves, stored, attention.head_size), first=0)
+        return stored
+
+    def experts(self, layer: int, count: int, width: int, hidden: int) -> list[list[Stored]]:
+        prefix, matrices = f"blk.{layer}.ffn_", list(zip(_EXPERT_MATRICES, expert_shapes(width, hidden), strict=True))
+        if f"{prefix}gate.0.weight" in self._tensors:  # As Mixtral's first files have them.
+            return [[self._find(f"{prefix}{name}.{e}.weight", shape) for name, shape in matrices] for e in range(count)]
+        if f"{prefix}gate_up_exps.weight" in self._tensors:
+            matrices[:2] = [("gate_up", (2 * width, hidden))]
+        stacks = [
+            self._find(f"{prefix}{name}_exps.weight", (count, *shape)).unstacked(2 if name == "gate_up" else 1)
+            for name, shape in matrices
+        ]
+        return [[matrix for stack in stacks for matrix in stack[expert]] for expert in range(count)]
+
+    def _name(self, key: MatrixKey) -> str:
+        layer, path = key
+        return _OWN_NAMES[path] if layer is None else f"blk.{layer}.{spellings(self._form.names, path)[0]}"
+
+    def _find(self, name: str, shape: Shape) -> Stored:
+        if (tensor := self._tensors.get(name)) is None:
+            raise self.lacking([name])
+        if tensor.shape != shape:
+            raise self.misshapen(name, tensor.shape, shape)
+        self.used.add(name)
+        read = functools.partial(self.files.read, name)
+        if block := BLOCK_TYPES.get(tensor.kind):
+            return Stored(name, shape, block.encoding, lambda rows: block.decode(read(rows)))
+        return Stored(name, shape, None, read)
+
+
+def _in_halves(stored: Stored, head_size: int, rows: slice) -> Rows:
+    """RoPE's pairs are (i, i + D / 2) for us, and (2i, 2i + 1) in the file."""
+    head, within = np.divmod(np.arange(rows.start, rows.stop), head_size)
+    half, pair = np.divmod(within, head_size // 2)
+    heads = slice(head[0] * head_size, (head[-1] + 1) * head_size)
+    read, order = stored.read(heads), head * head_size + 2 * pair + half - heads.start
+    if isinstance(read, Encoded):
+        return Encoded(read.encoding, read.codes[order], tuple(factor[order] for factor in read.factors))
+    return read[order]

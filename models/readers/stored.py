@@ -1,0 +1,78 @@
+"""What every kind of file offers: its parameters by our names, as rows that are read when they are asked for."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...common.errors import UserError
+from ...kernels.formats.coded import Encoded, Encoding
+from ..architecture import Architecture, MatrixKey
+from ..hf.tensor_files import TensorFiles
+
+type Rows = Encoded | np.ndarray
+type Shape = tuple[int, ...]
+
+
+class Stored(NamedTuple):
+    """A parameter. The rows of a stack of matrices are numbered through, and one read stays within one matrix."""
+
+    name: str  # Of its tensor, or of the one with its codes.
+    shape: Shape  # In weights, however they are packed.
+    encoding: Encoding | None
+    reader: Callable[[slice], Rows]  # Any thread may call it.
+    first: int = 0  # The reader's number for the first row.
+
+    def read(self, rows: slice = slice(None)) -> Rows:
+        start, stop, _ = rows.indices(self.shape[0])
+        return self.reader(slice(self.first + start, self.first + stop))
+
+    def read_plain(self, rows: slice = slice(None)) -> np.ndarray:
+        values = self.read(rows)
+        assert isinstance(values, np.ndarray), f"{self.name} is quantised"
+        return values
+
+    def part(self, first: int, count: int) -> "Stored":
+        return self._replace(shape=(count, *self.shape[1:][-1:]), first=self.first + first)
+
+    def unstacked(self, parts: int = 1) -> list[list["Stored"]]:
+        """Each matrix of a stack, cut into equal parts."""
+        count, rows = self.shape[0], self.shape[1] // parts
+        return [[self.part((index * parts + part) * rows, rows) for part in range(parts)] for index in range(count)]
+
+
+class Contents(abc.ABC):
+    """Refuses a tensor that is missing or misshapen, and remembers which have been asked for."""
+
+    advice: str  # For files that do not match their config.
+
+    def __init__(self, files: TensorFiles) -> None:
+        self.files = files
+        self.used: set[str] = set()
+
+    @abc.abstractmethod
+    def has(self, key: MatrixKey) -> bool: ...
+
+    @abc.abstractmethod
+    def parameter(self, architecture: Architecture, key: MatrixKey, shape: Shape) -> Stored: ...
+
+    @abc.abstractmethod
+    def experts(self, layer: int, count: int, width: int, hidden: int) -> list[list[Stored]]:
+        """The gate [F, H], up [F, H] and down [H, F] of each."""
+
+    def surplus(self) -> list[str]:
+        return [name for name in self.files.tensors if name not in self.used]
+
+    def lacking(self, candidates: Sequence[str]) -> UserError:
+        return UserError(f"{self.files.origin} lacks the tensor {candidates[0]}; {self.advice}")
+
+    def misshapen(self, name: str, found: Shape, expected: Shape) -> UserError:
+        return UserError(
+            f"The tensor {name} in {self.files.tensors[name].file} has shape {list(found)}, but the config implies "
+            f"{list(expected)}; {self.advice}"
+        )
+
+
+def expert_shapes(width: int, hidden: int) -> tuple[Shape, Shape, Shape]:
+    return (width, hidden), (width, hidden), (hidden, width)
