@@ -17,7 +17,7 @@ from ..models.model import tree_bytes
 from ..models.parallel import processes
 from ..train.data import DataOptions, preview
 from ..train.factors import describe_factors
-from ..train.job import TrainingJob, open_run_model, prepare
+from ..train.job import TrainingJob, prepare
 from ..train.settings import LoraSettings, Recipe, RunOptions
 from .memory_table import mesh_lines
 from .options import define_options, read_options
@@ -56,9 +56,8 @@ def job_from_flags() -> TrainingJob:
     recipe = recipe_from_flags()
     options = read_options(FLAGS, RunOptions, output_dir="" if FLAGS.dry_run else FLAGS.output_dir)
     model, data = read_options(FLAGS, ModelOptions), read_options(FLAGS, DataOptions)
-    source = open_run_model(model, options)
     with tqdm(desc="Reading data", unit=" rows", leave=False, disable=None, delay=1) as bar:
-        return prepare(source, model, data, recipe, options, bar.update, ProgressBars())
+        return prepare(model, data, recipe, options, bar.update, ProgressBars())
 
 
 def recipe_from_flags() -> Recipe:

@@ -39,7 +39,7 @@ class Fixed(NamedTuple):
     down_mask: jax.Array | None  # [T, F]
 
 
-class _Rows:
+class _Operands:
     """A chunk's operands as the kernels take them."""
 
     def __init__(self, trained: Trained, fixed: Fixed, width: int, backend: Backend) -> None:
@@ -75,14 +75,14 @@ class _Rows:
 class _Pullback:
     """Cotangents of rows leave out their gate until the end, so the gate's own gradient needs no expert's output."""
 
-    def __init__(self, rows: _Rows, d_mixed: jax.Array) -> None:
+    def __init__(self, rows: _Operands, d_mixed: jax.Array) -> None:
         self.rows, self.d_out, d_inner_shift = rows, dispatch(d_mixed, rows.groups), rows.no_shift
         if rows.down is not None:
             self.d_down_low = rows.shrink(self.d_out, rows.down.b)
             d_inner_shift = rows.drop(rows.expand(self.d_down_low, rows.down.a), rows.fixed.down_mask)
         wide, narrow = rows.empty()
         operands = rows.inputs, self.d_out, d_inner_shift
-        self.call = _Call(operands, rows.groups, Backward(wide, narrow, narrow, narrow, narrow))
+        self.call = _Arguments(operands, rows.groups, Backward(wide, narrow, narrow, narrow, narrow))
 
     def gradients(self, back: Backward) -> Trained:
         rows, groups = self.rows, self.rows.groups
@@ -105,7 +105,7 @@ class _Pullback:
         return Trained(combine(d_rows, rows.gates, groups), d_gates, d_gate_up, d_down)
 
 
-class _Call(NamedTuple):
+class _Arguments(NamedTuple):
     """A kernel's arguments for one chunk, but for the weights and their table."""
 
     operands: tuple
@@ -114,7 +114,7 @@ class _Call(NamedTuple):
 
 
 def _run(
-    kernel: Callable[..., Any], calls: list[_Call], source: Source, activation: Activation, backend: Backend
+    kernel: Callable[..., Any], calls: list[_Arguments], source: Source, activation: Activation, backend: Backend
 ) -> Any:
     """Arrays cross the loop over waves in their storage type. A CPU would otherwise convert them all in each wave."""
 
@@ -145,10 +145,10 @@ def mix_experts(
     """For each chunk of tokens, [T, H]: the outputs of each token's experts, weighted by its gates."""
     x, source = _once_ready(trained[0].x, source)
     chunks = [
-        _Rows(*chunk, width, backend) for chunk in zip([trained[0]._replace(x=x), *trained[1:]], fixed, strict=True)
+        _Operands(*chunk, width, backend) for chunk in zip([trained[0]._replace(x=x), *trained[1:]], fixed, strict=True)
     ]
-    calls = [_Call((rows.inputs,), rows.groups, Forward(*rows.empty())) for rows in chunks]
-    return list(map(_Rows.mixed, chunks, _run(expert_train.forward, calls, source, activation, backend)))
+    calls = [_Arguments((rows.inputs,), rows.groups, Forward(*rows.empty())) for rows in chunks]
+    return list(map(_Operands.mixed, chunks, _run(expert_train.forward, calls, source, activation, backend)))
 
 
 def _forward(*arguments: Any) -> tuple[list[jax.Array], Any]:
@@ -160,7 +160,7 @@ def _backward(
 ) -> tuple[list[Trained], None, None]:
     trained, fixed, source = saved
     d_first, source = _once_ready(d_mixed[0], source)
-    rows = (_Rows(*chunk, width, backend) for chunk in zip(trained, fixed, strict=True))
+    rows = (_Operands(*chunk, width, backend) for chunk in zip(trained, fixed, strict=True))
     chunks = list(map(_Pullback, rows, [d_first, *d_mixed[1:]]))
     results = _run(expert_train.backward, [chunk.call for chunk in chunks], source, activation, backend)
     return list(map(_Pullback.gradients, chunks, results)), None, None

@@ -102,21 +102,23 @@ class TrainingJob:
 
 
 def prepare(
-    source: ModelSource,
     model_options: ModelOptions,
     data_options: DataOptions,
     recipe: Recipe,
     options: RunOptions,
     on_row: Callable[[], object] = lambda: None,
     progress: Progress = no_progress,
+    source: ModelSource | None = None,
 ) -> TrainingJob:
     """Writes nothing. With no `output_dir`, as in a dry run, there is nothing to resume."""
+    checkpoint = run_folder.last_checkpoint(run_folder.run_path(options.output_dir)) if options.output_dir else None
+    saved = run_folder.read_record(checkpoint) if checkpoint else None
+    source = source or _open_model(model_options, options, saved)
     recipe.lora.all_adapted(source.architecture)
     if data_options.max_length > (positions := source.architecture.max_positions):
         raise UserError(
             f"--max_length={data_options.max_length} is more than this model takes; use at most {positions}"
         )
-    checkpoint, saved = _saved(options)
     date = datetime.date.fromisoformat(saved.date) if saved else None
     resumes = saved.data_fingerprint if saved else None
     chat = saved.chat if saved else read_adapter_chat(options.adapter, source) if options.adapter else AdapterChat()
@@ -138,17 +140,11 @@ def prepare(
     return job
 
 
-def open_run_model(model_options: ModelOptions, options: RunOptions) -> ModelSource:
+def _open_model(model_options: ModelOptions, options: RunOptions, saved: run_folder.Record | None) -> ModelSource:
     """A hub model stays at the commit that the run, or the adapter that it starts from, was trained on."""
-    _, saved = _saved(options)
     base = saved.base if saved else adapter_base_model(options.adapter) if options.adapter else None
     given = model_options.model, model_options.revision, model_options.tokenizer
     return open_model(*(base.unless_given(*given) if base else given))
-
-
-def _saved(options: RunOptions) -> tuple[epath.Path | None, run_folder.Record | None]:
-    checkpoint = run_folder.last_checkpoint(run_folder.run_path(options.output_dir)) if options.output_dir else None
-    return checkpoint, run_folder.read_record(checkpoint) if checkpoint else None
 
 
 def _refuse_other_model(saved: run_folder.Record, job: TrainingJob, progress: Progress) -> None:

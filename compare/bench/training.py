@@ -98,7 +98,7 @@ def _job(workload: Finetuning, source: ModelSource, options: ModelOptions, folde
     data_options = DataOptions(max_length=workload.max_length, packing=workload.packing and bool(workload.data))
     recipe = dataclasses.replace(workload.recipe(), steps=max(workload.steps, steps))
     run = RunOptions(data, str(folder / "run"), checkpoint_every=0, checkpoint_minutes=0)
-    return prepare(source, options, data_options, recipe, run)
+    return prepare(options, data_options, recipe, run, source=source)
 
 
 class _CompileWatch:

@@ -67,8 +67,7 @@ class DeviceCheck:
             yield from self._choose_plans()
             pager = PagerCase(fitting_experts(architecture, self._dtype, sizes.expert_bytes / 2))
             yield from self._attempt(functools.partial(iter, [pager]))
-        kind = self.hardware.device_kind
-        Findings.read(kind).cleared(self.model, self._build).joined(self.findings).write(kind)
+        self.findings.save(self.hardware.device_kind, rechecked=(self.model, self._build))
 
     def peers(self) -> Iterator[list[KernelTiming]]:
         """Raises `ChildError` if one of them takes the process down."""
@@ -103,7 +102,7 @@ class DeviceCheck:
 
     def _note(self, found: Findings) -> None:
         self.findings = self.findings.joined(found)
-        Findings.read(self.hardware.device_kind).joined(found).write(self.hardware.device_kind)
+        found.save(self.hardware.device_kind)
 
 
 def _plan_cases(architecture: Architecture, tried: Sequence[tuple[int, Plan]], backend: Backend) -> Iterator[Case]:

@@ -36,7 +36,7 @@ _NAMES = [field.name for field in dataclasses.fields(Efficiency)]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Case:
+class _Measured:
     result: Result
     platform: Platform
     deployment: Deployment
@@ -75,7 +75,7 @@ def calibrate(
     def efficiency(logs: np.ndarray) -> Efficiency:
         return Efficiency(*(np.array(dataclasses.astuple(default)) * np.exp(logs)).tolist())
 
-    def errors(case: _Case, logs: np.ndarray) -> np.ndarray:
+    def errors(case: _Measured, logs: np.ndarray) -> np.ndarray:
         return np.log(np.divide(case.predicted(efficiency(logs)), list(case.observed.values()))) / _NOISE
 
     # A CPU's peaks are only estimates. An accelerator's cannot be passed.
@@ -90,7 +90,7 @@ def calibrate(
     return Calibration(fitted, tuple(rows), tuple(case.result for case in cases), tuple(left_out))
 
 
-def _fit(cases: list[_Case], errors: Callable[[_Case, np.ndarray], np.ndarray], most: np.ndarray) -> np.ndarray:
+def _fit(cases: list[_Measured], errors: Callable[[_Measured, np.ndarray], np.ndarray], most: np.ndarray) -> np.ndarray:
     """Least squares that gives way to outliers, as a queue near saturation multiplies a small error."""
     from scipy.optimize import least_squares
 
@@ -127,7 +127,7 @@ def _fit(cases: list[_Case], errors: Callable[[_Case, np.ndarray], np.ndarray], 
     return least_squares(residuals, np.zeros(size), bounds=(-6, most), loss="soft_l1", ftol=1e-3, **options).x
 
 
-def _matters(name: str, case: _Case) -> bool:
+def _matters(name: str, case: _Measured) -> bool:
     plan = case.deployment.plan
     return {
         "experts": plan.demand.count > 0,
@@ -151,7 +151,7 @@ def _figure_name(rate: float | None, figure: str) -> str:
     return figure if rate is None else f"{figure} at {rate:g}/s"
 
 
-def _case(result: Result, platform: Platform, sources: Mapping[str, ModelSource]) -> _Case:
+def _case(result: Result, platform: Platform, sources: Mapping[str, ModelSource]) -> _Measured:
     """Raises the reason if the result must not be used."""
     if result.kind not in ("measured", "published"):
         raise UserError("only measured and published results calibrate")
@@ -173,7 +173,7 @@ def _case(result: Result, platform: Platform, sources: Mapping[str, ModelSource]
             length = min(max(round(tokens / workload.batch_size), 4), workload.max_length)
             result = result.model_copy(update={"workload": workload.model_copy(update={"mean_length": length})})
         assert result.training is not None
-        return _Case(result, platform, deployment, {(None, "tokens_per_s"): result.training.tokens_per_s})
+        return _Measured(result, platform, deployment, {(None, "tokens_per_s"): result.training.tokens_per_s})
     _refuse_warm(result, workload, deployment, platform)
     points = [point for point in result.points if not point.failed and _has_the_workloads_lengths(point, workload)]
     if len(points) > 2 and result.kind == "measured":  # Those between the ends say little more.
@@ -185,7 +185,7 @@ def _case(result: Result, platform: Platform, sources: Mapping[str, ModelSource]
     }
     if not observed:
         raise UserError("at no rate did every request succeed with the workload's lengths")
-    return _Case(result, platform, deployment, observed)
+    return _Measured(result, platform, deployment, observed)
 
 
 def _architecture(result: Result, sources: Mapping[str, ModelSource]) -> Architecture:

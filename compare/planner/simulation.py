@@ -31,7 +31,7 @@ class Run:
     short_of: str | None = None  # What kept a request waiting while a step had room for it: `KV cache` or `lanes`.
 
 
-class _Pages(KvManager):
+class _QuickKv(KvManager):
     """The engine's, without the calls that would do nothing, which take most of a simulation's time."""
 
     def reserve(self, holding: Holding, start: int, end: int) -> bool:
@@ -42,7 +42,7 @@ class _Pages(KvManager):
         """No two prompts begin alike, so the prefix cache would find nothing."""
 
 
-class _Launch(NamedTuple):
+class _InFlight(NamedTuple):
     chunks: list[list[Chunk]]  # For each rank.
     end: float
     seconds: float
@@ -51,10 +51,10 @@ class _Launch(NamedTuple):
 
 def simulate(step: ServingStep, workload: Serving, arrivals: np.ndarray, host_seconds: float, leap: bool = True) -> Run:
     """`host_seconds` is the host's work for a step, which the device waits for only if it has nothing else to do."""
-    return _Engine(step, workload, arrivals, host_seconds).run(leap)
+    return _Simulator(step, workload, arrivals, host_seconds).run(leap)
 
 
-class _Engine:
+class _Simulator:
     def __init__(self, step: ServingStep, workload: Serving, arrivals: np.ndarray, host_seconds: float) -> None:
         self._step, self._workload, self._host_seconds = step, workload, host_seconds
         deployment, limits = step.deployment, step.limits
@@ -63,7 +63,7 @@ class _Engine:
         # Pages beyond what all requests could hold change nothing, and take time to make.
         most = workload.num_prompts * (self._length // size + 1)
         pools = [(min(n, most), mixer.state.window) for n, mixer in zip(limits.pages(deployment), mixers, strict=True)]
-        managers = (_Pages([PagePool(*pool) for pool in pools], size, False) for _ in range(deployment.mesh.ranks))
+        managers = (_QuickKv([PagePool(*pool) for pool in pools], size, False) for _ in range(deployment.mesh.ranks))
         self._schedulers = [Scheduler(kv, limits.max_num_seqs, limits.max_step_tokens) for kv in managers]
         self._arrivals = deque(arrivals.tolist())
         self._free_since = deque([0.0] * min(workload.max_concurrency or len(arrivals), len(arrivals)))
@@ -72,7 +72,7 @@ class _Engine:
 
     def run(self, leap: bool) -> Run:
         """As `Engine.step` does, it launches a step before it collects the one before."""
-        before: _Launch | None = None
+        before: _InFlight | None = None
         while self._arrivals or self._requests:
             if not self._requests:
                 self._now = max(self._now, self._next_arrival())
@@ -96,7 +96,7 @@ class _Engine:
             prompt = [0] * self._workload.input_len
             self._requests[least_burdened(self._schedulers, prompt).add(prompt, self._length)] = sent, []
 
-    def _launch(self, device_free: float) -> _Launch | None:
+    def _launch(self, device_free: float) -> _InFlight | None:
         chunks = [scheduler.schedule() for scheduler in self._schedulers]
         if not any(chunks):
             return None
@@ -107,7 +107,7 @@ class _Engine:
             self._result.short_of = "lanes" if len(full.running) == full.max_sequences else "KV cache"
         seconds = self._charge(self._step.costs(spans), 1, decoding)
         self._now += self._host_seconds
-        return _Launch(chunks, max(self._now, device_free) + seconds, seconds, decoding)
+        return _InFlight(chunks, max(self._now, device_free) + seconds, seconds, decoding)
 
     def _charge(self, costs: np.ndarray, steps: int, decoding: bool) -> float:
         phase = PHASES[not decoding]
@@ -115,7 +115,7 @@ class _Engine:
         self._result.steps[phase] += steps
         return float(costs[:, SECONDS].sum())
 
-    def _collect(self, launch: _Launch) -> bool:
+    def _collect(self, launch: _InFlight) -> bool:
         """Returns whether a request ended."""
         self._now, ended = max(self._now, launch.end), False
         for scheduler, chunks in zip(self._schedulers, launch.chunks, strict=True):
@@ -132,7 +132,7 @@ class _Engine:
                         ended = True
         return ended
 
-    def _leap(self, launch: _Launch) -> _Launch:
+    def _leap(self, launch: _InFlight) -> _InFlight:
         """Passes over decode steps that leave the scheduler no choice: no request arrives, ends or lacks pages."""
         ranks = list(zip(self._schedulers, launch.chunks, strict=True))
         if any(len(chunks) != len(scheduler.running) for scheduler, chunks in ranks):

@@ -35,23 +35,23 @@ DEFAULTS = {flag.name: flag.default for flag in _FLAGS}
 _fields: dict[str, Any] = {flag.name: ((_Size if flag.name in _SIZES else flag.type) | None, None) for flag in _FLAGS}  # pyright: ignore[reportOperatorIssue]
 
 
-class _Settings(pydantic.create_model("Settings", __base__=Strict, **_fields)):
+class _Flags(pydantic.create_model("Settings", __base__=Strict, **_fields)):
     pass
 
 
-class _Machine(Strict):
+class _SetupEntry(Strict):
     platform: _Name
     price_per_hour: PositiveFloat | None = None
     price_date: str | None = None
-    settings: _Settings = _Settings()
+    settings: _Flags = _Flags()
 
 
-class _Side(_Machine):
+class _SideEntry(_SetupEntry):
     name: _Name | None = None
-    finetune: _Machine | None = None
+    finetune: _SetupEntry | None = None
 
 
-class _File(Strict):
+class _ComparisonFile(Strict):
     title: str | None = None
     description: str = ""
     model: _Name
@@ -60,9 +60,9 @@ class _File(Strict):
     latency_target: LatencyTarget | None = None
     serving_hours: Annotated[tuple[NonNegativeFloat, ...], pydantic.BeforeValidator(one_or_many)] = (1, 24, 720)
     device_memory: Annotated[tuple[_Size, ...], pydantic.BeforeValidator(one_or_many)] = ()
-    settings: _Settings = _Settings()
+    settings: _Flags = _Flags()
     study: str | None = None
-    sides: Annotated[list[_Side], pydantic.Field(min_length=2, max_length=MOST_SIDES)]
+    sides: Annotated[list[_SideEntry], pydantic.Field(min_length=2, max_length=MOST_SIDES)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Comparison:
 def read_comparison(name: str, model: str | None = None) -> Comparison:
     """`name` is a provided comparison or a YAML file, whose paths start from its folder. `model` replaces its own."""
     path = find_document("comparisons", name)
-    file = validate(_File, read_yaml(path), path)
+    file = validate(_ComparisonFile, read_yaml(path), path)
     sides = tuple(_side(side, file, path) for side in file.sides)
     workloads = tuple(_workload(given, number, path) for number, given in enumerate(file.workloads, 1))
     for part, names in {"sides": [side.name for side in sides], "workloads": [one.name for one in workloads]}.items():
@@ -133,8 +133,8 @@ def _workload(given: Any, number: int, path: Path) -> Workload:
     return read_workload(str(given), path.parent)
 
 
-def _side(side: _Side, file: _File, path: Path) -> Side:
-    def setup(machine: _Machine) -> Setup:
+def _side(side: _SideEntry, file: _ComparisonFile, path: Path) -> Side:
+    def setup(machine: _SetupEntry) -> Setup:
         prices = machine.model_dump(include={"price_per_hour", "price_date"}, exclude_none=True)
         settings = file.settings.model_dump(exclude_none=True) | machine.settings.model_dump(exclude_none=True)
         try:

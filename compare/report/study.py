@@ -13,7 +13,7 @@ from ..results import Conditions, Point, Result, Training
 from ..workloads import read_workload
 
 
-class _Row(Strict):
+class _RowEntry(Strict):
     side: str
     platform: str
     workload: str
@@ -27,13 +27,13 @@ class _Row(Strict):
     note: str | None = None
 
 
-class _File(Strict):
+class _StudyFile(Strict):
     title: str
     source: str
     model: str
     price_date: str | None = None
     differences: tuple[str, ...] = ()
-    rows: Annotated[tuple[_Row, ...], pydantic.Field(min_length=1)]
+    rows: Annotated[tuple[_RowEntry, ...], pydantic.Field(min_length=1)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Study:
 
 def read_study(name: str, beside: Path | None = None) -> Study:
     path = find_document("studies", name, beside)
-    file, rows = validate(_File, read_yaml(path), path), []
+    file, rows = validate(_StudyFile, read_yaml(path), path), []
     for number, row in enumerate(file.rows, 1):
         prices = {"price_per_hour": row.price_per_hour, "price_date": file.price_date}
         platform = read_platform(row.platform, prices, path.parent)

@@ -29,7 +29,7 @@ _NOT_TEXT = re.compile(r"(model\.)?(vision_tower|embed_vision|audio_tower|embed_
 _DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
 
-class _Pair(NamedTuple):
+class _StoredPair(NamedTuple):
     module: str  # Its path in the model.
     a: np.ndarray  # [rank, inputs]
     b: np.ndarray  # [outputs, rank]
@@ -49,10 +49,10 @@ def peft_base_model(config: Config) -> BaseModel | None:
 
 def read_peft(folder: epath.Path, origin: str, source: ModelSource) -> Adapter:
     config = read_peft_config(folder)
-    return _Reader(config, origin, source).read(folder / TENSOR_FILE)
+    return _PeftReader(config, origin, source).read(folder / TENSOR_FILE)
 
 
-class _Reader:
+class _PeftReader:
     def __init__(self, config: Config, origin: str, source: ModelSource) -> None:
         self._config, self._origin, self._source = PeftConfig(config), origin, source
         self._base_model = peft_base_model(config)
@@ -60,7 +60,7 @@ class _Reader:
         self._targets = {layer: layer_targets(architecture, layer) for layer in range(len(architecture.layers))}
         self._factors: dict[tuple[int, str], Factors] = {}
         # These wait until every tensor has been seen.
-        self._fused: list[tuple[int, str, _Pair]] = []
+        self._fused: list[tuple[int, str, _StoredPair]] = []
         self._separate: dict[tuple[int, str], dict[tuple[int, int], Factors]] = collections.defaultdict(dict)
 
     def read(self, file: epath.Path) -> Adapter:
@@ -75,7 +75,7 @@ class _Reader:
         self._check_complete(file)
         return Adapter(dict(sorted(self._factors.items())), self._origin, self._base_model, expert_dtype)
 
-    def _place(self, pair: _Pair) -> None:
+    def _place(self, pair: _StoredPair) -> None:
         match = _IN_LAYER.fullmatch(pair.module)
         if match is None:
             raise UserError(
@@ -93,7 +93,7 @@ class _Reader:
             return None
         raise self._mismatch(f"adapts {pair.module}, which this model lacks")
 
-    def _place_fused(self, pair: _Pair, layer: int, module: str) -> bool:
+    def _place_fused(self, pair: _StoredPair, layer: int, module: str) -> bool:
         """A key names the module but not its parameter. Their sizes tell the two apart in either orientation."""
         sizes, known = sorted((pair.a.shape[1], len(pair.b))), False
         for parameters in self._source.family.fused_experts:
@@ -109,7 +109,7 @@ class _Reader:
             raise self._misshapen(pair)
         return False
 
-    def _place_separate(self, pair: _Pair, layer: int, module: str) -> bool:
+    def _place_separate(self, pair: _StoredPair, layer: int, module: str) -> bool:
         width, hidden, experts = self._targets[layer][EXPERTS_DOWN]
         number = re.search(r"\.(\d+)\.", module)
         if number is None or int(number[1]) >= (experts or 0):
@@ -123,7 +123,7 @@ class _Reader:
                     return True
         return False
 
-    def _linear(self, pair: _Pair, target: Target) -> Factors:
+    def _linear(self, pair: _StoredPair, target: Target) -> Factors:
         if (pair.a.shape[1], len(pair.b)) != (target.inputs, target.outputs):
             raise self._misshapen(pair)
         weight = f"{pair.module}.weight"
@@ -164,7 +164,7 @@ class _Reader:
         if not self._factors:
             raise UserError(f"{file} holds no LoRA factors for the text model; save the adapter again")
 
-    def _misshapen(self, pair: _Pair) -> UserError:
+    def _misshapen(self, pair: _StoredPair) -> UserError:
         return self._mismatch(f"has factors {pair.a.shape} and {pair.b.shape} for {pair.module}, which do not fit")
 
     def _mismatch(self, problem: str) -> UserError:
@@ -181,7 +181,7 @@ def _read_tensors(file: epath.Path) -> tuple[list[tuple[str, dict[str, Any]]], s
     return tensors, found if found in (UNQUANTISED, *BITS) else None
 
 
-def _pairs(tensors: list[tuple[str, dict[str, Any]]], file: epath.Path) -> Iterator[_Pair]:
+def _pairs(tensors: list[tuple[str, dict[str, Any]]], file: epath.Path) -> Iterator[_StoredPair]:
     halves: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
     for key, tensor in sorted(tensors, key=lambda item: item[0]):
         match = _KEY.fullmatch(key.removeprefix(KEY_PREFIX))
@@ -198,4 +198,4 @@ def _pairs(tensors: list[tuple[str, dict[str, Any]]], file: epath.Path) -> Itera
         if len(pair) < 2 or not 0 < len(pair["A"]) == pair["B"].shape[1]:
             raise UserError(f"{file} lacks a matching lora_A and lora_B for {module}; save the adapter again")
         # A module's second adapted parameter wraps its first, which becomes a `base_layer`.
-        yield _Pair(module.replace(".base_layer", ""), pair["A"], pair["B"])
+        yield _StoredPair(module.replace(".base_layer", ""), pair["A"], pair["B"])

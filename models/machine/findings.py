@@ -98,16 +98,14 @@ class Findings:
         failures = tuple(dict.fromkeys(failure for each in found for failure in each.failures))
         return dataclasses.replace(found[0], failures=failures, passes=self.passes)
 
-    def write(self, device_kind: str) -> None:
+    def save(self, device_kind: str, rechecked: tuple[str, str] | None = None) -> None:
+        """Adds these to the saved ones, which lose their failures of the model and build that were `rechecked`."""
+        old = self.read(device_kind)
+        old = dataclasses.replace(old, failures=tuple(x for x in old.failures if (x.model, x.build) != rechecked))
         try:
-            write_whole(findings_path(device_kind), json.dumps(dataclasses.asdict(self)).encode())
+            write_whole(findings_path(device_kind), json.dumps(dataclasses.asdict(old.joined(self))).encode())
         except OSError as error:
             raise UserError(f"Cannot save what the check found: {error}. PAGEDMOE_CACHE moves its folder") from error
-
-    def cleared(self, model: str, build: str) -> "Findings":
-        """Without the failures of a model that has been checked again."""
-        kept = (failure for failure in self.failures if (failure.model, failure.build) != (model, build))
-        return dataclasses.replace(self, failures=tuple(kept))
 
     def joined(self, new: "Findings") -> "Findings":
         return Findings(

@@ -58,7 +58,7 @@ class Activity(NamedTuple):
     logits: Any = None  # ...[L, T, E], if routing is recorded.
 
 
-class _State(NamedTuple):
+class _Carry(NamedTuple):
     kv: tuple[jax.Array, ...]
     experts: Any  # The `SlotCache`, in a `LayerStream` if the step streams.
     activity: Activity
@@ -114,14 +114,14 @@ class _PagedRuntime:
     backend: Backend
     reroute: Callable[[Routing, jax.Array], Routing] | None
 
-    def mix(self, state: _State, mixer: Mixer, layer: jax.Array, inputs: Any) -> tuple[jax.Array, _State]:
+    def mix(self, state: _Carry, mixer: Mixer, layer: jax.Array, inputs: Any) -> tuple[jax.Array, _Carry]:
         kv, index = list(state.kv), self.layout.architecture.mixers.index(mixer)
         out, kv[index] = mixer.serve(inputs, kv[index], layer, self.sequences[index], self.backend)
         return out, state._replace(kv=tuple(kv))
 
     def mix_experts(
-        self, state: _State, layer: jax.Array, x: jax.Array, routing: Routing, adapter: ExpertAdapters | None
-    ) -> tuple[jax.Array, _State]:
+        self, state: _Carry, layer: jax.Array, x: jax.Array, routing: Routing, adapter: ExpertAdapters | None
+    ) -> tuple[jax.Array, _Carry]:
         layout, backend = self.layout, self.backend
         moe, own = layout.architecture.moe, layout.local.moe
         assert moe is not None and own is not None and self.store is not None
@@ -150,7 +150,7 @@ class _PagedRuntime:
         results, cache, traffic = run(state.experts, layer, paged, compute, results, backend)
         mixed = [chunk.collect(job.finish(each)) for chunk, job, each in zip(chunks, jobs, results, strict=True)]
         activity = _noted(state.activity, layer, routing._replace(expert_ids=expert_ids), usage.sizes, traffic)
-        return layout.sum(jnp.concatenate(mixed), "width"), _State(state.kv, cache, activity)
+        return layout.sum(jnp.concatenate(mixed), "width"), _Carry(state.kv, cache, activity)
 
 
 def forward(
@@ -173,7 +173,7 @@ def forward(
     reroute = script and partial(script.reroute, sequences=batch.page_tables[0][owners, 0], positions=positions)
     runtime = _PagedRuntime(decoder.layout, store, sequences, real, backend, reroute)
     experts: Any = start_stream(caches.experts) if streaming and caches.experts else caches.experts
-    state = _State(caches.kv, experts, _no_activity(decoder.layout, len(real) if record_routing else None))
+    state = _Carry(caches.kv, experts, _no_activity(decoder.layout, len(real) if record_routing else None))
     hidden, (kv, experts, activity) = decoder(batch.tokens, positions, runtime, state)
     if isinstance(experts, LayerStream):
         return hidden, Caches(kv, experts.cache), activity._replace(copies=experts.copies)

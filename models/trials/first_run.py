@@ -134,7 +134,7 @@ def try_kernels(
     passes = tuple(use.key(name, hardware) for name in names if name not in failed)
     lasting = Findings(tuple(failure(name) for name, at_fault in failed.items() if at_fault), passes=passes)
     try:
-        Findings.read(hardware.device_kind).joined(lasting).write(hardware.device_kind)
+        lasting.save(hardware.device_kind)
     except UserError as error:
         _log.warning("%s", error)
     return Findings(tuple(map(failure, failed)), passes=passes)

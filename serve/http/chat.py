@@ -93,10 +93,10 @@ class _ChatStyle:
     parallel_calls: bool
 
     def writer(self, order: Order, index: int, vocabulary: Vocabulary) -> ChoiceWriter:
-        return _Choice(order, self, vocabulary).write
+        return _ChatChoice(order, self, vocabulary).write
 
 
-class _Choice:
+class _ChatChoice:
     def __init__(self, order: Order, style: _ChatStyle, vocabulary: Vocabulary) -> None:
         self._streams = order.options.stream
         self._most_calls = None if style.parallel_calls else 1

@@ -49,10 +49,10 @@ class _CompletionStyle:
     object_name: str = "text_completion"
 
     def writer(self, order: Order, index: int, vocabulary: Vocabulary) -> ChoiceWriter:
-        return _Choice(order, index, self.echoes[index // order.options.n], vocabulary).write
+        return _TextChoice(order, index, self.echoes[index // order.options.n], vocabulary).write
 
 
-class _Choice:
+class _TextChoice:
     def __init__(self, order: Order, index: int, echo: str, vocabulary: Vocabulary) -> None:
         self._submission = submission = order.submission(index)
         self._echo = echo  # Until the first update has taken it.

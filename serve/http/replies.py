@@ -19,7 +19,7 @@ from .order import ChoiceWriter, Order
 async def respond(generation: Generation, vocabulary: Vocabulary) -> Response:
     """A response that is not streamed is written from one merged update, so the two forms cannot differ."""
     order = generation.order
-    reply = _Reply(order, vocabulary)
+    reply = _Response(order, vocabulary)
     if order.options.stream:
         # The status waits for the first token, so that a failure before it is a proper error.
         events = _events(reply, await anext(generation), generation)
@@ -31,7 +31,7 @@ async def respond(generation: Generation, vocabulary: Vocabulary) -> Response:
     return Response(await asyncio.to_thread(reply.whole, updates), media_type="application/json")
 
 
-class _Reply:
+class _Response:
     def __init__(self, order: Order, vocabulary: Vocabulary) -> None:
         self.order = order
         self._vocabulary = vocabulary
@@ -78,7 +78,7 @@ class _Reply:
         return to_json(choice | self._writers[index](update))
 
 
-async def _events(reply: _Reply, first: tuple[int, Update], generation: Generation) -> AsyncIterator[bytes]:
+async def _events(reply: _Response, first: tuple[int, Update], generation: Generation) -> AsyncIterator[bytes]:
     options = reply.order.options.stream_options
     always_usage = options.include_usage and options.continuous_usage_stats
     yield _event(reply.body([reply.choice(*first)], always_usage))

@@ -25,7 +25,7 @@ _LAST_WORDS_SECONDS = 0.25  # For the error to reach the clients that still read
 _EXIT_SECONDS = 2  # After a second signal, for the step in progress.
 
 
-class _Server(uvicorn.Server):
+class _Uvicorn(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, service: Service) -> None:
         super().__init__(config)
         self.interrupted = False
@@ -83,7 +83,7 @@ def serve(service: Service, listener: socket.socket) -> None:
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
-    server = _Server(config, service)
+    server = _Uvicorn(config, service)
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn's own handlers end before the engine's last step does.
         signal.signal(number, server.handle_exit)
     try:

@@ -20,7 +20,7 @@ _HEADER_WITHIN = 10  # Rows. A title, or Excel's `sep=;`, may come first.
 _COLUMN_NAME = re.compile(r"[\w-]*( [\w-]+)?")
 
 
-class _Record(NamedTuple):
+class _CsvRecord(NamedTuple):
     line: int  # Its first.
     cells: list[str]  # Without the spaces after a delimiter, so that `a, "b, c"` has two.
     source: list[str]  # Its lines.
@@ -28,8 +28,8 @@ class _Record(NamedTuple):
 
 class _Header(NamedTuple):
     delimiter: str
-    above: list[_Record]
-    record: _Record
+    above: list[_CsvRecord]
+    record: _CsvRecord
 
 
 def csv_rows(
@@ -108,7 +108,7 @@ def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _exact(record: _Record, delimiter: str) -> list[str]:
+def _exact(record: _CsvRecord, delimiter: str) -> list[str]:
     """Its cells with the spaces that begin them, where those do not stand before a quote."""
     cells = next(csv.reader(record.source, delimiter=delimiter))
     if len(cells) != len(record.cells):
@@ -116,11 +116,11 @@ def _exact(record: _Record, delimiter: str) -> list[str]:
     return [exact if exact.lstrip(" ") == cell else cell for exact, cell in zip(cells, record.cells, strict=True)]
 
 
-def _first_records(text: str, delimiter: str) -> list[_Record]:
+def _first_records(text: str, delimiter: str) -> list[_CsvRecord]:
     return list(itertools.islice(_records(text, "", delimiter, strict=False), _HEADER_WITHIN))
 
 
-def _records(text: str, name: str, delimiter: str, strict: bool = True) -> Iterator[_Record]:
+def _records(text: str, name: str, delimiter: str, strict: bool = True) -> Iterator[_CsvRecord]:
     """Each row that is not blank."""
     csv.field_size_limit(2**31 - 1)
     lines, sources = itertools.tee(line.removeprefix("\ufeff") for line in io.StringIO(text))
@@ -130,7 +130,7 @@ def _records(text: str, name: str, delimiter: str, strict: bool = True) -> Itera
         for cells in reader:
             source = list(itertools.islice(sources, reader.line_num + 1 - line))
             if _filled(cells):
-                yield _Record(line, cells, source)
+                yield _CsvRecord(line, cells, source)
             line = reader.line_num + 1
     except csv.Error as error:
         raise UserError(

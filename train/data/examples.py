@@ -115,7 +115,7 @@ def load_examples(
     path, checksum = ", ".join(paths), gathered.digest.hexdigest()[:16]
     if not gathered.items:
         raise _nothing_to_train(path, gathered.lengths, findings.remarks, options.max_length)
-    if missing := [name for name in options.context_names() or () if name not in findings.columns]:
+    if missing := [name for name in options.context_names or () if name not in findings.columns]:
         raise UserError(
             f"{path} has no {missing[0]!r} for --context_columns; the columns are {listed(sorted(findings.columns))}"
         )

@@ -17,7 +17,7 @@ _SPACE = re.compile(r"[\s\ufeff]*")  # Files that were joined keep their byte-or
 
 def json_rows(text: str, name: str, options: DataOptions, findings: DataFindings) -> Iterator[Row]:
     """The file is a series of rows or of arrays of rows, or one object that holds such an array or a table."""
-    reader, is_first = _Reader(text, name), True
+    reader, is_first = _JsonCursor(text, name), True
     while reader.peek():
         if reader.peek() == "[":
             yield from _array_rows(reader)
@@ -28,7 +28,7 @@ def json_rows(text: str, name: str, options: DataOptions, findings: DataFindings
                 yield from (Row(f"{name}, row {number}", value) for number, value in enumerate(table, 1))
             elif is_all and (key := _wrapping_key(row.value, options)) is not None:
                 findings.not_read("file", (f"{other[:60]!r} in {name}" for other in row.value if other != key))
-                yield from _array_rows(_Reader(text, name).enter(key))
+                yield from _array_rows(_JsonCursor(text, name).enter(key))
             else:
                 yield row
         is_first = False
@@ -66,7 +66,7 @@ def _are(kind: Any, values: list[Any]) -> bool:
     return bool(values) and all(isinstance(value, kind) for value in values)
 
 
-def _array_rows(reader: "_Reader") -> Iterator[Row]:
+def _array_rows(reader: "_JsonCursor") -> Iterator[Row]:
     """An array of messages is one conversation."""
     rows = reader.array()
     for first in itertools.islice(rows, 1):
@@ -99,7 +99,7 @@ class _Uncounted(str):
         return 0
 
 
-class _Reader:
+class _JsonCursor:
     """`json` parses each row. This steps over what lies between them, and counts lines."""
 
     def __init__(self, text: str, name: str) -> None:
@@ -113,7 +113,7 @@ class _Reader:
             self._move(space.end())
         return self._text[self._position : self._position + 1]
 
-    def enter(self, key: str) -> "_Reader":
+    def enter(self, key: str) -> "_JsonCursor":
         """Moves to a value of the object that comes next."""
         self.expect("{")
         while self.row().value != key:

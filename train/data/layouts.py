@@ -171,7 +171,7 @@ def _chat(messages: list[dict[str, Any]], row: Cells, options: DataOptions) -> C
     if not isinstance(own, dict):
         raise UserError("chat_template_kwargs must be a JSON object")
     lists = {key: structured(row[key], key) for key in ("tools", "documents") if row.take(key)}
-    return Chat(messages, options.template_variables() | own | lists)
+    return Chat(messages, options.template_variables | own | lists)
 
 
 def is_trained(message: Mapping[str, Any]) -> bool:

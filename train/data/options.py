@@ -1,6 +1,7 @@
 """How a data file becomes examples."""
 
 import dataclasses
+import functools
 import json
 from typing import Any
 
@@ -42,18 +43,20 @@ class DataOptions:
             "".encode(self.data_encoding or "utf-8")
         except LookupError as error:
             raise UserError(f"--data_encoding={self.data_encoding} is unknown; use a name such as cp1252") from error
-        self.template_variables()
-        self.renamed_keys()
+        _ = self.template_variables, self.renamed_keys  # Reading them checks them.
 
+    @functools.cached_property
     def context_names(self) -> list[str] | None:
         return None if self.context_columns is None else _items(self.context_columns)
 
+    @functools.cached_property
     def renamed_keys(self) -> dict[str, str]:
         pairs = [_items(item, ":") for item in _items(self.message_keys or "")]
         if any(len(pair) != 2 for pair in pairs):
             raise UserError("--message_keys takes KEY:MEANING between commas, such as thought:reasoning,keep:loss")
         return {pair[0]: pair[1] for pair in pairs}
 
+    @functools.cached_property
     def template_variables(self) -> dict[str, Any]:
         try:
             variables = json.loads(self.chat_template_kwargs or "{}")

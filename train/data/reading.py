@@ -47,7 +47,7 @@ class RowReader:
         """Each message may be JSON text, and may have the keys of `--message_keys`."""
         if layout.messages:
             cells[layout.messages] = structured(cells[layout.messages], layout.messages)
-        renamed = self._options.renamed_keys()
+        renamed = self._options.renamed_keys
         for column in layout:
             if column and not layout.text and isinstance(cells[column], list):
                 messages = [structured(message, f"a message of {column}") for message in cells[column]]
@@ -55,7 +55,7 @@ class RowReader:
 
     def _context(self, cells: Cells, layout: RowLayout) -> list[str]:
         """The columns that follow the prompt, each made text."""
-        names = self._options.context_names()
+        names = self._options.context_names
         if names is None:
             # A `prompt` beside an `instruction` is that instruction, already written out with its input.
             is_written_out = layout.prompt == "prompt" and "instruction" in cells
