@@ -1,4 +1,4 @@
-"""Sets the memory that `plan` predicts beside the TPU compiler's, on real-size cases.
+"""Sets the scratch that is planned beside what the TPU compiler needs, on real-size cases.
 
     python benchmarks/plan_memory.py [CACHE.json]
 
@@ -21,7 +21,6 @@ GRANITE, QWEN, MIXTRAL = "granite-3.1-1b-a400m", "qwen3-30b-a3b", "mixtral-8x7b"
 RECIPE = "recipe"  # The model's own, in configs/recipes.
 
 CASES = [
-    # The estimate of temporaries was shaped on these three.
     (GRANITE, "chat", "tpu-v5e-1", "data=1"),
     (GRANITE, "lora", "tpu-v5e-1", "data=1"),
     (MIXTRAL, "chat", "tpu-v6e-8", "expert=8"),
@@ -47,20 +46,19 @@ def workload_of(model: str, name: str) -> Workload:
 
 def main(cache: Path | None) -> None:
     compiled = json.loads(cache.read_text()) if cache and cache.exists() else {}
-    print("| model | workload | platform | mesh | predicted | compiled | error | temporaries | compiled |")
-    print("|---|---|---|---|--:|--:|--:|--:|--:|")
+    print("| model | workload | platform | mesh | planned | compiled |")
+    print("|---|---|---|---|--:|--:|")
     for case in CASES:
         key, (model, name, platform, mesh) = " ".join(case), case
         settings = Settings(ModelOptions(mesh=mesh), compile=key not in compiled, ranges=False)
         prediction = predict(open_model(model), read_platform(platform), workload_of(model, name), settings)
         assert prediction.memory is not None, prediction.why_not
         if prediction.compiled:
-            compiled[key] = prediction.compiled.device, prediction.compiled.temporaries
+            compiled[key] = prediction.compiled.temporaries
             if cache:
                 cache.write_text(json.dumps(compiled, indent=1))
-        (device, temporaries), memory = compiled[key], prediction.memory
-        sizes = [f"{size / 2**30:.2f}" for size in (memory.device, device, memory.temporaries, temporaries)]
-        print("|", " | ".join([*case, *sizes[:2], f"{memory.device / device - 1:+.1%}", *sizes[2:]]), "|", flush=True)
+        sizes = [f"{size / 2**30:.2f}" for size in (prediction.memory.temporaries, compiled[key])]
+        print("|", " | ".join([*case, *sizes]), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -74,13 +74,17 @@ def own_block_rows(layout: Layout, arrivals: int, backend: Backend) -> int:
     return block_rows(arrivals, moe.top_k, moe.experts, backend)
 
 
-def expert_rows(layout: Layout, tokens: int, most_chunks: int, backend: Backend) -> int:
+def chunk_arrivals(layout: Layout, tokens: int, most_chunks: int) -> int:
+    return tokens // chunk_count(layout, tokens, most_chunks) * layout.parts("experts")
+
+
+def expert_rows(layout: Layout, tokens: int, most_chunks: int, backend: Backend, block: int | None = None) -> int:
     """The rows in a layer's blocks, which have room for every token of every rank to choose this device's experts."""
     own, chunks = layout.local.moe, chunk_count(layout, tokens, most_chunks)
     assert own is not None
-    arrivals = tokens // chunks * layout.parts("experts")
+    arrivals = chunk_arrivals(layout, tokens, most_chunks)
     pairs = arrivals * own.top_k
-    return chunks * (pairs + min(own.experts, pairs) * own_block_rows(layout, arrivals, backend))
+    return chunks * (pairs + min(own.experts, pairs) * (block or own_block_rows(layout, arrivals, backend)))
 
 
 def plan_chunks(

@@ -11,8 +11,9 @@ from ...kernels.expert_ffn.groups import combine, dispatch, group_by_expert
 from ...kernels.expert_ffn.routed import choose_plan, start_ffn
 from ...kernels.plans import ExpertLayer
 from ...paging.pools.packed import Compute
-from ..architecture import Architecture
 from ..lora.bank import ExpertAdapters
+from ..parallel.exchange import RowChunk
+from ..parallel.layout import Layout
 
 
 class ExpertWork(NamedTuple):
@@ -21,28 +22,24 @@ class ExpertWork(NamedTuple):
     finish: Callable[[Any], jax.Array]  # From the results for every expert to the tokens' mixtures [T, H].
 
 
-def start_experts(
-    x: jax.Array,
-    expert_ids: jax.Array,
-    gates: jax.Array,
-    adapter: ExpertAdapters | None,
-    architecture: Architecture,
-    backend: Backend,
-    share: float = 1.0,
-) -> ExpertWork:
-    """`architecture` has the device's own experts. In `expert_ids` [T, K], their count marks a choice to leave out.
+def own_layer(layout: Layout, rows: int) -> ExpertLayer:
+    """Only a share of the choices that arrive is expected to be of this device's experts."""
+    moe, own = layout.architecture.moe, layout.local.moe
+    assert moe is not None and own is not None
+    share = moe.top_k / (layout.parts("experts") * own.top_k)
+    return ExpertLayer(rows, own.top_k, own.experts, own.width, layout.local.hidden, share)
 
-    `share` is the part of the choices that is expected to be left in. It only sizes blocks and picks kernels.
-    """
-    moe, activation = architecture.moe, architecture.activation
-    assert moe is not None
+
+def start_experts(
+    x: jax.Array, chunk: RowChunk, adapter: ExpertAdapters | None, layout: Layout, backend: Backend
+) -> ExpertWork:
+    """For the rows `x` of a chunk."""
+    moe, activation, (expert_ids, gates, *_) = own_layer(layout, len(x)), layout.local.activation, chunk
     if adapter is not None:
-        rows = block_rows(len(x), expert_ids.shape[1] * share, moe.experts, backend)
+        rows = block_rows(len(x), moe.top_k * moe.share, moe.experts, backend)
         groups = group_by_expert(expert_ids, moe.experts, rows)
         compute, results = adapter.start(dispatch(x, groups), groups, moe.width, activation, backend)
         return ExpertWork(compute, results, lambda out: combine(adapter.finish(out, groups, backend), gates, groups))
-    plan = choose_plan(
-        ExpertLayer(len(x), expert_ids.shape[1], moe.experts, moe.width, x.shape[1], share), x.dtype, backend
-    )
+    plan = choose_plan(moe, x.dtype, backend)
     groups = group_by_expert(expert_ids, moe.experts, plan.block_rows)
     return ExpertWork(*start_ffn(x, groups, plan, activation, backend), lambda out: combine(out, gates, groups))

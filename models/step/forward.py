@@ -131,8 +131,7 @@ class _PagedRuntime:
 
         def start(chunk: RowChunk) -> ExpertWork:
             adapters = adapter and adapter.for_rows(chunk.send_numbers)
-            share = moe.top_k / (layout.parts("experts") * own.top_k)
-            return start_experts(chunk.send(x), chunk.expert_ids, chunk.gates, adapters, layout.local, backend, share)
+            return start_experts(chunk.send(x), chunk, adapters, layout, backend)
 
         # All chunks share the pager's waves, so that an expert is copied once.
         def compute_all(weights: jax.Array, table: jax.Array, results: list[Any]) -> list[Any]:

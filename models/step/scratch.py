@@ -1,32 +1,70 @@
-"""The device memory that a step needs beyond its arguments."""
+"""The one estimate of a step's temporaries on each device: a bound that is known before compiling.
 
-from ...kernels.backend import Backend
+`tokens` are a rank's. The multiples are set by what the compilers report, which tests/planner/test_scratch.py records.
+"""
+
+from ...kernels.expert_ffn.routed import choose_plan
 from ..architecture import Axis
-from ..parallel.exchange import SERVING_CHUNKS, expert_rows
-from ..parallel.layout import Layout
+from ..deployment import Outline
+from ..parallel.exchange import SERVING_CHUNKS, TRAINING_CHUNKS, chunk_arrivals, expert_rows
+from .experts import own_layer
+
+_SAMPLER_COPIES = {"gpu": 8, "tpu": 10, "cpu": 12}  # Of the logits.
+_GPU_WORKSPACE = 32 * 2**20  # cuBLAS's.
 
 
-def scratch_bytes(layout: Layout, itemsize: int, backend: Backend, tokens: int, logit_rows: int) -> int:
-    """An upper estimate of a step's temporaries on each device, known before compiling. `tokens` are a rank's."""
-    own = layout.local
-    hidden, moe = own.hidden, own.moe
-    query_width = max(mixer.cost.width for mixer in own.mixers)
-    mlp_width = max(layer.mlp_width or 0 for layer in own.layers)
-    # Compilers may copy a layer's matrices out of their stacks. The XLA path also slices, and may widen, an expert.
-    matrices = (4 * query_width + 3 * mlp_width) * hidden * itemsize
-    if backend.name == "xla":
+def serving_scratch(outline: Outline, tokens: int, logit_rows: int, expert_adapters: bool) -> int:
+    """The sampler runs after the layers, and so reuses their memory."""
+    layout, backend, size, own = outline.layout, outline.backend, outline.dtype.itemsize, outline.layout.local
+    hidden, moe, (mixer, mlp) = own.hidden, own.moe, _widths(outline)
+    matrices, dense, experts = _layer_matrices(outline), tokens * (4 * hidden + 6 * mixer + 3 * mlp) * 4, 0
+    lasting = tokens * 2 * hidden * 4 + _mesh_bytes(outline, tokens) + (backend.platform == "gpu") * _GPU_WORKSPACE
+    if moe and expert_adapters:
+        experts = expert_rows(layout, tokens, SERVING_CHUNKS, backend) * 3 * (hidden + moe.width) * size
+    elif moe:  # Rows in and out, and between the two products, where a TPU's kernel keeps them to itself.
+        plan = choose_plan(own_layer(layout, chunk_arrivals(layout, tokens, SERVING_CHUNKS)), outline.dtype, backend)
+        rows = expert_rows(layout, tokens, SERVING_CHUNKS, backend, plan.block_rows)
+        experts = rows * (2 * hidden + (backend.family("expert_ffn") != "pallas-tpu") * moe.width) * size
+    if backend.name == "xla":  # It slices and may widen an expert. On a CPU it copies the head to change its type.
         matrices = 2 * matrices + 3 * (moe.width if moe else 0) * hidden * 4
-        if backend.platform == "cpu" and itemsize == 2:  # The head is copied to change its type.
-            matrices += own.vocabulary * hidden * itemsize
-    activations = tokens * (4 * hidden + 6 * query_width + 3 * mlp_width) * 4
-    experts = expert_rows(layout, tokens, SERVING_CHUNKS, backend) * (4 * hidden + moe.width) * itemsize if moe else 0
-    return matrices + activations + experts + mesh_bytes(layout, itemsize, tokens) + logit_rows * own.vocabulary * 4
+        lasting += (backend.platform == "cpu" and size == 2) * own.vocabulary * hidden * size
+    # Only the GPU's compiler is known to give the experts the memory of the dense part.
+    layer = matrices + (max(dense, experts) if backend.name == "pallas-gpu" else dense + experts)
+    return lasting + max(layer, _SAMPLER_COPIES[backend.platform] * logit_rows * own.vocabulary * 4)
 
 
-def mesh_bytes(layout: Layout, itemsize: int, tokens: int) -> int:
+def training_scratch(outline: Outline, tokens: int, logit_rows: int, factor_bytes: int, passes: int) -> int:
+    """The gradients and each layer's input last through a pass. A layer's backward pass and the loss are on top."""
+    layout, size, own = outline.layout, outline.dtype.itemsize, outline.layout.local
+    hidden, moe, (mixer, mlp) = own.hidden, own.moe, _widths(outline)
+    # Accumulation keeps a sum too, and a compiler may then round all the factors once, ahead of the passes.
+    gradients = factor_bytes + (passes > 1) * (factor_bytes + factor_bytes * size // 4)
+    kept = tokens * (len(own.layers) + own.sandwich_norms * len(own.expert_layers)) * hidden * size
+    matrices = max(len(segment.runs) for segment in own.segments) * _layer_matrices(outline)
+    layer = tokens * (10 * hidden + 10 * mixer + 5 * mlp) * 4
+    if moe:
+        rows = expert_rows(layout, tokens, TRAINING_CHUNKS, outline.backend)
+        layer += rows * (8 * hidden + 10 * moe.width) * size + 3 * moe.width * hidden * 4
+    loss = 3 * logit_rows * layout.cut(Axis("vocabulary", own.vocabulary)).size * 4
+    return gradients + kept + matrices + layer + loss + _mesh_bytes(outline, tokens)
+
+
+def _widths(outline: Outline) -> tuple[int, int]:
+    """Of a device's widest mixer and dense MLP."""
+    own = outline.layout.local
+    return max(mixer.cost.width for mixer in own.mixers), max(layer.mlp_width or 0 for layer in own.layers)
+
+
+def _layer_matrices(outline: Outline) -> int:
+    """Compilers may copy those of each layer that they see out of their stacks."""
+    mixer, mlp = _widths(outline)
+    return (4 * mixer + 3 * mlp) * outline.architecture.hidden * outline.dtype.itemsize
+
+
+def _mesh_bytes(outline: Outline, tokens: int) -> int:
     """What a mesh adds: rows on their way between devices, and the vocabulary's matrices once `fsdp` gathers them."""
-    architecture, parts = layout.architecture, layout.parts("experts")
+    layout, parts = outline.layout, outline.layout.parts("experts")
     rows = 4 * parts * tokens if parts > 1 else 0
     if layout.parts("hidden") > 1:
-        rows += 2 * layout.cut(Axis("vocabulary", architecture.vocabulary)).size
-    return rows * architecture.hidden * itemsize
+        rows += 2 * layout.cut(Axis("vocabulary", layout.architecture.vocabulary)).size
+    return rows * layout.architecture.hidden * outline.dtype.itemsize

@@ -12,7 +12,7 @@ from ...kernels.paged_attention import page_size
 from ...models.deployment import Outline
 from ...models.model import tree_bytes
 from ...models.step.forward import describe_kv
-from ...models.step.scratch import scratch_bytes
+from ...models.step.scratch import serving_scratch
 from ...paging.budget import Demand, Limits
 from ...paging.stream.serving import wave_size
 from .paging_mode import MODES
@@ -90,17 +90,15 @@ class EngineLimits:
     def kv_bytes(self, outline: Outline) -> int:
         return tree_bytes(describe_kv(outline, self.pages(outline)))
 
-    def demand(self, outline: Outline, weights: Demand) -> Demand:
+    def demand(self, outline: Outline, weights: Demand, expert_adapters: bool) -> Demand:
         """At the split with the least KV."""
-        layout, backend, itemsize = outline.layout, outline.backend, outline.dtype.itemsize
+        # Scoring a prompt makes far fewer copies of its logits than sampling does.
+        rows = max(self.sequences(self.max_step_tokens) * (1 + self.speculative_tokens), SCORED_ROWS // 4)
+        scratch = max(serving_scratch(outline, tokens, rows, expert_adapters) for tokens in self.buckets)
+        scratch += 2 * self.max_num_seqs * outline.architecture.vocabulary * 4  # The sampler's two tables.
+        scratch += (self.paging_mode != "cache") * _stream_bytes(weights)
         kv = self.at_split(self.splits[0]).kv_bytes(outline)
-        rows = self.sequences(self.max_step_tokens) * (1 + self.speculative_tokens)
-        # The sampler has two tables with a row for each lane, and a few copies of the logits.
-        logit_rows = 2 * self.max_num_seqs + max(6 * rows, 2 * SCORED_ROWS)
-        scratch = max(scratch_bytes(layout, itemsize, backend, tokens, logit_rows) for tokens in self.buckets)
-        return dataclasses.replace(
-            weights, kv=kv, scratch=weights.scratch + scratch + (self.paging_mode != "cache") * _stream_bytes(weights)
-        )
+        return dataclasses.replace(weights, kv=kv, scratch=weights.scratch + scratch)
 
 
 def default_step_tokens(backend: Backend) -> int:
@@ -108,7 +106,7 @@ def default_step_tokens(backend: Backend) -> int:
     return 512 if backend.platform == "cpu" else 2048
 
 
-def resolve_limits(options: EngineOptions, outline: Outline, weights: Demand) -> EngineLimits:
+def resolve_limits(options: EngineOptions, outline: Outline, weights: Demand, expert_adapters: bool) -> EngineLimits:
     architecture = outline.architecture
     if options.max_model_len and options.max_model_len > architecture.max_positions:
         raise UserError(
@@ -126,7 +124,7 @@ def resolve_limits(options: EngineOptions, outline: Outline, weights: Demand) ->
     )
 
     def demand(limits: EngineLimits) -> Demand:
-        return limits.demand(outline, weights)
+        return limits.demand(outline, weights, expert_adapters)
 
     if options.max_num_batched_tokens is None:
         # Prefill gives up speed, down to chunks of 16 tokens, sooner than a small budget is refused.

@@ -35,8 +35,8 @@ class ServingTask(Task):
         bank = self.bank(outline)
         more = device_bytes(bank, outline.mesh, bank_specs(bank, outline.layout))
         weights = dataclasses.replace(weights, weights=weights.weights + more)
-        limits = resolve_limits(self.engine, outline, weights)
-        return limits.demand(outline, weights), limits
+        limits = resolve_limits(self.engine, outline, weights, adapted := self.work == "adapters")
+        return limits.demand(outline, weights, adapted), limits
 
     def bank(self, outline: Outline) -> Bank | None:
         """The adapters on the host, stacked for the outline's mesh. Only the last stacking is kept."""
