@@ -19,7 +19,7 @@ from pagedmoe.serve.memory.limits import EngineOptions
 from pagedmoe.serve.memory.split_costs import DEVICE_SPEED
 from pagedmoe.serve.memory.splits import at_split
 
-DEVICE_MEMORY = 1800 * 2**20
+DEVICE_MEMORY = 1811 * 2**20
 LINK_SPEED = 25 * 10**9
 CHATS = 48
 TURNS = ("Explain how tides work.", "How do sailors use that?", "Now write a short story about one such sailor.")

@@ -10,7 +10,7 @@ from ..parallel.exchange import SERVING_CHUNKS, TRAINING_CHUNKS, chunk_arrivals,
 from .experts import own_layer
 
 _SAMPLER_COPIES = {"gpu": 8, "tpu": 10, "cpu": 12}  # Of the logits.
-_GPU_WORKSPACE = 32 * 2**20  # cuBLAS's.
+_GPU_WORKSPACE = 32 * 2**20  # For cuBLAS, whose kernels are only chosen on a real device.
 
 
 def serving_scratch(outline: Outline, tokens: int, logit_rows: int, expert_adapters: bool) -> int:
