@@ -37,14 +37,14 @@ int main(int, char** arguments) {
   for (size_t streams : {1, 4, 8}) {
     for (size_t lead : {0, 16, 128}) {
       best = std::min(best, seconds(threads, [&](size_t first, size_t count) {
-        Line sum = {};
+        uint64_t sum = 0;
         for (size_t i = first, length = count / streams; i < first + length; ++i) {
           for (size_t stream = 0; stream < streams; ++stream) {
             __builtin_prefetch(lines + i + stream * length + lead, 0, 2);
-            sum ^= lines[i + stream * length];
+            sum ^= lines[i + stream * length][0];  // Any word brings its whole line.
           }
         }
-        sink = sum[0];
+        sink = sum;
       }));
     }
   }

@@ -2,17 +2,25 @@
 
 namespace pagedmoe {
 
+// `x` [T, H] has the tokens, and `row_tokens` [B, M] the one in each row, or T for padding.
 template <typename Weights>
-static ffi::Error expert_ffn(ffi::ThreadPool pool, bool gelu, Values weights, Indices blocks, Indices slots,
-                             Indices size, Values rows, Values /* aliases out */, ffi::Result<Values> out,
-                             ffi::Result<Values> inner) {
-  RunsOf<Weights> runs(pool, weights, blocks, slots, size, {rows}, inner->dimensions()[2]);
-  run_forward(runs, Activation(gelu), as_rows(rows), nullptr, as_rows(*inner), as_rows(*out));
+static ffi::Error expert_ffn(bool gelu, ffi::ThreadPool pool, Layouts layouts, ffi::AnyBuffer weights, Indices blocks,
+                             Indices slots, Indices size, Values x, Indices row_tokens, Values /* aliases out */,
+                             ffi::Result<Values> out, ffi::Result<Values> inner) {
+  if (!*size.typed_data()) return ffi::Error::Success();
+  const int64_t tokens = x.dimensions()[0];
+  RunsOf<Weights> runs({pool, layouts, weights, blocks, slots, size}, *inner, *out,
+                       [&](int64_t row) { return row_tokens.typed_data()[row] >= tokens; });
+  runs.skip_padding();
+  const Rows rows(as_rows(x), row_tokens.typed_data());
+  run_forward(runs, Activation(gelu), runs.kCoded ? with_rounded(pool, rows, tokens, runs.hidden) : rows, nullptr, *inner,
+              as_rows(*out));
   return ffi::Error::Success();
 }
 
-static auto bind_ffn() { return bind_experts().Arg<Values>().Arg<Values>().Ret<Values>().Ret<Values>(); }
+static auto bind_ffn() { return bind_experts().Arg<Values>().Arg<Indices>().Arg<Values>().Ret<Values>().Ret<Values>(); }
 
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_coded_expert_ffn, expert_ffn<CodedOperand>, bind_ffn());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_expert_ffn, expert_ffn<Operand>, bind_ffn());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_packed_expert_ffn, expert_ffn<PackedOperand>, bind_ffn());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_int8_expert_ffn, expert_ffn<QuantisedOperand<8>>, bind_ffn());

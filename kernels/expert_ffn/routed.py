@@ -24,6 +24,8 @@ def rank_plans(layer: ExpertLayer, dtype: DTypeLike, backend: Backend) -> tuple[
     """The plans that the back end can run, in order of predicted cost. Nothing here depends on what is resident."""
     usual = block_rows(layer.tokens, layer.top_k * layer.share, layer.experts, backend)
     plain = Plan("dispatched", usual)
+    if backend.family(_OP) == "native":
+        return (Plan("fused", usual),)
     if not backend.is_pallas(_OP) or jnp.dtype(dtype) != jnp.bfloat16:
         return (plain,)
     # Blocks over twice the usual size would outgrow the memory that is planned for a step.
@@ -46,7 +48,7 @@ def start_ffn(
     """
     shape = (*groups.row_tokens.shape, x.shape[1])
     # Clearing it would cost an accelerator bytes for every padding row.
-    out = (lax.empty if backend.is_pallas(_OP) else jnp.zeros)(shape, x.dtype)
+    out = (lax.empty if backend.is_pallas(_OP) or plan.form == "fused" else jnp.zeros)(shape, x.dtype)
     if plan.form == "dispatched":
         rows = dispatch(x, groups)
 

@@ -4,23 +4,23 @@ namespace pagedmoe {
 
 // The remaining arguments are the results' earlier values, which the results alias.
 template <typename Weights>
-static ffi::Error expert_forward(ffi::ThreadPool pool, bool gelu, Values weights, Indices blocks, Indices slots,
-                                 Indices size, Values rows, Values gate_shift, Values up_shift, ffi::RemainingArgs,
-                                 ffi::Result<Values> out, ffi::Result<Values> inner) {
-  RunsOf<Weights> runs(pool, weights, blocks, slots, size, {rows, gate_shift, up_shift}, inner->dimensions()[2]);
+static ffi::Error expert_forward(bool gelu, ffi::ThreadPool pool, Layouts layouts, ffi::AnyBuffer weights, Indices blocks,
+                                 Indices slots, Indices size, Values rows, Values gate_shift, Values up_shift,
+                                 ffi::RemainingArgs, ffi::Result<Values> out, ffi::Result<Values> inner) {
+  RunsOf<Weights> runs({pool, layouts, weights, blocks, slots, size}, *inner, *out, zero_in({rows, gate_shift, up_shift}));
   const Operand shifts[] = {as_rows(gate_shift), as_rows(up_shift)};
-  run_forward(runs, Activation(gelu), as_rows(rows), shifts, as_rows(*inner), as_rows(*out));
+  run_forward(runs, Activation(gelu), Rows(as_rows(rows)), shifts, *inner, as_rows(*out));
   return ffi::Error::Success();
 }
 
 template <typename Weights>
-static ffi::Error expert_backward(ffi::ThreadPool pool, bool gelu, Values weights, Indices blocks, Indices slots,
-                                  Indices size, Values rows, Values gate_shift, Values up_shift, Values d_out,
+static ffi::Error expert_backward(bool gelu, ffi::ThreadPool pool, Layouts layouts, ffi::AnyBuffer weights, Indices blocks,
+                                  Indices slots, Indices size, Values rows, Values gate_shift, Values up_shift, Values d_out,
                                   Values d_inner_shift, ffi::RemainingArgs, ffi::Result<Values> d_rows,
                                   ffi::Result<Values> d_gate, ffi::Result<Values> d_up, ffi::Result<Values> inner,
                                   ffi::Result<Values> d_inner) {
-  RunsOf<Weights> runs(pool, weights, blocks, slots, size, {rows, gate_shift, up_shift, d_out, d_inner_shift},
-                       inner->dimensions()[2]);
+  RunsOf<Weights> runs({pool, layouts, weights, blocks, slots, size}, *inner, *d_rows,
+                       zero_in({rows, gate_shift, up_shift, d_out, d_inner_shift}));
   const Activation activation(gelu);
   runs.across_width([&](const auto& run, int64_t at, int64_t columns) {
     Matrix<float> gates = scratch<float>(3 * run.rows, columns), ups = gates.from(run.rows), pulled = ups.from(run.rows);
@@ -56,9 +56,11 @@ static auto bind_backward() {
 }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_expert_forward, expert_forward<Operand>, bind_forward());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_coded_expert_forward, expert_forward<CodedOperand>, bind_forward());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_int8_expert_forward, expert_forward<QuantisedOperand<8>>, bind_forward());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_int4_expert_forward, expert_forward<QuantisedOperand<4>>, bind_forward());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_expert_backward, expert_backward<Operand>, bind_backward());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_coded_expert_backward, expert_backward<CodedOperand>, bind_backward());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_int8_expert_backward, expert_backward<QuantisedOperand<8>>, bind_backward());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_int4_expert_backward, expert_backward<QuantisedOperand<4>>, bind_backward());
 

@@ -2,18 +2,16 @@
 
 import jax
 
-from .. import native
-from ..expert_ffn.native import kernel_for
+from ..expert_ffn.native import call_on_experts
 from ..expert_ffn.native import unsupported as unsupported
 from ..formats import Weights
-from ..numerics import Activation, is_gelu
+from ..numerics import Activation
 from ..work import Work
 from .arrays import Backward, Forward, Inputs
 
 
 def forward(inputs: Inputs, weights: Weights, work: Work, results: Forward, *, activation: Activation) -> Forward:
-    name, array = kernel_for("expert_forward", weights)
-    return Forward(*native.call(name, (array, *work, *inputs), results, gelu=is_gelu(activation)))
+    return Forward(*call_on_experts("expert_forward", weights, work, activation, inputs, results))
 
 
 def backward(
@@ -26,6 +24,5 @@ def backward(
     *,
     activation: Activation,
 ) -> Backward:
-    name, array = kernel_for("expert_backward", weights)
-    operands = array, *work, *inputs, d_out, d_inner_shift
-    return Backward(*native.call(name, operands, results, gelu=is_gelu(activation)))
+    operands = *inputs, d_out, d_inner_shift
+    return Backward(*call_on_experts("expert_backward", weights, work, activation, operands, results))

@@ -48,6 +48,42 @@ static ffi::Error linear_backward(ffi::ThreadPool pool, Values d_out, Values sta
   return ffi::Error::Success();
 }
 
+using CodedStack = ffi::Buffer<ffi::U32>;
+
+static CodedMatrix coded_matrix(Layouts layouts, const CodedStack& stack, const Indices& index, const Indices& choice) {
+  return {as_rows(stack)[*index.typed_data() * stack.dimensions()[1]], layout_at(layouts, *choice.typed_data())};
+}
+
+static ffi::Error coded_linear(ffi::ThreadPool pool, Layouts layouts, Values x, CodedStack stack, Indices index, Indices choice,
+                               ffi::ResultBuffer<ffi::F32> out) {
+  const CodedMatrix w = coded_matrix(layouts, stack, index, choice);
+  const int64_t outputs = w.layout->outputs, inputs = w.layout->inputs, distinct = distinct_rows(as_rows(x), x.dimensions()[0]);
+  const Rows own = with_rounded(pool, as_rows(x), distinct, inputs);
+  across_result(pool, distinct, outputs, inputs, 32, [&](int64_t row, int64_t rows, int64_t at, int64_t columns) {
+    forward(own.from(row), w, rows, at, columns, as_rows(*out).from(row, at));
+  });
+  for (int64_t row = distinct; row < x.dimensions()[0]; ++row) std::copy_n(as_rows(*out)[row - 1], outputs, as_rows(*out)[row]);
+  return ffi::Error::Success();
+}
+
+static ffi::Error coded_linear_backward(ffi::ThreadPool pool, Layouts layouts, Values d_out, CodedStack stack, Indices index,
+                                        Indices choice, ffi::Result<Values> d_x) {
+  const CodedMatrix w = coded_matrix(layouts, stack, index, choice);
+  across_result(pool, d_out.dimensions()[0], w.layout->inputs, 1024, 64, [&](int64_t row, int64_t rows, int64_t at, int64_t columns) {
+    const Matrix<float> sums = scratch<float>(rows, columns);
+    backward(as_rows(d_out).from(row), w, rows, at, columns, sums);
+    for (int64_t m = 0; m < rows; ++m) narrow_row(sums[m], columns, as_rows(*d_x)[row + m] + at);
+  });
+  return ffi::Error::Success();
+}
+
+static auto bind_coded() {
+  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<Layouts>("layouts").Arg<Values>().Arg<CodedStack>().Arg<Indices>().Arg<Indices>();
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_coded_linear, coded_linear, bind_coded().Ret<ffi::Buffer<ffi::F32>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_coded_linear_backward, coded_linear_backward, bind_coded().Ret<Values>());
+
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     pagedmoe_linear, linear,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Values>().Arg<Values>().Arg<Indices>().Ret<ffi::Buffer<ffi::F32>>());

@@ -5,7 +5,7 @@
 #include <memory>
 #include <thread>
 
-#include "products.h"
+#include "coded.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace pagedmoe {
@@ -15,6 +15,11 @@ namespace ffi = xla::ffi;
 // Holds bfloat16, typed as uint16 so that XLA does not widen it around the call.
 using Values = ffi::Buffer<ffi::U16>;
 using Indices = ffi::Buffer<ffi::S32>;
+using Layouts = ffi::Span<const int32_t>;
+
+inline const CodedLayout* layout_at(Layouts layouts, int64_t index) {
+  return reinterpret_cast<const CodedLayout*>(layouts.begin()) + index;
+}
 
 // A buffer as rows of its last axis.
 template <typename Buffer>
@@ -41,6 +46,16 @@ void parallel_for(ffi::ThreadPool& pool, int64_t count, const Task& task) {
 // The size of the pieces that cut an axis into at least `pieces`, where it is long enough.
 inline int64_t piece_size(int64_t length, int64_t pieces, int64_t least, int64_t most) {
   return divide_up(std::clamp(divide_up(length, pieces), least, most), 32) * 32;
+}
+
+// `x` [rows, inputs], rounded once for all the products that read it. It lasts until this thread's next call.
+inline Rows with_rounded(ffi::ThreadPool& pool, Rows x, int64_t rows, int64_t inputs) {
+  constexpr int64_t kBand = 16;
+  x.rounded = workspace<Rounded, Rows>(rows, inputs / kUnit);
+  parallel_for(pool, divide_up(rows, kBand), [&](int64_t band) {
+    for (int64_t m = band * kBand; m < std::min(rows, (band + 1) * kBand); ++m) round_row(x.values[m], inputs, x.rounded[m]);
+  });
+  return x;
 }
 
 }  // namespace pagedmoe

@@ -19,45 +19,45 @@ struct Activation {
   Floats slope(Floats x, Floats s) const { return s + x * s * (1.f - s) * (linear + 3 * cubic * x * x); }
 };
 
-// Adjacent rows of one expert. Those from `live` on are zeros in every input, as padding is, and so in every result.
+// What every expert kernel is given first.
+struct Experts {
+  ffi::ThreadPool& pool;
+  Layouts layouts;  // Of an expert's matrices, if they are coded.
+  ffi::AnyBuffer weights;
+  Indices blocks, slots, size;
+};
+
+// Adjacent rows of one expert. Those from `live` on are padding.
 template <typename Weights>
 struct RunOf {
   int64_t first, rows, live;
   Weights gate, up, down;
 };
 
-// `Weights` is `Operand`, `PackedOperand` or a `QuantisedOperand`.
+// `Weights` is `Operand`, `PackedOperand`, `CodedOperand` or a `QuantisedOperand`.
 template <typename Weights>
 class RunsOf {
  public:
   using Run = RunOf<Weights>;
-  static constexpr bool kPacked = std::is_same_v<Weights, PackedOperand>;
+  static constexpr bool kPacked = std::is_same_v<Weights, PackedOperand>, kCoded = std::is_same_v<Weights, CodedOperand>;
 
-  // Only plain weights show their `width` in their shape.
-  RunsOf(ffi::ThreadPool& pool, const Values& weights, const Indices& blocks, const Indices& slots, const Indices& size,
-         std::initializer_list<Values> inputs, int64_t width)
-      : width(width), hidden(weights.dimensions()[3]), pool_(pool) {
-    const int64_t block_rows = inputs.begin()->dimensions()[1];
-    for (int64_t item = 0; item < *size.typed_data(); ++item) {
-      int64_t first = blocks.typed_data()[item] * block_rows;
-      auto matrix = [&](int index) -> Weights {
-        Operand stored = as_rows(weights).from((slots.typed_data()[item] * 3 + index) * weights.dimensions()[2]);
-        if constexpr (std::is_same_v<Weights, Operand>) return stored;
-        else return {stored.data, width, hidden};
-      };
+  // The blocks are those of `inner` [B, M, F] and `out` [B, M, H].
+  template <typename IsPadding>
+  RunsOf(const Experts& experts, const Values& inner, const Values& out, IsPadding is_padding)
+      : width(inner.dimensions()[2]), hidden(out.dimensions()[2]), pool(experts.pool) {
+    const int64_t block_rows = out.dimensions()[1];
+    for (int64_t item = 0; item < *experts.size.typed_data(); ++item) {
+      const int64_t first = experts.blocks.typed_data()[item] * block_rows, slot = experts.slots.typed_data()[item];
       Run* last = runs_.empty() ? nullptr : &runs_.back();
-      if (last && last->gate.data == matrix(0).data && last->first + last->rows == first && last->rows < cached_rows(hidden)) {
+      const Weights gate = matrix(experts, slot, 0);
+      if (last && last->gate.data == gate.data && last->first + last->rows == first && last->rows < cached_rows(hidden)) {
         last->rows += block_rows;
       } else {
-        runs_.push_back({first, block_rows, 0, matrix(0), matrix(1), matrix(2)});
+        runs_.push_back({first, block_rows, 0, gate, matrix(experts, slot, 1), matrix(experts, slot, 2)});
       }
     }
     for (Run& run : runs_) {
-      auto is_zero = [&](const Values& input) {
-        Operand row = as_rows(input).from(run.first + run.live - 1);
-        return std::all_of(row[0], row[1], [](Bf16 value) { return (value & 0x7fff) == 0; });
-      };
-      for (run.live = run.rows; run.live && std::all_of(inputs.begin(), inputs.end(), is_zero);) --run.live;
+      for (run.live = run.rows; run.live && is_padding(run.first + run.live - 1);) --run.live;
     }
   }
 
@@ -74,51 +74,87 @@ class RunsOf {
     across(hidden, piece_size(hidden, pieces(), 256, 1024), [&](const Run& run, int64_t at, int64_t columns) {
       Matrix<float> sums = scratch<float>(run.rows, columns);
       add(run, at, columns, sums);
-      for (int64_t row = 0; row < run.rows; ++row) write_sums(sums[row], columns, out[run.first + row] + at);
+      for (int64_t row = 0; row < run.rows; ++row) {
+        kCoded ? narrow_row(sums[row], columns, out[run.first + row] + at) : write_sums(sums[row], columns, out[run.first + row] + at);
+      }
     });
   }
 
+  // Leaves the padding of every result as it is.
+  void skip_padding() {
+    for (Run& run : runs_) run.rows = run.live;
+  }
+
   const int64_t width, hidden;
+  ffi::ThreadPool& pool;
 
  private:
-  int64_t pieces() const { return divide_up(4 * std::max<int64_t>(pool_.num_threads(), 1), runs_.size() + runs_.empty()); }
+  Weights matrix(const Experts& experts, int64_t slot, int index) const {
+    const auto shape = experts.weights.dimensions();
+    const int64_t at = (slot * shape[1] + (kCoded ? 0 : index)) * shape[2] * shape[3];
+    const void* const words = experts.weights.untyped_data();
+    if constexpr (kCoded) return {{static_cast<const uint32_t*>(words) + at, layout_at(experts.layouts, index)}, index == 2};
+    else if constexpr (std::is_same_v<Weights, Operand>) return {static_cast<const Bf16*>(words) + at, hidden};
+    else return {static_cast<const Bf16*>(words) + at, width, hidden};
+  }
+
+  int64_t pieces() const { return divide_up(4 * std::max<int64_t>(pool.num_threads(), 1), runs_.size() + runs_.empty()); }
 
   template <typename Task>
   void across(int64_t length, int64_t piece, const Task& task) {
     const int64_t count = divide_up(length, piece);
-    parallel_for(pool_, runs_.size() * count, [&](int64_t i) {
+    parallel_for(pool, runs_.size() * count, [&](int64_t i) {
       task(runs_[i / count], i % count * piece, std::min(piece, length - i % count * piece));
     });
   }
 
-  ffi::ThreadPool& pool_;
   std::vector<Run> runs_;
 };
 
+// Dispatched padding is zeros in every input, and so in every result.
+inline auto zero_in(std::initializer_list<Values> inputs) {
+  return [inputs](int64_t row) {
+    return std::all_of(inputs.begin(), inputs.end(), [row](const Values& input) {
+      return std::all_of(as_rows(input)[row], as_rows(input)[row + 1], [](Bf16 value) { return (value & 0x7fff) == 0; });
+    });
+  };
+}
+
 // The forward pass. `shifts` is null, or what LoRA adds to the gate and up products.
 template <typename Weights>
-void run_forward(RunsOf<Weights>& runs, Activation activation, Operand rows, const Operand* shifts, Matrix<Bf16> inner,
+void run_forward(RunsOf<Weights>& runs, Activation activation, Rows rows, const Operand* shifts, const Values& inner,
                  Matrix<Bf16> out) {
+  const Matrix<Bf16> inners = as_rows(inner);
+  Rows down_rows(inners);
+  if (runs.kCoded) down_rows.rounded = workspace<Rounded, Activation>(inner.element_count() / runs.width, runs.width / kUnit);
   runs.across_width([&](const auto& run, int64_t at, int64_t columns) {
     Matrix<float> gates = scratch<float>(2 * run.rows, columns), ups = gates.from(run.rows);
-    multiply_transposed(rows.from(run.first), run.gate.from(at), run.live, columns, runs.hidden, gates);
-    multiply_transposed(rows.from(run.first), run.up.from(at), run.live, columns, runs.hidden, ups);
+    const auto x = [&] {
+      if constexpr (RunsOf<Weights>::kCoded) return rows.from(run.first);
+      else return rows.from(run.first).in_order(run.live, runs.hidden);
+    }();
+    multiply_transposed(x, run.gate.from(at), run.live, columns, runs.hidden, gates);
+    multiply_transposed(x, run.up.from(at), run.live, columns, runs.hidden, ups);
     for (int64_t row = 0; row < run.rows; ++row) {
       for (int64_t n = 0; n < columns; n += kLanes) {
         Floats gate = load<Floats>(gates[row] + n), up = load<Floats>(ups[row] + n);
         if (shifts) gate += widen(shifts[0][run.first + row] + at + n), up += widen(shifts[1][run.first + row] + at + n);
-        narrow(inner[run.first + row] + at + n, gate * activation.sigmoid(gate) * up);
+        narrow(inners[run.first + row] + at + n, gate * activation.sigmoid(gate) * up);
       }
+      if (runs.kCoded) round_row(inners[run.first + row] + at, columns, down_rows.rounded[run.first + row] + at / kUnit);
     }
   });
   runs.across_hidden(out, [&](const auto& run, int64_t at, int64_t columns, Matrix<float> sums) {
-    multiply_add(inner.from(run.first), run.down.from(0, at), run.live, columns, runs.width, sums);
+    const Rows x = down_rows.from(run.first);
+    if constexpr (RunsOf<Weights>::kCoded) multiply_add(x, run.down.from(0, at), run.live, columns, runs.width, sums);
+    else multiply_add(x.values, run.down.from(0, at), run.live, columns, runs.width, sums);
   });
 }
 
-// The arguments that every expert kernel begins with: the activation, the weights and the `Work` list.
+// The arguments that every expert kernel begins with: the activation, and then those of `Experts`.
 inline auto bind_experts() {
-  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<bool>("gelu").Arg<Values>().Arg<Indices>().Arg<Indices>().Arg<Indices>();
+  return ffi::Ffi::Bind().Attr<bool>("gelu").Ctx<ffi::ThreadPool>().Attr<Layouts>("layouts").Arg<ffi::AnyBuffer>()
+      .Arg<Indices>().Arg<Indices>().Arg<Indices>();
 }
 
 }  // namespace pagedmoe

@@ -19,15 +19,17 @@ import jaxlib.version
 from ...common import checksums
 
 _OPS = Path(__file__).parents[1]
-_AVX512 = ("avx512f", "avx512bw", "avx512dq", "avx512vl", "fma")
+_AVX512 = ("avx512f", "avx512bw", "avx512dq", "avx512vl", "fma", "f16c")
 
 # Best first, each with the features that it needs, as Linux names them.
 INSTRUCTION_SETS = {
     "avx512_bf16": (*_AVX512, "avx512_bf16"),
     "avx512": _AVX512,
-    "avx2": ("avx2", "fma"),
+    "avx2": ("avx2", "fma", "f16c"),
     "portable": (),
 }
+# The integer dot instruction of each. It changes no bit of a result, and only a CPU's best set is built with it.
+_VNNI = {"avx512_bf16": "avx512_vnni", "avx512": "avx512_vnni", "avx2": "avx_vnni"}
 
 _log = logging.getLogger(__name__)
 _loaded: list[ctypes.CDLL] = []
@@ -55,7 +57,8 @@ def load(instruction_set: str, folder: Path) -> None:
     """Registers the kernels, building them in `folder` if they are not there. A process can load one set only."""
     sources = sorted(_OPS.rglob("native.cc"))
     options = ["-std=c++17", "-O2", "-DNDEBUG", "-ffp-contract=fast", "-shared", "-fPIC", "-pthread", "-w"]
-    options += [f"-m{feature.replace('_', '')}" for feature in INSTRUCTION_SETS[instruction_set]]
+    vnni = cpu_features() & {_VNNI.get(instruction_set)} if instruction_set == instruction_sets()[0] else ()
+    options += [f"-m{feature.replace('_', '')}" for feature in (*INSTRUCTION_SETS[instruction_set], *vnni)]
     text = "".join(file.read_text() for file in (*sources, *sorted(_OPS.glob("native/*.h"))))
     key = repr((text, options, jaxlib.version.__version__, platform.machine(), platform.libc_ver()))
     stem = folder / f"{instruction_set}-{checksums.of_bytes(key.encode())[:16]}"

@@ -4,8 +4,10 @@
 #include <cstdint>
 #include <cstring>
 #include <utility>
-#if defined(__AVX512BF16__)
+#if defined(__AVX2__)
 #include <immintrin.h>
+#endif
+#if defined(__AVX512BF16__)
 constexpr bool kPairInstruction = true;
 #else
 constexpr bool kPairInstruction = false;  // Pairs are split into floats.

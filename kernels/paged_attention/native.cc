@@ -35,15 +35,27 @@ static INLINE void add_scores(float* scores, int64_t keys, int64_t begin, int64_
   total = total * decay[0] + added[0];
 }
 
+// It lasts until this thread's next call.
+static Operand from_fp8(Matrix<const uint8_t> stored, int64_t rows, int64_t columns) {
+  const Matrix<Bf16> out = workspace<Bf16, QueryTile>(rows, columns);
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t n = 0; n < columns; n += kStep) {
+      const Pairs two = __builtin_convertvector(load<Halves>(stored[row] + n), Pairs);
+      store(out[row] + n, paired(Split{numbers<kE4M3>(two), numbers<kE4M3>(two >> 8)}));
+    }
+  }
+  return out;
+}
+
 // `scale` is positive, and `window` is 0 for none.
-static ffi::Error paged_attention(ffi::ThreadPool pool, float scale, int64_t window, Values q, Values cache,
+static ffi::Error paged_attention(ffi::ThreadPool pool, float scale, int64_t window, Values q, ffi::AnyBuffer cache,
                                   Indices layer, Indices query_starts, Indices kv_lengths, Indices page_table,
                                   ffi::Result<Values> out) {
   const int64_t heads = q.dimensions()[1], head_size = q.dimensions()[2], page = cache.dimensions()[3];
   const int64_t kv_heads = cache.dimensions()[4] / head_size, group = heads / kv_heads, chunk = kChunkPages * page;
   const int64_t sequences = kv_lengths.element_count(), tile_tokens = std::max<int64_t>(kTileRows / group, 1);
   const int32_t* starts = query_starts.typed_data();
-  const Operand pages = as_rows(cache).from(*layer.typed_data() * cache.dimensions()[1] * 2 * page);
+  const int64_t width = cache.dimensions()[4], first_page = *layer.typed_data() * cache.dimensions()[1];
 
   std::vector<QueryTile> tiles;
   for (int64_t r = 0; r < sequences; ++r) {
@@ -59,8 +71,10 @@ static ffi::Error paged_attention(ffi::ThreadPool pool, float scale, int64_t win
     const int64_t head = task % kv_heads, rows = tile.tokens * group;
     auto place = [&](int64_t row) { return (tile.first_token + row / group) * heads + head * group + row % group; };
     auto first_key = [&](int64_t position) { return window ? std::max<int64_t>(position - window + 1, 0) : 0; };
-    auto page_at = [&](int64_t position, int64_t part) {
-      return pages.from((as_rows(page_table)[tile.sequence][position / page] * int64_t{2} + part) * page, head * head_size);
+    auto page_at = [&](int64_t position, int64_t part) -> Operand {
+      const int64_t at = ((first_page + as_rows(page_table)[tile.sequence][position / page]) * 2 + part) * page * width + head * head_size;
+      if (cache.element_type() == ffi::U16) return {static_cast<const Bf16*>(cache.untyped_data()) + at, width};
+      return from_fp8({static_cast<const uint8_t*>(cache.untyped_data()) + at, width}, page, head_size);
     };
     Matrix<Bf16> queries = scratch<Bf16>(rows, head_size + chunk), weights = queries.from(0, head_size);
     Matrix<float> sums = scratch<float>(rows, head_size + chunk + 16), scores = sums.from(0, head_size);
@@ -91,7 +105,7 @@ static ffi::Error paged_attention(ffi::ThreadPool pool, float scale, int64_t win
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_paged_attention, paged_attention,
                               ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<float>("scale").Attr<int64_t>("window")
-                                  .Arg<Values>().Arg<Values>().Arg<Indices>().Arg<Indices>().Arg<Indices>().Arg<Indices>()
+                                  .Arg<Values>().Arg<ffi::AnyBuffer>().Arg<Indices>().Arg<Indices>().Arg<Indices>().Arg<Indices>()
                                   .Ret<Values>());
 
 }  // namespace pagedmoe

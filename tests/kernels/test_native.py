@@ -11,6 +11,7 @@ from pagedmoe.kernels import expert_train
 from pagedmoe.kernels.expert_ffn import expert_ffn
 from pagedmoe.kernels.expert_ffn.groups import group_by_expert
 from pagedmoe.kernels.expert_train.arrays import Backward, Forward, Inputs
+from pagedmoe.kernels.formats.coded import Coded
 from pagedmoe.kernels.formats.packed import encode
 from pagedmoe.kernels.formats.quantised import Quantised
 from pagedmoe.kernels.formats.quantised.encode import quantise, quantise_in_numpy
@@ -21,6 +22,7 @@ from pagedmoe.kernels.native import library
 from pagedmoe.models.machine.backends import choose_backend
 from pagedmoe.models.weights.expert_reading import read_ahead, stack_expert
 from pagedmoe.models.weights.source import open_model
+from support.encodings import ENCODINGS, coded_slots
 from support.kernel_cases import GROUP_SIZES, assert_close, check_expert_ffn, check_paged_attention
 from support.quantised import decoded
 from support.train_kernel_cases import check_expert_train
@@ -39,6 +41,28 @@ def native():
         pytest.skip(backend.reason)
     assert backend.name == "native", backend.reason
     return backend
+
+
+def all_expert_kernels(native, rng, sizes, width, hidden):
+    """A function from weights to the results of serving and of both training passes."""
+    ids, table = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes), jnp.int32(rng.permutation(len(sizes)))
+    groups = jax.jit(group_by_expert, static_argnums=(1, 2))(ids[:, None], len(sizes), 8)
+    real = np.asarray(groups.row_tokens)[..., None] < len(ids)
+    arrays = [(real * rng.normal(size=(*real.shape[:2], size))).astype(BF16) for size in (hidden, width)]
+
+    @jax.jit
+    def run(weights):
+        wide, narrow = map(jnp.asarray, arrays)
+        inputs, options = Inputs(wide, narrow, -narrow), {"activation": "silu", "backend": native}
+        return (
+            expert_ffn(wide, weights, table, groups, wide, **options),
+            expert_train.forward(inputs, weights, table, groups, Forward(wide, narrow), **options),
+            expert_train.backward(
+                inputs, -wide, narrow, weights, table, groups, Backward(wide, *[narrow] * 4), **options
+            ),
+        )
+
+    return run
 
 
 class TestValues:
@@ -133,25 +157,50 @@ class TestValues:
         rng, sizes = np.random.default_rng(0), [1, 2, 0, 3, 4, 13, 50]
         words = np.array([quantise(rng.normal(0, 0.1, (3, width, hidden)).astype(BF16), bits) for _ in sizes])
         plain = np.array([decoded(expert, width, bits) for expert in words]).astype(BF16).view(np.uint16)
-        ids, table = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes), rng.permutation(len(sizes)).astype("i4")
-        groups = jax.jit(group_by_expert, static_argnums=(1, 2))(ids[:, None], len(sizes), 8)
-        real = np.asarray(groups.row_tokens)[..., None] < len(ids)
-        arrays = [(real * rng.normal(size=(*real.shape[:2], size))).astype(BF16) for size in (hidden, width)]
+        run = all_expert_kernels(native, rng, sizes, width, hidden)
+        actual, expected = (run(weights) for weights in (Quantised(words, width, bits), plain))
+        jax.tree.map(np.testing.assert_array_equal, actual, expected)
+
+    @pytest.mark.parametrize("name", ENCODINGS)
+    def test_a_coded_matrix_and_its_gradient(self, native, name):
+        """Rows of whole numbers up to 127 lose nothing in rounding, and the first two meet the largest sums."""
+        (matrix,), words, values = coded_slots("cpu", [(name, 1061, 288)], 2)
+        rng, weights = np.random.default_rng(0), values[1][0].astype(float)
+        x, d_out = rng.integers(-127, 128, (15, 288)), rng.normal(size=(15, 1061)).astype(BF16)
+        x[:, ::32], x[0], x[1] = 127, 127, -127
+        x = (x * 2.0 ** rng.integers(-3, 3, (15, 9)).repeat(32, 1)).astype(BF16)
 
         @jax.jit
-        def run(weights, table):
-            wide, narrow = map(jnp.asarray, arrays)
-            inputs, options = Inputs(wide, narrow, -narrow), {"activation": "silu", "backend": native}
-            return (
-                expert_ffn(wide, weights, table, groups, wide, **options),
-                expert_train.forward(inputs, weights, table, groups, Forward(wide, narrow), **options),
-                expert_train.backward(
-                    inputs, -wide, narrow, weights, table, groups, Backward(wide, *[narrow] * 4), **options
-                ),
-            )
+        def run(x, words):
+            def product(x):
+                return linear(x, Dense(words[:, 0], 1, (matrix,)), native)
 
-        actual, expected = (run(weights, table) for weights in (Quantised(words, width, bits), plain))
-        jax.tree.map(np.testing.assert_array_equal, actual, expected)
+            out, pull_back = jax.vjp(product, x)
+            return out, *pull_back(d_out.astype(np.float32)), [product(x[:rows]) for rows in (1, 2, 5)]
+
+        out, d_x, fewer = run(x, words)
+        floats = name in ("FP8", "bfloat16")
+        assert_close(out, x.astype(float) @ (weights.astype(BF16) if floats else weights).astype(float).T, jnp.float32)
+        assert_close(d_x, d_out.astype(float) @ weights, BF16)
+        for some in fewer:
+            np.testing.assert_array_equal(some, np.asarray(out)[: len(some)])
+
+    def test_rounding_keeps_a_row_of_zeros_and_a_nan(self, native):
+        (matrix,), words, _ = coded_slots("cpu", [("Q4_K", 32, 64)], 1)
+        x = np.zeros((2, 64), BF16)
+        x[1, 40] = np.nan
+        out = linear(x, Dense(words[:, 0], 0, (matrix,)), native)
+        assert not out[0].any() and np.isnan(out[1]).all()
+
+    @pytest.mark.parametrize("names", [("Q4_K", "Q8_0", "Q6_K"), ("FP8", "NVFP4", "bfloat16")], ids="+".join)
+    def test_coded_experts_are_close_to_their_weights(self, native, names):
+        rng, sizes, width, hidden = np.random.default_rng(0), [1, 2, 0, 3, 13, 50], 96, 288
+        shapes = (width, hidden), (width, hidden), (hidden, width)
+        slot, words, values = coded_slots("cpu", [(n, *shape) for n, shape in zip(names, shapes, strict=True)], 6)
+        plain = np.array([[gate, up, down.T] for gate, up, down in values]).astype(BF16).view(np.uint16)
+        run = all_expert_kernels(native, rng, sizes, width, hidden)
+        for actual, expected in zip(*(jax.tree.leaves(run(w)) for w in (Coded(words, slot), plain)), strict=True):
+            assert_close(actual, np.asarray(expected, float), BF16)
 
     @pytest.mark.parametrize(("width", "dtype"), [(96, BF16), (40, BF16), (96, np.float32)])
     def test_experts_are_stacked_in_order_from_views(self, native, width, dtype):
