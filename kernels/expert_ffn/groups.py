@@ -1,6 +1,7 @@
 """Dispatch and combine: (token, choice) pairs to blocks of rows that each belong to one expert, and back."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,14 @@ class Groups(NamedTuple):
     block_experts: jax.Array  # [B] the expert of each block; E for an unused one.
     row_tokens: jax.Array  # [B, M] the token in each row; T for padding.
     pair_rows: jax.Array  # [T, K] the flat row of each pair; B * M for a pair that goes to no expert.
+
+
+class Mixing(NamedTuple):
+    """The experts' arithmetic for some tokens, as a function of weights and a table that a store supplies."""
+
+    compute: Callable[[Any, jax.Array, Any], Any]  # (weights, table, results) -> results with the table's experts too.
+    results: Any  # What `compute` starts from.
+    finish: Callable[[Any], jax.Array]  # From the results for every expert to the tokens' mixtures [T, H].
 
 
 def group_by_expert(expert_ids: jax.Array, experts: int, block_rows: int) -> Groups:

@@ -15,8 +15,10 @@ from ..formats.packed.layout import Packed
 from ..formats.quantised import Quantised
 from ..native.coded import describe
 from ..numerics import Activation, is_gelu
+from ..plans import count_blocks
 from ..work import Work
 from . import xla
+from .groups import Groups, Mixing
 
 
 def block_rows(tokens: int, top_k: int, experts: int) -> int:
@@ -58,3 +60,28 @@ def fused_ffn(
 ) -> jax.Array:
     inner = jax.ShapeDtypeStruct((*out.shape[:2], weights.shape[2]), x.dtype)
     return call_on_experts("expert_ffn", weights, work, activation, (x, row_tokens), [out], [inner])[0]
+
+
+def start_mixing(
+    x: jax.Array, expert_ids: jax.Array, gates: jax.Array, experts: int, block_rows: int, activation: Activation
+) -> Mixing:
+    """As in `routed.py`, with the grouping and the combining in native kernels too."""
+    blocks = count_blocks(expert_ids.size, experts, block_rows)
+    shapes = _indices((experts,), (blocks,), (blocks, block_rows), expert_ids.shape)
+    *grouping, out = native.call(
+        "group", [expert_ids], (), [*shapes, jax.ShapeDtypeStruct((blocks, block_rows, x.shape[1]), x.dtype)]
+    )
+    groups = Groups(*grouping)
+
+    def compute(weights: Any, table: jax.Array, out: jax.Array) -> jax.Array:
+        work = Work(*native.call("list_work", (groups.block_experts, table), (), _indices((blocks,), (blocks,), ())))
+        return fused_ffn(x, groups.row_tokens, weights, work, out, activation=activation)
+
+    def finish(out: jax.Array) -> jax.Array:
+        return native.call("combine", (out, gates, groups.pair_rows), (), [jax.ShapeDtypeStruct(x.shape, x.dtype)])[0]
+
+    return Mixing(compute, out, finish)
+
+
+def _indices(*shapes: tuple[int, ...]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes]

@@ -14,7 +14,7 @@ from ..numerics import Activation
 from ..plans import ExpertLayer, Plan
 from ..work import list_work
 from . import block_rows, check_weights, expert_ffn
-from .groups import Groups, dispatch
+from .groups import Groups, Mixing, combine, dispatch, group_by_expert
 
 _OP = str(__package__)
 
@@ -24,8 +24,6 @@ def rank_plans(layer: ExpertLayer, dtype: DTypeLike, backend: Backend) -> tuple[
     """The plans that the back end can run, in order of predicted cost. Nothing here depends on what is resident."""
     usual = block_rows(layer.tokens, layer.top_k * layer.share, layer.experts, backend)
     plain = Plan("dispatched", usual)
-    if backend.family(_OP) == "native":
-        return (Plan("fused", usual),)
     if not backend.is_pallas(_OP) or jnp.dtype(dtype) != jnp.bfloat16:
         return (plain,)
     # Blocks over twice the usual size would outgrow the memory that is planned for a step.
@@ -39,6 +37,22 @@ def choose_plan(layer: ExpertLayer, dtype: DTypeLike, backend: Backend) -> Plan:
     return measured if measured and measured in ranked else ranked[0]
 
 
+def start_mixing(
+    x: jax.Array,
+    expert_ids: jax.Array,
+    gates: jax.Array,
+    experts: int,
+    plan: Plan,
+    activation: Activation,
+    backend: Backend,
+) -> Mixing:
+    """For the tokens `x` [T, H] and their choices [T, K], in which the id `experts` marks one to leave out."""
+    if backend.family(_OP) == "native":
+        return backend.module(_OP).start_mixing(x, expert_ids, gates, experts, plan.block_rows, activation)
+    groups = group_by_expert(expert_ids, experts, plan.block_rows)
+    return Mixing(*start_ffn(x, groups, plan, activation, backend), lambda out: combine(out, gates, groups))
+
+
 def start_ffn(
     x: jax.Array, groups: Groups, plan: Plan, activation: Activation, backend: Backend
 ) -> tuple[Callable[[Any, jax.Array, jax.Array], jax.Array], jax.Array]:
@@ -48,7 +62,7 @@ def start_ffn(
     """
     shape = (*groups.row_tokens.shape, x.shape[1])
     # Clearing it would cost an accelerator bytes for every padding row.
-    out = (lax.empty if backend.is_pallas(_OP) or plan.form == "fused" else jnp.zeros)(shape, x.dtype)
+    out = (lax.empty if backend.is_pallas(_OP) else jnp.zeros)(shape, x.dtype)
     if plan.form == "dispatched":
         rows = dispatch(x, groups)
 

@@ -1,11 +1,8 @@
 // What every native kernel needs from XLA: its buffers and its threads.
 #pragma once
 
-#include <atomic>
-#include <memory>
-#include <thread>
-
 #include "coded.h"
+#include "crew.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace pagedmoe {
@@ -27,20 +24,10 @@ auto as_rows(const Buffer& buffer) {
   return Matrix<std::remove_pointer_t<decltype(buffer.typed_data())>>{buffer.typed_data(), buffer.dimensions().back()};
 }
 
-// Runs `task(i)` for each i below `count`. The caller works too and waits only for tasks that have begun, so a busy
-// pool cannot deadlock it.
+// Runs `task(i)` for each i below `count`, on as many threads as XLA has.
 template <typename Task>
 void parallel_for(ffi::ThreadPool& pool, int64_t count, const Task& task) {
-  struct Progress {
-    std::atomic<int64_t> next{0}, done{0};
-  };
-  auto progress = std::make_shared<Progress>();  // A thread may start after this call has returned.
-  auto work = [progress, count, task = &task] {
-    for (int64_t i; (i = progress->next++) < count; ++progress->done) (*task)(i);
-  };
-  for (int64_t i = std::min(count, pool.num_threads()); i > 1; --i) pool.Schedule(decltype(work)(work));
-  work();
-  while (progress->done < count) std::this_thread::yield();
+  Crew::of(pool.num_threads()).run(count, [](const void* own, int64_t i) { (*static_cast<const Task*>(own))(i); }, &task);
 }
 
 // The size of the pieces that cut an axis into at least `pieces`, where it is long enough.

@@ -1,25 +1,15 @@
-"""The experts' arithmetic for tokens on one device, as a function of weights and a table that a store supplies."""
-
-from collections.abc import Callable
-from typing import Any, NamedTuple
+"""The experts' arithmetic for tokens on one device, with or without adapters."""
 
 import jax
 
 from ...kernels.backend import Backend
 from ...kernels.expert_ffn import block_rows
-from ...kernels.expert_ffn.groups import combine, dispatch, group_by_expert
-from ...kernels.expert_ffn.routed import choose_plan, start_ffn
+from ...kernels.expert_ffn.groups import Mixing, combine, dispatch, group_by_expert
+from ...kernels.expert_ffn.routed import choose_plan, start_mixing
 from ...kernels.plans import ExpertLayer
-from ...paging.pools.packed import Compute
 from ..lora.bank import ExpertAdapters
 from ..parallel.exchange import RowChunk
 from ..parallel.layout import Layout
-
-
-class ExpertWork(NamedTuple):
-    compute: Compute[Any]
-    results: Any  # What `compute` starts from.
-    finish: Callable[[Any], jax.Array]  # From the results for every expert to the tokens' mixtures [T, H].
 
 
 def own_layer(layout: Layout, rows: int) -> ExpertLayer:
@@ -32,14 +22,12 @@ def own_layer(layout: Layout, rows: int) -> ExpertLayer:
 
 def start_experts(
     x: jax.Array, chunk: RowChunk, adapter: ExpertAdapters | None, layout: Layout, backend: Backend
-) -> ExpertWork:
+) -> Mixing:
     """For the rows `x` of a chunk."""
     moe, activation, (expert_ids, gates, *_) = own_layer(layout, len(x)), layout.local.activation, chunk
     if adapter is not None:
         rows = block_rows(len(x), moe.top_k * moe.share, moe.experts, backend)
         groups = group_by_expert(expert_ids, moe.experts, rows)
         compute, results = adapter.start(dispatch(x, groups), groups, moe.width, activation, backend)
-        return ExpertWork(compute, results, lambda out: combine(adapter.finish(out, groups, backend), gates, groups))
-    plan = choose_plan(moe, x.dtype, backend)
-    groups = group_by_expert(expert_ids, moe.experts, plan.block_rows)
-    return ExpertWork(*start_ffn(x, groups, plan, activation, backend), lambda out: combine(out, gates, groups))
+        return Mixing(compute, results, lambda out: combine(adapter.finish(out, groups, backend), gates, groups))
+    return start_mixing(x, expert_ids, gates, moe.experts, choose_plan(moe, x.dtype, backend), activation, backend)

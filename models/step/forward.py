@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from ...kernels import packing
 from ...kernels.backend import Backend
+from ...kernels.expert_ffn.groups import Mixing
 from ...kernels.paged_attention import page_size
 from ...kernels.paged_attention.sequences import Sequences, locate_tokens
 from ...paging.policies.static import Static
@@ -25,7 +26,7 @@ from ..network.routing_script import RoutingScript
 from ..parallel.exchange import SERVING_CHUNKS, RowChunk, own_usage, plan_chunks
 from ..parallel.layout import Layout
 from ..parallel.spreading import cut_by, describe_spread
-from .experts import ExpertWork, start_experts
+from .experts import start_experts
 
 _KV_AXES = None, "tokens", None, None, "kv_heads"
 
@@ -129,7 +130,7 @@ class _PagedRuntime:
         expert_ids = jnp.where(self.real[:, None], routing.expert_ids, moe.experts)
         chunks = plan_chunks(layout, layer, expert_ids, routing.gates, SERVING_CHUNKS, backend)
 
-        def start(chunk: RowChunk) -> ExpertWork:
+        def start(chunk: RowChunk) -> Mixing:
             adapters = adapter and adapter.for_rows(chunk.send_numbers)
             return start_experts(chunk.send(x), chunk, adapters, layout, backend)
 
