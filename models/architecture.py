@@ -77,33 +77,23 @@ class Mixer(Protocol):
     @property
     def cost(self) -> MixerCost: ...
 
-    def matrices(self, hidden: Axis) -> dict[str, tuple[Axis, Axis]]:
-        """The inputs and outputs of each `Linear` of its module, by name."""
-        ...
+    def matrices(self, hidden: Axis) -> dict[str, tuple[Axis, Axis]]: ...  # Each `Linear`'s inputs and outputs.
 
-    def build(self, declare: Callable[..., Any], hidden: Axis, epsilon: float) -> Any:
-        """Its module, which is called as `Attention` is. That hands the `inputs` below to `Runtime.mix`."""
+    # Its module is called as `Attention` is, with the encoded positions, and hands `inputs` to `Runtime.mix`.
+    def build(self, declare: Callable[..., Any], hidden: Axis, epsilon: float) -> Any: ...
+    def encode(self, positions: jax.Array) -> Any: ...
 
-    def encode(self, positions: jax.Array) -> Any:
-        """What its module needs of the positions. It is computed once for all layers."""
-
-    def serve(self, inputs: Any, cache: jax.Array, layer: jax.Array, sequences: Sequences, backend: Backend) -> Any:
-        """The mixed tokens, and `cache` with them in it."""
-
+    # Both give the mixed tokens. `serve` also gives `cache`, with them in it.
+    def serve(self, inputs: Any, cache: jax.Array, layer: jax.Array, sequences: Sequences, backend: Backend) -> Any: ...
     def train(self, inputs: Any, segments: jax.Array, backend: Backend) -> jax.Array: ...
 
-    def kernel(self, training: bool) -> tuple[str, tuple[Any, ...]]:
-        """The name of the op that it calls, and the sizes that the op is built for."""
-        ...
+    # The name of the op that it calls with the sizes that the op is built for, and why a back end lacks that op.
+    def kernel(self, training: bool) -> tuple[str, tuple[Any, ...]]: ...
+    def unsupported(self, dtype: DTypeLike, backend: Backend, training: bool) -> str | None: ...
 
-    def unsupported(self, dtype: DTypeLike, backend: Backend, training: bool) -> str | None:
-        """Why the back end lacks that op."""
-
+    # One device's share, given its `size` of a logical axis, and why it cannot be shared among `tensor` devices.
+    def part(self, size: Callable[[str, int], int]) -> Self: ...
     def why_indivisible(self, tensor: int) -> str | None: ...
-
-    def part(self, size: Callable[[str, int], int]) -> Self:
-        """One device's, given its `size` of a logical axis."""
-        ...
 
 
 class Router(Protocol):

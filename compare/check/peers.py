@@ -130,10 +130,8 @@ def _ragged_paged_attention(job: AttentionJob) -> Iterator[Entrant]:
     from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
     kind, (starts, lengths, table) = job.kind, job.sequences(_PAGE)
-    q, cache = (
-        Random((job.tokens, kind.heads, kind.head_size)),
-        Random((table.size, _PAGE, 2 * kind.kv_heads, kind.head_size)),
-    )
+    q = Random((job.tokens, kind.heads, kind.head_size))
+    cache = Random((table.size, _PAGE, 2 * kind.kv_heads, kind.head_size))
     group = kind.heads // kind.kv_heads
     queries = min(job.tokens, 8 if job.queries == 1 else 512 // group)
     for pages in (4, 8):
@@ -150,10 +148,8 @@ def _splash_tiles(job: AttentionJob) -> list[tuple[int, int]]:
 def _by_head(job: AttentionJob, maker: str, tiling: str, make: Callable[[], Callable[..., Any]]) -> Entrant:
     """A splash kernel, which takes one sequence with its heads first, and scaled queries."""
     kind = job.kind
-    q, kv = (
-        Random((kind.heads, job.queries, kind.head_size), job.scale),
-        Random((kind.kv_heads, job.context, kind.head_size)),
-    )
+    q = Random((kind.heads, job.queries, kind.head_size), job.scale)
+    kv = Random((kind.kv_heads, job.context, kind.head_size))
     return Entrant(maker, tiling, lambda *qkv: make()(*qkv), (q, kv, kv))
 
 

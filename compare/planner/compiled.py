@@ -13,7 +13,7 @@ from ...train.lowering import lower_step
 from ..compilers import CompilerError, with_compiler
 from ..platforms import Platform
 from ..workloads import Finetuning, Workload
-from .memory import Memory, predicted_memory
+from .prediction import Memory
 
 _TIME_LIMIT = 3600
 
@@ -30,7 +30,7 @@ def compiled_memory(deployment: Deployment, platform: Platform, workload: Worklo
     except CompilerError as error:
         first, last = str(error).partition("\n")[0], str(error).rpartition("\n")[2]
         raise UserError(f"{first} {last * (last != first)}; without --compile, the memory is predicted") from error
-    predicted = predicted_memory(deployment, workload)
+    predicted = Memory.planned(deployment, workload)
     temporaries = device - (predicted.device - predicted.temporaries)
     # A CPU's compiler has one memory, and counts the pool with the rest.
     pool = predicted.host if platform.kind == "cpu" else 0

@@ -39,10 +39,7 @@ def check_request(architecture: Architecture, workload: Workload, settings: Sett
     if isinstance(workload, Serving):
         engine, what, length = settings.engine, "A request", workload.input_len + workload.output_len
         limits |= {"--max_model_len": engine.max_model_len, "--kv_cache_tokens": engine.kv_cache_tokens}
-        if (engine.max_model_len or 0) > architecture.max_positions:
-            raise UserError(
-                f"--max_model_len is {engine.max_model_len}, but the model has {architecture.max_positions} positions"
-            )
+        engine.length_for(architecture)
     else:
         what, length = "A sequence", workload.max_length
         workload.recipe().lora.all_adapted(architecture)

@@ -15,9 +15,8 @@ from ..results import Conditions, Result
 from ..workloads import Finetuning, Serving, Workload
 from .deployment import check_request, task_of
 from .figures import resolved, serve, train, with_range
-from .memory import predicted_memory
 from .meshes import candidates, fitting, ranked
-from .prediction import Calibration, Phase, Prediction
+from .prediction import Calibration, Memory, Phase, Prediction
 from .roofline import DEFAULT_EFFICIENCY, WAITS, Roofline
 from .routing import GRANITE_LIKE, UNIFORM, RoutingModel, Traced
 from .settings import Settings
@@ -75,7 +74,7 @@ def predict(
         }
         conditions = Conditions.ours(settings.model.dtype, prefix_caching=settings.engine.prefix_caching)
         fields = {"points": points, "conditions": conditions, "settings": flags | dataclasses.asdict(settings.engine)}
-    memory, mesh = predicted_memory(deployment, workload), deployment.layout.shape
+    memory, mesh = Memory.planned(deployment, workload), deployment.layout.shape
     result = Result(
         kind="predicted",
         model=source.name,

@@ -5,13 +5,39 @@ from typing import Any, Self
 
 import numpy as np
 
+from ...models.deployment import Deployment
+from ...paging.stream.training import divide_slots
 from ..platforms import Platform
 from ..results import Result
+from ..workloads import Finetuning, Workload
 from .layers import Part
-from .memory import Memory
 from .roofline import SECONDS, WAITS, Column, Efficiency, seconds
 
 FORMAT, VERSION = "pagedmoe-plan", 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """In bytes, on each device but for the last."""
+
+    kind: str  # `predicted` or `compiled`.
+    device: int  # The sum of the next five.
+    weights: int  # All but the experts.
+    experts: int
+    kv: int
+    optimiser: int  # LoRA's factors and Adam's moments.
+    temporaries: int
+    reserved: int  # What the real command sets aside, and checks against its budget.
+    host: int  # The pool of experts, for all devices.
+
+    @classmethod
+    def planned(cls, deployment: Deployment, workload: Workload) -> Self:
+        plan, demand, experts = deployment.plan, deployment.plan.demand, deployment.plan.slot_bytes
+        if isinstance(workload, Finetuning) and plan.paged:  # Each layer keeps as many, so some slots go unused.
+            kept, wave = divide_slots(plan)
+            experts = (kept * demand.layers + 2 * wave) * demand.expert_bytes
+        parts = demand.weights + demand.raw_bytes, experts, demand.kv, demand.optimiser, demand.scratch
+        return cls("predicted", sum(parts), *parts, reserved=plan.device_bytes, host=plan.host_bytes)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -85,13 +85,7 @@ def _flip_chart(evidence: Evidence, contest: Contest) -> Chart | None:
             series.append(Series(side, each.kind, [flips[side]], [level], style="ring", label=label))
     what = "a million output tokens" if isinstance(contest.workload, Serving) else "the fine-tune"
     title = f"Cost of {what} ({contest.workload.name})"
-    return Chart(
-        title,
-        "Price of the machine, $ an hour",
-        "US dollars",
-        series,
-        level=(level, "cheapest today"),
-    )
+    return Chart(title, "Price of the machine, $ an hour", "US dollars", series, level=(level, "cheapest today"))
 
 
 def total_cost(evidence: Evidence) -> Section | None:

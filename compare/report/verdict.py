@@ -100,12 +100,8 @@ def _cards(evidence: Evidence, contest: Contest, speed: Outcome, cost: Outcome) 
 
 
 def _card(question: str, contest: Contest, outcome: Outcome, in_full: _Writer, briefly: _Writer) -> Card:
-    name, winner, other, ratio = (
-        contest.workload.name,
-        outcome.winner,
-        outcome.runner_up,
-        figure(outcome.ratio, "ratio"),
-    )
+    name, ratio = contest.workload.name, figure(outcome.ratio, "ratio")
+    winner, other = outcome.winner, outcome.runner_up
     if not (isinstance(ratio, Figure) and winner and other):
         detail = f"{outcome.why[:1].upper()}{outcome.why[1:]} ({contest.kind})."
         return Card(question, name, winner or "No answer", winner, None, detail, outcome.sureness)

@@ -23,10 +23,7 @@ def _read(config: Config) -> Architecture:
         )
     _refuse_variants(config)
     config = _with_one_rope_section(config).with_defaults(
-        head_dim=256,
-        hidden_activation="gelu_pytorch_tanh",
-        max_position_embeddings=131072,
-        tie_word_embeddings=True,
+        head_dim=256, hidden_activation="gelu_pytorch_tanh", max_position_embeddings=131072, tie_word_embeddings=True
     )
     count = config.count("num_hidden_layers")
     types = config.get("layer_types", list, [_SLIDING if (index + 1) % 6 else _FULL for index in range(count)])

@@ -84,10 +84,8 @@ class Findings:
     ) -> Self:
         if version != VERSION or not 0 < (link_bytes_per_s or 1) < 1e15:
             raise ValueError
-        failures, plans = (
-            (Failure(**one) for one in failures),
-            ((ExpertLayer(*key), Plan(*plan)) for key, plan in plans),
-        )
+        failures = (Failure(**one) for one in failures)
+        plans = ((ExpertLayer(*key), Plan(*plan)) for key, plan in plans)
         findings = cls(tuple(failures), tuple(plans), link_bytes_per_s, passes=tuple(passes))
         hash(findings)  # Refuses a list where a name or a number belongs.
         return findings

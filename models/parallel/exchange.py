@@ -80,11 +80,10 @@ def chunk_arrivals(layout: Layout, tokens: int, most_chunks: int) -> int:
 
 def expert_rows(layout: Layout, tokens: int, most_chunks: int, backend: Backend, block: int | None = None) -> int:
     """The rows in a layer's blocks, which have room for every token of every rank to choose this device's experts."""
-    own, chunks = layout.local.moe, chunk_count(layout, tokens, most_chunks)
+    own, arrivals = layout.local.moe, chunk_arrivals(layout, tokens, most_chunks)
     assert own is not None
-    arrivals = chunk_arrivals(layout, tokens, most_chunks)
-    pairs = arrivals * own.top_k
-    return chunks * (pairs + min(own.experts, pairs) * (block or own_block_rows(layout, arrivals, backend)))
+    pairs, block = arrivals * own.top_k, block or own_block_rows(layout, arrivals, backend)
+    return chunk_count(layout, tokens, most_chunks) * (pairs + min(own.experts, pairs) * block)
 
 
 def plan_chunks(

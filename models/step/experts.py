@@ -23,7 +23,7 @@ def own_layer(layout: Layout, rows: int) -> ExpertLayer:
 def start_experts(
     x: jax.Array, chunk: RowChunk, adapter: ExpertAdapters | None, layout: Layout, backend: Backend
 ) -> Mixing:
-    """For the rows `x` of a chunk."""
+    adapter, x = adapter and adapter.for_rows(chunk.send_numbers), chunk.send(x)
     moe, activation, (expert_ids, gates, *_) = own_layer(layout, len(x)), layout.local.activation, chunk
     if adapter is not None:
         rows = block_rows(len(x), moe.top_k * moe.share, moe.experts, backend)

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 
 from ...kernels import packing
 from ...kernels.backend import Backend
-from ...kernels.expert_ffn.groups import Mixing
 from ...kernels.paged_attention import page_size
 from ...kernels.paged_attention.sequences import Sequences, locate_tokens
 from ...paging.policies.static import Static
@@ -23,7 +22,7 @@ from ..model import Model
 from ..network.decoder import Decoder
 from ..network.layers import Routing
 from ..network.routing_script import RoutingScript
-from ..parallel.exchange import SERVING_CHUNKS, RowChunk, own_usage, plan_chunks
+from ..parallel.exchange import SERVING_CHUNKS, own_usage, plan_chunks
 from ..parallel.layout import Layout
 from ..parallel.spreading import cut_by, describe_spread
 from .experts import start_experts
@@ -130,15 +129,12 @@ class _PagedRuntime:
         expert_ids = jnp.where(self.real[:, None], routing.expert_ids, moe.experts)
         chunks = plan_chunks(layout, layer, expert_ids, routing.gates, SERVING_CHUNKS, backend)
 
-        def start(chunk: RowChunk) -> Mixing:
-            adapters = adapter and adapter.for_rows(chunk.send_numbers)
-            return start_experts(chunk.send(x), chunk, adapters, layout, backend)
-
         # All chunks share the pager's waves, so that an expert is copied once.
         def compute_all(weights: jax.Array, table: jax.Array, results: list[Any]) -> list[Any]:
             return [job.compute(weights, table, so_far) for job, so_far in zip(jobs, results, strict=True)]
 
-        jobs, usage = list(map(start, chunks)), own_usage(layout, layer, chunks, routing.logits)
+        jobs = [start_experts(x, chunk, adapter, layout, backend) for chunk in chunks]
+        usage = own_usage(layout, layer, chunks, routing.logits)
         compute, results, paged = compute_all, [job.results for job in jobs], usage
         if self.store.packing is not None:
             fused, most = adapter is None and packing.fuses(backend), min(usage.expert_ids.size, own.experts)

@@ -164,10 +164,8 @@ def _expert_cases(architecture: Architecture, dtype: DTypeLike, backend: Backend
     moe, hidden, activation = architecture.moe, architecture.hidden, architecture.activation
     assert moe is not None
     rng, experts, top_k = np.random.default_rng(0), moe.experts, moe.top_k
-    weights, table = (
-        Random((experts, 3, moe.width, hidden), hidden**-0.5, True),
-        rng.permutation(experts).astype(np.int32),
-    )
+    weights = Random((experts, 3, moe.width, hidden), hidden**-0.5, True)
+    table = rng.permutation(experts).astype(np.int32)
 
     def routed(count: int) -> tuple[str, Groups, Random, Random]:
         ids = skewed_routing(count, top_k, experts)

@@ -52,7 +52,7 @@ class Use:
     @property
     def names(self) -> list[str]:
         """Of the cases that cover it. The pager comes last, as it rests on the others."""
-        backend, names = self.rig.backend, [name for name, _ in self._mixer_kernels]
+        backend, names = self.rig.backend, [x.kernel(self.work == "training")[0] for x in self.architecture.mixers]
         if self.architecture.moe and self.work == "serving":
             names += [routed_name(plan, stored) for plan in self._plans for stored in self._served_formats]
         elif self.architecture.moe:
@@ -80,16 +80,13 @@ class Use:
     def key(self, name: str, hardware: Hardware) -> str:
         """Changes with whatever could make the cases of that name fail after they have passed."""
         own, rig = self.architecture, self.rig
-        if not (sizes := [its for op, its in self._mixer_kernels if op == name]):
+        mixing = (mixer.kernel(self.work == "training") for mixer in own.mixers)
+        if not (sizes := [its for op, its in mixing if op == name]):
             forms = {"expert_ffn": self._plans, "miss_copy": rig.backend.miss_copy}.get(OPS[name])
             sizes = [own.hidden, own.moe and own.moe.width, own.activation, self.stored, forms]
         source = checksums.of_source(*kernels.__path__)
         described = name, sizes, build_of(rig.backend, rig.dtype), hardware.runtime, source
         return checksums.of_bytes(repr(described).encode())[:16]
-
-    @property
-    def _mixer_kernels(self) -> list[tuple[str, tuple]]:
-        return [mixer.kernel(self.work == "training") for mixer in self.architecture.mixers]
 
     @property
     def _plans(self) -> list[Plan]:

@@ -9,6 +9,7 @@ from ...common.errors import UserError
 from ...common.options import ENGINE, MEMORY
 from ...kernels.backend import Backend
 from ...kernels.paged_attention import page_size
+from ...models.architecture import Architecture
 from ...models.deployment import Outline
 from ...models.model import tree_bytes
 from ...models.step.forward import describe_kv
@@ -52,6 +53,11 @@ class EngineOptions:
                 raise UserError(f"--{name} is {value}, but must be at least {low}")
         if self.paging_mode not in MODES:
             raise UserError(f"--paging_mode is {self.paging_mode!r}, but must be one of {', '.join(MODES)}")
+
+    def length_for(self, architecture: Architecture) -> int:
+        if (self.max_model_len or 0) > (positions := architecture.max_positions):
+            raise UserError(f"--max_model_len is {self.max_model_len}, but the model has {positions} positions")
+        return self.max_model_len or positions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,12 +113,7 @@ def default_step_tokens(backend: Backend) -> int:
 
 
 def resolve_limits(options: EngineOptions, outline: Outline, weights: Demand, expert_adapters: bool) -> EngineLimits:
-    architecture = outline.architecture
-    if options.max_model_len and options.max_model_len > architecture.max_positions:
-        raise UserError(
-            f"--max_model_len is {options.max_model_len}, but the model has {architecture.max_positions} positions"
-        )
-    length = options.max_model_len or architecture.max_positions
+    length = options.length_for(outline.architecture)
     limits = EngineLimits(
         max_model_len=length,
         max_num_seqs=options.max_num_seqs,
