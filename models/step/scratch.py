@@ -19,17 +19,18 @@ def serving_scratch(outline: Outline, tokens: int, logit_rows: int, expert_adapt
     hidden, moe, (mixer, mlp) = own.hidden, own.moe, _widths(outline)
     matrices, dense, experts = _layer_matrices(outline), tokens * (4 * hidden + 6 * mixer + 3 * mlp) * 4, 0
     lasting = tokens * 2 * hidden * 4 + _mesh_bytes(outline, tokens) + (backend.platform == "gpu") * _GPU_WORKSPACE
+    ours = None if backend.name == "xla" or backend.failed else backend.name  # Whose kernels compute every op.
     if moe and expert_adapters:
-        experts = expert_rows(layout, tokens, SERVING_CHUNKS, backend) * 3 * (hidden + moe.width) * size
-    elif moe:  # Rows in and out, and between the two products, where a TPU's kernel keeps them to itself.
+        experts = expert_rows(layout, tokens, SERVING_CHUNKS, backend) * (4 * hidden + 3 * moe.width) * size
+    elif moe:  # Rows in, out and between the two products. A TPU's kernel keeps the last to itself.
         plan = choose_plan(own_layer(layout, chunk_arrivals(layout, tokens, SERVING_CHUNKS)), outline.dtype, backend)
         rows = expert_rows(layout, tokens, SERVING_CHUNKS, backend, plan.block_rows)
-        experts = rows * (2 * hidden + (backend.family("expert_ffn") != "pallas-tpu") * moe.width) * size
-    if backend.name == "xla":  # It slices and may widen an expert. On a CPU it copies the head to change its type.
+        experts = rows * (2 * hidden + (ours != "pallas-tpu") * moe.width) * size
+    if not ours:  # XLA slices and may widen an expert. On a CPU it copies the head to change its type.
         matrices = 2 * matrices + 3 * (moe.width if moe else 0) * hidden * 4
         lasting += (backend.platform == "cpu" and size == 2) * own.vocabulary * hidden * size
     # Only the GPU's compiler is known to give the experts the memory of the dense part.
-    layer = matrices + (max(dense, experts) if backend.name == "pallas-gpu" else dense + experts)
+    layer = matrices + (max(dense, experts) if ours == "pallas-gpu" else dense + experts)
     return lasting + max(layer, _SAMPLER_COPIES[backend.platform] * logit_rows * own.vocabulary * 4)
 
 
