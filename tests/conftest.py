@@ -8,11 +8,10 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads spin, on cores that
 import jax
 import pytest
 from hypothesis import settings
-from jax._src import compiler
 
-# Tiny models take far longer to compile than to run, so LLVM does not optimise them. XLA's own passes still run.
-USERS_FLAGS = os.environ.get("XLA_FLAGS", "")
-os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {USERS_FLAGS}"
+from support import optimiser
+
+optimiser.turn_off()
 
 # Otherwise each of the many child processes compiles the Python that it imports.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -38,7 +37,7 @@ def shared_programs(tmp_path_factory):
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "programs"
     for name, value in {
         "jax_compilation_cache_dir": str(folder),
-        "jax_persistent_cache_min_compile_time_secs": 0,
+        "jax_persistent_cache_min_compile_time_secs": 0.0,  # As a child reads it: a step's key holds its repr.
     }.items():
         jax.config.update(name, value)
         os.environ[name.upper()] = str(value)
@@ -56,28 +55,10 @@ def private_caches(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="module")
-def optimised_children():
-    """Processes that a module starts from now on compile as they do for a user."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XLA_FLAGS", USERS_FLAGS)
-        yield
-
-
 @pytest.fixture
-def optimised(monkeypatch):
-    """Programs are compiled as they are for a user. LLVM may then round a fused expression in its own way."""
-
-    def optimising(*arguments, get=compiler.get_compile_options, **options):
-        result = get(*arguments, **options)
-        result.executable_build_options.debug_options.xla_backend_optimization_level = 3
-        return result
-
-    monkeypatch.setattr(compiler, "get_compile_options", optimising)  # XLA has read its flags, and reads them once.
-    monkeypatch.setenv("XLA_FLAGS", USERS_FLAGS)  # The key of a cached serving step holds them.
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
+def optimised():
+    with optimiser.turned_on():
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -86,10 +67,12 @@ def skip_without_a_compiler(request, monkeypatch):
     if request.node.get_closest_marker("compiler"):
         from pagedmoe.compare import compilers
 
+        flags = optimiser.users_flags()
+
         def folders(kind, find=compilers._compiler_folders):
             # These two reach only XLA's own GPU kernels: Mosaic builds ours as ever, and memory is planned before.
-            hasty = "--xla_backend_optimization_level=0 --xla_gpu_disable_gpuasm_optimizations=true"
-            monkeypatch.setenv("XLA_FLAGS", f"{hasty} {USERS_FLAGS}" if kind == "gpu" else USERS_FLAGS)
+            hasty = f"{optimiser.OFF} --xla_gpu_disable_gpuasm_optimizations=true"
+            monkeypatch.setenv("XLA_FLAGS", f"{hasty} {flags}" if kind == "gpu" else flags)
             try:
                 return find(kind)
             except compilers.NoCompiler as error:

@@ -94,7 +94,9 @@ def test_a_prefill_leaves_the_best_experts_in_their_slots():
         ("mixtral", "float32", "support.policies:Perverse"),
     ],
 )
-def test_logits_are_identical_with_one_slot_in_a_layer(name, dtype, policy, tmp_path, optimised):
+def test_logits_are_identical_with_one_slot_in_a_layer(name, dtype, policy, tmp_path, request):
+    if dtype == "bfloat16":
+        request.getfixturevalue("optimised")
     folder = write_tiny_model(tmp_path, name)
     resident = load(folder, dtype=dtype)
     paged = load(folder, dtype=dtype, resident_experts=1 / resident.architecture.moe.experts, paging_policy=policy)

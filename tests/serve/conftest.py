@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
+from pagedmoe.common.progress import no_progress
 from pagedmoe.serve import LLM
+from support import optimiser
 from support.serving import SETTINGS, running_server, write_chat_model
 from support.stepping import Stepper, load
 
@@ -14,7 +16,11 @@ def chat_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def llm(chat_model):
-    return LLM(chat_model, **SETTINGS)
+    """With the server's programs, which take thousands of steps and so repay the optimiser."""
+    llm = LLM(chat_model, **SETTINGS)
+    with optimiser.turned_on():
+        llm._engine.executor.warm_up(no_progress, rehearse=False)
+    return llm
 
 
 @pytest.fixture(scope="session")

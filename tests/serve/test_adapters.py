@@ -70,6 +70,7 @@ def tuned(tmp_path_factory):
 
 
 SETTINGS = {"dtype": "float32", "max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 16}
+ONE_PROGRAM = SETTINGS | {"max_num_batched_tokens": 1}  # A server compiles every size of step when it starts.
 
 
 def test_adapters_share_a_batch_but_not_a_prefix(tuned):
@@ -91,7 +92,7 @@ def test_adapters_share_a_batch_but_not_a_prefix(tuned):
 def test_a_request_chooses_its_adapter_by_name(tuned, tmp_path, capsys):
     model, first, other = tuned
     (tmp_path / "flags.yaml").write_text(json.dumps({"adapter": [str(first), f"second={other}"]}))
-    with running_server(tmp_path / "log", config=tmp_path / "flags.yaml", **SETTINGS) as server:
+    with running_server(tmp_path / "log", config=tmp_path / "flags.yaml", **ONE_PROGRAM) as server:
         listed = {entry.id: entry.model_extra["parent"] for entry in server.client.models.list()}
         options = {"prompt": "Hi", "max_tokens": 1, "temperature": 0, "logprobs": 0}
         scores = [
@@ -113,8 +114,9 @@ HI = [{"role": "user", "content": "Hi"}]
 
 def ending_at_its_first_token(tuned, folder):
     """An adapter with a template of its own, whose end token is the one that it answers `HI` with."""
-    model, first, _ = tuned
-    llm, params = LLM(model, adapters={"first": first}, **SETTINGS), SamplingParams(max_tokens=1, temperature=0)
+    model, first, other = tuned
+    llm = LLM(model, adapters={"first": first, "other": other}, **SETTINGS)  # Two, to share the others' program.
+    params = SamplingParams(max_tokens=1, temperature=0)
     llm._engine.executor.bucket = lambda tokens: 16
     (token,) = llm.generate([list(b"Q: Hi A:")], params, adapter="first")[0].token_ids
     assert token not in llm._engine.tokenizer.stop_ids
@@ -143,7 +145,7 @@ def test_the_python_api_and_generate_use_an_adapters_template_and_end_token(tune
 @slow
 def test_the_server_uses_an_adapters_template_and_end_token(tuned, tmp_path):
     own, _ = ending_at_its_first_token(tuned, tmp_path)
-    with running_server(tmp_path / "log", adapter=own, **SETTINGS) as server:
+    with running_server(tmp_path / "log", adapter=own, **ONE_PROGRAM) as server:
         answer = server.client.chat.completions.create(model="own", messages=HI, max_tokens=2, temperature=0)
         prompts = [
             server.http.post("/tokenize", json={"model": name, "messages": HI}).json()["tokens"]

@@ -1,6 +1,7 @@
 """Batching, preemption, the prefix cache and speculation never change an answer."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
@@ -44,20 +45,24 @@ def mixed_requests(count):
     return prompts, params
 
 
+@functools.cache
+def each_alone(engine):
+    return [complete_all(engine, [prompt], [params])[0] for prompt, params in zip(*mixed_requests(64), strict=True)]
+
+
 @pytest.mark.parametrize("wide", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_64_requests_give_together_what_they_give_alone(engine, monkeypatch, wide):
-    prompts, params = mixed_requests(64)
+    (prompts, params), narrow = mixed_requests(64), engine
     if wide:  # All 64 fit one step.
         engine = with_limits(engine, max_step_tokens=64)
-        engine.executor.bucket = lambda tokens: 1 if tokens == 1 else 64  # Two programs are enough.
+        engine.executor.bucket = lambda tokens: 64  # One program is enough.
     else:
         kv = engine.scheduler.kv
         monkeypatch.setattr(kv, "pools", [PagePool(32, pool.window) for pool in kv.pools])
     preemptions, misses = engine.scheduler.preemptions, engine.counters.expert_misses
     together = complete_all(engine, prompts, params)
     assert engine.scheduler.preemptions > preemptions and engine.counters.expert_misses > misses
-    for prompt, its_params, completion in zip(prompts, params, together, strict=True):
-        (alone,) = complete_all(engine, [prompt], [its_params])
+    for completion, alone in zip(together, each_alone(narrow), strict=True):
         assert (completion.token_ids, completion.text) == (alone.token_ids, alone.text)
         scores = [[token.logprob for token in each.prompt_tokens or ()] for each in (completion, alone)]
         np.testing.assert_allclose(*scores, atol=1e-4, rtol=0)

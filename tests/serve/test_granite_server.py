@@ -16,7 +16,7 @@ COMMON = {"model": DEFAULT_MODEL, "temperature": 0, "max_tokens": 60}
 
 
 @pytest.fixture(scope="module")
-def granite(tmp_path_factory, optimised_children):
+def granite(tmp_path_factory):
     log = tmp_path_factory.mktemp("granite") / "log"
     with running_server(log, max_model_len=1024, max_num_seqs=4, max_num_batched_tokens=64) as server:
         yield server.client

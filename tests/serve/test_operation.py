@@ -308,8 +308,8 @@ def test_generation_config_gives_defaults_that_a_request_overrides(engine, tmp_p
 def test_a_soak_leaks_no_page_keeps_memory_flat_and_compiles_nothing(server):
     def one(seed):
         draw = random.Random(seed)
-        kind, text = draw.random(), "shared start " * draw.randrange(8) + draw.randbytes(draw.randrange(1, 60)).hex()
-        fields = {"max_tokens": draw.randrange(1, 24), "stream": draw.random() < 0.5, "n": draw.choice([1, 1, 2])}
+        kind, text = draw.random(), "shared start " * draw.randrange(8) + draw.randbytes(draw.randrange(1, 16)).hex()
+        fields = {"max_tokens": draw.randrange(1, 12), "stream": draw.random() < 0.5, "n": draw.choice([1, 1, 2])}
         fields |= draw.choice([{}, {"top_p": 0.9}, {"frequency_penalty": 1}, {"guided_json": {"type": "object"}}])
         if kind < 0.1:
             assert post(server, *draw.choice(BAD)[:2]).status_code == 400

@@ -12,6 +12,7 @@ import httpx2
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from support import optimiser
 from support.tiny import write_tiny_model, write_tokenizer
 
 EOS, END, THINK, END_THINK = 257, 259, 260, 261
@@ -86,8 +87,9 @@ class Server:
 def running_server(log, **flags):
     flags = {"port": 0, "api_key": API_KEY, **flags}
     command = [sys.executable, "-P", "-m", "pagedmoe.cli.main", "serve", *(f"--{k}={v}" for k, v in flags.items())]
+    environment = os.environ | {"JAX_LOG_COMPILES": "1", "XLA_FLAGS": optimiser.users_flags()}
     with log.open("w") as file:
-        process = subprocess.Popen(command, stderr=file, env=os.environ | {"JAX_LOG_COMPILES": "1"})
+        process = subprocess.Popen(command, stderr=file, env=environment)
     try:
         server = Server(process, log)
         with server.client, server.http:

@@ -70,7 +70,7 @@ def test_an_export_is_what_peft_saves_and_loads(tmp_path, name):
 def test_a_merged_model_gives_pefts_logits(tmp_path, name):
     prepare(tmp_path, name)
     assert export(tmp_path, "--merge") == 0
-    logits = stepping.Stepper(stepping.load(tmp_path / "out")).feed(tiny.PROMPT)
+    logits = stepping.prefill_then_decode(stepping.load(tmp_path / "out"), tiny.PROMPT)
     np.testing.assert_allclose(logits[:, :: tiny.LOGIT_STRIDE], adapters.peft_logits(name), atol=1e-4, rtol=0)
 
 
