@@ -1,8 +1,11 @@
 """Compiles our kernels for a GPU, and prints the registers, spills and shared memory of each.
 
-It covers training, and the expert FFN in each format. kernel_table.py sets the serving kernels beside their peers.
+It covers training, the expert FFN in each format, coded dense matrices and attention over an fp8 cache.
+kernel_table.py sets the serving kernels beside their peers.
 
-Usage: python benchmarks/gpu_resources.py [PLATFORM]     with jax[cuda13] installed. It needs no GPU.
+Usage: python benchmarks/gpu_resources.py [PLATFORM [PATTERN]]     with jax[cuda13] installed. It needs no GPU.
+
+PATTERN is a regular expression that chooses cases, such as `coded`.
 """
 
 import importlib.util
@@ -30,15 +33,28 @@ from pagedmoe.kernels.expert_ffn.groups import group_by_expert
 from pagedmoe.kernels.expert_train import gpu as expert_train
 from pagedmoe.kernels.expert_train.arrays import Backward, Forward, Inputs
 from pagedmoe.kernels.flash_attention import gpu as flash_attention
+from pagedmoe.kernels.formats import coded
+from pagedmoe.kernels.formats.coded import Coded, Encoding, Factor
+from pagedmoe.kernels.formats.coded.layout import lay_out, slot_shape
+from pagedmoe.kernels.formats.coded.quantise import INT4, INT6
 from pagedmoe.kernels.formats.quantised import BITS, DTYPE, Quantised, quantised_shape
 from pagedmoe.kernels.grouped_matmul import gpu as grouped_matmul
+from pagedmoe.kernels.linear import gpu as linear
+from pagedmoe.kernels.linear.matrix import Dense
 from pagedmoe.kernels.miss_copy import gpu as miss_copy
+from pagedmoe.kernels.paged_attention import gpu as paged_attention
+from pagedmoe.kernels.paged_attention.sequences import Sequences
 from pagedmoe.kernels.targets import absent_devices, absent_shardings
 from pagedmoe.kernels.work import Work
 
 EXPERTS, TOP_K, WIDTH, HIDDEN = 128, 8, 768, 2048  # Qwen3-30B-A3B.
 HEADS = {"Qwen3-30B-A3B": (32, 4, 128), "Gemma 4, sliding": (16, 8, 256), "Gemma 4, global": (16, 2, 512)}
-TOKENS, RANK = 2048, 64
+TOKENS, RANK, VOCABULARY = 2048, 64, 151936
+TWO_LEVELS = Factor("f16", 256), Factor("u8", 32)
+Q4_K = Encoding("Q4_K", "u4", 0, TWO_LEVELS, TWO_LEVELS)
+Q6_K = Encoding("Q6_K", "u6", 32, (Factor("f16", 256), Factor("i8", 16)))
+FP8 = Encoding("FP8", "e4m3", 0, (Factor("f32", 128),))
+NVFP4 = Encoding("NVFP4", "e2m1", 0, (Factor("f32"), Factor("e4m3", 16)))
 USUAL = read_platform("gpu-h100-1")
 
 type Case = tuple[str, Callable[..., Any], tuple[Any, ...]]  # A label, a function and its arguments.
@@ -49,10 +65,19 @@ def array(*shape: int, dtype: DTypeLike = jnp.bfloat16, sharding: Any = None) ->
     return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
 
+def coded_slots(count: int, *matrices: tuple[Encoding, int, int]) -> Coded:
+    slot = lay_out(matrices, coded.PANELS["gpu"])
+    return Coded(array(count, *slot_shape([slot]), dtype=coded.DTYPE), slot)  # pyright: ignore[reportArgumentType]
+
+
 indices = partial(array, dtype=jnp.int32)
 FORMATS = {"bfloat16": array(EXPERTS, 3, WIDTH, HIDDEN)} | {
     name: Quantised(array(EXPERTS, *quantised_shape(WIDTH, HIDDEN, bits), dtype=DTYPE), WIDTH, bits)  # pyright: ignore[reportArgumentType]
     for name, bits in BITS.items()
+}
+FORMATS |= {
+    f"coded {name}": coded_slots(EXPERTS, (first, WIDTH, HIDDEN), (first, WIDTH, HIDDEN), (last, HIDDEN, WIDTH))
+    for name, first, last in [("int4", INT4, INT4), ("Q4_K_M", Q4_K, Q6_K), ("FP8", FP8, FP8), ("NVFP4", NVFP4, NVFP4)]
 }
 
 
@@ -73,7 +98,22 @@ def serving_cases(chip: Chip) -> Iterator[Case]:
     for tokens, form in ((1, expert_ffn.split_ffn), (64, expert_ffn.fused_ffn), (TOKENS, expert_ffn.split_ffn)):
         (rows, work), ffn = grouped(tokens), partial(form, activation="silu", chip=chip)
         for name, weights in FORMATS.items():
-            yield f"T = {tokens}, {name}", ffn, (array(tokens, HIDDEN), indices(*rows.shape[:2]), weights, work, rows)
+            if form is expert_ffn.split_ffn or not isinstance(weights, Coded):
+                arguments = array(tokens, HIDDEN), indices(*rows.shape[:2]), weights, work, rows
+                yield f"T = {tokens}, {name}", ffn, arguments
+
+
+def dense_cases(chip: Chip) -> Iterator[Case]:
+    for name, encoding, outputs in (("queries", INT4, 4096), ("head", INT6, VOCABULARY)):
+        slots = coded_slots(2, (encoding, outputs, HIDDEN))
+        matrix = Dense(array(2, *slots.array.shape[2:], dtype=coded.DTYPE), indices(), slots.matrices, indices())  # pyright: ignore[reportArgumentType]
+        for tokens, function, size in (
+            (1, linear.product, HIDDEN),
+            (TOKENS, linear.product, HIDDEN),
+            (TOKENS, linear.product_back, outputs),
+        ):
+            label = f"T = {tokens}, coded {encoding.name} {name}"
+            yield label, partial(function, chip=chip), (array(tokens, size), matrix)
 
 
 def training_cases(chip: Chip, host: jax.NamedSharding) -> Iterator[Case]:
@@ -104,6 +144,10 @@ def attention_cases(chip: Chip) -> Iterator[Case]:
         label = f"T = {TOKENS}, {model}"
         yield label, partial(flash_attention.forward, scale=0.1, chip=chip), inputs
         yield label, partial(flash_attention.backward, scale=0.1, chip=chip), (*inputs, q, log_sums, q)
+        cache = array(2, 64, 2, paged_attention.PAGE_SIZE, kv_heads * head_size, dtype=jnp.uint8)
+        sequences: Any = indices(5), indices(4), indices(4, 64)
+        attend = partial(paged_attention.paged_attention, scale=0.1, window=None, chip=chip)
+        yield f"{label}, fp8 cache", attend, (q, cache, indices(), Sequences(*sequences))
 
 
 def hopper_peers() -> Iterator[Case]:
@@ -159,11 +203,13 @@ def main() -> None:
     print("|---|---|--:|--:|--:|")
     cases = [
         *serving_cases(chip),
+        *dense_cases(chip),
         *training_cases(chip, shardings(platform.compiler_target)[1]),
         *attention_cases(chip),
     ]
     for case in (*cases, *(hopper_peers() if chip.hopper else ())):
-        report(*case, platform)
+        if re.search(sys.argv[2] if sys.argv[2:] else "", case[0]):
+            report(*case, platform)
 
 
 if __name__ == "__main__":

@@ -65,6 +65,15 @@ class Backend:
         reason = "; ".join(filter(None, [reason, self.reason]))
         return Backend("xla", self.platform, miss_copy, reason, link_bytes_per_s=self.link_bytes_per_s)
 
+    def without(self, op: str, why: str) -> "Backend":
+        """With XLA in the place of the op's kernel."""
+        return self.changed(why, failed=self.failed | {op})
+
+    @property
+    def unfused(self) -> "Backend":
+        """For coded experts, which no `fused` kernel takes."""
+        return dataclasses.replace(self, expert_forms=tuple(form for form in self.expert_forms if form != "fused"))
+
     def family(self, op: str) -> BackendName:
         """Whose kernel computes the op in package `op`."""
         return "xla" if op.rpartition(".")[2] in self.failed else self.name

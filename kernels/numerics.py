@@ -1,5 +1,6 @@
 """Arithmetic that every back end shares."""
 
+import math
 from typing import Literal
 
 import jax
@@ -23,6 +24,21 @@ def is_gelu(activation: Activation) -> bool:
 
 def activate(x: jax.Array, activation: Activation) -> jax.Array:
     return jax.nn.gelu(x, approximate=True) if is_gelu(activation) else jax.nn.silu(x)
+
+
+def activate_with_slope(x: jax.Array, activation: Activation) -> tuple[jax.Array, jax.Array]:
+    """Both activations as `x * sigmoid(z(x))`, which avoids a GPU's coarse tanh, and their derivative.
+
+    The derivative is written out because Mosaic GPU cannot lower the sums that autodiff emits.
+    """
+    if not is_gelu(activation):
+        z, z_slope = x, 1
+    else:
+        linear = 2 * math.sqrt(2 / math.pi)
+        square = x * x * (linear * 0.044715)
+        z, z_slope = x * (linear + square), linear + 3 * square
+    sigmoid = jax.nn.sigmoid(z)
+    return x * sigmoid, sigmoid + x * sigmoid * (1 - sigmoid) * z_slope
 
 
 def precision(dtype: DTypeLike) -> lax.Precision:

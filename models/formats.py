@@ -6,6 +6,7 @@ A new one is a subclass of `Format`, with its layout and decoders under `kernels
 import dataclasses
 import math
 from collections.abc import Callable
+from types import ModuleType
 from typing import Protocol
 
 import jax
@@ -23,7 +24,7 @@ from ..paging.pools.coded import Coding
 from ..paging.pools.packed import Packing, unpacked_at_once
 from ..paging.pools.quantised import Quantisation
 from .architecture import EXPERT_MATRICES
-from .machine.findings import QUANTISED
+from .machine.findings import CODED, QUANTISED
 from .network.coded import lay_out_matrices
 from .parallel.layout import Layout
 from .weights.checkpoint import Checkpoint
@@ -138,12 +139,7 @@ class QuantisedFormat(Format):
 
     def kernels(self, layout: Layout, dtype: np.dtype, backend: Backend, under_lora: bool) -> Backend:
         op = expert_train if under_lora else expert_ffn
-        name = op.__name__.rpartition(".")[2]
-        if QUANTISED in backend.failed:
-            return dataclasses.replace(backend, failed=backend.failed | {name})
-        if reason := op.unsupported_quantised(*_sizes(layout), dtype, backend):
-            return backend.changed(f"XLA computes {name} for {self.name}: {reason}", failed=backend.failed | {name})
-        return backend
+        return _able(backend, op, QUANTISED, self.name, op.unsupported_quantised(*_sizes(layout), dtype, backend))
 
     def row(self, layout: Layout, dtype: np.dtype, backend: Backend) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(quantised.quantised_shape(*_sizes(layout), self._bits), quantised.DTYPE)
@@ -179,6 +175,16 @@ class CodedFormat(Format):
     @property
     def name(self) -> str:
         return "+".join(dict.fromkeys(matrix.encoding.name for slot in self.layers for matrix in slot))
+
+    def refusal(self, layout: Layout, dtype: np.dtype, backend: Backend) -> str | None:
+        if backend.unfused.expert_forms:
+            return None
+        return f"--kernels asks for expert_ffn=fused, but no such kernel takes {self.name} experts; leave it out"
+
+    def kernels(self, layout: Layout, dtype: np.dtype, backend: Backend, under_lora: bool) -> Backend:
+        op = expert_train if under_lora else expert_ffn
+        reasons = (op.unsupported_coded(slot, dtype, backend) for slot in dict.fromkeys(self.layers))
+        return _able(backend.unfused, op, CODED, self.name, next(filter(None, reasons), None))
 
     def row(self, layout: Layout, dtype: np.dtype, backend: Backend) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(slot_shape(self.layers), coded.DTYPE)
@@ -219,6 +225,14 @@ def quantising_refusal(layout: Layout) -> str | None:
             "quantised; use a --mesh without it, or leave out --expert_dtype"
         )
     return None
+
+
+def _able(backend: Backend, op: ModuleType, kind: str, format: str, reason: str | None) -> Backend:
+    """XLA computes `op` if its kernels for this `kind` of experts have failed a check, or for the `reason`."""
+    name = op.__name__.rpartition(".")[2]
+    if kind in backend.failed:
+        return backend.without(name, "")
+    return backend.without(name, f"XLA computes {name} for {format}: {reason}") if reason else backend
 
 
 def _sizes(layout: Layout) -> tuple[int, int]:

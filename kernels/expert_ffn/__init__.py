@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from ..backend import Backend
 from ..formats import Weights
 from ..formats.coded import Coded
+from ..formats.coded.layout import Slot
 from ..formats.packed.layout import Packed
 from ..formats.quantised import Quantised
 from ..numerics import Activation
@@ -38,6 +39,11 @@ def unsupported(width: int, hidden: int, dtype: DTypeLike, backend: Backend) -> 
 def unsupported_quantised(width: int, hidden: int, dtype: DTypeLike, backend: Backend) -> str | None:
     """Why the back end cannot run them quantised, given that it can otherwise. Only Pallas kernels have limits."""
     return backend.module(__name__).unsupported_quantised(width, hidden, dtype) if backend.is_pallas(__name__) else None
+
+
+def unsupported_coded(slot: Slot, dtype: DTypeLike, backend: Backend) -> str | None:
+    """The same for coded experts."""
+    return backend.module(__name__).unsupported_coded(slot, dtype) if backend.is_pallas(__name__) else None
 
 
 def fuses(backend: Backend) -> bool:

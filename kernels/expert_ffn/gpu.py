@@ -1,7 +1,7 @@
 """The expert FFN on a GPU: fused, or as one launch for gate, up and the activation and one for down."""
 
-import math
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,17 @@ from jax.typing import DTypeLike
 
 from ..chips import H100, Chip
 from ..formats import Weights
+from ..formats.coded import UNIT
+from ..formats.coded.layout import Slot
+from ..formats.coded.tiles import unsupported_spans
 from ..gpu.common import unsupported_dtype
 from ..gpu.fused import STEP, count_fused_stages, fused_matmuls
-from ..gpu.matmul import MULTIPLE, Term, block_matmul, tile_rows
+from ..gpu.matmul import MULTIPLE, block_matmul, tile_rows
 from ..gpu.weights import QUANTISED_COLUMNS
-from ..numerics import Activation, is_gelu
+from ..numerics import Activation, activate_with_slope
 from ..plans import ExpertLayer, Plan, overlapped
 from ..work import Work
-
-GATE, UP, DOWN = range(3)
+from .launches import down, gate_and_up
 
 # Assumptions of `predict_plans`. On a real GPU, `pagedmoe check` measures the plans instead.
 _LAUNCH_S = 5e-6  # Starting a kernel, and filling and draining its pipelines.
@@ -44,19 +46,9 @@ def unsupported_quantised(width: int, hidden: int, dtype: DTypeLike) -> str | No
     return unsupported(width, hidden, dtype)
 
 
-def activate_with_slope(x: jax.Array, activation: Activation) -> tuple[jax.Array, jax.Array]:
-    """Both activations as `x * sigmoid(z(x))`, which avoids the hardware's coarse tanh, and their derivative.
-
-    The derivative is written out because Mosaic GPU cannot lower the sums that autodiff emits.
-    """
-    if not is_gelu(activation):
-        z, z_slope = x, 1
-    else:
-        linear = 2 * math.sqrt(2 / math.pi)
-        square = x * x * (linear * 0.044715)
-        z, z_slope = x * (linear + square), linear + 3 * square
-    sigmoid = jax.nn.sigmoid(z)
-    return x * sigmoid, sigmoid + x * sigmoid * (1 - sigmoid) * z_slope
+def unsupported_coded(slot: Slot, dtype: DTypeLike) -> str | None:
+    assert not any(matrix.outputs % UNIT for matrix in slot)  # They are another matrix's inputs.
+    return next(filter(None, map(unsupported_spans, slot)), None) or unsupported_dtype(dtype)
 
 
 def predict_plans(layer: ExpertLayer, block_sizes: Sequence[int], chip: Chip) -> dict[Plan, float]:
@@ -83,8 +75,8 @@ def predict_plans(layer: ExpertLayer, block_sizes: Sequence[int], chip: Chip) ->
 def expert_ffn(
     rows: jax.Array, weights: Weights, work: Work, out: jax.Array, *, activation: Activation, chip: Chip = H100
 ) -> jax.Array:
-    inner = _gate_and_up(Term(rows, (GATE, UP)), weights, work, out, activation, chip)
-    return _down(Term(inner, (DOWN,)), weights, work, out, chip)
+    matmul = partial(block_matmul, chip=chip)
+    return down(matmul, gate_and_up(matmul, rows, weights, work, activation), weights, work, out)
 
 
 def split_ffn(
@@ -97,12 +89,13 @@ def split_ffn(
     activation: Activation,
     chip: Chip,
 ) -> jax.Array:
-    inner = _gate_and_up(Term(x, (GATE, UP), row_tokens), weights, work, out, activation, chip)
+    matmul = partial(block_matmul, chip=chip)
+    inner = gate_and_up(matmul, x, weights, work, activation, row_tokens)
     if row_tokens.shape[1] > 32:
-        return _down(Term(inner, (DOWN,)), weights, work, out, chip)
+        return down(matmul, inner, weights, work, out)
     # Short blocks are mostly padding, which would be read again for every tile of columns.
     real = jnp.where(row_tokens < len(x), jnp.arange(row_tokens.size).reshape(row_tokens.shape), row_tokens.size)
-    return _down(Term(inner.reshape(row_tokens.size, -1), (DOWN,), real), weights, work, out, chip)
+    return down(matmul, inner.reshape(row_tokens.size, -1), weights, work, out, real)
 
 
 def fused_ffn(
@@ -119,22 +112,3 @@ def fused_ffn(
         return activate_with_slope(gate, activation)[0] * up
 
     return fused_matmuls(x, row_tokens, weights, work, out, to_inner=to_inner, chip=chip)
-
-
-def _gate_and_up(
-    term: Term, weights: Weights, work: Work, out: jax.Array, activation: Activation, chip: Chip
-) -> jax.Array:
-    return block_matmul(
-        "expert_ffn_gate_up",
-        [term],
-        weights,
-        work,
-        [jax.ShapeDtypeStruct((*out.shape[:2], weights.shape[2]), out.dtype)],
-        chip=chip,
-        transposed=True,
-        finish=lambda gate, up: [activate_with_slope(gate, activation)[0] * up],
-    )[0]
-
-
-def _down(term: Term, weights: Weights, work: Work, out: jax.Array, chip: Chip) -> jax.Array:
-    return block_matmul("expert_ffn_down", [term], weights, work, [out], chip=chip, transposed=False)[0]

@@ -1,4 +1,7 @@
-"""The expert FFN as one TPU kernel: gather, gate, up, activation and down, with nothing in HBM between them."""
+"""The expert FFN as one TPU kernel: gather, gate, up, activation and down, with nothing in HBM between them.
+
+Coded weights take two launches instead, on dispatched rows.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,15 +15,20 @@ from jax.typing import DTypeLike
 
 from ..chips import Chip
 from ..formats import Weights
+from ..formats.coded import Coded
+from ..formats.coded.layout import Slot
 from ..formats.packed.layout import STRIP, Packed
 from ..formats.quantised import Quantised
 from ..numerics import Activation, activate, from_storage
 from ..plans import ExpertLayer, Plan, count_blocks, overlapped
+from ..products import DOWN
+from ..tpu import coded
 from ..tpu.blocks import Blocks, Counts, choose_tile, map_blocks, unsupported_blocks
 from ..tpu.common import SUBLANES, Ref, matmul
 from ..tpu.gather import HIDDEN_MULTIPLE, heights
 from ..tpu.packed import MOST_STRIPS
 from ..work import Work
+from .launches import down, gate_and_up
 
 _COUNTS = Counts(hidden=2, width=0, matrices=3)
 _MAX_BLOCK_ROWS = 512  # About where the arithmetic on a v6e takes as long as reading the weights.
@@ -49,6 +57,11 @@ def unsupported(width: int, hidden: int, dtype: DTypeLike) -> str | None:
 
 def unsupported_quantised(width: int, hidden: int, dtype: DTypeLike) -> str | None:
     return unsupported_blocks(_COUNTS._replace(quantised=True), width, hidden, dtype)
+
+
+def unsupported_coded(slot: Slot, dtype: DTypeLike) -> str | None:
+    reasons = (coded.unsupported_coded(matrices, matrices[0].outputs, dtype) for matrices in (slot[:DOWN], slot[DOWN:]))
+    return next(filter(None, reasons), None)
 
 
 def unsupported_packed(width: int, hidden: int) -> str | None:
@@ -88,6 +101,9 @@ def predict_plans(layer: ExpertLayer, block_sizes: Sequence[int], chip: Chip) ->
 def expert_ffn(
     rows: jax.Array, weights: Weights | Packed, work: Work, out: jax.Array, *, activation: Activation
 ) -> jax.Array:
+    if isinstance(weights, Coded):
+        inner = gate_and_up(coded.block_matmul, rows, weights, work, activation)
+        return down(coded.block_matmul, inner, weights, work, out)
     compute = partial(_compute, activation=activation, quantised=isinstance(weights, Quantised))
     return map_blocks(compute, Blocks([rows]), weights, work, Blocks([out]), "pagedmoe_expert_ffn").hidden[0]
 

@@ -20,6 +20,7 @@ from jax.typing import DTypeLike
 from ..backend import Backend
 from ..expert_ffn.groups import Groups
 from ..formats import Weights
+from ..formats.coded.layout import Slot
 from ..numerics import Activation
 from ..work import list_work
 from .arrays import Backward, Forward, Inputs
@@ -35,6 +36,10 @@ def unsupported(width: int, hidden: int, dtype: DTypeLike, backend: Backend) -> 
 def unsupported_quantised(width: int, hidden: int, dtype: DTypeLike, backend: Backend) -> str | None:
     """As in `expert_ffn`."""
     return backend.module(__name__).unsupported_quantised(width, hidden, dtype) if backend.is_pallas(__name__) else None
+
+
+def unsupported_coded(slot: Slot, dtype: DTypeLike, backend: Backend) -> str | None:
+    return backend.module(__name__).unsupported_coded(slot, dtype) if backend.is_pallas(__name__) else None
 
 
 def forward(

@@ -1,13 +1,17 @@
-"""The expert training passes as one TPU kernel each."""
+"""The expert training passes as one TPU kernel each, or as several launches for coded weights."""
 
 import jax
 from jax.typing import DTypeLike
 
+from ..expert_ffn.tpu import unsupported_coded as unsupported_coded
 from ..formats import Weights
+from ..formats.coded import Coded
 from ..numerics import Activation, activate
 from ..tpu.blocks import Blocks, Counts, map_blocks, unsupported_blocks
+from ..tpu.coded import block_matmul
 from ..tpu.common import Ref, matmul
 from ..work import Work
+from . import launches
 from .arrays import Backward, Forward, Inputs
 
 _COUNTS = Counts(hidden=3, width=7, matrices=3)  # The backward pass holds more in VMEM, so it decides.
@@ -22,6 +26,9 @@ def unsupported_quantised(width: int, hidden: int, dtype: DTypeLike) -> str | No
 
 
 def forward(inputs: Inputs, weights: Weights, work: Work, results: Forward, *, activation: Activation) -> Forward:
+    if isinstance(weights, Coded):
+        return launches.forward(block_matmul, inputs, weights, work, results, activation)
+
     def compute(tiles: Blocks, expert: Ref) -> Blocks:
         gate, up = _gate_and_up(tiles, expert)
         inner = (activate(gate, activation) * up).astype(inputs.rows.dtype)
@@ -42,6 +49,9 @@ def backward(
     *,
     activation: Activation,
 ) -> Backward:
+    if isinstance(weights, Coded):
+        return launches.backward(block_matmul, inputs, d_out, d_inner_shift, weights, work, results, activation)
+
     def compute(tiles: Blocks, expert: Ref) -> Blocks:
         inner, pull_back = jax.vjp(lambda gate, up: activate(gate, activation) * up, *_gate_and_up(tiles, expert))
         d_inner = matmul(tiles.hidden[1], expert[2], "nt") + tiles.width[2]

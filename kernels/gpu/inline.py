@@ -63,8 +63,8 @@ def start_copy(source: Ref, tile: Ref, rows: jax.Array | None = None) -> None:
 
     A row number past the end of `source` reads nothing and gives zeros.
     """
-    if tile.shape[0] < TILE_ROWS:
-        return _start_short_copy(source, tile)
+    if tile.shape[0] < TILE_ROWS or tile.dtype == jnp.uint32:
+        return _start_plain_copy(source, tile)
     layout, swizzle, itemsize = copy_layout(tile), _swizzle_bytes(tile), tile.dtype.itemsize
     height, shape = source.shape[0], tile.shape
     types = [READ_ONLY, plgpu.RefType(tile_transforms(swizzle // itemsize, itemsize))]
@@ -104,11 +104,11 @@ def start_copy(source: Ref, tile: Ref, rows: jax.Array | None = None) -> None:
         plgpu.inline_mgpu(arg_types=[*types, layout.reduce(1)])(cp_async)(source, tile, rows)
 
 
-def _start_short_copy(source: Ref, tile: Ref) -> None:
-    """To a tile that is too short to be swizzled. It lies row by row, and only the first threads have a piece of it."""
+def _start_plain_copy(source: Ref, tile: Ref) -> None:
+    """To a tile that lies row by row: one of coded words, or one too short to be swizzled."""
     length = _WIDEST_COPY // tile.dtype.itemsize
     across, pieces = tile.shape[1] // length, math.prod(tile.shape) // length
-    assert pieces <= _THREADS and tile.shape[1] % length == 0
+    assert (pieces <= _THREADS or pieces % _THREADS == _THREADS % across == 0) and tile.shape[1] % length == 0
 
     def cp_async(_: Any, source: Any, tile: Any) -> None:
         i32, element, thread = ir.IntegerType.get_signless(32), source.type.element_type, utils.thread_idx()
@@ -117,9 +117,15 @@ def _start_short_copy(source: Ref, tile: Ref) -> None:
         with utils.when(arith.cmpi(arith.CmpIPredicate.ult, thread, utils.c(pieces, i32))):
             first = arith.muli(thread, utils.c(length, i32))
             skipped = arith.muli(arith.divui(thread, utils.c(across, i32)), utils.c(stride - across * length, i32))
-            address = utils.getelementptr(origin, [arith.addi(first, skipped)], element)
-            target = utils.getelementptr(utils.memref_ptr(tile), [first], element)
-            nvvm.cp_async_shared_global(target, address, _WIDEST_COPY, nvvm.LoadCacheModifierKind.CG)
+            starts = (origin, arith.addi(first, skipped)), (utils.memref_ptr(tile), first)
+            address, target = (utils.getelementptr(start, [offset], element) for start, offset in starts)
+            for piece in range(0, pieces, _THREADS):
+                nvvm.cp_async_shared_global(
+                    utils.getelementptr(target, [piece * length], element),
+                    utils.getelementptr(address, [piece // across * stride], element),
+                    _WIDEST_COPY,
+                    nvvm.LoadCacheModifierKind.CG,
+                )
 
     plgpu.inline_mgpu(arg_types=[READ_ONLY, plgpu.RefType()])(cp_async)(source, tile)
 

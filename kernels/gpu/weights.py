@@ -28,7 +28,7 @@ QUANTISED_COLUMNS = 64  # The least in a tile: TMA puts a row of scales only at 
 
 def as_matrices(weights: Weights) -> jax.Array:
     """A tiled TMA copy has room for one leading axis. Its coordinates are per axis, so no flat index can overflow."""
-    return lax.collapse(weights.array if isinstance(weights, Quantised) else weights, 0, 2)
+    return lax.collapse(jax.tree.leaves(weights)[0], 0, 2)
 
 
 class WeightTile(NamedTuple):
@@ -109,12 +109,15 @@ class WeightTile(NamedTuple):
                 scale = plgpu.load(scales.at[stage, index, group], layout=layout.reduce(0), optimized=False)
                 fields = min(self.rows, GROUP) // height
                 pieces += (_int8 if self.bits == 8 else _int4)(words, scale, fields, layout)
-        values = jnp.concatenate(pieces)
-        if chip.hopper:
-            plgpu.wgmma_wait(0)  # The last step's product ran beside the arithmetic above, and reads the tile.
-        store(tile, values)
-        publish_tiles(chip)
-        return tile
+        return replace_tile(chip, tile, jnp.concatenate(pieces))
+
+
+def replace_tile(chip: Chip, tile: Ref, values: jax.Array) -> Ref:
+    if chip.hopper:
+        plgpu.wgmma_wait(0)  # The last step's product ran beside the decoding of `values`, and reads the tile.
+    store(tile, values)
+    publish_tiles(chip)
+    return tile
 
 
 # Both put a code's bits into the mantissa of a constant, since converting integers takes the slowest unit of an SM.
@@ -122,8 +125,8 @@ class WeightTile(NamedTuple):
 
 
 def _int4(words: jax.Array, group_words: jax.Array, fields: int, layout: Any) -> list[jax.Array]:
-    scale = _on_every_row(_as_bfloat16(shift_pairs(group_words, 1, layout.reduce(0)) & 0x7FF8), words, layout)
-    zero = _on_every_row(_as_bfloat16(group_words & 15 | BITS_OF_64) + 4, words, layout)
+    scale = on_every_row(_as_bfloat16(shift_pairs(group_words, 1, layout.reduce(0)) & 0x7FF8), words, layout)
+    zero = on_every_row(_as_bfloat16(group_words & 15 | BITS_OF_64) + 4, words, layout)
     codes = (shift_pairs(words, 4 * field - 1, layout) & 0x1E | BITS_OF_64 for field in range(fields))
     return [(_as_bfloat16(code) - zero) * scale for code in codes]
 
@@ -134,7 +137,7 @@ def _int8(words: jax.Array, group_words: jax.Array, fields: int, layout: Any) ->
     # There is no instruction to add pairs of integers, so an `or` adds 96 to the exponent and a product the rest.
     scale = _as_bfloat16(shift_pairs(group_words, 4, row) & 0xFFF | 96 << 7) * 2 ** ((LEAST_SCALE >> 7) - 96)
     zero = _as_bfloat16(shift_pairs(group_words, -3, row) & 0x78 | BITS_OF_128) + (68 - 256)  # Less 128, as codes are.
-    scale, zero = (_on_every_row(each, words, layout) for each in (scale, zero))
+    scale, zero = (on_every_row(each, words, layout) for each in (scale, zero))
     codes = (shift_pairs(words, 8, layout) if field else words for field in range(fields))
     return [
         (_as_bfloat16(code & 0x7F | BITS_OF_128) - _as_bfloat16((code & 0x80) ^ BITS_OF_256) - zero) * scale
@@ -146,5 +149,5 @@ def _as_bfloat16(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.bfloat16)
 
 
-def _on_every_row(row: jax.Array, like: jax.Array, layout: Any) -> jax.Array:
+def on_every_row(row: jax.Array, like: jax.Array, layout: Any) -> jax.Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(row, like.shape, (1,)), layout)

@@ -23,6 +23,7 @@ from .common import CORES, IN_HBM, LANES, SUBLANES, VMEM_BUDGET, Ref, compiler_p
 from .gather import Picks, RowStream, heights, to_words
 from .packed import PackedStream, Records
 from .quantised import QuantisedStream, Words
+from .stream import Stream, divisors
 
 
 class Blocks(NamedTuple):
@@ -68,8 +69,8 @@ def choose_tile(counts: Counts, block: int, width: int, hidden: int, dtype: DTyp
     """
     size, lanes = jnp.dtype(dtype).itemsize, round_up(hidden, LANES)
     for multiple, fewest_rows in ((LANES, min(block, LANES)), (GROUP if counts.quantised else SUBLANES, 1)):
-        for rows in (rows for rows in _divisors(block, SUBLANES) if rows >= fewest_rows):
-            for part in _divisors(width, multiple):
+        for rows in (rows for rows in divisors(block, SUBLANES) if rows >= fewest_rows):
+            for part in divisors(width, multiple):
                 row_values = counts.hidden * lanes + counts.width * round_up(part, LANES)
                 buffers = 2 * (rows * row_values + counts.matrices * part * lanes) * size
                 in_float32 = rows * (lanes + counts.matrices * part) * 4
@@ -157,65 +158,6 @@ def map_blocks(
     )
 
 
-def _divisors(size: int, multiple: int) -> list[int]:
-    """The lengths of equal aligned tiles of an axis, largest first. A whole axis needs no alignment."""
-    return [size] + [tile for tile in range((size - 1) // multiple * multiple, 0, -multiple) if size % tile == 0]
-
-
-class _Stream(NamedTuple):
-    """Numbered tiles of some arrays in HBM, which pass through two buffers each. Tiles `first` to `end` are ours."""
-
-    arrays: Sequence[Ref]
-    buffers: Sequence[Ref]
-    semaphores: Ref
-    view: Callable[[Ref, jax.Array], Ref]
-    first: jax.Array
-    end: jax.Array
-    real_rows: Callable[[jax.Array], jax.Array] | None = None  # If given, a write moves little more than those.
-
-    def reads(self, index: jax.Array, buffer: Any) -> list[Any]:
-        return [
-            pltpu.make_async_copy(self.view(array, index), buffers.at[buffer], self.semaphores.at[buffer])
-            for array, buffers in zip(self.arrays, self.buffers, strict=True)
-        ]
-
-    def writes(self, index: jax.Array) -> list[Any]:
-        rows = slice(None)
-        if self.real_rows is not None:
-            rows = pl.ds(0, pl.multiple_of((self.real_rows(index) + SUBLANES - 1) & -SUBLANES, SUBLANES))
-        return [
-            pltpu.make_async_copy(
-                buffers.at[index & 1, rows], self.view(array, index).at[rows], self.semaphores.at[index & 1]
-            )
-            for array, buffers in zip(self.arrays, self.buffers, strict=True)
-        ]
-
-    def prefetch(self, index: jax.Array, buffer: Any) -> None:
-        @pl.when(index < self.end)
-        def _start() -> None:
-            for copy in self.reads(index, buffer):
-                copy.start()
-
-    def await_read(self, index: jax.Array, buffer: Any) -> None:
-        for copy in self.reads(index, buffer):
-            copy.wait()
-
-    def await_write(self, index: jax.Array) -> None:
-        @pl.when(index >= self.first)
-        def _wait() -> None:
-            for copy in self.writes(index):
-                copy.wait()
-
-    def store(self, index: jax.Array, values: Sequence[jax.Array]) -> None:
-        """The caller has awaited the write before last, which used the same buffer."""
-        for buffers, value in zip(self.buffers, values, strict=True):
-            buffers[index & 1, : len(value)] = value.astype(buffers.dtype)
-
-    def write(self, index: jax.Array) -> None:
-        for copy in self.writes(index):
-            copy.start()
-
-
 def _kernel(
     work: Work,
     picks: Picks | None,
@@ -263,19 +205,19 @@ def _kernel(
         return slot_of(step), lax.rem(step, parts)
 
     steps = first * parts, end * parts
-    hidden_in = _Stream(inputs.hidden, input_buffers.hidden, semaphores[0], hidden_view, first, end)
-    hidden_out = _Stream(results.hidden, result_buffers.hidden, semaphores[1], hidden_view, first, end)
+    hidden_in = Stream(inputs.hidden, input_buffers.hidden, semaphores[0], hidden_view, first, end)
+    hidden_out = Stream(results.hidden, result_buffers.hidden, semaphores[1], hidden_view, first, end)
     if picks is not None:
         hidden_in = RowStream(inputs.hidden[0], input_buffers.hidden[0], semaphores[0], picks, work.blocks, end)
         hidden_out = hidden_out._replace(real_rows=hidden_in.real_rows)
-    width_in = _Stream(inputs.width, input_buffers.width, semaphores[2], width_view, *steps)
-    width_out = _Stream(results.width, result_buffers.width, semaphores[3], width_view, *steps)
+    width_in = Stream(inputs.width, input_buffers.width, semaphores[2], width_view, *steps)
+    width_out = Stream(results.width, result_buffers.width, semaphores[3], width_view, *steps)
     if bits is not None:
         weights_in = QuantisedStream(weights, width, bits, tile.width, weight_buffers, semaphores[4], locate, steps[1])
     elif records is not None:
         weights_in = PackedStream(weights, width, weight_buffers, records, semaphores[4], locate, steps[1])
     else:
-        weights_in = _Stream([weights], [weight_buffers], semaphores[4], weight_view, *steps)
+        weights_in = Stream([weights], [weight_buffers], semaphores[4], weight_view, *steps)
 
     def next_weights(step: jax.Array) -> jax.Array:
         """The first later step with other weights. An expert that fits in VMEM whole stays for all its blocks."""

@@ -8,8 +8,10 @@ import dataclasses
 import functools
 
 import jax.numpy as jnp
+import numpy as np
 
 from ...common.errors import DoesNotFit, UserError
+from ...kernels import linear
 from ...kernels.backend import Backend
 from ...paging.budget import Demand, least_memory, plan_memory
 from ...paging.policies.names import load_policy
@@ -18,6 +20,7 @@ from ..deployment import Deployment, Outline
 from ..formats import PACKED, PLAIN, CodedFormat, Format, QuantisedFormat
 from ..machine.machine import Machine
 from ..model import weight_demand
+from ..network.decoder import Decoder
 from ..parallel.layout import Layout, Placement
 from ..parallel.mesh import MeshShape, check_mesh, choose_mesh, workable_meshes
 from ..parallel.placement import read_placement
@@ -120,9 +123,21 @@ def _outline(
     layout = Layout(architecture, mesh, placement=placement)
     backend = machine.findings.apply(best_kernels(layout, machine, options), dtype, options.kernel_choice.ops)
     budget = machine.budget(mesh.devices, options.device_memory, options.host_memory, options.resident_experts)
-    outline = Outline(layout, dtype, backend, budget)
+    outline = Outline(layout, dtype, _for_dense_matrices(layout, dtype, backend), budget)
     reason = task.missing_kernel(outline)
     return dataclasses.replace(outline, backend=backend.fall_back(reason)) if reason else outline
+
+
+def _for_dense_matrices(layout: Layout, dtype: np.dtype, backend: Backend) -> Backend:
+    """With XLA in the place of a kernel that cannot take one of the quantised ones."""
+    architecture = layout.architecture
+    if not architecture.encodings or not backend.is_pallas("linear"):
+        return backend
+    for _, path, parameter in Decoder(architecture, dtype, None, backend, layout).parameters():
+        for matrix in set(parameter.coded) if path != "embedding" or architecture.tied_head else ():
+            if reason := linear.unsupported(matrix, dtype, backend):
+                return backend.without("linear", f"XLA computes linear for {path}: {reason}")
+    return backend
 
 
 def _asked_format(outline: Outline, options: ModelOptions) -> Format:

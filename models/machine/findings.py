@@ -20,20 +20,26 @@ from ...kernels.plans import ExpertLayer, Plan
 from ..parallel import processes
 
 VERSION = 1
-QUANTISED = "quantised experts"  # In `Backend.failed`, it stands for both expert ops of a model that has them.
+# In `Backend.failed`, each stands for both expert ops of a model that has such experts.
+QUANTISED, CODED = "quantised experts", "coded experts"
 
 # The op that each case of a check stands for. If a case that is not here fails, XLA takes over all.
 OPS = {
     "paged_attention": "paged_attention",
+    "fp8_attention": "paged_attention",
     "flash_attention": "flash_attention",
     "routed_ffn": "expert_ffn",
     "expert_ffn": "expert_ffn",
     "packed_ffn": "expert_ffn",
     "quantised_ffn": "expert_ffn",
+    "coded_ffn": "expert_ffn",
     "expert_forward": "expert_train",
     "expert_backward": "expert_train",
     "quantised_forward": "expert_train",
     "quantised_backward": "expert_train",
+    "coded_forward": "expert_train",
+    "coded_backward": "expert_train",
+    "coded_linear": "linear",
     "grouped_matmul": "grouped_matmul",
     "unpack": "packing",
     "miss_copy": "miss_copy",
@@ -130,7 +136,9 @@ class Findings:
             elif kernel == "routed_ffn":
                 changes, remedy = {"expert_forms": ("dispatched",)}, "XLA gathers the experts' tokens"
             elif kernel in OPS:
-                op = QUANTISED if kernel.startswith("quantised") else OPS[kernel]
+                op = OPS[kernel]
+                if op.startswith("expert"):
+                    op = {"quantised": QUANTISED, "coded": CODED}.get(kernel.partition("_")[0], op)
                 changes, remedy = {"failed": backend.failed | {op}}, f"XLA computes {op}"
             else:
                 backend, changes, remedy = backend.fall_back(""), {}, "XLA computes every op"

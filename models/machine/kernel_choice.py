@@ -13,6 +13,7 @@ FORMS = {
     "expert_ffn": ("kernel", "fused", "split", "dispatched", "xla"),
     "expert_train": _OURS_OR_XLA,
     "grouped_matmul": _OURS_OR_XLA,
+    "linear": _OURS_OR_XLA,
     "packing": _OURS_OR_XLA,
     "miss_copy": ("kernel", "loop", "host"),
 }

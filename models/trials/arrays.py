@@ -9,8 +9,12 @@ import numpy as np
 
 from ...kernels import packing
 from ...kernels.backend import Backend
-from ...kernels.formats import quantised
+from ...kernels.formats import coded, quantised
+from ...kernels.formats.coded.layout import Slot, slot_shape
+from ...kernels.formats.coded.packing import pack
+from ...kernels.formats.coded.random import random_matrix
 from ...kernels.formats.quantised.encode import quantise
+from ...kernels.numerics import FP8
 from ...paging.pools.buffers import Memories
 
 
@@ -45,6 +49,8 @@ class Random:
     on_host: bool = False
     packed: bool = False  # Experts [S, 3, F, H], given as `packing.pack` makes them.
     bits: int | None = None  # Experts too, given as the words of this format.
+    coded: Slot = ()  # Slots [S, ...], given as the words of these matrices.
+    fp8: bool = False  # Instead of the rig's type. It is `stored` too.
 
 
 def describe(arguments: Any, rig: Rig) -> Any:
@@ -79,7 +85,10 @@ def _describe(argument: Any, rig: Rig) -> jax.ShapeDtypeStruct:
     if not isinstance(argument, Random):
         return jax.ShapeDtypeStruct(argument.shape, argument.dtype, sharding=rig.memories.device)
     dtype = rig.backend.storage_dtype(rig.dtype) if argument.stored else rig.dtype
+    dtype = rig.backend.storage_dtype(FP8) if argument.fp8 else dtype
     memory = rig.memories.host if argument.on_host else rig.memories.device
+    if argument.coded:
+        return jax.ShapeDtypeStruct((argument.shape[0], *slot_shape([argument.coded])), coded.DTYPE, sharding=memory)
     if argument.packed:
         count, _, width, hidden = argument.shape
         return jax.ShapeDtypeStruct(
@@ -94,12 +103,23 @@ def _describe(argument: Any, rig: Rig) -> jax.ShapeDtypeStruct:
 
 def values_of(argument: Random, rig: Rig, rng: np.random.Generator) -> np.ndarray:
     """Drawing billions of normals is slow, so a stock of prime length repeats."""
-    stock = (rng.standard_normal(1_000_003, np.float32) * argument.scale).astype(rig.dtype)
-    if argument.bits:  # So is quantising, and the experts differ only by a turn of their columns.
+    if argument.coded:
+        words = np.zeros(slot_shape([argument.coded]), coded.DTYPE)
+        for matrix in argument.coded:
+            encoded = random_matrix(rng, matrix.encoding, matrix.outputs, matrix.inputs, argument.scale)
+            pack(encoded, matrix, words[0, matrix.first_row : matrix.end_row])
+        return _turns(words, argument.shape[0])
+    stock = (rng.standard_normal(1_000_003, np.float32) * argument.scale).astype(FP8 if argument.fp8 else rig.dtype)
+    if argument.bits:
         words = quantise(np.resize(stock.astype(jnp.bfloat16), argument.shape[1:]), argument.bits)
         assert words is not None
-        return np.array([np.roll(words, turn, -1) for turn in range(argument.shape[0])])
+        return _turns(words, argument.shape[0])
     values = np.resize(stock, argument.shape)
     if argument.packed:
         return np.array([packing.pack(expert) for expert in values])
     return values.view(_describe(argument, rig).dtype)
+
+
+def _turns(words: np.ndarray, count: int) -> np.ndarray:
+    """Encoding is slow too, so slots differ only by a turn of their columns."""
+    return np.array([np.roll(words, turn, -1) for turn in range(count)])

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,13 +14,16 @@ from jax.typing import DTypeLike
 
 from ...kernels import expert_train, grouped_matmul, packing
 from ...kernels.backend import Backend
-from ...kernels.expert_ffn import block_rows, expert_ffn, unsupported_quantised
+from ...kernels.expert_ffn import block_rows, expert_ffn, unsupported_coded, unsupported_quantised
 from ...kernels.expert_ffn.groups import Groups, combine, group_by_expert
 from ...kernels.expert_ffn.routed import choose_plan, start_ffn
 from ...kernels.expert_train.arrays import Backward, Forward, Inputs
 from ...kernels.flash_attention import flash_attention
+from ...kernels.formats.coded import Coded
+from ...kernels.formats.coded.layout import Slot
 from ...kernels.formats.quantised import BITS, Quantised
 from ...kernels.linear import linear
+from ...kernels.linear import unsupported as unsupported_linear
 from ...kernels.linear.matrix import Dense
 from ...kernels.miss_copy import Copies, miss_copy
 from ...kernels.miss_copy import reference as miss_copy_reference
@@ -31,8 +34,9 @@ from ...kernels.plans import ExpertLayer, Plan, skewed_routing
 from ..architecture import Architecture
 from ..network.attention import AttentionSpec
 from .arrays import Random
+from .coded import dense_slots, expert_slots
 
-PACKED = "packed"
+PACKED, CODED, FP8_CACHE = "packed", "coded", "fp8"
 
 _RANK = 8
 _STREAMS = 16
@@ -49,7 +53,7 @@ class Case(NamedTuple):
     donated: tuple[int, ...] = ()
     exact: bool = False  # Every bit must agree.
     link_bytes: int = 0  # That it copies from the host.
-    stored: str | None = None  # The format of its experts: `packed`, or the name of a quantised one.
+    stored: str | None = None  # The format of its weights or cache: one of those above, or an `--expert_dtype`.
 
 
 def kernel_cases(
@@ -72,6 +76,21 @@ def kernel_cases(
             lambda x, stack, index: einsum("ti,oi->to", x, from_storage(stack[index])),
             (Random((_STREAMS, hidden)), Random((2, hidden, hidden), stored=True), np.int32(1)),
         )
+    for slot in dense_slots(architecture, backend):
+        if not unsupported_linear(slot[0], dtype, backend):
+            yield _coded_linear_case(slot, backend, tokens)
+
+
+def _coded_linear_case(slot: Slot, backend: Backend, tokens: int) -> Case:
+    def products(x: jax.Array, words: jax.Array, index: jax.Array, backend: Backend) -> Any:
+        product = partial(linear, matrix=Dense(words[:, 0], index, slot), backend=backend)
+        out, pull_back = jax.vjp(product, x)
+        return product(x[:1]), out, pull_back(x.astype(out.dtype))
+
+    size = slot[0].inputs
+    shape = f"1 token, and both passes of {tokens}, {size} x {size}, {slot[0].encoding.name}"
+    arguments = Random((tokens, size)), Random((2,), size**-0.5, coded=slot), np.int32(1)
+    return Case("coded_linear", shape, *_pair(products, backend), arguments, stored=CODED)
 
 
 def fitting_experts(architecture: Architecture, dtype: DTypeLike, expert_bytes: float) -> Architecture:
@@ -99,9 +118,17 @@ def routed_arguments(layer: ExpertLayer, plan: Plan) -> tuple[Random, Random, np
 
 
 def routed_case(
-    architecture: Architecture, tokens: int, plan: Plan, backend: Backend, stored: str | None = None
+    architecture: Architecture,
+    tokens: int,
+    plan: Plan,
+    backend: Backend,
+    stored: str | None = None,
+    slots: Sequence[Slot] = (),
 ) -> Case:
-    """From tokens to their mixtures of experts, as a serving step has it. `stored` is as in `Case`."""
+    """From tokens to their mixtures of experts, as a serving step has it. `stored` is as in `Case`.
+
+    Coded experts are tried in each of `slots`.
+    """
 
     def mix(x: jax.Array, weights: Any, table: jax.Array, groups: Groups, plan: Plan, backend: Backend) -> jax.Array:
         compute, out = start_ffn(x, groups, plan, architecture.activation, backend)
@@ -117,13 +144,15 @@ def routed_case(
     )
     if stored is None:
         return case
+    if stored == CODED:
+        return _coded(case.name, case, slots)
     return _packed(case, backend) if stored == PACKED else _quantised(case.name, case, stored)
 
 
 def routed_name(plan: Plan, stored: str | None) -> str:
     if stored is None:
         return "expert_ffn" if plan.form == "dispatched" else "routed_ffn"
-    return "packed_ffn" if stored == PACKED else "quantised_ffn"
+    return f"{stored}_ffn" if stored in (PACKED, CODED) else "quantised_ffn"
 
 
 def _pair(function: Callable[..., Any], backend: Backend) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -142,9 +171,11 @@ def _attention_cases(kind: AttentionSpec, backend: Backend, tokens: int) -> Iter
         sequences = Sequences(*map(np.asarray, (np.cumsum([0, *queries], dtype=np.int32), lengths, table)))  # pyright: ignore[reportArgumentType]
         cache = Random((2, table.size, 2, page, kind.state.width), stored=True)
         arguments = Random((sum(queries), kind.heads, kind.head_size)), cache, np.int32(1), sequences
-        yield Case(
-            "paged_attention", f"{step}, {heads}", *_pair(partial(paged_attention, **options), backend), arguments
-        )
+        pair = _pair(partial(paged_attention, **options), backend)
+        yield Case("paged_attention", f"{step}, {heads}", *pair, arguments)
+        if backend.is_pallas("paged_attention") and len(queries) == _STREAMS:
+            arguments = arguments[0], dataclasses.replace(cache, fp8=True), *arguments[2:]
+            yield Case("fp8_attention", f"{step}, {heads}", *pair, arguments, stored=FP8_CACHE)
 
     def both_passes(qkv: tuple[jax.Array, ...], d_out: jax.Array, segment_ids: jax.Array, backend: Backend) -> Any:
         out, pull_back = jax.vjp(
@@ -234,10 +265,17 @@ def _expert_cases(architecture: Architecture, dtype: DTypeLike, backend: Backend
             yield from (as_served(count, name) for count in (_STREAMS, tokens))
         if not expert_train.unsupported_quantised(moe.width, hidden, dtype, backend):
             yield from (_quantised(case.name.replace("expert", "quantised"), case, name) for case in passes)
+    coded = expert_slots(architecture, dtype, backend)
+    if coded and not any(unsupported_coded(slot, dtype, backend) for slot in coded):
+        for count in (_STREAMS, tokens):
+            plan = choose_plan(expert_layer(architecture, count), dtype, backend.unfused)
+            yield routed_case(architecture, count, plan, backend, CODED, coded)
+        yield from (_coded(case.name.replace("expert", CODED), case, coded) for case in passes)
     factor = Random((experts, _RANK, hidden))
     yield Case("grouped_matmul", f"{shape}, rank {_RANK}", *_pair(low_rank, backend), (wide, factor, groups))
     copies = Copies._make((table, table[::-1], np.int32(experts // 2)))
     formats = {None: weights} | ({PACKED: packed} if packs else {})
+    formats |= {CODED: dataclasses.replace(weights, coded=coded[0])} if coded else {}
     for stored, slots in (formats | {name: dataclasses.replace(weights, bits=b) for name, b in BITS.items()}).items():
         yield Case(
             "miss_copy",
@@ -285,6 +323,19 @@ def _quantised(name: str, case: Case, stored: str) -> Case:
     arguments = operands, dataclasses.replace(weights, bits=bits), *routing
     kernel, reference = reading_words(case.kernel), reading_words(case.reference)
     return Case(name, f"{case.shape}, {stored}", kernel, reference, arguments, stored=stored)
+
+
+def _coded(name: str, case: Case, slots: Sequence[Slot]) -> Case:
+    """`case`, whose second argument is the weights, with those coded as each of `slots` in turn."""
+    operands, weights, *routing = case.arguments
+
+    def reading_words(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda operands, words, *rest: [function(operands, each, *rest) for each in map(Coded, words, slots)]
+
+    arguments = operands, [dataclasses.replace(weights, coded=slot) for slot in slots], *routing
+    names = "+".join(dict.fromkeys(matrix.encoding.name for slot in slots for matrix in slot))
+    kernel, reference = reading_words(case.kernel), reading_words(case.reference)
+    return Case(name, f"{case.shape}, coded {names}", kernel, reference, arguments, stored=CODED)
 
 
 def _block_by_block(reference: Callable[..., Any], operands: Any, weights: Any, table: Any, groups: Groups) -> Any:

@@ -16,9 +16,11 @@ from ...kernels.expert_ffn.routed import choose_plan
 from ...kernels.plans import Plan
 from ..architecture import Architecture
 from ..deployment import Deployment
+from ..formats import CodedFormat
 from ..machine.findings import OPS, Failure, Findings, build_of
 from ..machine.hardware import Hardware
-from .cases import PACKED, Case, expert_layer, fitting_experts, kernel_cases, routed_case, routed_name
+from .cases import CODED, PACKED, Case, expert_layer, fitting_experts, kernel_cases, routed_case, routed_name
+from .coded import dense_encodings, expert_slots
 from .isolation import FirstDevice, attempt_all
 from .pager import PagerCase
 
@@ -41,22 +43,25 @@ class Use:
     architecture: Architecture
     rig: FirstDevice
     work: Work
-    stored: str | None  # As in `Case`.
+    stored: str | None  # The format of its experts, as in `Case`.
     paged: bool
+    fp8_cache: bool = False
 
     @classmethod
     def of(cls, deployment: Deployment, work: Work) -> "Use":
         rig = FirstDevice(deployment.dtype, deployment.backend)
-        return cls(deployment.layout.local, rig, work, deployment.format.name, deployment.plan.paged)
+        stored = CODED if isinstance(deployment.format, CodedFormat) else deployment.format.name
+        return cls(deployment.layout.local, rig, work, stored, deployment.plan.paged)
 
     @property
     def names(self) -> list[str]:
         """Of the cases that cover it. The pager comes last, as it rests on the others."""
         backend, names = self.rig.backend, [x.kernel(self.work == "training")[0] for x in self.architecture.mixers]
+        names += ["fp8_attention"] * self.fp8_cache + ["coded_linear"] * bool(dense_encodings(self.architecture))
         if self.architecture.moe and self.work == "serving":
             names += [routed_name(plan, stored) for plan in self._plans for stored in self._served_formats]
         elif self.architecture.moe:
-            kind = "expert" if self.stored in (None, PACKED) else "quantised"
+            kind = {None: "expert", PACKED: "expert", CODED: CODED}.get(self.stored, "quantised")
             names += [f"{kind}_forward", *[f"{kind}_backward"] * (self.work == "training"), "grouped_matmul"]
         if self.stored == PACKED and not (self.work == "serving" and packing.fuses(backend)):
             names.append("unpack")
@@ -69,11 +74,14 @@ class Use:
         dtype, backend = self.rig.dtype, self.rig.backend
         small = fitting_experts(self.architecture, dtype, _EXPERT_BYTES) if self.architecture.moe else self.architecture
         for case in kernel_cases(small, dtype, backend, _TOKENS):
-            if case.name in names and case.stored in (None, self.stored) and OPS[case.name] != "expert_ffn":
+            ours = case.stored in (None, self.stored) or case.name in ("fp8_attention", "coded_linear")
+            if case.name in names and ours and OPS[case.name] != "expert_ffn":
                 yield case
         for plan in self._plans if small.moe else ():
             for stored in (stored for stored in self._served_formats if routed_name(plan, stored) in names):
-                yield routed_case(small, 2 * plan.block_rows, plan, backend, stored)
+                yield routed_case(
+                    small, 2 * plan.block_rows, plan, backend, stored, expert_slots(small, dtype, backend)
+                )
         if "pager" in names:
             yield PagerCase(small)
 
@@ -81,9 +89,11 @@ class Use:
         """Changes with whatever could make the cases of that name fail after they have passed."""
         own, rig = self.architecture, self.rig
         mixing = (mixer.kernel(self.work == "training") for mixer in own.mixers)
-        if not (sizes := [its for op, its in mixing if op == name]):
+        if not (sizes := [its for op, its in mixing if op == OPS[name]]):
             forms = {"expert_ffn": self._plans, "miss_copy": rig.backend.miss_copy}.get(OPS[name])
             sizes = [own.hidden, own.moe and own.moe.width, own.activation, self.stored, forms]
+            if name.startswith(CODED):
+                sizes += [dense_encodings(own), own.moe and expert_slots(own, rig.dtype, rig.backend)]
         source = checksums.of_source(*kernels.__path__)
         described = name, sizes, build_of(rig.backend, rig.dtype), hardware.runtime, source
         return checksums.of_bytes(repr(described).encode())[:16]

@@ -58,3 +58,12 @@ def test_cp_async_puts_every_value_where_the_swizzled_layout_has_it():
         swizzled = plain ^ ((plain >> 7) % (line // 16) << 4)
         np.testing.assert_array_equal(targets, swizzled if rows >= 8 else row * 2 * columns + byte)
         assert sorted(targets) == list(range(0, 2 * rows * columns, sizes[0]))
+
+
+def test_cp_async_puts_coded_words_row_by_row():
+    shapes = [(1, 64), (2, 32), (8, 32), (8, 64), (16, 64), (32, 32)]
+    for (rows, columns), pieces in with_compiler("gpu", copied_pieces, shapes, 64, np.uint32).items():
+        targets, sources, sizes = pieces.T
+        row, byte = np.divmod(sources, 4 * 64)
+        np.testing.assert_array_equal(targets, row * 4 * columns + byte)
+        assert sorted(targets) == list(range(0, 4 * rows * columns, sizes[0]))

@@ -1,8 +1,7 @@
 import jax.numpy as jnp
 import pytest
 
-from pagedmoe.kernels.expert_ffn.gpu import activate_with_slope
-from pagedmoe.kernels.numerics import activate
+from pagedmoe.kernels.numerics import activate, activate_with_slope
 
 
 @pytest.mark.parametrize("function", [activate, activate_with_slope])

@@ -19,6 +19,7 @@ from pagedmoe.models.machine.kernel_choice import KernelChoice
 from pagedmoe.models.trials import first_run, isolation
 from pagedmoe.models.trials.attempt import KernelResult
 from pagedmoe.models.trials.cases import expert_layer
+from pagedmoe.models.weights.matrices import with_weight_dtype
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.serve import SamplingParams
 from pagedmoe.serve.api import complete_all
@@ -87,6 +88,12 @@ class Device:
         ("serving", {}, ["paged_attention", "routed_ffn", "unpack", "miss_copy", "pager"]),
         ("serving", {"resident_experts": 1}, ["paged_attention", "routed_ffn"]),
         ("serving", {"expert_dtype": "int4"}, ["paged_attention", "quantised_ffn"]),
+        ("serving", {"weight_dtype": "int4", "resident_experts": 1}, ["paged_attention", "coded_linear", "coded_ffn"]),
+        (
+            "training",
+            {"weight_dtype": "int8", "resident_experts": 0.1},
+            ["flash_attention", "coded_linear", "coded_forward", "coded_backward", "grouped_matmul", "miss_copy"],
+        ),
         ("adapters", {"resident_experts": 1}, ["paged_attention", "expert_forward", "grouped_matmul"]),
         (
             "training",
@@ -104,12 +111,14 @@ def test_a_run_tries_the_kernels_that_it_uses_once(work, options, names, monkeyp
     assert (device.backend(work, **options), device.rounds) == (backend, [])
 
 
-@pytest.mark.parametrize("stored", [None, "packed", "int4"])
+@pytest.mark.parametrize("stored", [None, "packed", "int4", "coded"])
 @pytest.mark.parametrize("work", ["serving", "training"])
 def test_every_name_has_a_case(work, stored):
     granite = open_model("granite-3.1-1b-a400m").architecture
+    granite = with_weight_dtype(granite, "int4") if stored == "coded" else granite
     for backend in (GPU, Backend("pallas-tpu", "tpu")):
-        use = first_run.Use(granite, isolation.FirstDevice(jnp.dtype("bfloat16"), backend), work, stored, paged=True)
+        rig = isolation.FirstDevice(jnp.dtype("bfloat16"), backend)
+        use = first_run.Use(granite, rig, work, stored, paged=True, fp8_cache=work == "serving")
         assert {case.name for case in use.cases(use.names)} == set(use.names)
 
 
@@ -137,6 +146,15 @@ def test_an_op_that_fails_takes_its_next_form_which_is_tried_too(fails, expected
     assert (device.backend(), device.rounds) == (backend, [])
     forced = device.backend(kernels="expert_ffn=kernel,miss_copy=kernel")
     assert (forced.is_pallas("expert_ffn"), forced.miss_copy, len(forced.expert_forms)) == (True, "kernel", 3)
+
+
+@pytest.mark.parametrize(("name", "op"), [("coded_ffn", "expert_ffn"), ("coded_linear", "linear")])
+def test_a_coded_kernel_that_fails_is_left_to_xla(name, op, monkeypatch):
+    device = Device(monkeypatch, lambda tried, _: "wrong" if tried == name else None)
+    backend = device.backend(weight_dtype="int4")
+    assert [each for each in ("expert_ffn", "linear") if not backend.is_pallas(each)] == [op]
+    assert f"{name} failed here" in backend.reason
+    assert device.backend().is_pallas("expert_ffn")
 
 
 def no_child(name, backend):

@@ -47,7 +47,7 @@ def evaluate(value):
     raise NotImplementedError(op.name)
 
 
-def copied_pieces(shapes, stride):
+def copied_pieces(shapes, stride, dtype=jnp.bfloat16):
     """For a tile of each shape, rows of (byte in the tile, byte in a matrix with rows of `stride` values, bytes)."""
     device, _ = absent_shardings(absent_devices("gpu", "A100")[0])
     found = {}
@@ -62,8 +62,9 @@ def copied_pieces(shapes, stride):
         def body(source, _, tile):
             gpu_inline.start_copy(source.at[: tile.shape[0], : tile.shape[1]], tile)
 
-        tile = smem_tile(*shape) if shape[0] >= gpu_inline.TILE_ROWS else plgpu.SMEM(shape, jnp.bfloat16)
-        matrix = jax.ShapeDtypeStruct((128, stride), jnp.bfloat16, sharding=device)
+        swizzled = shape[0] >= gpu_inline.TILE_ROWS and dtype != jnp.uint32
+        tile = smem_tile(*shape, dtype=dtype) if swizzled else plgpu.SMEM(shape, dtype)
+        matrix = jax.ShapeDtypeStruct((128, stride), dtype, sharding=device)
         with mock.patch.object(gpu_inline.nvvm, "cp_async_shared_global", record):
             jax.jit(launch(body, "copy", {"block": 1}, matrix, [tile])).lower(matrix)
         found[shape] = np.array(pieces)

@@ -1,0 +1,73 @@
+"""Whether Qwen3-30B-A3B in 4 bits fits small GPUs, by `plan` and by the GPU compiler's report of the real steps.
+
+    python benchmarks/small_gpus.py
+
+It needs no GPU. The cards are an RTX 3090's generation with less memory, as an RTX 3070 and an RTX 3060 are.
+"""
+
+from functools import partial
+from typing import Any
+
+from kernel_figures.ptxas import built_kernels
+from pagedmoe.cli import finetune, serve
+from pagedmoe.cli.options import read_options
+from pagedmoe.cli.parsing import parse_flags
+from pagedmoe.compare.compilers import with_compiler
+from pagedmoe.compare.platforms import read_platform
+from pagedmoe.models.loading.options import ModelOptions
+from pagedmoe.models.loading.plan import plan
+from pagedmoe.models.model import describe
+from pagedmoe.models.weights.source import open_model
+from pagedmoe.serve.memory.limits import EngineOptions
+from pagedmoe.serve.memory.task import ServingTask
+from pagedmoe.serve.step.programs import Programs
+from pagedmoe.train.lowering import lower_step
+from pagedmoe.train.task import TrainingTask
+
+MODEL = ["--model=qwen3-30b-a3b", "--weight_dtype=int4"]
+CASES = [
+    ("serve", "8GiB", ["--resident_experts=0.33", "--max_num_seqs=1", "--max_model_len=8192"]),
+    # Fine-tuning fills what it is given with experts, so this leaves the driver its part.
+    ("finetune", "12GiB", ["--device_memory=11GiB", "--max_length=2048", "--batch_size=1"]),
+]
+
+
+def report(command: str, memory: str, flags: list[str]) -> str:
+    """A row for each step: the least and the largest that `serve` compiles, or the training step."""
+    values = serve.FLAGS if command == "serve" else finetune.FLAGS
+    parse_flags(values, [*MODEL, *flags])
+    options, platform = read_options(values, ModelOptions), read_platform("gpu-rtx3090", {"device_memory": memory})
+    architecture, task = open_model(options.model).architecture, _task(command, values, options)
+    deployment = plan(architecture, platform.machine, task)
+    model, rows = describe(deployment, platform.memories(deployment.mesh)), [f"{deployment.backend}: {deployment.plan}"]
+    if isinstance(task, TrainingTask):
+        steps = {values.max_length: lower_step(model, task.recipe, values.max_length).compile}
+    else:
+        programs = Programs(model, architecture.vocabulary).at_split(deployment.limits.splits[0])
+        steps = {size: partial(programs.compile_step, size) for size in (1, deployment.limits.max_step_tokens)}
+        rows.append(f"{deployment.limits.splits[0]} tokens of KV cache")
+    for tokens, compile_step in steps.items():
+        compiled, kernels = built_kernels(compile_step)
+        used = compiled.memory_analysis()
+        device = used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes
+        host = used.host_argument_size_in_bytes + used.host_temp_size_in_bytes
+        rows.append(
+            f"a step of {tokens}: planned {deployment.plan.device_bytes:,} bytes; compiled "
+            f"{device + used.temp_size_in_bytes:,} with temporaries of {used.temp_size_in_bytes:,}, host {host:,}"
+        )
+        names = sorted({kernel.name.removeprefix("pagedmoe_") for kernel in kernels})
+        rows.append(f"  {', '.join(names)}; {sum(kernel.spill_bytes for kernel in kernels)} bytes of spills")
+    return "\n  ".join([f"{command} {' '.join([*MODEL, *flags])}, on {memory}", *rows])
+
+
+def _task(command: str, values: Any, options: ModelOptions) -> ServingTask | TrainingTask:
+    if command == "serve":
+        return ServingTask(options, read_options(values, EngineOptions))
+    return TrainingTask(options, finetune.recipe_from_flags(), values.max_length)
+
+
+if __name__ == "__main__":
+    import small_gpus  # The compiler's process finds a function by its module's name.
+
+    for case in CASES:
+        print(with_compiler("gpu", small_gpus.report, *case), flush=True)

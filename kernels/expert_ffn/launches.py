@@ -1,0 +1,34 @@
+"""The expert FFN as two launches of a platform's `BlockMatmul`: gate, up and the activation, and then down."""
+
+import jax
+
+from ..formats import Weights
+from ..numerics import Activation, activate_with_slope
+from ..products import DOWN, GATE, UP, BlockMatmul, Term
+from ..work import Work
+
+
+def gate_and_up(
+    matmul: BlockMatmul,
+    rows: jax.Array,
+    weights: Weights,
+    work: Work,
+    activation: Activation,
+    picks: jax.Array | None = None,
+) -> jax.Array:
+    """[B, M, F], from `rows` and `picks` as in a `Term`."""
+    return matmul(
+        "expert_ffn_gate_up",
+        [Term(rows, (GATE, UP), picks)],
+        weights,
+        work,
+        [jax.ShapeDtypeStruct((*(rows if picks is None else picks).shape[:2], weights.shape[2]), rows.dtype)],
+        transposed=True,
+        finish=lambda gate, up: [activate_with_slope(gate, activation)[0] * up],
+    )[0]
+
+
+def down(
+    matmul: BlockMatmul, inner: jax.Array, weights: Weights, work: Work, out: jax.Array, picks: jax.Array | None = None
+) -> jax.Array:
+    return matmul("expert_ffn_down", [Term(inner, (DOWN,), picks)], weights, work, [out], transposed=False)[0]
