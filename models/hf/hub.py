@@ -19,7 +19,7 @@ from .tensor_files import INDEX_FILE, SINGLE_FILE, refuse_other_formats, shard_n
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _TOKENIZER_FILES = ["tokenizer.json", *CHAT_FILES]
-_SMALL_FILES = ["config.json", *_TOKENIZER_FILES, INDEX_FILE]
+_SMALL_FILES = ["config.json", "hf_quant_config.json", *_TOKENIZER_FILES, INDEX_FILE]
 _PROCESSOR_FILES = ["processor_config.json", "preprocessor_config.json"]
 
 

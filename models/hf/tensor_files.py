@@ -20,7 +20,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
 FLOAT_TYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(ml_dtypes.bfloat16)}
-_TYPES = FLOAT_TYPES | {"U8": np.dtype(np.uint8)}
+_TYPES = FLOAT_TYPES | {"I32": np.dtype("<i4")} | dict.fromkeys(["U8", "F8_E4M3", "F8_E8M0"], np.dtype(np.uint8))
 
 
 class TensorInfo(NamedTuple):
@@ -76,9 +76,9 @@ class TensorFiles(NamedTuple):
         return sorted((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in files.items())
 
     def read(self, name: str, rows: slice = slice(None), row: tuple[int, ...] | None = None) -> np.ndarray:
-        """A read-only view of some rows of a tensor, in its stored type. Any thread may call this.
+        """A read-only view of some rows of a tensor, in its stored type or, for FP8, as bytes.
 
-        A row has the shape `row`. By default it is the last axis, or one number of a vector.
+        Any thread may call this. A row has the shape `row`. By default it is the last axis, or one number of a vector.
         Mapped pages count as the process's memory, so each view has a mapping of its own, which goes with it.
         """
         info = self.tensors[name]

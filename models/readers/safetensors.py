@@ -1,34 +1,51 @@
-"""A Hugging Face checkpoint's tensors."""
+"""A Hugging Face checkpoint's tensors, plain or quantised."""
 
 import functools
 import re
 
 from ...common.errors import UserError
-from ..architecture import Architecture, MatrixKey
+from ...kernels.formats.coded import Encoding
+from ..architecture import EXPERT_MATRICES, Architecture, MatrixKey
 from ..families.common import Family, spellings
+from ..hf.config import Config
 from ..hf.tensor_files import FLOAT_TYPES, TensorFiles
+from .schemes.common import HEAD, Matrix, Quantisation
 from .stored import Contents, Shape, Stored, expert_shapes
 
 _PREFIX = re.compile(r"^(model\.language_model\.|language_model\.model\.|language_model\.|model\.)")
 _NOT_TEXT = re.compile(r"^(vision_tower|embed_vision|audio_tower|embed_audio)\.|\.rotary_emb\.inv_freq$")
+# Activations and the KV cache stay in the model's type.
+_NOT_OF_WEIGHTS = re.compile(
+    r"[._](input|input_global|output|activation|[qkv]|kv|prob)_(scale|zero_point)$"
+    r"|\.[kv]_proj\.[kv]_bias$|_bmm_quantizer\."
+)
+_CODES = re.compile(r"(\.qweight|_packed|_blocks)$")
 _OWN_NAMES = {"embedding": "embed_tokens.weight", "norm.weight": "norm.weight", "head": "lm_head.weight"}
+
+
+def expected_encoding(config: Config, family: Family, quantisation: Quantisation, key: MatrixKey) -> Encoding | None:
+    """From the config alone. Libraries leave embeddings and routers alone, mostly without saying so."""
+    layer, path = key
+    if path == "embedding" or path.startswith("moe."):
+        return None
+    if layer is None:
+        module = HEAD
+    else:
+        fused = family.fused_experts[0]
+        experts = family.separate_experts[0] if family.separate_experts else (fused[0], *fused)
+        name = experts[EXPERT_MATRICES.index(path)] if path in EXPERT_MATRICES else spellings(family.names, path)[0]
+        module = f"model.{'language_model.' * ('text_config' in config.values)}layers.{layer}.{name.format(0)}"
+    scheme = quantisation.choose(module.removesuffix(".weight"))
+    return scheme.encoding if scheme else None
 
 
 class Safetensors(Contents):
     advice = "check that the download is complete and that config.json belongs to these weights"
 
-    def __init__(self, files: TensorFiles, family: Family) -> None:
+    def __init__(self, files: TensorFiles, family: Family, quantisation: Quantisation) -> None:
         super().__init__(files)
-        self._family = family
-        self._names = {_PREFIX.sub("", name): name for name in files.tensors}
-        for short, name in self._names.items():
-            dtype = files.tensors[name].dtype
-            if dtype not in FLOAT_TYPES and not _NOT_TEXT.search(short):
-                kind = "FP8" if dtype.startswith("F8") else "GPTQ or AWQ" if dtype == "I32" else dtype
-                raise UserError(
-                    f"The tensor {name} in {files.origin} is stored as {dtype}. {kind} weights are not supported; "
-                    "use the model's bfloat16, float16 or float32 release"
-                )
+        self._family, self._quantisation = family, quantisation
+        self._names = {_PREFIX.sub("", name): name for name in map(_plain_name, files.tensors)}
 
     def has(self, key: MatrixKey) -> bool:
         return any(name in self._names for name in self._candidates(key))
@@ -40,17 +57,20 @@ class Safetensors(Contents):
         prefix = f"layers.{layer}."
         for names in self._family.separate_experts:
             if any(prefix + name.format(0) in self._names for name in names):
-                matrices = list(zip(names, expert_shapes(width, hidden), strict=True))
-                return [
-                    [self._find([prefix + name.format(e)], shape) for name, shape in matrices] for e in range(count)
-                ]
+                each = list(zip(names, expert_shapes(width, hidden), strict=True))
+                return [[self._find([prefix + name.format(e)], shape) for name, shape in each] for e in range(count)]
         fused = self._family.fused_experts
         gate_up = self._find([prefix + name for name, _ in fused], (count, 2 * width, hidden))
         down = self._find([prefix + name for _, name in fused], (count, hidden, width))
         return [first + last for first, last in zip(gate_up.unstacked(2), down.unstacked(), strict=True)]
 
     def surplus(self) -> list[str]:
-        return [name for name in super().surplus() if not _NOT_TEXT.search(_PREFIX.sub("", name))]
+        return [name for name in super().surplus() if not self._has_no_effect(name)]
+
+    def _has_no_effect(self, name: str) -> bool:
+        if name.endswith(".bias") and f"{name.removesuffix('bias')}qweight" in self.used:  # AutoGPTQ gives all one.
+            return self.files.tensors[name].dtype in FLOAT_TYPES and not self.files.read(name).any()
+        return bool(_NOT_TEXT.search(_PREFIX.sub("", name)) or _NOT_OF_WEIGHTS.search(name))
 
     def _candidates(self, key: MatrixKey) -> list[str]:
         layer, path = key
@@ -62,7 +82,36 @@ class Safetensors(Contents):
         name = next((self._names[short] for short in candidates if short in self._names), None)
         if name is None:
             raise self.lacking(candidates)
-        if (found := self.files.tensors[name].shape) != shape:
-            raise self.misshapen(name, found, shape)
+        if (info := self.files.tensors.get(name)) is None or info.dtype not in FLOAT_TYPES:
+            return self._quantised(name, shape)
+        if info.shape != shape:
+            raise self.misshapen(name, info.shape, shape)
         self.used.add(name)
         return Stored(name, shape, None, functools.partial(self.files.read, name))
+
+    def _quantised(self, name: str, shape: Shape) -> Stored:
+        """In the scheme that the config has for it, or else in whichever of the config's fits its tensors."""
+        (schemes, choose), refusals = self._quantisation, []
+        expected = [choose(name.removesuffix(".weight"))] if len(schemes) > 1 else []
+        for scheme in filter(None, dict.fromkeys([*expected, *schemes]) if len(shape) > 1 else ()):
+            try:
+                stored = scheme.open(matrix := Matrix(self, name, shape))
+            except UserError as error:
+                refusals.append(error)
+            else:
+                self.used.update(matrix.taken)
+                return stored
+        if refusals:
+            raise refusals[0]
+        found = next(each for each in self.files.tensors if _plain_name(each) == name)
+        dtype = self.files.tensors[found].dtype
+        kind = " (FP8)" if dtype.startswith("F8") else " (GPTQ or AWQ)" if found.endswith(".qweight") else ""
+        raise UserError(
+            f"The tensor {found} in {self.files.origin} is stored as {dtype}{kind}, but no quantization_config says "
+            f"how to read it; {self.advice}"
+        )
+
+
+def _plain_name(name: str) -> str:
+    """A quantised matrix goes by the name that it would have if it were plain."""
+    return _CODES.sub(".weight" if name.endswith(".qweight") else "", name)

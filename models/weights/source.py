@@ -19,9 +19,12 @@ from ..hf.tokenizer_files import TokenizerFiles
 from ..readers.gguf.contents import Gguf
 from ..readers.gguf.description import describe
 from ..readers.gguf.places import HubShards, LocalShards, Shards
-from ..readers.safetensors import Safetensors
+from ..readers.safetensors import Safetensors, expected_encoding
+from ..readers.schemes import read_quantisation
+from ..readers.schemes.common import Quantisation
 from ..readers.stored import Contents
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, with_encodings
+from .matrices import matrix_shapes
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -96,8 +99,8 @@ def _open(name: str, revision: str | None) -> ModelSource:
             raise UserError(f"{path} has no config.json; give --model a Hugging Face model folder, hub id or GGUF file")
         return _open_folder(name, path)
     if name in config_names("models"):
-        family = family_of(config := Config(read_config("models", name), name))
-        return ModelSource(name, name, config, family, family.read(config))
+        family, architecture, _ = _read(config := Config(read_config("models", name), name), None)
+        return ModelSource(name, name, config, family, architecture)
     if place and (folder := Path(place).expanduser()).is_dir():
         return _open_gguf(name, LocalShards(folder / choose_model(place, _files_in(folder), tag)[0]))
     if _starts_as_gguf(path) or (is_gguf(name) and (not place or _is_path(name))):
@@ -113,23 +116,25 @@ def _open(name: str, revision: str | None) -> ModelSource:
 
 def _open_folder(name: str, folder: Path, on_hub: bool = False) -> ModelSource:
     config = Config.read(folder / "config.json")
-    for section in (config, config.section("text_config")):
-        if quantisation := section.section("quantization_config").values:
-            raise UserError(
-                f"{name} holds {str(quantisation.get('quant_method', 'quantised')).upper()} weights, which are not "
-                "supported; use the model's bfloat16, float16 or float32 release"
-            )
-    family = family_of(config)
+    family, architecture, quantisation = _read(config, folder)
 
     def fetch() -> Contents:
         if on_hub:
             from ..hf.hub import fetch_weights
 
             fetch_weights(name, folder)
-        return Safetensors(TensorFiles.of_safetensors(folder), family)
+        return Safetensors(TensorFiles.of_safetensors(folder), family, quantisation)
 
     location, commit = (name, folder.name) if on_hub else (os.path.abspath(folder), None)
-    return ModelSource(name, location, config, family, family.read(config), folder, fetch, commit)
+    return ModelSource(name, location, config, family, architecture, folder, fetch, commit)
+
+
+def _read(config: Config, folder: Path | None) -> tuple[Family, Architecture, Quantisation]:
+    family, quantisation = family_of(config), read_quantisation(config, folder)
+    architecture = family.read(config)
+    keys = matrix_shapes(architecture) if quantisation.schemes else ()
+    encodings = {key: expected_encoding(config, family, quantisation, key) for key in keys}
+    return family, with_encodings(architecture, encodings), quantisation
 
 
 def _open_gguf(name: str, shards: Shards) -> ModelSource:

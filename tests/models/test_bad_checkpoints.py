@@ -28,6 +28,7 @@ EXPERT = "model.layers.1.block_sparse_moe.experts.2.w3.weight"
 )
 def test_a_bad_tensor_is_named(name, value, words, tmp_path):
     config, tensors = tiny_model("mixtral")
+    tensors.pop(name.replace("qweight", "weight"), None)
     tensors = {key: tensor for key, tensor in (tensors | {name: value}).items() if tensor is not None}
     message = refusal(write_checkpoint(tmp_path / "model", config, tensors))
     assert all(word in message for word in [name.removeprefix("model."), *words]), message
@@ -47,8 +48,6 @@ def test_a_bad_tensor_is_named(name, value, words, tmp_path):
         ({"hidden_size": "32"}, "hidden_size"),
         ({"num_hidden_layers": None}, "num_hidden_layers"),
         ({"num_experts_per_tok": 5}, "num_experts_per_tok"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "GPTQ"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "FP8"),
     ],
     ids=str,
 )

@@ -18,15 +18,18 @@ class Hub:
     Attributes:
       withheld: Names of files whose download fails.
       requests: The path of each so far.
+      ranges: Whether it sends only the part of a file that is asked for.
+      sent: The bytes of files so far.
     """
 
     def __init__(self):
         self.withheld, self.requests, self.reachable = set(), [], True
+        self.ranges, self.sent = True, 0
         self._commits, self._names = {}, {}
 
     def publish(self, repository, folder, *tags):
         """Makes the folder's files the new `main`, and returns that commit."""
-        files = {file.name: file.read_bytes() for file in folder.iterdir()}
+        files = {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
         commit = hashlib.sha1(repr((repository, sorted(files.items()))).encode()).hexdigest()
         self._commits[commit] = files
         self._names |= {(repository, name): commit for name in (commit, "main", *tags)}
@@ -52,6 +55,10 @@ class Hub:
             return httpx2.Response(200, json={"id": repository, "sha": commit})
         if name in self.withheld and request.method == "GET":
             return httpx2.Response(403)
+        if self.ranges and (part := re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("Range", ""))):
+            self.sent += len(content := files[name][int(part[1]) : int(part[2]) + 1])
+            return httpx2.Response(206, content=content)
+        self.sent += len(files[name]) * (request.method == "GET")
         headers = {"X-Repo-Commit": commit, "ETag": _oid(files[name]), "Content-Length": str(len(files[name]))}
         return httpx2.Response(200, headers=headers, content=files[name] if request.method == "GET" else b"")
 
