@@ -25,7 +25,7 @@ from .terminal import plain, print_table
 
 FLAGS = command_flags()
 _ENGINE_FLAGS = define_options(FLAGS, EngineOptions)
-_LOCAL_FLAGS = _ENGINE_FLAGS | (define_options(FLAGS, ModelOptions) - {"model"})
+_LOCAL_FLAGS = _ENGINE_FLAGS | (define_options(FLAGS, ModelOptions) - {"model", "tokenizer"})
 
 flags.DEFINE_list("workload", [], "A provided workload or a YAML file. Several share one engine.", flag_values=FLAGS)
 flags.DEFINE_string("output", None, "The JSON file for the result; a folder for several.", flag_values=FLAGS)
@@ -120,7 +120,8 @@ def _of_server(workloads: Sequence[Workload], platform: Platform | None) -> Iter
         settings[name] = value
     key = FLAGS.api_key or os.environ.get("PAGEDMOE_API_KEY")
     server = Server.at(FLAGS.base_url, api_key=key, endpoint=FLAGS.endpoint, timeout=FLAGS.request_timeout)
-    declared = Declared(FLAGS.model if FLAGS["model"].present else None, FLAGS.served_model_name, platform, settings)
+    model = FLAGS.model if FLAGS["model"].present else None
+    declared = Declared(model, FLAGS.served_model_name, platform, settings, FLAGS.tokenizer)
     return measure_server([one for one in workloads if isinstance(one, Serving)], server, declared, stage_progress())
 
 

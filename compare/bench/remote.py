@@ -3,7 +3,6 @@
 import dataclasses
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from ...common.documents import validate
@@ -12,6 +11,7 @@ from ...common.progress import Progress, no_progress
 from ...configs import config_names
 from ...models.hf.config import Config
 from ...models.hf.tokenizer import Tokenizer
+from ...models.weights.source import find_tokenizer
 from ..platforms import Platform
 from ..results import CONDITIONS, Conditions, Result
 from ..workloads import Serving
@@ -31,6 +31,7 @@ class Declared:
     served_model_name: str | None = None  # None takes the server's first.
     platform: Platform | None = None
     settings: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    tokenizer: str | None = None  # In place of the model's.
 
 
 def measure_server(
@@ -88,17 +89,13 @@ def _served_model(server: Server, declared: Declared) -> dict[str, Any]:
 def _tokenizer(model: str, declared: Declared) -> Tokenizer:
     """The model may be of a family, or in a format, that we cannot run."""
     try:
-        if not (folder := Path(model).expanduser()).is_dir():
-            if model in config_names("models"):
-                return Tokenizer.of_bytes()
-            from ...models.hf.hub import fetch_description
-
-            folder = fetch_description(model, None)
-        return Tokenizer.read(folder, Config.read(folder / "config.json", optional=True))
+        if (name := declared.tokenizer or model) in config_names("models"):
+            return Tokenizer.of_bytes()
+        return Tokenizer.read(folder := find_tokenizer(name)[1], Config.read(folder / "config.json", optional=True))
     except UserError as error:
-        if declared.model:
+        if declared.tokenizer:
             raise
         raise UserError(
             f"The server's model is {model}, whose tokenizer is needed to cut prompts to length; give its hub id or "
-            f"folder with --model ({error})"
+            f"folder with --tokenizer ({error})"
         ) from error

@@ -46,6 +46,7 @@ _ROPE_KEYS = {
 # Settings that no family has, with the values at which they do nothing.
 _NEUTRAL = {
     "attention.causal": True,
+    "prism.hadamard.version": None,  # The weights are rotated.
     "rope.scaling.attn_factor": 1,
     "rope.scaling.yarn_ext_factor": 1,
     "rope.scaling.yarn_log_multiplier": 0,

@@ -87,7 +87,7 @@ def open_model(name: str, revision: str | None = None, tokenizer: str | None = N
     source = _open(name, revision or None)
     if revision and not source.commit:
         raise UserError(f"--revision={revision} is for a hub model, but {name} is not one; leave it out, or empty")
-    return dataclasses.replace(source, other_tokenizer=_find_tokenizer(tokenizer)) if tokenizer else source
+    return dataclasses.replace(source, other_tokenizer=find_tokenizer(tokenizer)) if tokenizer else source
 
 
 def _open(name: str, revision: str | None) -> ModelSource:
@@ -152,7 +152,8 @@ def _open_gguf(name: str, shards: Shards) -> ModelSource:
     return dataclasses.replace(source, is_gguf=True, tokenizer_refusal=description.tokenizer_refusal)
 
 
-def _find_tokenizer(name: str) -> tuple[str, Path]:
+def find_tokenizer(name: str) -> tuple[str, Path]:
+    """Its location and its folder."""
     if (path := Path(name).expanduser()).is_dir():
         return os.path.abspath(path), path
     if _is_path(name):

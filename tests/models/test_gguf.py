@@ -116,6 +116,7 @@ def test_a_changed_scale_is_another_model(mixed, tmp_path):
         ({"llama.rope.scaling.type": "longrope"}, "longrope"),
         ({"llama.rope.dimension_count": 2}, "partial_rotary_factor"),
         ({"llama.rope.scaling.attn_factor": 2.0}, "attn_factor"),
+        ({"prism.hadamard.version": 1}, "prism.hadamard"),
         ({"llama.feed_forward_length": 8}, "but the config implies"),
         ({"blk.1.attn_k.weight": None}, "lacks the tensor blk.1.attn_k.weight"),
         ({"rope_freqs.weight": (Type.F32, np.ones(4, np.float32))}, "no use for, such as rope_freqs"),

@@ -17,7 +17,7 @@ from .places import Shards
 
 _OWN_NAMES = {"embedding": "token_embd.weight", "norm.weight": "output_norm.weight", "head": "output.weight"}
 _QKV = "attn_q", "attn_k", "attn_v"
-_EXPERT_MATRICES = "gate", "up", "down"
+_EXPERT_MATRICES: tuple[str, ...] = "gate", "up", "down"
 
 
 class Gguf(Contents):
