@@ -39,8 +39,6 @@ struct CodedMatrix {
     return {data + (layout->first_row + output / kPanel * layout->panel_rows) * kPanel, *layout};
   }
 
-  bool takes_integers() const { return integer_tile_for(*layout, 1); }
-
   // [inputs, outputs] from these places on, in whole panels. It lasts until this thread's next call.
   Operand decoded(int64_t input, int64_t inputs, int64_t output, int64_t outputs) const {
     const Matrix<Bf16> out = workspace<Bf16, CodedMatrix>(inputs, divide_up(outputs, kPanel) * kPanel);
@@ -67,28 +65,30 @@ inline void forward_in_floats(Operand x, CodedMatrix w, int64_t rows, int64_t fi
 inline void forward(Rows x, CodedMatrix w, int64_t rows, int64_t first, int64_t columns, Matrix<float> out) {
   const CodedLayout& layout = *w.layout;
   if (!rows) return;
-  if (!w.takes_integers()) return forward_in_floats(x.in_order(rows, layout.inputs), w, rows, first, columns, out);
-  const int64_t units = layout.inputs / kUnit, tiles = divide_up(rows, kIntegerRows);
+  const IntegerTiles kernels(layout);
+  if (!kernels.tall) return forward_in_floats(x.in_order(rows, layout.inputs), w, rows, first, columns, out);
+  const bool many = rows >= 3 * kTallRows;
+  const int64_t units = layout.inputs / kUnit, tiles = divide_up(rows, many ? kTallRows : kIntegerRows);
   if (!x.rounded.data) {
     x = Rows(x.in_order(rows, layout.inputs));
     x.rounded = workspace<Rounded, CodedMatrix>(rows, units);
     for (int64_t m = 0; m < rows; ++m) round_row(x.values[m], layout.inputs, x.rounded[m]);
   }
   const int64_t panel_lines = layout.panel_rows * kPanel / 16;
-  const IntegerTile whole = integer_tile_for(layout, kIntegerRows), last = integer_tile_for(layout, (rows - 1) % kIntegerRows + 1);
   for (int64_t n = 0; n < columns; n += kPanel) {
     const Panel panel = w.panel(first + n);
     const PanelGrid grid = panel.grid(0, layout.inputs / layout.group);
     // The next panel is prefetched at an even pace.
     Ahead ahead{reinterpret_cast<const char*>(w.panel(first + n + kPanel).words), divide_up(panel_lines, tiles * units)};
     const char* const end = ahead.next + 64 * panel_lines;
-    for (int64_t m = 0; m < rows; m += kIntegerRows) {
-      const int64_t count = std::min<int64_t>(rows - m, kIntegerRows);
-      const Rounded* own[kIntegerRows];
-      Floats sums[kIntegerRows * kPanelVectors];
+    const Pairs* const expanded = many ? kernels.expand(panel) : nullptr;
+    for (int64_t m = 0, count; m < rows; m += count) {
+      count = many && rows - m >= kTallRows ? kTallRows : std::min<int64_t>(rows - m, kIntegerRows);
+      const Rounded* own[kTallRows];
+      Floats sums[kTallRows * kPanelVectors];
       for (int64_t i = 0; i < count; ++i) own[i] = x.rounded[x.place(m + i)];
       if (ahead.next >= end) ahead.lines = 0;
-      (m + count < rows ? whole : last)(own, panel, grid, sums, ahead);
+      (count == kTallRows ? kernels.tall : kernels.by_rows[count])(own, panel, expanded, grid, sums, ahead);
       for (int64_t i = 0; i < count; ++i) {
         if (columns - n >= kPanel) std::memcpy(out[m + i] + n, sums + i * kPanelVectors, kPanel * sizeof(float));
         else std::memcpy(out[m + i] + n, sums + i * kPanelVectors, (columns - n) * sizeof(float));

@@ -117,7 +117,7 @@ struct Dots {
 
 #endif
 
-constexpr int kIntegerRows = kLanes == 16 ? 6 : kLanes == 8 ? 4 : 2;
+constexpr int kIntegerRows = kLanes == 4 ? 2 : 4, kTallRows = kLanes == 16 ? 8 : 6;
 
 // Bytes to prefetch while a tile runs: `lines` of them for each unit.
 struct Ahead {
@@ -125,13 +125,34 @@ struct Ahead {
   int64_t lines;
 };
 
-// Sets `sums` [kRows, kPanel] to the products of the rows `x` with a panel.
+// Where two products with a whole byte would overflow, its two digits of 4 bits are summed apart.
+template <int kKind>
+constexpr int kDigitsOf = kKind == kU8 && kDotsLimit < 2 * 255 * 127 ? 2 : 1;
+
+template <int kKind>
+INLINE Pairs digit_of(Pairs bytes, int digit) {
+  return kDigitsOf<kKind> == 2 ? bytes >> 4 * digit & 0x0f0f0f0f : bytes;
+}
+
+// A panel's codes as bytes, in the order in which a tall tile reads them. They last until this thread's next call.
+template <int kKind>
+const Pairs* expand(const Panel& panel) {
+  const int64_t units = panel.layout.inputs / kUnit;
+  Pairs *const all = reinterpret_cast<Pairs*>(workspace<uint32_t, Dots>(1, units * kDigitsOf<kKind> * 8 * kPanel).data), *next = all;
+  for (int first = 0; first < kPanelVectors; first += 2) {
+    for (int64_t unit = 0; unit < units; ++unit) {
+      const auto codes = panel.codes<kKind>().from(unit, first);
+      UNROLL for (int i = 0; i < kDigitsOf<kKind> * 16; ++i) *next++ = digit_of<kKind>(codes.from(0, i % 2).bytes(i / 2 % 8), i / 16);
+    }
+  }
+  return all;
+}
+
+// Sets `sums` [kRows, kPanel] to the products of the rows `x` with a panel. A tile of kTallRows reads it `expanded`.
 template <int kKind, int kGroup, int kRows>
-__attribute__((noinline)) void integer_tile(const Rounded* const* x, const Panel& panel, PanelGrid grid, Floats* sums,
-                                            Ahead& ahead) {
-  constexpr int kVectors = kRows <= 2 ? std::min(kPanelVectors, 4) : 2, kSteps = kGroup / 4;
-  // Where two products with a whole byte would overflow, its two digits of 4 bits are summed apart.
-  constexpr int kDigits = kKind == kU8 && kDotsLimit < 2 * 255 * 127 ? 2 : 1;
+__attribute__((noinline)) void integer_tile(const Rounded* const* x, const Panel& panel, const Pairs* expanded,
+                                            PanelGrid grid, Floats* sums, Ahead& ahead) {
+  constexpr int kVectors = kRows <= 2 ? std::min(kPanelVectors, 4) : 2, kSteps = kGroup / 4, kDigits = kDigitsOf<kKind>;
   constexpr int kLargest = kKind == kU4 || kDigits == 2 ? 15 : kKind == kU6 ? 63 : kKind == kU8 ? 255 : 31;
   constexpr int kRun = std::min(kDotsLimit / (2 * kLargest * 127), kSteps);
   const float minus_zero = kKind == kE2M1 ? -kE2M1Zero : -panel.layout.zero;
@@ -144,7 +165,7 @@ __attribute__((noinline)) void integer_tile(const Rounded* const* x, const Panel
   for (int first = 0; first < kPanelVectors; first += kVectors) {
     auto codes = panel.codes<kKind>().from(0, first);
     int64_t at = first * kLanes;
-    for (int64_t unit = 0; unit < units; ++unit, codes = codes.from(1)) {
+    for (int64_t unit = 0; unit < units; ++unit, codes = codes.from(1), expanded += 16 * kDigits) {
       for (int64_t line = 0; line < lines; ++line, next += 64) __builtin_prefetch(next);
       UNROLL for (int group = 0; group < kUnit / kGroup; ++group, at += kPanel) {
         Ints totals[kRows][kVectors];
@@ -155,8 +176,8 @@ __attribute__((noinline)) void integer_tile(const Rounded* const* x, const Panel
             const int step = group * kSteps + (run * kRun + i) % kSteps;
             Pairs bytes[kVectors];
             UNROLL for (int v = 0; v < kVectors; ++v) {
-              bytes[v] = codes.from(0, v).bytes(step);
-              if (kDigits == 2) bytes[v] = bytes[v] >> 4 * digit & 0x0f0f0f0f;
+              if constexpr (kRows == kTallRows) bytes[v] = expanded[(8 * digit + step) * 2 + v];
+              else bytes[v] = digit_of<kKind>(codes.from(0, v).bytes(step), digit);
             }
             UNROLL for (int m = 0; m < kRows; ++m) {
               const Pairs four = Pairs{} + load<uint32_t>(rows[m][unit].codes + 4 * step);
@@ -193,19 +214,24 @@ __attribute__((noinline)) void integer_tile(const Rounded* const* x, const Panel
   for (int i = 0; kKind == kE2M1 && i < kRows * kPanelVectors; ++i) sums[i] *= 0.5f;
 }
 
-using IntegerTile = void (*)(const Rounded* const*, const Panel&, PanelGrid, Floats*, Ahead&);
+// The functions for one kind of codes. They are null for codes that must be decoded to floats instead.
+struct IntegerTiles {
+  using Tile = void (*)(const Rounded* const*, const Panel&, const Pairs*, PanelGrid, Floats*, Ahead&);
 
-// The tile for so many rows, up to kIntegerRows. Null for codes that must be decoded to floats instead.
-inline IntegerTile integer_tile_for(const CodedLayout& layout, int64_t rows) {
-  IntegerTile tile = nullptr;
-  with_constant<kIntegerRows>(rows, [&](auto count) {
-    if (layout.group == 32) {
-      with_kind<kU4, kU5, kU6, kU8, kE2M1>(layout.codes, [&](auto kind) { tile = integer_tile<kind, 32, decltype(count)::value>; });
-    } else {
-      with_kind<kU6, kE2M1>(layout.codes, [&](auto kind) { tile = integer_tile<kind, 16, decltype(count)::value>; });
-    }
-  });
-  return tile;
-}
+  Tile by_rows[kIntegerRows + 1] = {}, tall = nullptr;
+  const Pairs* (*expand)(const Panel&) = nullptr;
+
+  explicit IntegerTiles(const CodedLayout& layout) {
+    if (layout.group == 32) with_kind<kU4, kU5, kU6, kU8, kE2M1>(layout.codes, [&](auto kind) { set<kind, 32>(); });
+    else with_kind<kU6, kE2M1>(layout.codes, [&](auto kind) { set<kind, 16>(); });
+  }
+
+  template <int kKind, int kGroup, int kRows = kIntegerRows>
+  void set() {
+    by_rows[kRows] = integer_tile<kKind, kGroup, kRows>;
+    if constexpr (kRows > 1) set<kKind, kGroup, kRows - 1>();
+    else tall = integer_tile<kKind, kGroup, kTallRows>, expand = pagedmoe::expand<kKind>;
+  }
+};
 
 }  // namespace pagedmoe

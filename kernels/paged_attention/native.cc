@@ -35,16 +35,18 @@ static INLINE void add_scores(float* scores, int64_t keys, int64_t begin, int64_
   total = total * decay[0] + added[0];
 }
 
-// It lasts until this thread's next call.
-static Operand from_fp8(Matrix<const uint8_t> stored, int64_t rows, int64_t columns) {
-  const Matrix<Bf16> out = workspace<Bf16, QueryTile>(rows, columns);
+static INLINE Pairs as_bfloat16(const Bf16* stored) { return load<Pairs>(stored); }
+
+static INLINE Pairs as_bfloat16(const uint8_t* stored) {
+  const Pairs two = __builtin_convertvector(load<Halves>(stored), Pairs);
+  return paired(Split{numbers<kE4M3>(two), numbers<kE4M3>(two >> 8)});
+}
+
+template <typename Stored>
+static void copy_page(Matrix<const Stored> stored, int64_t rows, int64_t columns, Matrix<Bf16> out) {
   for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t n = 0; n < columns; n += kStep) {
-      const Pairs two = __builtin_convertvector(load<Halves>(stored[row] + n), Pairs);
-      store(out[row] + n, paired(Split{numbers<kE4M3>(two), numbers<kE4M3>(two >> 8)}));
-    }
+    for (int64_t n = 0; n < columns; n += kStep) store(out[row] + n, as_bfloat16(stored[row] + n));
   }
-  return out;
 }
 
 // `scale` is positive, and `window` is 0 for none.
@@ -67,36 +69,40 @@ static ffi::Error paged_attention(ffi::ThreadPool pool, float scale, int64_t win
   std::fill(as_rows(*out)[starts[sequences] * heads], out->typed_data() + out->element_count(), 0);
 
   parallel_for(pool, tiles.size() * kv_heads, [&](int64_t task) {
-    const QueryTile& tile = tiles[task / kv_heads];
-    const int64_t head = task % kv_heads, rows = tile.tokens * group;
+    const QueryTile& tile = tiles[task % tiles.size()];
+    const int64_t head = task / tiles.size(), rows = tile.tokens * group;
     auto place = [&](int64_t row) { return (tile.first_token + row / group) * heads + head * group + row % group; };
     auto first_key = [&](int64_t position) { return window ? std::max<int64_t>(position - window + 1, 0) : 0; };
-    auto page_at = [&](int64_t position, int64_t part) -> Operand {
-      const int64_t at = ((first_page + as_rows(page_table)[tile.sequence][position / page]) * 2 + part) * page * width + head * head_size;
-      if (cache.element_type() == ffi::U16) return {static_cast<const Bf16*>(cache.untyped_data()) + at, width};
-      return from_fp8({static_cast<const uint8_t*>(cache.untyped_data()) + at, width}, page, head_size);
+    // The keys or the values of a chunk, side by side. All their loads are then in flight at once.
+    auto gathered = [&](int64_t first, int64_t keys, int64_t part) -> Operand {
+      const Matrix<Bf16> chunk = workspace<Bf16, QueryTile>(keys, head_size);
+      for (int64_t n = 0; n < keys; n += page) {
+        const int64_t own = first_page + as_rows(page_table)[tile.sequence][(first + n) / page];
+        const int64_t at = (own * 2 + part) * page * width + head * head_size;
+        const void* const stored = cache.untyped_data();
+        if (cache.element_type() == ffi::U16) copy_page<Bf16>({static_cast<const Bf16*>(stored) + at, width}, page, head_size, chunk.from(n));
+        else copy_page<uint8_t>({static_cast<const uint8_t*>(stored) + at, width}, page, head_size, chunk.from(n));
+      }
+      return chunk;
     };
-    Matrix<Bf16> queries = scratch<Bf16>(rows, head_size + chunk), weights = queries.from(0, head_size);
-    Matrix<float> sums = scratch<float>(rows, head_size + chunk + 16), scores = sums.from(0, head_size);
+    Matrix<Bf16> queries = workspace<Bf16>(rows, head_size + chunk), weights = queries.from(0, head_size);
+    Matrix<float> sums = workspace<float>(rows, head_size + chunk + 16), scores = sums.from(0, head_size);
     Matrix<float> running = scores.from(0, chunk);  // Each row's peak and total.
     for (int64_t row = 0; row < rows; ++row) {
       std::copy_n(as_rows(q)[place(row)], head_size, queries[row]);
-      running[row][0] = -1e30f;
+      std::fill_n(sums[row], head_size, 0);
+      running[row][0] = -1e30f, running[row][1] = 0;
     }
     const int64_t end = divide_up(tile.first_position + tile.tokens, page) * page;
     for (int64_t first = first_key(tile.first_position) / page * page; first < end; first += chunk) {
       const int64_t keys = std::min(chunk, end - first);
-      for (int64_t n = 0; n < keys; n += page) {
-        multiply_transposed(queries, page_at(first + n, 0), rows, page, head_size, scores.from(0, n));
-      }
+      multiply_transposed(queries, gathered(first, keys, 0), rows, keys, head_size, scores);
       for (int64_t row = 0; row < rows; ++row) {
         const int64_t position = tile.first_position + row / group;
         add_scores(scores[row], keys, first_key(position) - first, position + 1 - first, scale, running[row][0],
                    running[row][1], sums[row], head_size, weights[row]);
       }
-      for (int64_t n = 0; n < keys; n += page) {
-        multiply_add(weights.from(0, n), page_at(first + n, 1), rows, head_size, page, sums);
-      }
+      multiply_add(weights, gathered(first, keys, 1), rows, head_size, keys, sums);
     }
     for (int64_t row = 0; row < rows; ++row) write_sums(sums[row], head_size, as_rows(*out)[place(row)], 1 / running[row][1]);
   });
