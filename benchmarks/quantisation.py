@@ -14,6 +14,7 @@ import gguf
 import jax
 import numpy as np
 
+from pagedmoe.kernels.backend import COMPILER_OPTIONS
 from pagedmoe.kernels.paged_attention import page_size
 from pagedmoe.models.loading.load import describe_here, plan_here
 from pagedmoe.models.loading.options import EXPERT_DTYPES, ModelOptions
@@ -50,7 +51,7 @@ def log_probabilities(model: Model, windows: np.ndarray) -> Iterator[np.ndarray]
     kv = tuple(jax.numpy.zeros_like(cache) for cache in describe_kv(model.deployment, [pages]))
     caches, table = Caches(kv, None), np.arange(pages, dtype=np.int32)[None]
 
-    @jax.jit
+    @jax.jit(compiler_options=COMPILER_OPTIONS)
     def step(decoder: object, store: object, caches: Caches, tokens: jax.Array) -> jax.Array:
         batch = Batch(tokens, np.int32([0, WINDOW]), np.int32([WINDOW]), (table,))
         hidden, *_ = forward(decoder, store, caches, jax.tree.map(jax.numpy.asarray, batch), model.backend)

@@ -11,9 +11,9 @@ from jax.typing import DTypeLike
 from .. import native
 from ..formats import Weights
 from ..formats.coded import Coded
+from ..formats.coded.native import describe
 from ..formats.packed.layout import Packed
 from ..formats.quantised import Quantised
-from ..native.coded import describe
 from ..numerics import Activation, is_gelu
 from ..plans import count_blocks
 from ..work import Work

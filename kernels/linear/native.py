@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from .. import native
-from ..native.coded import describe
+from ..formats.coded.native import describe
 from .matrix import Dense
 
 

@@ -15,7 +15,7 @@ struct FactorPlane {
   int32_t kind, span, first_row;
 };
 
-// As `coded.py` writes it.
+// As `formats/coded/native.py` writes it.
 struct CodedLayout {
   int32_t first_row, panel_rows, outputs, inputs, codes, code_row, high_row, zero;
   int32_t zeros, scales, offsets;  // How many of `factors` are each.

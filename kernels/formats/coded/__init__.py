@@ -5,7 +5,9 @@
     layout.py    where its bits are in device memory
     packing.py   from the host's form to those words
     decode.py    from those words to weights, in XLA
+    native.py    the layout as the CPU's kernels are told it
     quantise.py  the encodings of `--weight_dtype`
+    random.py    matrices for trials
 
 No op unpacks a whole matrix: each back end's kernels decode as they read.
 """

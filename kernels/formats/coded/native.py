@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..formats.coded import UNIT, CodedMatrix, Factor
-from ..formats.coded.encoding import KINDS
+from .encoding import KINDS, UNIT, Factor
+from .layout import CodedMatrix
 
 _MOST_FACTORS = 4
 
 
 def describe(matrices: Sequence[CodedMatrix]) -> np.ndarray:
-    """A `CodedLayout` of `codes.h` for each, end to end."""
+    """A `CodedLayout` of `native/codes.h` for each, end to end."""
     return np.array([number for matrix in matrices for number in _layout(matrix)], np.int32)
 
 
