@@ -13,7 +13,7 @@ static ffi::Error expert_ffn(bool gelu, ffi::ThreadPool pool, Layouts layouts, f
                        [&](int64_t row) { return row_tokens.typed_data()[row] >= tokens; });
   runs.skip_padding();
   const Rows rows(as_rows(x), row_tokens.typed_data());
-  run_forward(runs, Activation(gelu), runs.kCoded ? with_rounded(pool, rows, tokens, runs.hidden) : rows, nullptr, *inner,
+  run_forward(runs, Activation(gelu), runs.kCoded ? with_rounded(pool, rows, tokens, *layout_at(layouts, 0)) : rows, nullptr, *inner,
               as_rows(*out));
   return ffi::Error::Success();
 }

@@ -58,7 +58,7 @@ static ffi::Error coded_linear(ffi::ThreadPool pool, Layouts layouts, Values x, 
                                ffi::ResultBuffer<ffi::F32> out) {
   const CodedMatrix w = coded_matrix(layouts, stack, index, choice);
   const int64_t outputs = w.layout->outputs, inputs = w.layout->inputs, distinct = distinct_rows(as_rows(x), x.dimensions()[0]);
-  const Rows own = with_rounded(pool, as_rows(x), distinct, inputs);
+  const Rows own = with_rounded(pool, as_rows(x), distinct, *w.layout);
   across_result(pool, distinct, outputs, inputs, 32, [&](int64_t row, int64_t rows, int64_t at, int64_t columns) {
     forward(own.from(row), w, rows, at, columns, as_rows(*out).from(row, at));
   });

@@ -35,12 +35,14 @@ inline int64_t piece_size(int64_t length, int64_t pieces, int64_t least, int64_t
   return divide_up(std::clamp(divide_up(length, pieces), least, most), 32) * 32;
 }
 
-// `x` [rows, inputs], rounded once for all the products that read it. It lasts until this thread's next call.
-inline Rows with_rounded(ffi::ThreadPool& pool, Rows x, int64_t rows, int64_t inputs) {
+// `x` [rows, inputs], rounded once for all its products with such a matrix. It lasts until this thread's next call.
+inline Rows with_rounded(ffi::ThreadPool& pool, Rows x, int64_t rows, const CodedLayout& layout) {
   constexpr int64_t kBand = 16;
-  x.rounded = workspace<Rounded, Rows>(rows, inputs / kUnit);
+  x.rounded = workspace<Rounded, Rows>(rows, layout.inputs / kUnit), x.words = wants_words(layout.codes);
   parallel_for(pool, divide_up(rows, kBand), [&](int64_t band) {
-    for (int64_t m = band * kBand; m < std::min(rows, (band + 1) * kBand); ++m) round_row(x.values[m], inputs, x.rounded[m]);
+    for (int64_t m = band * kBand; m < std::min(rows, (band + 1) * kBand); ++m) {
+      round_row(x.values[m], layout.inputs, x.words, x.rounded[m]);
+    }
   });
   return x;
 }

@@ -9,7 +9,8 @@ namespace pagedmoe {
 struct Rows {
   Operand values;
   const int32_t* picks = nullptr;    // If given, row m is `picks[m]` of the other two.
-  Matrix<Rounded> rounded = {0, 0};  // If given, `values` as the integer products read them.
+  Matrix<Rounded> rounded = {0, 0};  // If given, `values` as the integer products read them...
+  bool words = false;                // ...in words or in bytes.
 
   template <typename T>
   Rows(Matrix<T> values, const int32_t* picks = nullptr) : values(values), picks(picks) {}
@@ -69,10 +70,10 @@ inline void forward(Rows x, CodedMatrix w, int64_t rows, int64_t first, int64_t 
   if (!kernels.tall) return forward_in_floats(x.in_order(rows, layout.inputs), w, rows, first, columns, out);
   const bool many = rows >= 3 * kTallRows;
   const int64_t units = layout.inputs / kUnit, tiles = divide_up(rows, many ? kTallRows : kIntegerRows);
-  if (!x.rounded.data) {
+  if (!x.rounded.data || x.words != wants_words(layout.codes)) {
     x = Rows(x.in_order(rows, layout.inputs));
     x.rounded = workspace<Rounded, CodedMatrix>(rows, units);
-    for (int64_t m = 0; m < rows; ++m) round_row(x.values[m], layout.inputs, x.rounded[m]);
+    for (int64_t m = 0; m < rows; ++m) round_row(x.values[m], layout.inputs, wants_words(layout.codes), x.rounded[m]);
   }
   const int64_t panel_lines = layout.panel_rows * kPanel / 16;
   for (int64_t n = 0; n < columns; n += kPanel) {

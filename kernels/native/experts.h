@@ -44,7 +44,7 @@ class RunsOf {
   // The blocks are those of `inner` [B, M, F] and `out` [B, M, H].
   template <typename IsPadding>
   RunsOf(const Experts& experts, const Values& inner, const Values& out, IsPadding is_padding)
-      : width(inner.dimensions()[2]), hidden(out.dimensions()[2]), pool(experts.pool) {
+      : width(inner.dimensions()[2]), hidden(out.dimensions()[2]), layouts(experts.layouts), pool_(experts.pool) {
     const int64_t block_rows = out.dimensions()[1];
     for (int64_t item = 0; item < *experts.size.typed_data(); ++item) {
       const int64_t first = experts.blocks.typed_data()[item] * block_rows, slot = experts.slots.typed_data()[item];
@@ -86,7 +86,7 @@ class RunsOf {
   }
 
   const int64_t width, hidden;
-  ffi::ThreadPool& pool;
+  const Layouts layouts;
 
  private:
   Weights matrix(const Experts& experts, int64_t slot, int index) const {
@@ -98,16 +98,17 @@ class RunsOf {
     else return {static_cast<const Bf16*>(words) + at, width, hidden};
   }
 
-  int64_t pieces() const { return divide_up(4 * std::max<int64_t>(pool.num_threads(), 1), runs_.size() + runs_.empty()); }
+  int64_t pieces() const { return divide_up(4 * std::max<int64_t>(pool_.num_threads(), 1), runs_.size() + runs_.empty()); }
 
   template <typename Task>
   void across(int64_t length, int64_t piece, const Task& task) {
     const int64_t count = divide_up(length, piece);
-    parallel_for(pool, runs_.size() * count, [&](int64_t i) {
+    parallel_for(pool_, runs_.size() * count, [&](int64_t i) {
       task(runs_[i / count], i % count * piece, std::min(piece, length - i % count * piece));
     });
   }
 
+  ffi::ThreadPool& pool_;
   std::vector<Run> runs_;
 };
 
@@ -126,7 +127,10 @@ void run_forward(RunsOf<Weights>& runs, Activation activation, Rows rows, const 
                  Matrix<Bf16> out) {
   const Matrix<Bf16> inners = as_rows(inner);
   Rows down_rows(inners);
-  if (runs.kCoded) down_rows.rounded = workspace<Rounded, Activation>(inner.element_count() / runs.width, runs.width / kUnit);
+  if (runs.kCoded) {
+    down_rows.rounded = workspace<Rounded, Activation>(inner.element_count() / runs.width, runs.width / kUnit);
+    down_rows.words = wants_words(layout_at(runs.layouts, 2)->codes);
+  }
   runs.across_width([&](const auto& run, int64_t at, int64_t columns) {
     Matrix<float> gates = scratch<float>(2 * run.rows, columns), ups = gates.from(run.rows);
     const auto x = [&] {
@@ -141,7 +145,8 @@ void run_forward(RunsOf<Weights>& runs, Activation activation, Rows rows, const 
         if (shifts) gate += widen(shifts[0][run.first + row] + at + n), up += widen(shifts[1][run.first + row] + at + n);
         narrow(inners[run.first + row] + at + n, gate * activation.sigmoid(gate) * up);
       }
-      if (runs.kCoded) round_row(inners[run.first + row] + at, columns, down_rows.rounded[run.first + row] + at / kUnit);
+      if (!runs.kCoded) continue;
+      round_row(inners[run.first + row] + at, columns, down_rows.words, down_rows.rounded[run.first + row] + at / kUnit);
     }
   });
   runs.across_hidden(out, [&](const auto& run, int64_t at, int64_t columns, Matrix<float> sums) {

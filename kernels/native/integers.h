@@ -1,17 +1,20 @@
-// Products of whole-number codes with activations that are rounded to 8 bits, by the CPU's integer dot instructions.
-//
-// A group's products are summed exactly, and its scales applied once, so the bits depend on no tile's size.
+// Products of whole-number codes with activations that are rounded to whole numbers, by the CPU's integer dot
+// instructions. A group's products are summed exactly, and its scales applied once, so the bits depend on no tile's size.
 #pragma once
 
 #include "codes.h"
 
 namespace pagedmoe {
 
-// A unit of a row of activations: each is code * scale.
+// Activations are rounded to 8 bits, but for codes of 8 bits to 16, since that error would be as large as the weights'.
+// Without VNNI it costs nothing, as two products of whole bytes overflow the instruction for bytes.
+constexpr bool wants_words(int32_t codes) { return codes == kU8; }
+
+// A unit of a row of activations: each is code * scale. A lane of a product takes one of `codes` in each step.
 struct Rounded {
-  int8_t codes[kUnit];
   float scale;
   float halves[2], whole;  // Sums of the rounded values, which a zero or an offset multiplies.
+  uint32_t codes[16];      // 32 bytes in order; or 32 words, of which each four are in the order 0, 2, 1, 3.
 };
 
 template <int kHalf = kLanes / 2>
@@ -24,98 +27,119 @@ INLINE Ints greatest_lane(Ints x) {
   }
 }
 
-// A NaN or an infinity makes its unit's scale one too.
-inline void round_row(const Bf16* row, int64_t inputs, Rounded* out) {
-  constexpr int kVectors = kUnit / kLanes;
-  for (; inputs; inputs -= kUnit, row += kUnit, ++out) {
-    Floats values[kVectors], sums[2] = {};
-    Ints largest = {}, codes[kVectors];
-    UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Ints size = (Ints)(values[v] = widen(row + v * kLanes)) & 0x7fffffff;
-      largest = size > largest ? size : largest;
-    }
-    const float scale = ((Floats)greatest_lane(largest))[0] / 127, inverse = scale > 1e-37f ? 1 / scale : 0;
-    UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Floats shifted = values[v] * inverse + 0x1.8p23f;  // Its low byte is the nearest code.
-      codes[v] = (Ints)shifted & 255;
-      sums[2 * v / kVectors] += shifted - 0x1.8p23f;
-    }
-#if defined(__AVX2__) && !defined(__AVX512F__)
-    const __m256i* const wide = (const __m256i*)codes;
-    const __m256i bytes = _mm256_packus_epi16(_mm256_packus_epi32(wide[0], wide[1]), _mm256_packus_epi32(wide[2], wide[3]));
-    store(out->codes, _mm256_permutevar8x32_epi32(bytes, (__m256i)Ints{0, 4, 1, 5, 2, 6, 3, 7}));
-#else
-    typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
-    UNROLL for (int v = 0; v < kVectors; ++v) store(out->codes + v * kLanes, __builtin_convertvector(codes[v], Bytes));
-#endif
-    sum_lanes<2>(sums);
-    const float first = sums[0][0], second = sums[0][1];
-    out->scale = scale, out->halves[0] = first * scale, out->halves[1] = second * scale;
-    out->whole = (first + second) * scale;
+constexpr float kWhole = 0x1.8p23f;  // Added to a float, it leaves the nearest whole number in the low bits.
+
+// Sets the scale that makes the largest of `values` `most`, and gives its inverse. A NaN or an infinity stays one.
+INLINE float choose_scale(const Floats* values, float most, Rounded& out) {
+  Ints largest = {};
+  UNROLL for (int v = 0; v < kUnit / kLanes; ++v) {
+    const Ints size = (Ints)values[v] & 0x7fffffff;
+    largest = size > largest ? size : largest;
   }
+  out.scale = ((Floats)greatest_lane(largest))[0] / most;
+  return out.scale > 1e-37f ? 1 / out.scale : 0;
 }
 
-// `Dots` sums the products of each lane's four unsigned bytes with four signed ones. It holds sums up to kDotsLimit in
-// each of two halves.
+INLINE void round_to_bytes(const Bf16* unit, Rounded& out) {
+  constexpr int kVectors = kUnit / kLanes;
+  Floats values[kVectors], sums[2] = {};
+  Ints codes[kVectors];
+  UNROLL for (int v = 0; v < kVectors; ++v) values[v] = widen(unit + v * kLanes);
+  const float inverse = choose_scale(values, 127, out);
+  UNROLL for (int v = 0; v < kVectors; ++v) {
+    const Floats shifted = values[v] * inverse + kWhole;
+    codes[v] = (Ints)shifted & 255, sums[2 * v / kVectors] += shifted - kWhole;
+  }
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i bytes = _mm256_packus_epi16(_mm256_packus_epi32((__m256i)codes[0], (__m256i)codes[1]),
+                                            _mm256_packus_epi32((__m256i)codes[2], (__m256i)codes[3]));
+  store(out.codes, _mm256_permutevar8x32_epi32(bytes, (__m256i)Ints{0, 4, 1, 5, 2, 6, 3, 7}));
+#else
+  typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
+  UNROLL for (int v = 0; v < kVectors; ++v) store(out.codes + v * kLanes / 4, __builtin_convertvector(codes[v], Bytes));
+#endif
+  sum_lanes<2>(sums);
+  const float first = sums[0][0], second = sums[0][1];
+  out.halves[0] = first * out.scale, out.halves[1] = second * out.scale, out.whole = (first + second) * out.scale;
+}
+
+INLINE void round_to_words(const Bf16* unit, Rounded& out) {
+  typedef uint64_t Fours __attribute__((vector_size(4 * kLanes)));
+  Floats values[kUnit / kLanes], sum = {};
+  UNROLL for (int v = 0; v < kUnit / kLanes; v += 2) {
+    const Pairs pairs = load<Pairs>(unit + v * kLanes);
+    values[v] = evens(pairs), values[v + 1] = odds(pairs);
+  }
+  const float inverse = choose_scale(values, 32767, out);
+  UNROLL for (int v = 0; v < kUnit / kLanes; v += 2) {
+    const Floats even = values[v] * inverse + kWhole, odd = values[v + 1] * inverse + kWhole;
+    const Fours words = (Fours)((Pairs)even & 0xffff | (Pairs)odd << 16), middle = (words ^ words >> 16) & 0xffff0000;
+    store(out.codes + v * kLanes / 2, words ^ middle ^ middle << 16);
+    sum += (even - kWhole) + (odd - kWhole);
+  }
+  sum_lanes<1>(&sum);
+  out.whole = sum[0] * out.scale;
+}
+
+inline void round_row(const Bf16* row, int64_t inputs, bool words, Rounded* out) {
+  for (; inputs; inputs -= kUnit, row += kUnit, ++out) words ? round_to_words(row, *out) : round_to_bytes(row, *out);
+}
+
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
+
+#if defined(__AVX512F__)
+#define X86(instruction, ...) _mm512_##instruction(__VA_ARGS__)
+using X86Vector = __m512i;
+#elif defined(__AVX2__)
+#define X86(instruction, ...) _mm256_##instruction(__VA_ARGS__)
+using X86Vector = __m256i;
+#endif
+
+// The sums of each two neighbouring products: of signed words, and of unsigned bytes with signed ones.
+#if defined(X86)
+INLINE Ints word_pairs(Pairs a, Pairs b) { return (Ints)X86(madd_epi16, (X86Vector)a, (X86Vector)b); }
+INLINE Shorts byte_pairs(Pairs a, Pairs b) { return (Shorts)X86(maddubs_epi16, (X86Vector)a, (X86Vector)b); }
+#else
+INLINE Ints word_pairs(Pairs a, Pairs b) {
+  return ((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16) + ((Ints)a >> 16) * ((Ints)b >> 16);
+}
+INLINE Shorts byte_pairs(Pairs a, Pairs b) {
+  return (Shorts)(a & 0x00ff00ff) * ((Shorts)(b << 8) >> 8) + (Shorts)(a >> 8 & 0x00ff00ff) * ((Shorts)b >> 8);
+}
+#endif
+
+// Sums the products of each lane's codes and activations: two words, or four bytes.
+template <bool kWords>
+struct Dots {
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+  static constexpr int kLimit = 1 << 30;  // Of the sum of half of those.
+  Ints sum = {};
 
-constexpr int kDotsLimit = 1 << 30;
-
-struct Dots {
-  Ints sum;
-
-  INLINE void start(Pairs codes, Pairs x) { sum = Ints{}, add(codes, x); }
   INLINE void add(Pairs codes, Pairs x) {
+    const X86Vector own = (X86Vector)sum, a = (X86Vector)codes, b = (X86Vector)x;
 #if defined(__AVX512VNNI__)
-    sum = (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)x);
+    sum = (Ints)(kWords ? X86(dpwssd_epi32, own, a, b) : X86(dpbusd_epi32, own, a, b));
 #else
-    sum = (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)codes, (__m256i)x);
+    sum = (Ints)(kWords ? X86(dpwssd_avx_epi32, own, a, b) : X86(dpbusd_avx_epi32, own, a, b));
 #endif
   }
-  INLINE Ints total(int) const { return sum; }
-};
-
+  INLINE Ints total() const { return sum; }
 #else
+  static constexpr int kLimit = kWords ? 1 << 30 : 32767;
+  std::conditional_t<kWords, Ints, Shorts> sum = {};
 
-constexpr int kDotsLimit = 32767;
-
-struct Dots {
-  typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
-  Shorts sum;
-
-  static INLINE Shorts pairs(Pairs codes, Pairs x) {
-#if defined(__AVX512F__)
-    return (Shorts)_mm512_maddubs_epi16((__m512i)codes, (__m512i)x);
-#elif defined(__AVX2__)
-    return (Shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)x);
-#else
-    return (Shorts)(codes & 0x00ff00ff) * ((Shorts)(x << 8) >> 8) + (Shorts)(codes >> 8 & 0x00ff00ff) * ((Shorts)x >> 8);
+  INLINE void add(Pairs codes, Pairs x) {
+    auto value = sum;
+    if constexpr (kWords) value += word_pairs(codes, x);
+    else value += byte_pairs(codes, x);
+#if defined(X86)
+    asm volatile("" : "+v"(value));  // Left to itself, GCC makes all of a tile's products first, and spills them.
 #endif
-  }
-
-  INLINE void start(Pairs codes, Pairs x) { sum = pairs(codes, x), keep_order(); }
-  INLINE void add(Pairs codes, Pairs x) { sum += pairs(codes, x), keep_order(); }
-  INLINE Ints total(int16_t weight) const {
-#if defined(__AVX512F__)
-    return (Ints)_mm512_madd_epi16((__m512i)sum, (__m512i)(Shorts{} + weight));
-#elif defined(__AVX2__)
-    return (Ints)_mm256_madd_epi16((__m256i)sum, (__m256i)(Shorts{} + weight));
-#else
-    return (((Ints)((Pairs)sum << 16) >> 16) + ((Ints)sum >> 16)) * weight;
-#endif
-  }
-
-  // Left to itself, GCC makes all of a tile's products first, and spills them.
-  INLINE void keep_order() {
-#if defined(__AVX2__)
-    Shorts value = sum;
-    asm volatile("" : "+v"(value));
     sum = value;
-#endif
   }
-};
-
+  INLINE Ints total() const { return kWords ? (Ints)sum : word_pairs((Pairs)sum, Pairs{} + 0x10001); }
 #endif
+};
 
 constexpr int kIntegerRows = kLanes == 4 ? 2 : 4, kTallRows = kLanes == 16 ? 8 : 6;
 
@@ -125,24 +149,26 @@ struct Ahead {
   int64_t lines;
 };
 
-// Where two products with a whole byte would overflow, its two digits of 4 bits are summed apart.
 template <int kKind>
-constexpr int kDigitsOf = kKind == kU8 && kDotsLimit < 2 * 255 * 127 ? 2 : 1;
+constexpr int kStepsOf = wants_words(kKind) ? 16 : 8;  // In a unit.
 
+// What multiplies `Rounded::codes[step]`.
 template <int kKind>
-INLINE Pairs digit_of(Pairs bytes, int digit) {
-  return kDigitsOf<kKind> == 2 ? bytes >> 4 * digit & 0x0f0f0f0f : bytes;
+INLINE Pairs codes_for(UnitCodes<kKind> unit, int step) {
+  typedef uint16_t Words __attribute__((vector_size(4 * kLanes)));
+  if constexpr (!wants_words(kKind)) return unit.bytes(step);
+  return step % 2 ? (Pairs)((Words)unit.bytes(step / 2) >> 8) : unit.bytes(step / 2) & 0x00ff00ff;
 }
 
-// A panel's codes as bytes, in the order in which a tall tile reads them. They last until this thread's next call.
+// All of those for a panel, in the order in which a tall tile reads them. They last until this thread's next call.
 template <int kKind>
 const Pairs* expand(const Panel& panel) {
   const int64_t units = panel.layout.inputs / kUnit;
-  Pairs *const all = reinterpret_cast<Pairs*>(workspace<uint32_t, Dots>(1, units * kDigitsOf<kKind> * 8 * kPanel).data), *next = all;
+  Pairs *const all = reinterpret_cast<Pairs*>(workspace<uint32_t, Panel>(1, units * kStepsOf<kKind> * kPanel).data), *next = all;
   for (int first = 0; first < kPanelVectors; first += 2) {
     for (int64_t unit = 0; unit < units; ++unit) {
       const auto codes = panel.codes<kKind>().from(unit, first);
-      UNROLL for (int i = 0; i < kDigitsOf<kKind> * 16; ++i) *next++ = digit_of<kKind>(codes.from(0, i % 2).bytes(i / 2 % 8), i / 16);
+      UNROLL for (int i = 0; i < 2 * kStepsOf<kKind>; ++i) *next++ = codes_for(codes.from(0, i % 2), i / 2);
     }
   }
   return all;
@@ -152,9 +178,10 @@ const Pairs* expand(const Panel& panel) {
 template <int kKind, int kGroup, int kRows>
 __attribute__((noinline)) void integer_tile(const Rounded* const* x, const Panel& panel, const Pairs* expanded,
                                             PanelGrid grid, Floats* sums, Ahead& ahead) {
-  constexpr int kVectors = kRows <= 2 ? std::min(kPanelVectors, 4) : 2, kSteps = kGroup / 4, kDigits = kDigitsOf<kKind>;
-  constexpr int kLargest = kKind == kU4 || kDigits == 2 ? 15 : kKind == kU6 ? 63 : kKind == kU8 ? 255 : 31;
-  constexpr int kRun = std::min(kDotsLimit / (2 * kLargest * 127), kSteps);
+  using OwnDots = Dots<wants_words(kKind)>;
+  constexpr int kVectors = kRows <= 2 ? std::min(kPanelVectors, 4) : 2, kSteps = kStepsOf<kKind> * kGroup / kUnit;
+  constexpr int kLargestProduct = kKind == kU8 ? 255 * 32767 : 127 * (kKind == kU4 ? 15 : kKind == kU6 ? 63 : 31);
+  constexpr int kRun = std::min(OwnDots::kLimit / (2 * kLargestProduct), kSteps);  // The steps that it can sum.
   const float minus_zero = kKind == kE2M1 ? -kE2M1Zero : -panel.layout.zero;
   const int64_t units = panel.layout.inputs / kUnit, lines = divide_up(ahead.lines, kPanelVectors / kVectors);
   const char* next = ahead.next;
@@ -165,30 +192,26 @@ __attribute__((noinline)) void integer_tile(const Rounded* const* x, const Panel
   for (int first = 0; first < kPanelVectors; first += kVectors) {
     auto codes = panel.codes<kKind>().from(0, first);
     int64_t at = first * kLanes;
-    for (int64_t unit = 0; unit < units; ++unit, codes = codes.from(1), expanded += 16 * kDigits) {
+    for (int64_t unit = 0; unit < units; ++unit, codes = codes.from(1), expanded += 2 * kStepsOf<kKind>) {
       for (int64_t line = 0; line < lines; ++line, next += 64) __builtin_prefetch(next);
       UNROLL for (int group = 0; group < kUnit / kGroup; ++group, at += kPanel) {
         Ints totals[kRows][kVectors];
-        UNROLL for (int run = 0; run < kDigits * kSteps / kRun; ++run) {
-          const int digit = run * kRun / kSteps;
-          Dots dots[kRows][kVectors];
+        UNROLL for (int run = 0; run < kSteps / kRun; ++run) {
+          OwnDots dots[kRows][kVectors];
           UNROLL for (int i = 0; i < kRun; ++i) {
-            const int step = group * kSteps + (run * kRun + i) % kSteps;
-            Pairs bytes[kVectors];
+            const int step = group * kSteps + run * kRun + i;
+            Pairs own[kVectors];
             UNROLL for (int v = 0; v < kVectors; ++v) {
-              if constexpr (kRows == kTallRows) bytes[v] = expanded[(8 * digit + step) * 2 + v];
-              else bytes[v] = digit_of<kKind>(codes.from(0, v).bytes(step), digit);
+              own[v] = kRows == kTallRows ? expanded[2 * step + v] : codes_for(codes.from(0, v), step);
             }
             UNROLL for (int m = 0; m < kRows; ++m) {
-              const Pairs four = Pairs{} + load<uint32_t>(rows[m][unit].codes + 4 * step);
-              UNROLL for (int v = 0; v < kVectors; ++v) i ? dots[m][v].add(bytes[v], four) : dots[m][v].start(bytes[v], four);
+              const Pairs activations = Pairs{} + rows[m][unit].codes[step];
+              UNROLL for (int v = 0; v < kVectors; ++v) dots[m][v].add(own[v], activations);
             }
             asm volatile("" ::: "memory");  // Loading again is cheaper than the spills that keeping a value costs.
           }
           UNROLL for (int m = 0; m < kRows; ++m) {
-            UNROLL for (int v = 0; v < kVectors; ++v) {
-              totals[m][v] = (run ? totals[m][v] : Ints{}) + dots[m][v].total(digit ? 16 : 1);
-            }
+            UNROLL for (int v = 0; v < kVectors; ++v) totals[m][v] = (run ? totals[m][v] : Ints{}) + dots[m][v].total();
           }
         }
         UNROLL for (int m = 0; m < kRows; ++m) {
