@@ -1,4 +1,4 @@
-"""Times the default model in bfloat16 on this CPU beside llama.cpp and transformers. See docs/reference/speed.md."""
+"""Times the default model on this CPU beside llama.cpp and transformers. See docs/reference/speed.md."""
 
 import argparse
 import contextlib
@@ -13,10 +13,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+import gguf
+import yaml
 from cpu_workloads import WORKLOADS, Subject, Workload
 
-from pagedmoe.models.formats import PACKED
-from pagedmoe.models.loading.options import EXPERT_DTYPES
+from pagedmoe.models.formats import CodedFormat
 from pagedmoe.models.model import Model, tree_bytes
 from pagedmoe.models.weights.source import DEFAULT_MODEL
 
@@ -64,11 +65,19 @@ def transformers_timer(python: str, subject: Subject, decodes: bool) -> Iterator
         yield seconds
 
 
-def token_bytes(model: Model) -> tuple[int, int]:
-    """The weights that one token reads: as we hold them, and as llama.cpp does. The embedding is also the head."""
-    demand, moe = model.plan.demand, model.architecture.moe
-    sizes = demand.expert_bytes, demand.unpacked_bytes if model.deployment.format == PACKED else demand.expert_bytes
-    return tuple(tree_bytes(model.decoder) + demand.layers * moe.top_k * size for size in sizes)
+def token_bytes(model: Model) -> int:
+    """The weights that one token reads. The embedding is also the head."""
+    demand, format = model.plan.demand, model.deployment.format
+    experts = demand.layers * demand.expert_bytes
+    if isinstance(format, CodedFormat):  # A layer reads only its own encoding's part of a slot.
+        experts = sum(4 * slot[-1].end_row * slot[-1].panels.columns for slot in format.layers)
+    return tree_bytes(model.decoder) + model.architecture.moe.top_k * experts
+
+
+def file_token_bytes(path: Path, model: Model) -> int:
+    moe = model.architecture.moe
+    tensors = gguf.GGUFReader(path).tensors
+    return sum(each.n_bytes * moe.top_k // moe.experts if "_exps" in each.name else each.n_bytes for each in tensors)
 
 
 def summary(values: list[float], digits: int) -> str:
@@ -79,7 +88,7 @@ def ratios(above: list[float], below: list[float], scale: float = 1) -> str:
     return summary([scale * a / b for a, b in zip(above, below, strict=True)], 2)
 
 
-def compare(timers: dict[str, Timer], rounds: int, read_rate: Path, model: Model) -> None:
+def compare(timers: dict[str, Timer], rounds: int, read_rate: Path, sizes: dict[str, int]) -> None:
     rates, reads = defaultdict(list), []
     for turn in range(rounds):
         reads.append(float(output(read_rate, THREADS)))
@@ -95,9 +104,7 @@ def compare(timers: dict[str, Timer], rounds: int, read_rate: Path, model: Model
             ratio = "" if engine == "pagedmoe" else ratios(rates[name, "pagedmoe"], rates[name, engine])
             print(f"| {name} | {engine} | {summary(rates[name, engine], 1)} | {ratio} |")
     print(f"\nMemory reads at {summary([rate / 1e9 for rate in reads], 1)} GB/s")
-    held, plain = token_bytes(model)
-    for engine in filter(lambda engine: rates["decode, 1 stream", engine], timers):
-        size = held if engine == "pagedmoe" else plain
+    for engine, size in sizes.items():
         share = ratios(rates["decode, 1 stream", engine], reads, size)
         print(f"{engine} reads {size / 1e6:.0f} MB a token, at {share} of that rate")
 
@@ -107,11 +114,17 @@ def main() -> None:
     parser.add_argument("torch_python", nargs="?", help="A Python that has torch and transformers.")
     parser.add_argument("rounds", nargs="?", type=int, default=5)
     parser.add_argument("--llama", type=Path, help="The folder with llama-bench and llama-batched-bench.")
-    parser.add_argument("--gguf", type=Path, help="The default model, converted with --outtype bf16.")
-    parser.add_argument("--expert_dtype", choices=EXPERT_DTYPES, help="Quantise ours. Give a --gguf to match.")
+    parser.add_argument(
+        "--gguf", type=Path, help="The default model as llama.cpp's users have it. Both engines run it."
+    )
+    parser.add_argument(
+        "--also",
+        action="append",
+        default=[],
+        help="Time the hub's model with an option too, such as weight_dtype=int4.",
+    )
     parser.add_argument("--llama_flags", default="", help="More flags for both, such as '-fa off'.")
     parser.add_argument("--transformers_decode", action="store_true", help="Time its decoding too, which is slow.")
-    parser.add_argument("--unpacked", action="store_true", help="Time --pack_experts=off too.")
     options = parser.parse_args()
     if (options.llama is None) != (options.gguf is None):
         parser.error("--llama and --gguf go together")
@@ -119,17 +132,19 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         read_rate = Path(stack.enter_context(tempfile.TemporaryDirectory()), "read_rate")
         output(os.environ.get("CXX", "c++"), "-O2", "-march=native", "-pthread", HERE / "read_rate.cc", "-o", read_rate)
-        subject = Subject(expert_dtype=options.expert_dtype)
+        subject = Subject(model=str(options.gguf or DEFAULT_MODEL))
         print(f"{subject.engine.model.backend}, {THREADS} threads")
-        timers: dict[str, Timer] = {"pagedmoe": subject.seconds}
-        if options.unpacked:
-            timers["pagedmoe, unpacked"] = Subject(pack_experts=False).seconds
+        subjects = {"pagedmoe": subject}
+        subjects |= {f"pagedmoe, {each}": Subject(**yaml.safe_load(each.replace("=", ": "))) for each in options.also}
+        timers: dict[str, Timer] = {name: each.seconds for name, each in subjects.items()}
+        sizes = {name: token_bytes(each.engine.model) for name, each in subjects.items()}
         if options.llama:
             timers["llama.cpp"] = partial(llama_seconds, options.llama, options.gguf, options.llama_flags.split())
+            sizes["llama.cpp"] = file_token_bytes(options.gguf, subject.engine.model)
         if options.torch_python:
             timer = transformers_timer(options.torch_python, subject, options.transformers_decode)
             timers["transformers"] = stack.enter_context(timer)
-        compare(timers, options.rounds, read_rate, subject.engine.model)
+        compare(timers, options.rounds, read_rate, sizes)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pagedmoe.models.loading.options import ModelOptions
-from pagedmoe.models.weights.source import DEFAULT_MODEL, open_model
 from pagedmoe.serve import SamplingParams
 from pagedmoe.serve.engine import Engine
 from pagedmoe.serve.memory.limits import EngineOptions
@@ -37,12 +36,13 @@ class Subject:
     """An engine with its programs compiled."""
 
     def __init__(self, routing_trace: str | None = None, **model_options: Any) -> None:
-        source = open_model(DEFAULT_MODEL)
+        model = ModelOptions(**model_options)
+        source = model.open()
         self.text = source.tokenizer.encode(" ".join((Path(__file__).parents[1] / "LICENSE").read_text().split()))
         options = EngineOptions(
             max_model_len=1024, max_num_seqs=16, kv_cache_tokens=2048, prefix_caching=False, routing_trace=routing_trace
         )
-        self.engine = Engine.load(source, ModelOptions(**model_options), options)
+        self.engine = Engine.load(source, model, options)
         self.engine.executor.warm_up(lambda *_: None, [1, 16, 256, 512], rehearse=False)
 
     def prompts(self, workload: Workload) -> list[list[int]]:

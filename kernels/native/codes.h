@@ -122,14 +122,21 @@ struct Panel {
 
   // Of `count` groups from `first` on. It lasts until this thread's next call.
   PanelGrid grid(int64_t first, int64_t count) const {
-    const Matrix<float> memory = workspace<float, PanelGrid>(2, count * kPanel);
+    const Matrix<float> memory = workspace<float, PanelGrid>(3, count * kPanel);
     const FactorPlane* const scales = layout.factors + layout.zeros;
-    if (!layout.scales) std::fill_n(memory[0], count * kPanel, 1.f);
-    for (int i = 0; i < layout.scales; ++i) spread(scales[i], first, count, i ? memory[0] : nullptr, 1, memory[0]);
-    for (int i = 0; i < layout.offsets; ++i) {
-      spread(scales[layout.scales + i], first, count, i ? memory[1] : nullptr, 1, memory[1]);
+    const auto product = [&](const FactorPlane* planes, int factors, float* out) {
+      const int32_t repeats = planes[0].span / layout.group;
+      if (factors == 1) return spread(planes[0], repeats, first, count, {nullptr, 0, 0}, out);
+      // The first has the longer runs, and is decoded once for each.
+      spread(planes[0], 1, first / repeats, (first + count - 1) / repeats - first / repeats + 1, {nullptr, 0, 0}, memory[2]);
+      spread(planes[1], planes[1].span / layout.group, first, count, {memory[2], repeats, repeats - int32_t(first % repeats)}, out);
+    };
+    layout.scales ? product(scales, layout.scales, memory[0]) : (void)std::fill_n(memory[0], count * kPanel, 1.f);
+    if (layout.offsets) product(scales + layout.scales, layout.offsets, memory[1]);
+    if (layout.zeros) product(layout.factors, 1, memory[1]);
+    for (int64_t at = 0; layout.zeros && at < count * kPanel; at += kLanes) {
+      store(memory[1] + at, -load<Floats>(memory[1] + at) * load<Floats>(memory[0] + at));
     }
-    if (layout.zeros) spread(layout.factors[0], first, count, memory[0], -1, memory[1]);
     return {memory[0], layout.zeros || layout.offsets ? memory[1] : nullptr};
   }
 
@@ -154,34 +161,25 @@ struct Panel {
   }
 
  private:
-  // out = sign * the plane's number for each group, times `by` if that is given.
-  __attribute__((noinline)) void spread(FactorPlane plane, int64_t first, int64_t count, const float* by, float sign,
-                                        float* out) const {
-    const uint32_t repeats = plane.span / layout.group;
+  // Rows of kPanel floats that each serve `repeats` groups, the first of them only `left`.
+  struct Multipliers {
+    const float* values;
+    int32_t repeats, left;
+  };
+
+  // A row of `out` for each group: the plane's number, of which each serves `repeats` groups, times `by` if it is given.
+  __attribute__((noinline)) void spread(FactorPlane plane, uint32_t repeats, uint32_t first, int64_t count,
+                                        Multipliers by, float* out) const {
     with_kind<kF16, kU8, kI8, kE4M3, kE8M0, kBf16, kF32>(plane.kind, [&](auto kind) INLINE_LAMBDA {
       constexpr uint32_t kBits = kind == kF32 ? 32 : kind == kF16 || kind == kBf16 ? 16 : 8, kFields = 32 / kBits;
       const uint32_t* const rows = words + plane.first_row * kPanel;
-      const auto read = [rows](uint32_t number, int v) INLINE_LAMBDA {
-        return numbers<decltype(kind)::value>(load<Pairs>(rows + number / kFields * kPanel + v * kLanes) >> number % kFields * kBits);
-      };
-      if (repeats == 1 && sign == 1) {
-        for (int64_t group = 0; group < count; ++group) {
-          UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-            const int64_t at = group * kPanel + v * kLanes;
-            store(out + at, by ? read(first + group, v) * load<Floats>(by + at) : read(first + group, v));
-          }
+      for (uint32_t number = first / repeats, left = repeats - first % repeats; count--; out += kPanel) {
+        UNROLL for (int at = 0; at < kPanel; at += kLanes) {
+          const Floats values = numbers<kind>(load<Pairs>(rows + number / kFields * kPanel + at) >> number % kFields * kBits);
+          store(out + at, by.values ? values * load<Floats>(by.values + at) : values);
         }
-        return;
-      }
-      for (int64_t group = 0, number = first / repeats; group < count; ++number) {
-        Floats values[kPanelVectors];
-        UNROLL for (int v = 0; v < kPanelVectors; ++v) values[v] = read(number, v) * sign;
-        for (const int64_t end = std::min((number + 1) * repeats - first, count); group < end; ++group) {
-          UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-            const int64_t at = group * kPanel + v * kLanes;
-            store(out + at, by ? values[v] * load<Floats>(by + at) : values[v]);
-          }
-        }
+        if (!--left) left = repeats, ++number;
+        if (by.values && !--by.left) by.left = by.repeats, by.values += kPanel;
       }
     });
   }

@@ -175,7 +175,8 @@ const Pairs* expand(const Panel& panel) {
 }
 
 // Sets `sums` [kRows, kPanel] to the products of the rows `x` with a panel. A tile of kTallRows reads it `expanded`.
-template <int kKind, int kGroup, int kRows>
+// The panel has either `kOffsets` or a constant zero.
+template <int kKind, int kGroup, bool kOffsets, int kRows>
 __attribute__((noinline)) void integer_tile(const Rounded* const* x, const Panel& panel, const Pairs* expanded,
                                             PanelGrid grid, Floats* sums, Ahead& ahead) {
   using OwnDots = Dots<wants_words(kKind)>;
@@ -218,16 +219,12 @@ __attribute__((noinline)) void integer_tile(const Rounded* const* x, const Panel
           const Rounded& own = rows[m][unit];
           const Floats sum = (kGroup == kUnit ? own.whole : own.halves[group]) - Floats{}, less = sum * minus_zero;
           UNROLL for (int v = 0; v < kVectors; ++v) {
-            Floats unscaled = less;
-            accumulate(unscaled, __builtin_convertvector(totals[m][v], Floats), own.scale - Floats{});
-            accumulate(sums[m * kPanelVectors + first + v], unscaled, load<Floats>(grid.scales + at + v * kLanes));
-          }
-        }
-        if (!grid.offsets) continue;
-        UNROLL for (int m = 0; m < kRows; ++m) {
-          const Floats sum = (kGroup == kUnit ? rows[m][unit].whole : rows[m][unit].halves[group]) - Floats{};
-          UNROLL for (int v = 0; v < kVectors; ++v) {
-            accumulate(sums[m * kPanelVectors + first + v], sum, load<Floats>(grid.offsets + at + v * kLanes));
+            const Floats exact = __builtin_convertvector(totals[m][v], Floats);
+            Floats unscaled = kOffsets ? exact * own.scale : less, total = sums[m * kPanelVectors + first + v];
+            if (!kOffsets) accumulate(unscaled, exact, own.scale - Floats{});
+            accumulate(total, unscaled, load<Floats>(grid.scales + at + v * kLanes));
+            if (kOffsets) accumulate(total, sum, load<Floats>(grid.offsets + at + v * kLanes));
+            sums[m * kPanelVectors + first + v] = total;
           }
         }
       }
@@ -245,15 +242,19 @@ struct IntegerTiles {
   const Pairs* (*expand)(const Panel&) = nullptr;
 
   explicit IntegerTiles(const CodedLayout& layout) {
-    if (layout.group == 32) with_kind<kU4, kU5, kU6, kU8, kE2M1>(layout.codes, [&](auto kind) { set<kind, 32>(); });
-    else with_kind<kU6, kE2M1>(layout.codes, [&](auto kind) { set<kind, 16>(); });
+    if (!layout.zeros && !layout.offsets) {
+      if (layout.group == 32) with_kind<kU4, kU5, kU6, kU8, kE2M1>(layout.codes, [&](auto kind) { set<kind, 32, false>(); });
+      else with_kind<kU6, kE2M1>(layout.codes, [&](auto kind) { set<kind, 16, false>(); });
+    } else if (layout.group == 32 && !layout.zero) {
+      with_kind<kU4, kU5>(layout.codes, [&](auto kind) { set<kind, 32, true>(); });
+    }
   }
 
-  template <int kKind, int kGroup, int kRows = kIntegerRows>
+  template <int kKind, int kGroup, bool kOffsets, int kRows = kIntegerRows>
   void set() {
-    by_rows[kRows] = integer_tile<kKind, kGroup, kRows>;
-    if constexpr (kRows > 1) set<kKind, kGroup, kRows - 1>();
-    else tall = integer_tile<kKind, kGroup, kTallRows>, expand = pagedmoe::expand<kKind>;
+    by_rows[kRows] = integer_tile<kKind, kGroup, kOffsets, kRows>;
+    if constexpr (kRows > 1) set<kKind, kGroup, kOffsets, kRows - 1>();
+    else tall = integer_tile<kKind, kGroup, kOffsets, kTallRows>, expand = pagedmoe::expand<kKind>;
   }
 };
 
