@@ -9,6 +9,7 @@ from ..common.progress import Progress
 from ..models.lora.adapter import Adapter
 from ..models.lora.files import adapter_base_model, read_adapter
 from ..models.weights.source import ModelSource, open_model
+from ..models.weights.weight_formats import WeightFormats
 from ..train.export import check_output_dir, export_merged, export_peft, refuse_to_merge
 from .parsing import command_flags
 from .progress import ProgressBars
@@ -63,5 +64,5 @@ def _check_merge(adapter: Adapter, source: ModelSource, progress: Progress) -> N
         if not (FLAGS.model or FLAGS.revision):
             raise UserError(f"{problem}; give that model to --model, or --model={source.name} to merge all the same")
         print(problem, file=sys.stderr)
-    if warning := adapter.other_format(None, merging=True):
+    if warning := adapter.other_format(WeightFormats(), merging=True):
         print(warning, file=sys.stderr)

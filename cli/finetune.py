@@ -19,7 +19,7 @@ from ..train.data import DataOptions, preview
 from ..train.factors import describe_factors
 from ..train.job import TrainingJob, prepare
 from ..train.settings import LoraSettings, Recipe, RunOptions
-from .memory_table import mesh_lines
+from .memory_table import format_names, mesh_lines
 from .options import define_options, read_options
 from .parsing import command_flags
 from .progress import ProgressBars
@@ -82,7 +82,7 @@ def _overview(job: TrainingJob) -> list[str]:
 def _train(job: TrainingJob) -> int:
     from ..train.trainer import Trainer  # Orbax and Optax take seconds, which a refusal need not wait for.
 
-    where, expert_dtype = job.options.output_dir, job.model_options.expert_dtype
+    where = job.options.output_dir
     with Trainer.open(job, ProgressBars()) as trainer, _caught_signals() as caught:
         if not processes.is_first():
             for _ in trainer.train(lambda: bool(caught)):
@@ -90,8 +90,9 @@ def _train(job: TrainingJob) -> int:
             return 128 + caught[0] if caught and trainer.step < job.last_step else 0
         model, ranks, size = trainer.model, trainer.model.mesh.ranks, job.recipe.batch_size
         lines = [*_overview(job), f"back end  {model.backend}", *mesh_lines(model), f"memory    {model.plan}"]
-        if expert_dtype:
-            lines.append(f"experts   {expert_dtype}")
+        lines.append(f"formats   {format_names(model.deployment)}")
+        if stored := model.deployment.format.name:
+            lines.append(f"experts   {stored}")
         if size % ranks:
             lines.append(
                 f"idle      the {ranks} ranks do not share {size} sequences evenly; "
@@ -109,8 +110,8 @@ def _train(job: TrainingJob) -> int:
         print(f"Stopped at step {trainer.step} of {job.recipe.steps}, {saved}. Run the command {again} to go on.")
     else:
         print(f"Trained to step {trainer.step}: {figures}.")
-        same_experts = f" --expert_dtype={expert_dtype}" * bool(expert_dtype)
-        print(f"Give --adapter={where}{same_experts} to generate or serve, or --checkpoint={where} to export.")
+        same_weights = "".join(f" {flag}={value}" for flag, value in job.formats.flags.items() if value)
+        print(f"Give --adapter={where}{same_weights} to generate or serve, or --checkpoint={where} to export.")
     return 128 + caught[0] if caught and trainer.step < job.last_step else 0
 
 

@@ -22,7 +22,7 @@ from .progress import ProgressBars
 
 FLAGS = command_flags()
 define_options(FLAGS, ModelOptions, processes.ProcessOptions)
-define_options(FLAGS, EngineOptions, only=["paging_mode", "routing_trace"])
+define_options(FLAGS, EngineOptions, only=["kv_dtype", "paging_mode", "routing_trace"])
 flags.DEFINE_string("adapter", None, "A finetune run's folder, or a PEFT adapter.", flag_values=FLAGS)
 flags.DEFINE_string("prompt", None, "The user's message. `-` reads it from standard input.", flag_values=FLAGS)
 flags.DEFINE_bool("raw", False, "Continue the prompt as it is, with no chat template.", flag_values=FLAGS)

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import jax
 
 from ..common.sizes import format_size
+from ..models.deployment import Deployment
 from ..models.model import Model
 from ..models.parallel import processes
-from ..serve.memory.limits import EngineLimits
+from ..models.weights.weight_formats import encoding_names
+from ..serve.memory.limits import KV_DTYPES, EngineLimits
 
 _COLUMNS = ("weights", "slots", "KV", "scratch", "device", "host pool", "experts", "KV tokens")
 
@@ -29,11 +31,18 @@ def memory_table(splits: Sequence[Model], limits: EngineLimits) -> str:
         rows.append((name, *map(format_size, sizes), f"{plan.slots}/{demand.count}", str(kv_tokens)))
     lines = [f"{name:9}" + "".join(f"{cell:>11}" for cell in cells) for name, *cells in rows]
     plan = splits[0].plan
+    lines.append(f"formats   {format_names(splits[0].deployment)}")
     if plan.demand.count:
         stored = splits[0].deployment.format.name or "not packed"
         stored += f" but for {plan.demand.raw_experts}, counted as weights" if plan.demand.raw_experts else ""
         lines.append(f"experts   {stored}, " + (f"paging mode {limits.paging_mode}" if plan.paged else "all resident"))
     return "\n".join([*mesh_lines(splits[0]), *lines])
+
+
+def format_names(deployment: Deployment) -> str:
+    """Of the weights beside the experts, and of the KV cache if it has another type than the model."""
+    weights = f"{encoding_names(deployment.architecture, experts=False) or deployment.dtype.name} weights"
+    return weights + "".join(f", {name} KV cache" for name, dtype in KV_DTYPES.items() if dtype == deployment.kv_dtype)
 
 
 def mesh_lines(model: Model) -> list[str]:

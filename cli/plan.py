@@ -103,6 +103,7 @@ def _show(prediction: Prediction, result: Result, settings: Settings) -> None:
     lines = {
         "fits": "yes" + f", with --mesh={prediction.mesh}" * (platform.devices > 1),
         "or with": others and f"{', '.join(others)} of that speed",
+        "weights": result.resolved["weight_formats"],
         "experts": _residency(prediction, result),
         "back end": result.backend,
         "limit": limit,
@@ -170,8 +171,8 @@ def _show_speed(prediction: Prediction, result: Result) -> None:
 def _residency(prediction: Prediction, result: Result) -> str | None:
     if prediction.resident_experts is None:
         return None
-    stored = result.settings["expert_dtype"] or "packed" * result.resolved["pack_experts"]
-    packed = stored and f", {stored}"
+    stored = result.resolved["expert_format"]
+    packed = f", {stored}" if stored else ""
     if not result.resolved["host_pool_bytes"]:
         return f"all resident{packed}"
     return f"{prediction.resident_experts:.0%} resident{packed}; the others are paged from the host"

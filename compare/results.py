@@ -15,6 +15,7 @@ from .workloads import Finetuning, Rate, Serving
 
 if TYPE_CHECKING:
     from ..models.architecture import Architecture
+    from ..serve.memory.limits import EngineOptions
 
 FORMAT, VERSION = "pagedmoe-result", 1
 
@@ -25,6 +26,7 @@ CONDITIONS: dict[str, tuple[str, ...]] = {
     "finetune": ("dtype", "matmul_precision", "loss_mask"),
 }
 _TYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
+_TYPE_NAMES |= {"fp8_e4m3": "fp8"}  # vLLM has both names.
 
 
 class Figures(Strict):
@@ -105,19 +107,24 @@ class Conditions(Strict):
     def _one_spelling(cls, text: str | None) -> str | None:
         return _TYPE_NAMES.get(text.strip().lower(), text.strip().lower()) if text else None
 
+    @property
+    def flags(self) -> dict[str, str | None]:
+        """Ours for these types, to predict a run of any engine."""
+        return {"dtype": self.dtype, "kv_dtype": "fp8" if self.kv_dtype == "fp8" else None}
+
     def unknown(self, kind: str) -> list[str]:
         """Those that matter to this kind of workload and are not stated. Only float32 has a choice of precision."""
         unknown = [name for name in CONDITIONS[kind] if getattr(self, name) is None]
         return [name for name in unknown if name != "matmul_precision" or self.dtype == "float32"]
 
     @classmethod
-    def ours(cls, dtype: str, *, prefix_caching: bool | None = None, loss_mask: str | None = None) -> Self:
-        """pagedmoe's own. Give `prefix_caching` for serving, and `loss_mask` for fine-tuning."""
+    def ours(cls, dtype: str, *, engine: "EngineOptions | None" = None, loss_mask: str | None = None) -> Self:
+        """pagedmoe's own. Give `engine` for serving, and `loss_mask` for fine-tuning."""
         return cls(
             dtype=dtype,
-            kv_dtype=None if prefix_caching is None else dtype,
+            kv_dtype=engine and (engine.kv_dtype or dtype),
             matmul_precision="highest" if dtype == "float32" else "default",
-            prefix_caching=prefix_caching,
+            prefix_caching=engine and engine.prefix_caching,
             loss_mask=loss_mask,
         )
 

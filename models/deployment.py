@@ -20,6 +20,7 @@ class Outline:
 
     layout: Layout  # With no devices.
     dtype: np.dtype
+    kv_dtype: np.dtype  # That, or `FP8`.
     backend: Backend
     budget: Limits
 

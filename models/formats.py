@@ -135,7 +135,14 @@ class QuantisedFormat(Format):
         return self.expert_dtype
 
     def refusal(self, layout: Layout, dtype: np.dtype, backend: Backend) -> str | None:
-        return quantising_refusal(layout)
+        if layout.local.moe is None:
+            return "This model has no experts to quantise; leave out --expert_dtype"
+        if layout.shape.tensor > 1 and layout.local.moe.width % quantised.GROUP:
+            return (
+                f"tensor={layout.shape.tensor} would cut through the groups of {quantised.GROUP} in which experts are "
+                "quantised; use a --mesh without it, or leave out --expert_dtype"
+            )
+        return None
 
     def kernels(self, layout: Layout, dtype: np.dtype, backend: Backend, under_lora: bool) -> Backend:
         op = expert_train if under_lora else expert_ffn
@@ -169,7 +176,8 @@ class CodedFormat(Format):
         keys = [[(layer, path) for path in EXPERT_MATRICES] for layer in architecture.expert_layers]
         if not any(key in architecture.encoding_of for layer in keys for key in layer):
             return None
-        shapes = _sizes(layout), _sizes(layout), _sizes(layout)[::-1]
+        width, hidden = _sizes(layout)
+        shapes = (width, hidden), (width, hidden), (hidden, width)
         return cls(tuple(lay_out_matrices(architecture, layer, shapes, dtype, backend) for layer in keys))
 
     @property
@@ -214,17 +222,6 @@ class CodedFormat(Format):
 
 
 PLAIN, PACKED = Format(), PackedFormat()
-
-
-def quantising_refusal(layout: Layout) -> str | None:
-    if layout.local.moe is None:
-        return "This model has no experts to quantise; leave out --expert_dtype"
-    if layout.shape.tensor > 1 and layout.local.moe.width % quantised.GROUP:
-        return (
-            f"tensor={layout.shape.tensor} would cut through the groups of {quantised.GROUP} in which experts are "
-            "quantised; use a --mesh without it, or leave out --expert_dtype"
-        )
-    return None
 
 
 def _able(backend: Backend, op: ModuleType, kind: str, format: str, reason: str | None) -> Backend:

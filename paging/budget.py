@@ -131,6 +131,8 @@ def plan_memory(demand: Demand, limits: Limits) -> MemoryPlan:
 def least_memory(demand: Demand) -> str:
     """What a job needs at the two ends: with a slot for each layer, and with no pool."""
     paged, resident = _with_slots(demand, 0), _with_slots(demand, demand.count)
+    if not demand.layers:
+        return f"device {format_size(resident.device_bytes)}"
     return (
         f"device {format_size(paged.device_bytes)} with a host pool of {format_size(paged.host_bytes)}, "
         f"or device {format_size(resident.device_bytes)} with none"

@@ -110,7 +110,7 @@ class Engine:
 
             read = [read_adapter(path, source) for path in adapters.values()]
         for adapter in read:
-            adapter.warn_of_other_format(model_options.expert_dtype)
+            adapter.warn_of_other_format(model_options.formats(source))
         given = {"adapters": list(adapters or ()), "a routing trace": tracing}
         given |= {
             f"--{name}": value for name, value in (vars(model_options) | vars(options)).items() if name not in _PATHS

@@ -18,13 +18,14 @@ from ..models.lora.files import adapter_base_model, read_adapter, read_adapter_c
 from ..models.parallel import processes
 from ..models.weights.identity import Identity
 from ..models.weights.source import ModelSource, open_model
+from ..models.weights.weight_formats import WeightFormats
 from .data import DataOptions, Examples, load_examples
 from .factors import ByLayer, adopt_factors, new_factors
 from .settings import Recipe, RunOptions
 
 # A resumed run may change these, all of `RunOptions`, and of `ModelOptions` all but `_WEIGHTS`.
 _MAY_CHANGE = {"steps", "micro_batch_size"}
-_WEIGHTS = {"dtype", "expert_dtype", "random_weights"}
+_WEIGHTS = {"dtype", "expert_dtype", "weight_dtype", "random_weights"}
 # These may differ between hosts.
 _PATHS = {"model", "revision", "tokenizer", "expert_placement", "data", "eval_data", "adapter", "output_dir"}
 # The data's fingerprint covers what these change.
@@ -58,6 +59,10 @@ class TrainingJob:
     def last_step(self) -> int:
         return min(self.recipe.steps, self.options.stop_after or self.recipe.steps)
 
+    @property
+    def formats(self) -> WeightFormats:
+        return self.model_options.formats(self.source)
+
     def settings(self) -> dict[str, Any]:
         """By flag, so that `--config` can read them."""
         parts = self.model_options, self.data_options, self.recipe, self.recipe.lora, self.options
@@ -79,9 +84,8 @@ class TrainingJob:
         chat = AdapterChat.between(self.source.tokenizer, self.tokenizer)
         end_ids = sorted(map(int, self.examples.end_ids - self.tokenizer.stop_ids))
         data = self.examples.fingerprint, date
-        return run_folder.Record(
-            step, settings["model"], scales, settings, *data, model=model, chat=chat, end_ids=end_ids
-        )
+        more = {"model": model, "chat": chat, "end_ids": end_ids, "encodings": self.formats.encodings}
+        return run_folder.Record(step, settings["model"], scales, settings, *data, **more)
 
     def require_same(self) -> None:
         """Refuses the processes of a job if they would not take the same steps."""
@@ -97,7 +101,7 @@ class TrainingJob:
         if not self.options.adapter:
             return new_factors(*start)
         adapter = read_adapter(self.options.adapter, self.source)
-        adapter.warn_of_other_format(self.model_options.expert_dtype)
+        adapter.warn_of_other_format(self.formats)
         return adopt_factors(adapter, *start)
 
 
@@ -148,7 +152,11 @@ def _open_model(model_options: ModelOptions, options: RunOptions, saved: run_fol
 
 
 def _refuse_other_model(saved: run_folder.Record, job: TrainingJob, progress: Progress) -> None:
-    if saved.model and (difference := saved.model.difference(job.source, progress)):
+    if saved.formats != job.formats:
+        difference = "{}, not {}".format(*job.formats.contrast(saved.formats))
+    else:
+        difference = saved.model and saved.model.difference(job.source, progress)
+    if difference:
         where, (name, revision, _) = job.options.output_dir, saved.base
         was = f"--model={name}" + f" --revision={revision}" * bool(revision)
         raise UserError(

@@ -34,7 +34,7 @@ class TrainingTask(Task):
         reasons.append(missing_lora_kernel(outline, {one.rank for one in adapted if one.target.experts}))
         return next((f"no training kernel: {reason}" for reason in reasons if reason), None)
 
-    def size(self, outline: Outline, weights: Demand) -> tuple[Demand, None]:
+    def size(self, outline: Outline, weights: Demand, limits: None = None) -> tuple[Demand, None]:
         """The optimiser's share is the factors and Adam's two moments."""
         recipe, layout, ranks = self.recipe, outline.layout, outline.mesh.ranks
         described, rows = describe_factors(outline.architecture, recipe.lora), recipe.micro_rows(self.length, ranks)

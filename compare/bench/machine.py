@@ -12,12 +12,11 @@ from typing import Any
 import jax
 
 from ...configs import config_names
-from ...models.formats import PACKED
 from ...models.loading.options import ModelOptions
 from ...models.machine.hardware import survey
 from ...models.model import Model
 from ..platforms import Platform, read_platform
-from ..results import model_shape
+from ..resolved import resolved
 
 _PACKAGES = ("pagedmoe", "jax", "jaxlib", "flax", "libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin", "tokenizers")
 _MEMORY_TOLERANCE = 0.2  # The runtime keeps some. An H100, a GH200 and an H200 differ by more, or the nearest wins.
@@ -72,15 +71,8 @@ def versions() -> dict[str, str]:
 
 def run_fields(model: Model, options: ModelOptions, platform: Platform | None) -> dict[str, Any]:
     """The fields of a `Result` that every run on this machine has."""
-    machine, plan, devices = this_machine(), model.plan, model.mesh.devices
+    machine, devices = this_machine(), model.mesh.devices
     platform = platform or machine.platform(devices)
-    resolved = {
-        "model_shape": model_shape(model.architecture),
-        "planned_device_bytes": plan.device_bytes,
-        "host_pool_bytes": plan.host_bytes,
-        "resident_experts": model.deployment.resident_share,
-        "pack_experts": model.deployment.format == PACKED,
-    }
     return {
         "kind": "measured",
         "date": today(),
@@ -92,7 +84,7 @@ def run_fields(model: Model, options: ModelOptions, platform: Platform | None) -
         "backend": str(model.backend),
         "versions": versions(),
         "settings": dataclasses.asdict(options),
-        "resolved": resolved,
+        "resolved": resolved(model.deployment),
         "peak_memory_bytes": _peak_memory(machine),
     }
 

@@ -71,7 +71,7 @@ class ServingBench:
         fields = run_fields(self.engine.executor.model, self._model_options, self._platform)
         fields["settings"] |= dataclasses.asdict(self._engine_options)
         fields["resolved"] |= dataclasses.asdict(limits)
-        conditions = Conditions.ours(self._model_options.dtype, prefix_caching=limits.prefix_caching)
+        conditions = Conditions.ours(self._model_options.dtype, engine=self._engine_options)
         return Result(workload=workload, conditions=conditions, **fields, **vars(sweep))
 
     def _paging(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from ...configs import config_names
 from ...models.architecture import Architecture
 from ...models.deployment import Deployment
 from ...models.weights.source import ModelSource, open_model
+from ...models.weights.weight_formats import encoding_names
 from ..platforms import Platform, read_platform
 from ..results import Point, Result, model_shape
 from ..workloads import Finetuning, Serving
@@ -133,7 +134,7 @@ def _matters(name: str, case: _Measured) -> bool:
         "experts": plan.demand.count > 0,
         "host_link": plan.paged,
         "interconnect": case.deployment.layout.shape.devices > 1,
-        "unpacking": plan.demand.unpacked_bytes is not None,
+        "unpacking": plan.demand.unpacked_bytes is not None or bool(case.deployment.architecture.encodings),
         "training": case.result.training is not None,
         "step_seconds": case.result.training is None,
     }.get(name, True)
@@ -158,7 +159,7 @@ def _case(result: Result, platform: Platform, sources: Mapping[str, ModelSource]
     platform, workload = _platform_of(result, platform), result.workload
     values = result.settings if result.engine == "pagedmoe" else {}
     try:
-        settings = Settings.of_flags({"dtype": result.conditions.dtype, **values}, mesh=result.mesh)
+        settings = Settings.of_flags({**result.conditions.flags, **values}, mesh=result.mesh)
         architecture = _architecture(result, sources)
         check_request(architecture, workload, settings)
         meshes = candidates(architecture, platform, workload, settings)
@@ -190,8 +191,13 @@ def _case(result: Result, platform: Platform, sources: Mapping[str, ModelSource]
 
 def _architecture(result: Result, sources: Mapping[str, ModelSource]) -> Architecture:
     """A result from another machine may name a folder that is not here, so a model of its shape is looked for first."""
-    alike = (one for one in sources.values() if model_shape(one.architecture) == result.resolved.get("model_shape"))
-    return (sources.get(result.model) or next(alike, None) or open_model(result.model)).architecture
+    stored = None if result.settings.get("weight_dtype") else result.resolved.get("weight_formats")
+    known = {name: one for name, one in sources.items() if encoding_names(one.architecture) == stored}
+    alike = (one for one in known.values() if model_shape(one.architecture) == result.resolved.get("model_shape"))
+    architecture = (known.get(result.model) or next(alike, None) or open_model(result.model)).architecture
+    if encoding_names(architecture) != stored:
+        raise UserError(f"its weights were stored in other formats than those of {result.model} here")
+    return architecture
 
 
 def _platform_of(result: Result, platform: Platform) -> Platform:

@@ -5,10 +5,8 @@ import dataclasses
 from ...common.errors import UserError
 from ...models.architecture import Architecture
 from ...models.deployment import Deployment
-from ...models.formats import quantising_refusal
-from ...models.loading.plan import plan_on
+from ...models.loading.plan import check_formats, plan_on
 from ...models.loading.task import Task
-from ...models.parallel.layout import Layout
 from ...models.parallel.mesh import MeshShape
 from ...paging.policies.names import load_policy
 from ...serve.memory.task import ServingTask
@@ -46,8 +44,7 @@ def check_request(architecture: Architecture, workload: Workload, settings: Sett
     for name, limit in limits.items():
         if limit and limit < length:
             raise UserError(f"{what} has {length:,} tokens, but {name} allows {limit:,}; shorten the workload")
-    if settings.model.expert_dtype and (refusal := quantising_refusal(Layout(architecture))):
-        raise UserError(refusal)
+    check_formats(architecture, settings.model)
     if (share := settings.model.resident_experts) is not None and not 0 <= share <= 1:
         raise UserError(f"--resident_experts={share:g} is not a fraction: use a value above 0 and at most 1")
     load_policy(settings.model.paging_policy, *architecture.routing_sizes)

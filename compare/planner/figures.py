@@ -1,6 +1,5 @@
 """A deployment's figures under one routing, in the fields of a measured result."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models.deployment import Deployment
-from ...models.formats import PACKED
 from ..bench.repeats import pool
 from ..flops import training_flops
 from ..latency import summarise
-from ..results import Point, Training, model_shape
+from ..results import Point, Training
 from ..workloads import Finetuning, Serving
 from .layers import no_costs
 from .meshes import usable
@@ -96,16 +94,3 @@ def with_range[F: (Point, Training)](figures: F, other: F) -> F:
     pairs = {name: (value, getattr(other, name)) for name, value in figures if isinstance(value, float)}
     intervals = {name: tuple(sorted(pair)) for name, pair in pairs.items() if None not in pair and pair[0] != pair[1]}
     return figures.model_copy(update={"intervals": intervals})
-
-
-def resolved(deployment: Deployment) -> dict[str, object]:
-    """As `bench` records them."""
-    plan = deployment.plan
-    return {
-        "model_shape": model_shape(deployment.layout.architecture),
-        "planned_device_bytes": plan.device_bytes,
-        "host_pool_bytes": plan.host_bytes,
-        "resident_experts": deployment.resident_share,
-        "pack_experts": deployment.format == PACKED,
-        **(dataclasses.asdict(deployment.limits) if deployment.limits else {}),
-    }

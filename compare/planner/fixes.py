@@ -9,11 +9,13 @@ import jax.numpy as jnp
 from ...common.errors import UserError
 from ...configs import config_names
 from ...models.architecture import Architecture
-from ...models.loading.options import smaller_expert_dtypes
+from ...models.loading.plan import lossy_changes
+from ...models.loading.task import Task
 from ...models.model import weight_demand
+from ...serve.memory.task import ServingTask
 from ..platforms import Platform, read_platform
 from ..workloads import Finetuning, Workload
-from .deployment import check_request, deploy
+from .deployment import check_request, deploy, task_of
 from .meshes import candidates
 from .settings import Settings
 
@@ -28,7 +30,7 @@ def fixes(architecture: Architecture, platform: Platform, workload: Workload, se
         if key not in found and _fits(architecture, platform, changed_workload, changed_settings):
             found[key] = text
     free = _with_model(settings, device_memory=None, host_memory=None, resident_experts=None, mesh=None)
-    dense = weight_demand(architecture, jnp.dtype(settings.model.dtype)).weights
+    dense = weight_demand(settings.model.applied_to(architecture), jnp.dtype(settings.model.dtype)).weights
     others = [read_platform(name) for name in config_names("platforms") if name not in (platform.name, "cpu")]
     others = [other for other in others if other.devices * other.device_memory > dense]
     others.sort(key=lambda other: (other.devices * other.device_memory, other.price_per_hour or math.inf))
@@ -36,12 +38,13 @@ def fixes(architecture: Architecture, platform: Platform, workload: Workload, se
     for other in others if not found else ():
         if len(names[other.kind]) < _MOST_PLATFORMS and _fits(architecture, other, workload, free):
             names[other.kind].append(other.name)
-    lossy = (
-        f"use --expert_dtype={name}, which changes the answers a little"
-        for name in smaller_expert_dtypes(settings.model.expert_dtype)
-        if architecture.moe
-        and _fits(architecture, platform, workload, _with_model(settings, expert_dtype=name, pack_experts=None))
-    )
+
+    def fits(task: Task) -> bool:
+        engine = task.engine if isinstance(task, ServingTask) else settings.engine
+        return _fits(architecture, platform, workload, dataclasses.replace(settings, model=task.options, engine=engine))
+
+    changes = lossy_changes(architecture, task_of(workload, settings), fits)
+    lossy = (f"use {flag}, which changes the answers a little" for flag, (_, it_fits) in changes.items() if it_fits)
     return [*found.values(), *(f"use --platform={' or '.join(kind)}" for kind in names.values() if kind), *lossy]
 
 

@@ -4,15 +4,18 @@ A step's costs are an array [`Part`, `Column`].
 """
 
 import enum
+import functools
 import math
 from collections import Counter
 
 import numpy as np
 
-from ...models.architecture import MixerCost
+from ...kernels.formats.coded import Encoding
+from ...models.architecture import EXPERT_MATRICES, MixerCost
 from ...models.deployment import Deployment
 from ...models.lora.adapter import layer_targets
 from ...models.parallel.exchange import expert_rows, own_block_rows
+from .coded import Reading, reading, together
 from .roofline import Column, Cost, Roofline, cost, hidden_behind, seconds
 
 
@@ -35,6 +38,8 @@ def no_costs() -> np.ndarray:
 _ATTENTION_LAUNCHES, _MLP_LAUNCHES, _ROUTING_LAUNCHES = 8, 3, 20
 _LOOP_LAUNCHES = 6  # In a turn of the XLA path's loops.
 
+type _Matrix = tuple[int, int, Encoding | None]  # Its inputs, its outputs and how it is coded.
+
 
 class Layers:
     def __init__(self, deployment: Deployment, roofline: Roofline) -> None:
@@ -45,24 +50,27 @@ class Layers:
         self.moe_layers = len(self.whole.expert_layers)
         self.mixers = [(mixer.cost, len(self.local.layers_of(mixer))) for mixer in self.local.mixers]
         self.looped = deployment.backend.name in ("xla", "reference")
-        self._matrices = Counter(
-            (target.inputs, self.whole.moe.experts if self.whole.moe and name == "moe.router" else target.outputs)
+        encoding_of, router = self.whole.encoding_of, {"moe.router": self.whole.routing_sizes[1]}
+        self._matrices: Counter[_Matrix] = Counter(
+            (target.inputs, router.get(name, target.outputs), encoding_of.get((layer, f"{name}.weight")))
             for layer in range(len(self.local.layers))
             for name, target in layer_targets(self.local, layer).items()
             if not target.experts
         )
-        self._weight_bytes = (
-            sum(math.prod(shape) * count for shape, count in self._matrices.items()) * roofline.itemsize
-        )
+        table = self.whole.hidden, -(-self.whole.vocabulary // self.mesh.tensor)
+        self._embedding: _Matrix = *table, encoding_of.get((None, "embedding"))
+        self._head: _Matrix = self._embedding if self.whole.tied_head else (*table, encoding_of.get((None, "head")))
+        self._expert = functools.cache(self._expert_reading)
 
-    def projections(self, tokens: float, padded: int) -> Cost:
-        products = (count * self.roofline.product(tokens, padded, *shape) for shape, count in self._matrices.items())
-        total = sum(products, cost())
-        # XLA's CPU compiler copies a layer's matrices out of their stacks.
-        return total + self.roofline.elementwise(self._weight_bytes, 0) * (self.looped and self._on("cpu"))
+    def projections(self, tokens: float, padded: int, backward: bool = False) -> Cost:
+        matrices = self._matrices.items()
+        total = sum((count * self._product(tokens, padded, matrix, backward) for matrix, count in matrices), cost())
+        # XLA's CPU compiler copies a layer's plain matrices out of their stacks.
+        copied = sum(count * self._read(matrix).size for matrix, count in matrices if matrix[2] is None)
+        return total + self.roofline.elementwise(copied, 0) * (self.looped and self._on("cpu"))
 
-    def head(self, rows: float, padded: int) -> Cost:
-        return self.roofline.product(rows, padded, self.whole.hidden, -(-self.whole.vocabulary // self.mesh.tensor))
+    def head(self, rows: float, padded: int, backward: bool = False) -> Cost:
+        return self._product(rows, padded, self._head, backward)
 
     def elementwise(self, padded: int) -> Cost:
         """Each layer's activations, read and written between its kernels."""
@@ -95,23 +103,19 @@ class Layers:
         return count, pairs / count if self.deployment.backend.name == "native" else size
 
     def experts(self, pairs: float, needed: float, padded: int, matrices: int = 3, training: bool = False) -> Cost:
-        """One layer's, with `pairs` rows for `needed` of this device's experts."""
-        moe, roofline, demand = self.local.moe, self.roofline, self.deployment.plan.demand
+        """One layer's, with `pairs` rows for `needed` of this device's experts. A backward pass has more `matrices`."""
+        moe, roofline, backend = self.local.moe, self.roofline, self.deployment.backend
         assert moe is not None
         hidden, (count, rows) = self.whole.hidden, self.blocks(pairs, needed, padded)
-        plain = 3 * moe.width * hidden * roofline.itemsize
-        fused = self.deployment.format.read_in_kernel(self.deployment.backend, training)
+        plain, expert = 3 * moe.width * hidden * roofline.itemsize, self._expert(training, matrices > 3)
+        fused = self.deployment.format.read_in_kernel(backend, training)
         # The XLA path slices an expert out of the slots for every block, and then reads the slice.
-        weights = 3 * count * plain if self.looped else needed * (demand.expert_bytes if fused else plain)
-        traffic = weights + count * rows * 2 * hidden * roofline.itemsize
-        total = roofline.blocks(pairs, count, rows, hidden, matrices * moe.width, traffic, roofline.efficiency.experts)
+        weights = 3 * count * plain if self.looped else needed * (expert.size if fused else plain)
+        traffic, efficiency = weights + count * rows * 2 * hidden * roofline.itemsize, roofline.efficiency.experts
+        total = roofline.blocks(pairs, count, rows, hidden, matrices * moe.width, traffic, efficiency * expert.speed)
         if self.looped:
             total += roofline.loop(count, _LOOP_LAUNCHES)
-        if demand.unpacked_bytes:
-            unpacking = roofline.unpack(needed * plain)
-            # An accelerator's kernel unpacks or dequantises while it waits for memory.
-            total += hidden_behind(unpacking, seconds(total)) if fused and not self._on("cpu") else unpacking
-        return total
+        return self._with_decoding(total, needed * expert.decoded, fused)
 
     def sums(self, padded: int) -> Cost:
         """Over `tensor`: after the embedding, attention, and each branch of a feed-forward block."""
@@ -121,8 +125,9 @@ class Layers:
     def weight_gathers(self) -> Cost:
         """Over `fsdp`: the embedding, a layer at a time, and the head."""
         layers, parts, gather = len(self.whole.layers), self.deployment.layout.parts("hidden"), self.roofline.gather
-        table = self.whole.vocabulary / self.mesh.tensor * self.whole.hidden * self.roofline.itemsize
-        return layers * gather(self._weight_bytes / layers, parts) + 2 * gather(table, parts)
+        size = sum(count * self._read(matrix).size for matrix, count in self._matrices.items())
+        tables = (gather(self._read(table).size, parts) for table in (self._embedding, self._head))
+        return sum(tables, layers * gather(size / layers, parts))
 
     def exchanges(self, tokens: float, chunks: int, expert_seconds: float) -> Cost:
         """Of all layers, whose experts take `expert_seconds`: the routing to all, tokens out and one row back."""
@@ -140,13 +145,49 @@ class Layers:
         """One layer's. `pairs` of a query and a key are scored, in tiles of `rows` tokens that read `keys` in all."""
         roofline, flops, group = self.roofline, pairs * mixer.pair_flops, rows * mixer.rows
         issued = flops * -(-group // roofline.rows) * roofline.rows / group
-        traffic, chunks = keys * mixer.key_values * roofline.itemsize, keys / 128
+        values, chunks = keys * mixer.key_values, keys / 128
+        traffic = values * self.deployment.kv_dtype.itemsize
         tasks = math.ceil(chunks) * mixer.tasks
         if not self.looped:
             return roofline.kernel(flops, issued, tasks, traffic, roofline.efficiency.attention)
         # The XLA path gathers each chunk of keys and widens it to float32.
-        work = roofline.kernel(flops, 2 * issued, tasks, 5 * traffic, roofline.efficiency.attention)
+        traffic += 4 * values * roofline.itemsize
+        work = roofline.kernel(flops, 2 * issued, tasks, traffic, roofline.efficiency.attention)
         return work + roofline.loop(chunks, _LOOP_LAUNCHES)
+
+    def _read(self, matrix: _Matrix, backward: bool = False, op: str = "linear") -> Reading:
+        return reading(*matrix, self.deployment.backend.family(op), self.roofline, backward)
+
+    def _product(self, rows: float, padded: int, matrix: _Matrix, backward: bool) -> Cost:
+        """XLA writes what it decodes, and reads that again."""
+        size, decoded, speed = self._read(matrix, backward)
+        fused = not self.looped and self.deployment.backend.family("linear") != "xla"
+        total = self.roofline.product(rows, padded, *matrix[:2], size + 2 * decoded * (not fused), speed)
+        return self._with_decoding(total, decoded, fused)
+
+    def _expert_reading(self, training: bool, backward: bool) -> Reading:
+        """A kernel reads only its layer's part of a coded slot, though a miss copies all of it."""
+        moe, hidden, demand = self.local.moe, self.whole.hidden, self.deployment.plan.demand
+        assert moe is not None
+        shapes = dict(
+            zip(EXPERT_MATRICES, [(hidden, moe.width), (hidden, moe.width), (moe.width, hidden)], strict=True)
+        )
+        matrices = [
+            (*shape, self.whole.encoding_of.get((layer, path)))
+            for layer in self.whole.expert_layers
+            for path, shape in shapes.items()
+        ]
+        if not any(encoding for *_, encoding in matrices):
+            return Reading(demand.expert_bytes, demand.unpacked_bytes or 0)
+        op = "expert_train" if training else "expert_ffn"
+        return together([self._read(matrix, backward, op) for matrix in matrices], self.moe_layers)
+
+    def _with_decoding(self, product: Cost, decoded: float, fused: bool) -> Cost:
+        """An accelerator's kernel unpacks or dequantises while it waits for memory."""
+        if not decoded:
+            return product
+        decoding = self.roofline.unpack(decoded)
+        return product + (hidden_behind(decoding, seconds(product)) if fused and not self._on("cpu") else decoding)
 
     def _on(self, kind: str) -> bool:
         return self.roofline.platform.kind == kind

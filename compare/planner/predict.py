@@ -11,10 +11,11 @@ from ...models.loading.plan import smaller_formats
 from ...models.weights.source import ModelSource
 from ...paging.trace import read_trace
 from ..platforms import Platform
+from ..resolved import resolved
 from ..results import Conditions, Result
 from ..workloads import Finetuning, Serving, Workload
 from .deployment import check_request, task_of
-from .figures import resolved, serve, train, with_range
+from .figures import serve, train, with_range
 from .meshes import candidates, fitting, ranked
 from .prediction import Calibration, Memory, Phase, Prediction
 from .roofline import DEFAULT_EFFICIENCY, WAITS, Roofline
@@ -72,7 +73,7 @@ def predict(
             for name, steps in run.steps.items()
             if steps
         }
-        conditions = Conditions.ours(settings.model.dtype, prefix_caching=settings.engine.prefix_caching)
+        conditions = Conditions.ours(settings.model.dtype, engine=settings.engine)
         fields = {"points": points, "conditions": conditions, "settings": flags | dataclasses.asdict(settings.engine)}
     memory, mesh = Memory.planned(deployment, workload), deployment.layout.shape
     result = Result(
@@ -145,6 +146,8 @@ def _notes(
             "Missing experts are taken to be read over the coherent link while the others are computed. The kernels "
             "copy them first, which `coherent_host_link: false` predicts."
         )
+    if deployment.architecture.encodings and not any(one.resolved.get("weight_formats") for one in calibration.used):
+        notes.append("The cost of decoding quantised weights is not calibrated: no result that was used has any.")
     if settings.model.expert_placement:
         notes.append("Experts are taken to lie on the devices at random, whatever --expert_placement would gain.")
     if isinstance(workload, Serving):

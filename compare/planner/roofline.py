@@ -77,6 +77,7 @@ _HOP_SECONDS = 1e-6
 _LEAST_SPLIT_DEPTH = 512
 # In launches. XLA runs a GPU's loops from the host, which waits for each turn's condition.
 _TURN = {"tpu": 1, "gpu": 8, "cpu": 1}
+_INTEGER_GAINS = {4: 2.5, 8: 1.4}  # By the bits of a code, over float32, with AVX2.
 
 
 def _round_up(size: float, multiple: int) -> float:
@@ -97,10 +98,17 @@ class Roofline:
         else:
             self.rows, self._side, self._task = 1, 16, (96, 32)
 
-    def product(self, rows: float, padded_rows: float, depth: float, columns: float) -> Cost:
-        """[rows, depth] times a matrix [depth, columns]."""
-        traffic = (depth * columns + padded_rows * (depth + columns)) * self.itemsize
-        return self.blocks(rows, 1, padded_rows, depth, columns, traffic, self.efficiency.products)
+    def product(
+        self, rows: float, padded_rows: float, depth: float, columns: float, size: float = 0, speed: float = 1
+    ) -> Cost:
+        """[rows, depth] times a matrix [depth, columns]. A quantised one has its own `size` in bytes and `speed`."""
+        traffic = (size or depth * columns * self.itemsize) + padded_rows * (depth + columns) * self.itemsize
+        return self.blocks(rows, 1, padded_rows, depth, columns, traffic, self.efficiency.products * speed)
+
+    def integer_speed(self, bits: int) -> float:
+        """Of a CPU's products of such codes with 8-bit activations, as a multiple of those in the model's type."""
+        gain = np.interp(bits, list(_INTEGER_GAINS), list(_INTEGER_GAINS.values()))
+        return float(gain) * self.platform.peak_flops(np.float32) / self.peak
 
     def blocks(
         self, rows: float, count: float, block: float, depth: float, columns: float, traffic: float, efficiency: float

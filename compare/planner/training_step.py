@@ -40,7 +40,8 @@ def training_costs(
     tokens, padded, costs = rows * length, rows * workload.max_length, no_costs()
     adapted = Counter(one for layer in range(len(local.layers)) for one in lora.adapted(local, layer).values())
 
-    costs[Part.PROJECTIONS] = _PASSES * layers.projections(tokens, padded)
+    costs[Part.PROJECTIONS] = (_PASSES - 1) * layers.projections(tokens, padded)
+    costs[Part.PROJECTIONS] += layers.projections(tokens, padded, backward=True)
     costs[Part.ELEMENTWISE] = _ELEMENTWISE_PASSES * layers.elementwise(padded)
     for (target, rank, _), count in adapted.items():
         if not target.experts:
@@ -57,7 +58,7 @@ def training_costs(
 
     chunk = min(CHUNK_TOKENS, padded)
     chunks = math.ceil((padded if roofline.platform.kind == "gpu" else tokens) / chunk)
-    costs[Part.HEAD] = 2 * chunks * layers.head(tokens / chunks, chunk)
+    costs[Part.HEAD] = chunks * sum((layers.head(tokens / chunks, chunk, back) for back in (False, True)), cost())
     logits = chunk * layers.whole.vocabulary / layers.mesh.tensor * 4
     costs[Part.ELEMENTWISE] += chunks * roofline.elementwise(_LOSS_PASSES * logits, 10)
 

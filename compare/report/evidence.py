@@ -244,19 +244,20 @@ def _check_row(forecaster: _Forecaster, contests: Sequence[Contest], row: StudyR
     if isinstance(workload, Serving):  # A figure with no rate is the peak.
         rates = {point.request_rate or workload.request_rates[-1] for point in result.points}
         workload = workload.model_copy(update={"request_rates": tuple(sorted(rates))})
-    prediction = forecaster.predict(result.model, row.platform, workload, {"mesh": result.mesh}, ranges=False)
-    return _check(row.side, result, prediction)
+    flags = {"mesh": result.mesh, "kv_dtype": result.conditions.flags["kv_dtype"]}
+    return _check(row.side, result, forecaster.predict(result.model, row.platform, workload, flags, ranges=False))
 
 
 def _is_the_same_run(predicted: Result, observed: Result) -> bool:
-    return same_work(predicted.workload, observed.workload) and observed.mesh in (None, predicted.mesh)
+    same_kv = predicted.conditions.flags["kv_dtype"] == observed.conditions.flags["kv_dtype"]
+    return same_work(predicted.workload, observed.workload) and observed.mesh in (None, predicted.mesh) and same_kv
 
 
 def _check_entry(forecaster: _Forecaster, source: ModelSource, entry: Entry) -> Check | None:
     """None if the run was one that the planner cannot describe, such as another engine's in float16."""
     result, prediction = entry.measured, entry.prediction
     assert result is not None
-    flags = {**(_portable(result).settings if result.engine == "pagedmoe" else {}), "dtype": result.conditions.dtype}
+    flags = {**(_portable(result).settings if result.engine == "pagedmoe" else {}), **result.conditions.flags}
     ours = prediction.result
     alike = ours and _is_the_same_run(ours, result)
     if not (
@@ -270,4 +271,6 @@ def _check_entry(forecaster: _Forecaster, source: ModelSource, entry: Entry) -> 
             prediction = forecaster.predict(source.name, entry.platform, result.workload, flags | {"mesh": result.mesh})
         except (UserError, TypeError, AttributeError):
             return None
+    if prediction.result and prediction.result.resolved["weight_formats"] != result.resolved.get("weight_formats"):
+        return None
     return _check(entry.side, result, prediction)

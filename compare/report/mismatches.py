@@ -58,11 +58,18 @@ def _facts(result: Result) -> dict[str, Any]:
         "model": model_name(result.model),
         "model shape": result.resolved.get("model_shape"),
         "weights": "random" if result.settings.get("random_weights") else "real",
-        "experts": result.settings.get("expert_dtype") or "not quantised",
+        "weight formats": _weight_formats(result),
     }
     facts |= {_NAMES.get(name, name): getattr(result.conditions, name) for name in CONDITIONS[result.workload.kind]}
     facts |= {f"workload's {name}": _shown(value) for name, value in _work(result.workload).items()}
     return facts | {"the text's digest": result.text_sha256}
+
+
+def _weight_formats(result: Result) -> str:
+    """Another server's are what its user declares as the two flags."""
+    weights = result.settings.get("weight_dtype") or result.resolved.get("weight_formats")
+    experts = result.settings.get("expert_dtype")
+    return " with ".join(map(str, filter(None, [weights, experts and f"{experts} experts"]))) or "not quantised"
 
 
 def _unequal_tokens(results: Mapping[str, Result]) -> list[str]:

@@ -6,10 +6,12 @@ from ...common.errors import UserError
 from ...common.options import DEVICES, MEMORY, MODEL
 from ...kernels.formats import quantised
 from ...paging.policies.names import DEFAULT_POLICY, POLICY_FORMS
+from ..architecture import Architecture
 from ..machine.kernel_choice import KernelChoice
 from ..parallel.mesh import MeshShape
-from ..weights.matrices import WEIGHT_DTYPES
+from ..weights.matrices import WEIGHT_DTYPES, with_weight_dtype
 from ..weights.source import DEFAULT_MODEL, ModelSource, open_model
+from ..weights.weight_formats import WeightFormats, encoding_names
 
 DTYPES = ("bfloat16", "float32")
 EXPERT_DTYPES = tuple(quantised.BITS)
@@ -56,6 +58,23 @@ class ModelOptions:
     def open(self) -> ModelSource:
         return open_model(self.model, self.revision, self.tokenizer)
 
+    def applied_to(self, architecture: Architecture) -> Architecture:
+        """With the encodings that it is run in."""
+        if not self.weight_dtype:
+            return architecture
+        return with_weight_dtype(architecture, self.weight_dtype, experts=not self.expert_dtype)
+
+    def formats(self, source: ModelSource) -> WeightFormats:
+        return WeightFormats(encoding_names(source.architecture), self.weight_dtype, self.expert_dtype)
+
+    def smaller(self, name: str) -> dict[str, "ModelOptions"]:
+        """With each value of `expert_dtype` or `weight_dtype` that takes less memory, by flag and the mildest first."""
+        values, now = {"expert_dtype": EXPERT_DTYPES, "weight_dtype": tuple(WEIGHT_DTYPES)}[name], getattr(self, name)
+        return {
+            f"--{name}={value}": dataclasses.replace(self, pack_experts=None, **{name: value})
+            for value in (values[values.index(now) + 1 :] if now else values)
+        }
+
     def __post_init__(self) -> None:
         KernelChoice.parse(self.kernels)
         if self.mesh is not None:
@@ -68,8 +87,3 @@ class ModelOptions:
             raise UserError(f"--weight_dtype={self.weight_dtype} is not supported; use {' or '.join(WEIGHT_DTYPES)}")
         if self.expert_dtype and self.pack_experts:
             raise UserError("Quantised experts cannot be packed too; leave out --pack_experts or --expert_dtype")
-
-
-def smaller_expert_dtypes(expert_dtype: str | None) -> tuple[str, ...]:
-    """Those that take less memory, the mildest first."""
-    return EXPERT_DTYPES[EXPERT_DTYPES.index(expert_dtype) + 1 :] if expert_dtype else EXPERT_DTYPES

@@ -6,6 +6,8 @@
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,12 +22,11 @@ from ..deployment import Deployment, Outline
 from ..formats import PACKED, PLAIN, CodedFormat, Format, QuantisedFormat
 from ..machine.machine import Machine
 from ..model import weight_demand
-from ..network.decoder import Decoder
+from ..network.decoder import ANY_CPU, Decoder
 from ..parallel.layout import Layout, Placement
 from ..parallel.mesh import MeshShape, check_mesh, choose_mesh, workable_meshes
 from ..parallel.placement import read_placement
-from ..weights.matrices import with_weight_dtype
-from .options import ModelOptions, smaller_expert_dtypes
+from .options import ModelOptions
 from .task import Task
 
 
@@ -62,17 +63,14 @@ def plan_on(
     policy = load_policy(task.options.paging_policy, *architecture.routing_sizes)
 
     def in_format(format: Format, raw_experts: int = 0) -> Deployment:
-        if refusal := format.refusal(outline.layout, outline.dtype, outline.backend):
-            raise UserError(refusal)
-        backend = format.kernels(outline.layout, outline.dtype, outline.backend, task.work != "serving")
-        own = dataclasses.replace(outline, backend=backend)
+        own = _for_format(outline, task, format)
         weights = dataclasses.replace(_weights(own, machine, task, format), raw_experts=raw_experts)
         demand, limits = task.size(own, weights)
         memory, revise = plan_memory(demand, own.budget), functools.partial(plan_on, **given)
         return Deployment(**vars(own), format=format, policy=policy, plan=memory, limits=limits, revise=revise)
 
     options = task.options
-    asked = _asked_format(outline, options)
+    asked = _asked_format(outline.layout, outline.dtype, outline.backend, options)
     if asked != PLAIN or options.pack_experts is False or not may_pack or architecture.moe is None:
         return in_format(asked)
     if options.pack_experts:
@@ -95,22 +93,56 @@ def best_kernels(layout: Layout, machine: Machine, options: ModelOptions) -> Bac
     return options.kernel_choice.apply(machine.kernels(layout.local, options.dtype))
 
 
+def check_formats(architecture: Architecture, options: ModelOptions) -> None:
+    """Refuses those that no machine could run this model in."""
+    layout, dtype = Layout(options.applied_to(architecture)), jnp.dtype(options.dtype)
+    if layout.architecture.encodings:
+        weight_demand(layout.architecture, dtype)
+    if refusal := _asked_format(layout, dtype, ANY_CPU, options).refusal(layout, dtype, ANY_CPU):
+        raise UserError(refusal)
+
+
+def lossy_changes(architecture: Architecture, task: Task, fits: Callable[[Task], bool]) -> dict[str, tuple[Task, bool]]:
+    """By flag, each that this model can take, and whether it `fits`. Dense weights come only as a last resort."""
+
+    def tried(name: str) -> dict[str, tuple[Task, bool]]:
+        found = {}
+        for flag, options in {} if architecture.encodings else task.options.smaller(name).items():
+            with contextlib.suppress(UserError):
+                check_formats(architecture, options)
+                found[flag] = (changed := dataclasses.replace(task, options=options)), fits(changed)
+        return found
+
+    kv = {flag: (changed, fits(changed)) for flag, changed in task.with_smaller_kv().items()}
+    experts = tried("expert_dtype")
+    return kv | experts | ({} if any(verdict for _, verdict in experts.values()) else tried("weight_dtype"))
+
+
 def smaller_formats(architecture: Architecture, machine: Machine, task: Task, mesh: MeshShape) -> str:
-    """Sentences for the error of a task that does not fit: what each quantised format would need."""
-    offers, outline = "", _outline(architecture, machine, task, mesh)
-    sizes = outline.layout, outline.dtype, outline.backend
-    for name in () if CodedFormat.of(*sizes) else smaller_expert_dtypes(task.options.expert_dtype):
-        if (format := QuantisedFormat(name)).refusal(*sizes):
-            continue
-        options, verdict = dataclasses.replace(task.options, expert_dtype=name, pack_experts=None), "fits"
-        try:
-            plan_on(architecture, machine, dataclasses.replace(task, options=options), mesh)
-        except UserError:
-            verdict = "does not fit either"
-        # With this task's KV cache, since that of one which fits grows into the spare memory.
-        demand, _ = task.size(outline, _weights(outline, machine, task, _asked_format(outline, task.options)))
-        needs = least_memory(format.sized(demand, *sizes, under_lora=False))
-        offers += f". The lossy --expert_dtype={name} {verdict}: it needs {needs}"
+    """Sentences for the error of a task that does not fit: what each lossy format would need."""
+
+    def fits(task: Task) -> bool:
+        with contextlib.suppress(UserError):
+            return bool(plan_on(architecture, machine, task, mesh))
+        return False
+
+    def sized(task: Task, limits: Any = None) -> tuple[Demand, Any]:
+        outline = _outline(architecture, machine, task, mesh)
+        format = _asked_format(outline.layout, outline.dtype, outline.backend, task.options)
+        outline = _for_format(outline, task, format)
+        return task.size(outline, _weights(outline, machine, task, format), limits)
+
+    # Each has this task's sizes, since the KV cache of one that fits grows into the spare memory.
+    offers, (demand, limits) = "", sized(task)
+    try:
+        kv_matters = plan_memory(dataclasses.replace(demand, kv=0), _outline(architecture, machine, task, mesh).budget)
+    except UserError:
+        kv_matters = False
+    for flag, (changed, it_fits) in lossy_changes(architecture, task, fits).items():
+        if it_fits or kv_matters or changed.kv_dtype == task.kv_dtype:
+            with contextlib.suppress(UserError):  # This mesh may not take it.
+                needs = least_memory(sized(changed, limits)[0])
+                offers += f". The lossy {flag} {'fits' if it_fits else 'does not fit either'}: it needs {needs}"
     return offers
 
 
@@ -118,12 +150,10 @@ def _outline(
     architecture: Architecture, machine: Machine, task: Task, mesh: MeshShape, placement: Placement | None = None
 ) -> Outline:
     options, dtype = task.options, jnp.dtype(task.options.dtype)
-    if options.weight_dtype:
-        architecture = with_weight_dtype(architecture, options.weight_dtype, experts=not options.expert_dtype)
-    layout = Layout(architecture, mesh, placement=placement)
+    layout = Layout(options.applied_to(architecture), mesh, placement=placement)
     backend = machine.findings.apply(best_kernels(layout, machine, options), dtype, options.kernel_choice.ops)
     budget = machine.budget(mesh.devices, options.device_memory, options.host_memory, options.resident_experts)
-    outline = Outline(layout, dtype, _for_dense_matrices(layout, dtype, backend), budget)
+    outline = Outline(layout, dtype, task.kv_dtype, _for_dense_matrices(layout, dtype, backend), budget)
     reason = task.missing_kernel(outline)
     return dataclasses.replace(outline, backend=backend.fall_back(reason)) if reason else outline
 
@@ -140,8 +170,15 @@ def _for_dense_matrices(layout: Layout, dtype: np.dtype, backend: Backend) -> Ba
     return backend
 
 
-def _asked_format(outline: Outline, options: ModelOptions) -> Format:
-    if coded := CodedFormat.of(outline.layout, outline.dtype, outline.backend):
+def _for_format(outline: Outline, task: Task, format: Format) -> Outline:
+    sizes = outline.layout, outline.dtype, outline.backend
+    if refusal := format.refusal(*sizes):
+        raise UserError(refusal)
+    return dataclasses.replace(outline, backend=format.kernels(*sizes, task.work != "serving"))
+
+
+def _asked_format(layout: Layout, dtype: np.dtype, backend: Backend, options: ModelOptions) -> Format:
+    if coded := CodedFormat.of(layout, dtype, backend):
         if options.expert_dtype or options.pack_experts:
             flag = "--expert_dtype" if options.expert_dtype else "--pack_experts"
             raise UserError(f"The experts are already quantised ({coded.name}), and are run so; leave out {flag}")

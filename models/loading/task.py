@@ -4,6 +4,9 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
+
 from ...kernels import expert_train, grouped_matmul
 from ...paging.budget import Demand
 from ..deployment import Outline
@@ -26,12 +29,20 @@ class Task:
         """How many there are to share among the ranks of a mesh."""
         return None
 
+    @property
+    def kv_dtype(self) -> np.dtype:
+        return jnp.dtype(self.options.dtype)
+
+    def with_smaller_kv(self) -> dict[str, "Task"]:
+        """By the flag that asks for each."""
+        return {}
+
     def missing_kernel(self, outline: Outline) -> str | None:
         """Why the outline's back end cannot do this task, which then takes the XLA path."""
         return None
 
-    def size(self, outline: Outline, weights: Demand) -> tuple[Demand, Any]:
-        """`weights` with all else that the task needs, and the sizes that it chose: see `Deployment.limits`."""
+    def size(self, outline: Outline, weights: Demand, limits: Any = None) -> tuple[Demand, Any]:
+        """`weights` with all else that the task needs, and its `Deployment.limits`, which it chooses unless given."""
         return weights, None
 
 

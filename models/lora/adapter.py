@@ -9,11 +9,10 @@ from ...common.errors import UserError
 from ..architecture import Architecture, Axis
 from ..hf.adapter_chat import AdapterChat
 from ..weights.identity import Identity
+from ..weights.weight_formats import WeightFormats
 
 EXPERTS_GATE_UP = "moe.experts.gate_up"  # One A for both, as in PEFT; B's outputs are the gate's, then the up's.
 EXPERTS_DOWN = "moe.experts.down"
-
-UNQUANTISED = "unquantised"
 
 _log = logging.getLogger(__name__)
 
@@ -84,20 +83,25 @@ class Adapter:
     factors: Mapping[tuple[int, str], Factors]  # float32, by layer and target. Each has its own rank and scale.
     origin: str  # Where it was read from, for errors.
     base: BaseModel | None = None
-    expert_dtype: str | None = None  # Of that model's experts: a format, `UNQUANTISED`, or None if it is not known.
+    formats: WeightFormats | None = None  # Of that model, if they are known.
     model: Identity | None = None  # Of that model. Only a run knows it.
     chat: AdapterChat = dataclasses.field(default_factory=AdapterChat)
 
-    def other_format(self, expert_dtype: str | None, merging: bool = False) -> str | None:
-        """A warning, if it was trained on experts of another format. It still works with these, if less exactly."""
-        if (trained := self.expert_dtype) in (None, used := expert_dtype or UNQUANTISED):
+    def other_format(self, used: WeightFormats, merging: bool = False) -> str | None:
+        """A warning, if it was trained on weights of another format. It still works with these, if less exactly."""
+        if (trained := self.formats) is None or trained == used:
             return None
-        now, use = (f"is merged into {used} ones", "use --adapter with") if merging else (f"these are {used}", "use")
-        fix = "leave out --expert_dtype" if trained == UNQUANTISED else f"{use} --expert_dtype={trained}"
-        return f"{self.origin} was trained on {trained} experts, but {now}; for the model that it learnt on, {fix}"
+        was, now = trained.contrast(used)
+        now, use = (f"is merged into {now} ones", "use --adapter with") if merging else (f"these are {now}", "use")
+        changed = {flag: value for flag, value in trained.flags.items() if value != used.flags[flag]}
+        wanted = [f"--model={self.base.name}" if self.base else "its --model"] * (trained.encodings != used.encodings)
+        wanted += [f"{flag}={value}" for flag, value in changed.items() if value]
+        fixes = [f"{use} {' '.join(wanted)}"] * bool(wanted)
+        fixes += [f"leave out {flag}" for flag, value in changed.items() if not value]
+        return f"{self.origin} was trained on {was}, but {now}; for the model that it learnt on, {' and '.join(fixes)}"
 
-    def warn_of_other_format(self, expert_dtype: str | None) -> None:
-        if warning := self.other_format(expert_dtype):
+    def warn_of_other_format(self, used: WeightFormats) -> None:
+        if warning := self.other_format(used):
             _log.warning(warning)
 
     def check(self, architecture: Architecture) -> None:

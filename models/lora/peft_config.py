@@ -9,7 +9,8 @@ from ..hf.config import Config
 
 CONFIG_FILE, TENSOR_FILE = "adapter_config.json", "adapter_model.safetensors"
 USUAL_ORIENTATION_SINCE = (0, 19, 1)  # Earlier releases took the inputs of fused experts for their outputs.
-EXPERT_DTYPE_KEY = "pagedmoe.expert_dtype"  # In the tensors' metadata, since PEFT warns of unknown keys in a config.
+# Before each field of `WeightFormats`, in the tensors' metadata, since PEFT warns of unknown keys in a config.
+FORMATS_PREFIX = "pagedmoe."
 
 _VARIANTS = {
     "use_dora": "DoRA",

@@ -17,8 +17,9 @@ from ...kernels.formats.quantised import BITS
 from ..hf.config import Config
 from ..hf.tensor_files import parse_header
 from ..weights.source import ModelSource
-from .adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, UNQUANTISED, Adapter, BaseModel, Factors, Target, layer_targets
-from .peft_config import CONFIG_FILE, EXPERT_DTYPE_KEY, TENSOR_FILE, PeftConfig
+from ..weights.weight_formats import UNQUANTISED, WeightFormats
+from .adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, Adapter, BaseModel, Factors, Target, layer_targets
+from .peft_config import CONFIG_FILE, FORMATS_PREFIX, TENSOR_FILE, PeftConfig
 from .peft_experts import fuse_experts, unflatten_experts
 from .peft_names import EXPERT_TARGETS, KEY_PREFIX, is_parameter, layer_prefix, module_spellings, peft_name
 from .run_folder import explained
@@ -64,7 +65,7 @@ class _PeftReader:
         self._separate: dict[tuple[int, str], dict[tuple[int, int], Factors]] = collections.defaultdict(dict)
 
     def read(self, file: epath.Path) -> Adapter:
-        tensors, expert_dtype = _read_tensors(file)
+        tensors, formats = _read_tensors(file)
         for pair in _pairs(tensors, file):
             # `all-linear` adapts Gemma's vision tower too, which training on text leaves at zero.
             if not _NOT_TEXT.match(pair.module) or pair.b.any():
@@ -73,7 +74,7 @@ class _PeftReader:
         for (layer, name), separate in self._separate.items():
             self._add(layer, name, fuse_experts(separate, self._targets[layer][name]))
         self._check_complete(file)
-        return Adapter(dict(sorted(self._factors.items())), self._origin, self._base_model, expert_dtype)
+        return Adapter(dict(sorted(self._factors.items())), self._origin, self._base_model, formats)
 
     def _place(self, pair: _StoredPair) -> None:
         match = _IN_LAYER.fullmatch(pair.module)
@@ -173,12 +174,15 @@ class _PeftReader:
         return UserError(f"{self._origin} {problem}; check that its files are whole, and use it with {fix}")
 
 
-def _read_tensors(file: epath.Path) -> tuple[list[tuple[str, dict[str, Any]]], str | None]:
-    """And the format of the experts that they were trained on, if the file tells."""
+def _read_tensors(file: epath.Path) -> tuple[list[tuple[str, dict[str, Any]]], WeightFormats | None]:
+    """And the formats of the weights that they were trained on, if the file tells."""
     with explained(f"Cannot read {file}", "if it is truncated or damaged, save or download it again"):
         tensors = safetensors.deserialize(content := file.read_bytes())
-    found = (parse_header(io.BytesIO(content)).get("__metadata__") or {}).get(EXPERT_DTYPE_KEY)
-    return tensors, found if found in (UNQUANTISED, *BITS) else None
+    metadata = parse_header(io.BytesIO(content)).get("__metadata__") or {}
+    found = WeightFormats(*(metadata.get(FORMATS_PREFIX + name) for name in WeightFormats._fields))
+    if found.expert_dtype not in (UNQUANTISED, *BITS) or not all(name.isprintable() for name in found if name):
+        return tensors, None
+    return tensors, found._replace(expert_dtype=None) if found.expert_dtype == UNQUANTISED else found
 
 
 def _pairs(tensors: list[tuple[str, dict[str, Any]]], file: epath.Path) -> Iterator[_StoredPair]:

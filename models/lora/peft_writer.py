@@ -1,31 +1,36 @@
 """An `Adapter` as the files of a PEFT folder, for transformers 5."""
 
 import collections
+import io
 import json
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
+from ..hf.tensor_files import parse_header
 from ..weights.source import ModelSource
+from ..weights.weight_formats import UNQUANTISED
 from .adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, Adapter, Factors, layer_targets
-from .peft_config import CONFIG_FILE, EXPERT_DTYPE_KEY, TENSOR_FILE, USUAL_ORIENTATION_SINCE
+from .peft_config import CONFIG_FILE, FORMATS_PREFIX, TENSOR_FILE, USUAL_ORIENTATION_SINCE
 from .peft_experts import flatten_experts
 from .peft_names import EXPERT_TARGETS, KEY_PREFIX, is_parameter, layer_prefix, peft_name
 
 
 def peft_files(adapter: Adapter, source: ModelSource) -> dict[str, bytes]:
     """By file name, with the config last."""
-    metadata = {"format": "pt"} | ({EXPERT_DTYPE_KEY: adapter.expert_dtype} if adapter.expert_dtype else {})
-    # safetensors writes the two keys in either order, but an adapter should always export to the same bytes.
-    forwards, backwards = (
-        json.dumps(dict(items), separators=(",", ":")).encode()
-        for items in (metadata.items(), reversed(metadata.items()))
+    metadata = {"format": "pt"}
+    if formats := adapter.formats:
+        known = formats._replace(expert_dtype=formats.expert_dtype or UNQUANTISED)._asdict()
+        metadata |= {FORMATS_PREFIX + name: value for name, value in known.items() if value}
+    content = safetensors.numpy.save(_tensors(adapter, source), metadata=metadata)
+    # safetensors writes the keys in any order, but an adapter should always export to the same bytes.
+    written, ordered = (
+        json.dumps(items, separators=(",", ":")).encode()
+        for items in (parse_header(io.BytesIO(content))["__metadata__"], metadata)
     )
     return {
-        TENSOR_FILE: safetensors.numpy.save(_tensors(adapter, source), metadata=metadata).replace(
-            backwards, forwards, 1
-        ),
+        TENSOR_FILE: content.replace(written, ordered, 1),
         CONFIG_FILE: f"{json.dumps(_config(adapter, source), indent=2)}\n".encode(),
     }
 

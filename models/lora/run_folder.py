@@ -26,7 +26,8 @@ from ...common.errors import UserError
 from ...common.storage import cause_of
 from ..hf.adapter_chat import AdapterChat
 from ..weights.identity import Identity
-from .adapter import UNQUANTISED, Adapter, BaseModel, Factors
+from ..weights.weight_formats import WeightFormats
+from .adapter import Adapter, BaseModel, Factors
 
 FORMAT_VERSION = 1
 SETTINGS_FILE, CHECKPOINTS = "settings.json", "checkpoints"
@@ -47,10 +48,15 @@ class Record(NamedTuple):
     model: Identity | None = None
     chat: AdapterChat = AdapterChat()  # That of the adapter which the run began from. The data is read with it.
     end_ids: Sequence[int] = ()  # The further tokens that end its trained turns.
+    encodings: str | None = None  # Of a quantised checkpoint.
 
     @property
     def base(self) -> BaseModel:
         return BaseModel(self.base_model, self.settings.get("revision"), self.settings.get("tokenizer"))
+
+    @property
+    def formats(self) -> WeightFormats:
+        return WeightFormats(self.encodings, self.settings["weight_dtype"], self.settings["expert_dtype"])
 
     @property
     def tuned_chat(self) -> AdapterChat:
@@ -119,8 +125,7 @@ def read_run_adapter(path: str) -> Adapter:
     for key, pair in read_arrays(checkpoint, ADAPTER).items():
         layer, target = key.split(".", 1)
         factors[int(layer), target] = Factors(pair["a"], pair["b"], record.scales[target])
-    expert_dtype = record.settings["expert_dtype"] or UNQUANTISED
-    return Adapter(dict(sorted(factors.items())), path, record.base, expert_dtype, record.model, record.tuned_chat)
+    return Adapter(dict(sorted(factors.items())), path, record.base, record.formats, record.model, record.tuned_chat)
 
 
 @contextlib.contextmanager
@@ -156,7 +161,8 @@ def _read_record(checkpoint: epath.Path) -> tuple[Record, Mapping[str, str]]:
                 f"{checkpoint} has format version {values['format_version']}, but this pagedmoe reads up to "
                 f"{FORMAT_VERSION}; upgrade pagedmoe"
             )
-        values["settings"].setdefault("expert_dtype", None)  # Older runs do not record it.
+        for name in ("expert_dtype", "weight_dtype"):  # Older runs do not record them.
+            values["settings"].setdefault(name, None)
         values["model"] = Identity(**values["model"]) if values.get("model") else None
         values["chat"] = AdapterChat(**values.get("chat", {}))
         return Record(**{name: values[name] for name in Record._fields if name in values}), sums

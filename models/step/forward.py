@@ -66,7 +66,7 @@ class _Carry(NamedTuple):
 
 def describe_kv(outline: Outline, pages: Sequence[int]) -> tuple[jax.ShapeDtypeStruct, ...]:
     """One device's cache for each mixer, of so many `pages`. Every count of the KV cache's bytes comes from here."""
-    own, size, dtype = outline.layout.local, page_size(outline.backend), outline.backend.storage_dtype(outline.dtype)
+    own, size, dtype = outline.layout.local, page_size(outline.backend), outline.backend.storage_dtype(outline.kv_dtype)
     counts = zip(own.mixers, pages, strict=True)
     return tuple(mixer.state.describe(len(own.layers_of(mixer)), count, size, dtype) for mixer, count in counts)
 

@@ -3,13 +3,19 @@
 `tokens` are a rank's. The multiples are set by what the compilers report, which tests/planner/test_scratch.py records.
 """
 
+import math
+from collections.abc import Iterable
+
 from ...kernels.expert_ffn.routed import choose_plan
-from ..architecture import Axis
+from ...kernels.linear.xla import PIECE_WEIGHTS
+from ..architecture import EXPERT_MATRICES, Axis, MatrixKey
 from ..deployment import Outline
+from ..lora.adapter import layer_targets
 from ..parallel.exchange import SERVING_CHUNKS, TRAINING_CHUNKS, chunk_arrivals, expert_rows
 from .experts import own_layer
 
 _SAMPLER_COPIES = {"gpu": 8, "tpu": 10, "cpu": 12}  # Of the logits.
+_DECODING_BYTES = 12  # For each weight that XLA decodes: its code and its value in 32 bits, and that value transposed.
 _GPU_WORKSPACE = 32 * 2**20  # For cuBLAS, whose kernels are only chosen on a real device.
 
 
@@ -26,9 +32,11 @@ def serving_scratch(outline: Outline, tokens: int, logit_rows: int, expert_adapt
         plan = choose_plan(own_layer(layout, chunk_arrivals(layout, tokens, SERVING_CHUNKS)), outline.dtype, backend)
         rows = expert_rows(layout, tokens, SERVING_CHUNKS, backend, plan.block_rows)
         experts = rows * (2 * hidden + (ours != "pallas-tpu") * moe.width) * size
-    if not ours:  # XLA slices and may widen an expert. On a CPU it copies the head to change its type.
+    if not ours:  # XLA slices and may widen an expert. On a CPU it copies a plain head to change its type.
         matrices = 2 * matrices + 3 * (moe.width if moe else 0) * hidden * 4
-        lasting += (backend.platform == "cpu" and size == 2) * own.vocabulary * hidden * size
+        plain_head = (None, "embedding" if own.tied_head else "head") not in outline.architecture.encoding_of
+        lasting += (backend.platform == "cpu" and size == 2 and plain_head) * own.vocabulary * hidden * size
+    lasting += _decoding_bytes(outline, "expert_train" if expert_adapters else "expert_ffn")
     # Only the GPU's compiler is known to give the experts the memory of the dense part.
     layer = matrices + (max(dense, experts) if ours == "pallas-gpu" else dense + experts)
     return lasting + max(layer, _SAMPLER_COPIES[backend.platform] * logit_rows * own.vocabulary * 4)
@@ -47,7 +55,15 @@ def training_scratch(outline: Outline, tokens: int, logit_rows: int, factor_byte
         rows = expert_rows(layout, tokens, TRAINING_CHUNKS, outline.backend)
         layer += rows * (8 * hidden + 10 * moe.width) * size + 3 * moe.width * hidden * 4
     loss = 3 * logit_rows * layout.cut(Axis("vocabulary", own.vocabulary)).size * 4
-    return gradients + kept + matrices + layer + loss + _mesh_bytes(outline, tokens)
+    return (
+        gradients
+        + kept
+        + matrices
+        + layer
+        + loss
+        + _mesh_bytes(outline, tokens)
+        + _decoding_bytes(outline, "expert_train")
+    )
 
 
 def _widths(outline: Outline) -> tuple[int, int]:
@@ -59,13 +75,36 @@ def _widths(outline: Outline) -> tuple[int, int]:
 def _layer_matrices(outline: Outline) -> int:
     """Compilers may copy those of each layer that they see out of their stacks."""
     mixer, mlp = _widths(outline)
-    return (4 * mixer + 3 * mlp) * outline.architecture.hidden * outline.dtype.itemsize
+    own, sizes = outline.layout.local, [outline.dtype.itemsize] * 2
+    if own.encodings:
+        keys = [(layer, f"{name}.weight") for layer in range(len(own.layers)) for name in layer_targets(own, layer)]
+        sizes = [_copied(outline, (key for key in keys if key[1].startswith(part))) for part in ("attention.", "mlp.")]
+    return math.ceil((4 * mixer * sizes[0] + 3 * mlp * sizes[1]) * own.hidden)
+
+
+def _copied(outline: Outline, keys: Iterable[MatrixKey]) -> float:
+    """The most bytes for each weight in a copy of one of these. A coded matrix is copied only by `fsdp`'s gather."""
+    whole, gathered = outline.architecture, outline.layout.parts("hidden") > 1
+    encodings = {whole.encoding_of.get(key) for key in keys}
+    return max((gathered * x.bits(whole.hidden) / 8 if x else outline.dtype.itemsize for x in encodings), default=0)
+
+
+def _decoding_bytes(outline: Outline, expert_op: str) -> int:
+    """XLA decodes a dense matrix in pieces, but each of an expert's three whole."""
+    own, by_xla = outline.layout.local, lambda op: outline.backend.family(op) in ("xla", "reference")
+    paths, weights = {path for (_, path), _ in own.encodings}, 0
+    if paths.difference(EXPERT_MATRICES) and by_xla("linear"):
+        weights += min(PIECE_WEIGHTS, max(own.vocabulary, *_widths(outline)) * own.hidden)
+    if own.moe and paths.intersection(EXPERT_MATRICES) and by_xla(expert_op):
+        weights += own.moe.width * own.hidden
+    return weights * _DECODING_BYTES
 
 
 def _mesh_bytes(outline: Outline, tokens: int) -> int:
     """What a mesh adds: rows on their way between devices, and the vocabulary's matrices once `fsdp` gathers them."""
     layout, parts = outline.layout, outline.layout.parts("experts")
-    rows = 4 * parts * tokens if parts > 1 else 0
+    whole, column = layout.architecture, 4 * parts * tokens * outline.dtype.itemsize if parts > 1 else 0
     if layout.parts("hidden") > 1:
-        rows += 2 * layout.cut(Axis("vocabulary", layout.architecture.vocabulary)).size
-    return rows * layout.architecture.hidden * outline.dtype.itemsize
+        tables = [(None, "embedding"), (None, "embedding" if whole.tied_head else "head")]
+        column += 2 * layout.cut(Axis("vocabulary", whole.vocabulary)).size * _copied(outline, tables)
+    return math.ceil(column * whole.hidden)

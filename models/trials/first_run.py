@@ -13,6 +13,7 @@ from ...common.errors import UserError
 from ...kernels import packing
 from ...kernels.backend import Backend
 from ...kernels.expert_ffn.routed import choose_plan
+from ...kernels.numerics import FP8
 from ...kernels.plans import Plan
 from ..architecture import Architecture
 from ..deployment import Deployment
@@ -51,7 +52,7 @@ class Use:
     def of(cls, deployment: Deployment, work: Work) -> "Use":
         rig = FirstDevice(deployment.dtype, deployment.backend)
         stored = CODED if isinstance(deployment.format, CodedFormat) else deployment.format.name
-        return cls(deployment.layout.local, rig, work, stored, deployment.plan.paged)
+        return cls(deployment.layout.local, rig, work, stored, deployment.plan.paged, deployment.kv_dtype == FP8)
 
     @property
     def names(self) -> list[str]:

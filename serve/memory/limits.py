@@ -8,6 +8,7 @@ from collections.abc import Callable
 from ...common.errors import UserError
 from ...common.options import ENGINE, MEMORY
 from ...kernels.backend import Backend
+from ...kernels.numerics import FP8
 from ...kernels.paged_attention import page_size
 from ...models.architecture import Architecture
 from ...models.deployment import Outline
@@ -19,6 +20,7 @@ from ...paging.stream.serving import wave_size
 from .paging_mode import MODES
 
 SCORED_ROWS = 16  # Prompt tokens whose logits exist at once.
+KV_DTYPES = {"fp8": FP8}
 
 _LEAST_KV_TOKENS = 4096
 _MOST_CPU_KV_BYTES = 2 * 2**30  # A CPU shares its memory with everything else.
@@ -37,6 +39,9 @@ class EngineOptions:
         None, "The most tokens in a step, on each rank. Default: 2048, or 512 on a CPU."
     )
     kv_cache_tokens: int | None = ENGINE.option(None, "The size of the KV cache on each rank. Default: what fits.")
+    kv_dtype: str | None = ENGINE.option(
+        None, "Round keys and values, which changes the answers a little. Default: --dtype.", choices=tuple(KV_DTYPES)
+    )
     speculative_tokens: int = ENGINE.option(0, "Tokens to draft by prompt lookup in each step.")
     prefix_caching: bool = ENGINE.option(True, "Reuse the KV of prompts that begin alike.")
     paging_mode: str = MEMORY.option("auto", "Cache experts, stream them, or choose for each step.", choices=MODES)
@@ -53,6 +58,10 @@ class EngineOptions:
                 raise UserError(f"--{name} is {value}, but must be at least {low}")
         if self.paging_mode not in MODES:
             raise UserError(f"--paging_mode is {self.paging_mode!r}, but must be one of {', '.join(MODES)}")
+        if self.kv_dtype not in (None, *KV_DTYPES):
+            raise UserError(
+                f"--kv_dtype={self.kv_dtype} is not supported; use {' or '.join(KV_DTYPES)}, or leave it out"
+            )
 
     def length_for(self, architecture: Architecture) -> int:
         if (self.max_model_len or 0) > (positions := architecture.max_positions):

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import numpy as np
+
 from ...models.deployment import Outline
 from ...models.loading.task import Task, missing_lora_kernel
 from ...models.lora.adapter import Adapter
@@ -9,7 +11,7 @@ from ...models.lora.bank import Bank, bank_specs, ranks_on_experts, stack_adapte
 from ...models.parallel.spreading import device_bytes
 from ...models.trials.first_run import Work
 from ...paging.budget import Demand
-from .limits import EngineLimits, EngineOptions, resolve_limits
+from .limits import KV_DTYPES, EngineLimits, EngineOptions, resolve_limits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,16 +28,27 @@ class ServingTask(Task):
     def sequences(self) -> int:
         return self.engine.max_num_seqs
 
+    @property
+    def kv_dtype(self) -> np.dtype:
+        return KV_DTYPES[self.engine.kv_dtype] if self.engine.kv_dtype else super().kv_dtype
+
+    def with_smaller_kv(self) -> dict[str, Task]:
+        engines = (dataclasses.replace(self.engine, kv_dtype=name) for name in KV_DTYPES if not self.engine.kv_dtype)
+        return {f"--kv_dtype={engine.kv_dtype}": dataclasses.replace(self, engine=engine) for engine in engines}
+
     def missing_kernel(self, outline: Outline) -> str | None:
         ranks = ranks_on_experts(self.adapters)
         reason = missing_lora_kernel(outline, [ranks]) if ranks else None
         return f"no adapter kernel: {reason}" if reason else None
 
-    def size(self, outline: Outline, weights: Demand) -> tuple[Demand, EngineLimits]:
+    def size(
+        self, outline: Outline, weights: Demand, limits: EngineLimits | None = None
+    ) -> tuple[Demand, EngineLimits]:
         bank = self.bank(outline)
         more = device_bytes(bank, outline.mesh, bank_specs(bank, outline.layout))
         weights = dataclasses.replace(weights, weights=weights.weights + more)
-        limits = resolve_limits(self.engine, outline, weights, adapted := self.work == "adapters")
+        adapted = self.work == "adapters"
+        limits = limits or resolve_limits(self.engine, outline, weights, adapted)
         return limits.demand(outline, weights, adapted), limits
 
     def bank(self, outline: Outline) -> Bank | None:

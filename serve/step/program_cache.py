@@ -38,6 +38,7 @@ def cached_step(programs: Programs, bucket: int, mode: Mode) -> jax.stages.Compi
     described = (
         model.layout.architecture,
         model.dtype,
+        model.deployment.kv_dtype,
         model.backend,
         model.plan,
         getattr(model.experts, "policy", None),

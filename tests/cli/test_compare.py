@@ -167,6 +167,8 @@ def test_the_verdict_says_how_sure_it_is(capsys, quickly, changes, words):
         (CHAT, {"conditions": {"prefix_caching": False}}, "prefix caching: enabled on A, disabled on B"),
         (CHAT, {"conditions": {"kv_dtype": None}}, "KV type: not declared for B"),
         (CHAT, {"point": {"total_output_tokens": 8}}, "output tokens a request: 3.0 on A, 2.0 on B"),
+        (CHAT, {"resolved": {"weight_formats": "Q4_K+Q6_K"}}, "weight formats: not quantised on A, Q4_K+Q6_K on B"),
+        (CHAT, {"settings": {"weight_dtype": "int8", "expert_dtype": "int4"}}, "int8 with int4 experts on B"),
         (CHAT, {"model": "org/Other"}, "model: tiny on A, other on B"),
         (TUNE, {"conditions": {"loss_mask": "assistant"}}, "loss mask: all on A, assistant on B"),
         (TUNE, {"workload": TUNE | {"max_grad_norm": 0}}, "max_grad_norm: 1 on A, 0 on B"),

@@ -54,7 +54,8 @@ def test_what_a_person_reads(capsys):
 def test_the_fixes_fit(capsys):
     flags = "--model=gemma4-31b", "--workload=single-stream"
     answer = plan(capsys, *flags, "--platform=gpu-h100-1", "--dtype=float32")
-    assert (answer["fits"], answer["result"], answer["fixes"]) == (False, None, ["use --dtype=bfloat16"])
+    assert (answer["fits"], answer["result"], answer["fixes"][0]) == (False, None, "use --dtype=bfloat16")
+    assert answer["fixes"][1:] == [f"use --weight_dtype=int{n}, which changes the answers a little" for n in (8, 4)]
     assert "weights 114.3" in answer["why_not"]
     assert plan(capsys, *flags, "--platform=gpu-h100-1")["fits"]
 

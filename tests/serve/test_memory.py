@@ -3,12 +3,14 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from pagedmoe.common.errors import UserError
 from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.model import tree_bytes
+from pagedmoe.models.network.attention import AttentionSpec
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.paging.trace import read_trace
 from pagedmoe.serve import SamplingParams
@@ -155,3 +157,27 @@ def test_quantised_experts_stream_too(source):
     streaming = new_engine(source, {"expert_dtype": "int8", "resident_experts": 0.25}, paging_mode="stream")
     assert answers(streaming, 3, 8) == answers(new_engine(source, {"expert_dtype": "int8"}), 3, 8)
     assert streaming.counters.expert_misses > 0
+
+
+@dataclasses.dataclass(frozen=True)
+class RoundingAttention(AttentionSpec):
+    def serve(self, inputs, *rest):
+        q, k, v = inputs
+        return super().serve((q, *(x.astype(jnp.float8_e4m3fn).astype(x.dtype) for x in (k, v))), *rest)
+
+
+@pytest.mark.slow
+def test_an_fp8_cache_only_rounds_keys_and_values_at_every_residency_and_split(source, resident, budget, monkeypatch):
+    layers = [dataclasses.replace(x, mixer=RoundingAttention(**vars(x.mixer))) for x in source.architecture.layers]
+    rounding = dataclasses.replace(source, architecture=dataclasses.replace(source.architecture, layers=tuple(layers)))
+    fp8 = new_engine(source, {}, kv_dtype="fp8")
+    expected = answers(fp8, 1, 20, 30)
+    assert_same_tokens(expected, answers(new_engine(rounding, {}), 1, 20, 30))
+    assert expected != answers(resident, 1, 20, 30)
+    held = tree_bytes(fp8.executor._state.caches.kv)
+    assert held == fp8.model.plan.demand.kv == resident.model.plan.demand.kv / 4
+
+    paged = new_engine(source, {"device_memory": budget}, kv_dtype="fp8", memory_splits=2)
+    monkeypatch.setattr(paged.controller, "choose", lambda current, streaming: int(paged.counters.steps > 8))
+    assert answers(paged, 1, 20, 30) == expected
+    assert paged.counters.split_moves == 1 and paged.counters.expert_misses > 0 == paged.scheduler.preemptions

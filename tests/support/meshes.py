@@ -75,6 +75,11 @@ def gradients(folder, mesh=None, same_experts=False, **options):
     return {key: pair for key, pair in found.items() if key not in routers}
 
 
+def attention_gradients(folder, mesh=None, **options):
+    """They pass through every matrix too, in a far smaller program."""
+    return Training(load(folder, mesh=mesh, **options), ["attention"], batch_size=4).gradients(packed(ROWS[:4], LENGTH))
+
+
 def complete(folder, prompts, params, **options):
     """The completions, twice over, then the engine's counters and the tokens that each rank's cache has seen."""
     llm = LLM(folder, dtype="float32", max_model_len=128, max_num_seqs=2, max_num_batched_tokens=16, **options)

@@ -56,6 +56,14 @@ def write_tiny_model(folder, name):
     return write_checkpoint(folder, *tiny_model(name))
 
 
+def resized_model(name, sizes, **changes):
+    """`tiny_model`, with `changes` to its config. `sizes` gives the new shape for a part of a tensor's name."""
+    config, tensors = tiny_model(name)
+    for part, shape in sizes.items():
+        tensors |= {key: seeded_tensor(key, shape) for key in tensors if part in key}
+    return config | changes, tensors
+
+
 def write_tokenizer(folder, template=CHAT_TEMPLATE, adds_bos=True, template_file=False):
     """A byte-level tokenizer in which a byte's id is its value."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]

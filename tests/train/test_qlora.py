@@ -8,6 +8,7 @@ import pytest
 from pagedmoe.cli.main import main
 from pagedmoe.models.lora.files import read_adapter
 from pagedmoe.models.weights.source import open_model
+from pagedmoe.models.weights.weight_formats import WeightFormats
 from support.adapters import write_tiny_adapter
 from support.tiny import write_tiny_model
 
@@ -44,8 +45,8 @@ def test_the_adapter_is_learnt_and_says_when_the_experts_are_others(folder, caps
 def test_exports_keep_the_format_or_say_that_they_do_not(folder, tmp_path, capsys):
     source, export = open_model(str(folder / "model")), ("export", f"--checkpoint={folder / 'run'}")
     assert main([*export, f"--output_dir={tmp_path / 'peft'}"]) == 0
-    assert read_adapter(str(tmp_path / "peft"), source).expert_dtype == "int4"
-    assert read_adapter(str(write_tiny_adapter(tmp_path / "other", "granite")), source).expert_dtype is None
+    assert read_adapter(str(tmp_path / "peft"), source).formats == WeightFormats(expert_dtype="int4")
+    assert read_adapter(str(write_tiny_adapter(tmp_path / "other", "granite")), source).formats is None
     assert main([*export, f"--output_dir={tmp_path / 'merged'}", "--merge"]) == 0
     assert "trained on int4 experts, but is merged into unquantised" in capsys.readouterr().err
 
@@ -59,9 +60,14 @@ def test_a_run_that_records_no_format_is_unquantised(folder, tmp_path, capsys, c
     run = shutil.copytree(folder / "run", tmp_path / "run")
     for file in run.glob("checkpoints/*/record/metadata"):
         record = json.loads(file.read_text())
-        del record["settings"]["expert_dtype"], record["checksums"]
+        del (
+            record["settings"]["expert_dtype"],
+            record["settings"]["weight_dtype"],
+            record["encodings"],
+            record["checksums"],
+        )
         file.write_text(json.dumps(record))
-    read_adapter(str(run), open_model(str(folder / "model"))).warn_of_other_format("int8")
+    read_adapter(str(run), open_model(str(folder / "model"))).warn_of_other_format(WeightFormats(expert_dtype="int8"))
     assert "trained on unquantised experts, but these are int8" in caplog.text
     assert finetune(folder, run, "--expert_dtype=int4") == 1
     assert "a run with no --expert_dtype" in capsys.readouterr().err
