@@ -21,4 +21,5 @@ def paged_attention(
         jax.ShapeDtypeStruct(q.shape, q.dtype),
         {"scale": np.float32(scale), "window": np.int64(window or 0)},
     )
-    return native.call("paged_attention", (q, cache, layer, *sequences), (), [out], **attributes)[0]
+    name = "fp8_paged_attention" if cache.dtype.itemsize == 1 else "paged_attention"
+    return native.call(name, (q, cache, layer, *sequences), (), [out], **attributes)[0]

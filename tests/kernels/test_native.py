@@ -19,6 +19,7 @@ from pagedmoe.kernels.linear import linear
 from pagedmoe.kernels.linear.matrix import Dense
 from pagedmoe.kernels.miss_copy import Copies, miss_copy
 from pagedmoe.kernels.native import library
+from pagedmoe.kernels.numerics import FP8
 from pagedmoe.models.machine.backends import choose_backend
 from pagedmoe.models.weights.expert_reading import read_ahead, stack_expert
 from pagedmoe.models.weights.source import open_model
@@ -90,6 +91,10 @@ class TestValues:
         check_paged_attention(
             native, lengths, heads=heads, kv_heads=kv_heads, head_size=head_size, dtype=BF16, window=window
         )
+
+    def test_paged_attention_reads_an_fp8_cache(self, native):
+        lengths = [(1, 300), (30, 47)]
+        check_paged_attention(native, lengths, heads=4, kv_heads=2, head_size=64, dtype=BF16, kv_dtype=FP8)
 
     @pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 32, 1), (7, 96, 1027), (203, 1056, 70)])
     def test_linear_and_its_gradient(self, native, tokens, inputs, outputs):
