@@ -15,8 +15,8 @@ static ffi::Error expert_forward(bool gelu, ffi::ThreadPool pool, Layouts layout
 
 template <typename Weights>
 static ffi::Error expert_backward(bool gelu, ffi::ThreadPool pool, Layouts layouts, ffi::AnyBuffer weights, Indices blocks,
-                                  Indices slots, Indices size, Values rows, Values gate_shift, Values up_shift, Values d_out,
-                                  Values d_inner_shift, ffi::RemainingArgs, ffi::Result<Values> d_rows,
+                                  Indices slots, Indices size, Values rows, Values gate_shift, Values up_shift,
+                                  Values d_out, Values d_inner_shift, ffi::RemainingArgs, ffi::Result<Values> d_rows,
                                   ffi::Result<Values> d_gate, ffi::Result<Values> d_up, ffi::Result<Values> inner,
                                   ffi::Result<Values> d_inner) {
   RunsOf<Weights> runs({pool, layouts, weights, blocks, slots, size}, *inner, *d_rows,

@@ -15,21 +15,26 @@ static void across_result(ffi::ThreadPool& pool, int64_t rows, int64_t columns, 
   });
 }
 
-// The rows before those that repeat the one above them to the end, as the padding of a step does.
-static int64_t distinct_rows(Operand x, int64_t rows) {
-  while (rows > 1 && std::equal(x[rows - 1], x[rows], x[rows - 2])) --rows;
-  return rows;
+// Calls `compute` with the count of rows before those that repeat the one above them to the end, as the padding of a
+// step does, and then repeats the last of its results.
+template <typename Compute>
+static ffi::Error on_distinct_rows(const Values& x, Matrix<float> out, const Compute& compute) {
+  const Operand rows = as_rows(x);
+  int64_t distinct = x.dimensions()[0];
+  while (distinct > 1 && std::equal(rows[distinct - 1], rows[distinct], rows[distinct - 2])) --distinct;
+  compute(distinct);
+  for (int64_t row = distinct; row < x.dimensions()[0]; ++row) std::copy_n(out[row - 1], out.stride, out[row]);
+  return ffi::Error::Success();
 }
 
 static ffi::Error linear(ffi::ThreadPool pool, Values x, Values stack, Indices index, ffi::ResultBuffer<ffi::F32> out) {
   const int64_t outputs = out->dimensions()[1], inputs = x.dimensions()[1];
   const Operand w = as_rows(stack).from(*index.typed_data() * outputs);
-  const int64_t distinct = distinct_rows(as_rows(x), x.dimensions()[0]);
-  across_result(pool, distinct, outputs, inputs, 32, [&](int64_t row, int64_t rows, int64_t at, int64_t columns) {
-    multiply_transposed(as_rows(x).from(row), w.from(at), rows, columns, inputs, as_rows(*out).from(row, at));
+  return on_distinct_rows(x, as_rows(*out), [&](int64_t count) {
+    across_result(pool, count, outputs, inputs, 32, [&](int64_t row, int64_t rows, int64_t at, int64_t columns) {
+      multiply_transposed(as_rows(x).from(row), w.from(at), rows, columns, inputs, as_rows(*out).from(row, at));
+    });
   });
-  for (int64_t row = distinct; row < x.dimensions()[0]; ++row) std::copy_n(as_rows(*out)[row - 1], outputs, as_rows(*out)[row]);
-  return ffi::Error::Success();
 }
 
 static ffi::Error linear_backward(ffi::ThreadPool pool, Values d_out, Values stack, Indices index, ffi::Result<Values> d_x) {
@@ -54,22 +59,23 @@ static CodedMatrix coded_matrix(Layouts layouts, const CodedStack& stack, const 
   return {as_rows(stack)[*index.typed_data() * stack.dimensions()[1]], layout_at(layouts, *choice.typed_data())};
 }
 
-static ffi::Error coded_linear(ffi::ThreadPool pool, Layouts layouts, Values x, CodedStack stack, Indices index, Indices choice,
-                               ffi::ResultBuffer<ffi::F32> out) {
+static ffi::Error coded_linear(ffi::ThreadPool pool, Layouts layouts, Values x, CodedStack stack, Indices index,
+                               Indices choice, ffi::ResultBuffer<ffi::F32> out) {
   const CodedMatrix w = coded_matrix(layouts, stack, index, choice);
-  const int64_t outputs = w.layout->outputs, inputs = w.layout->inputs, distinct = distinct_rows(as_rows(x), x.dimensions()[0]);
-  const Rows own = with_rounded(pool, as_rows(x), distinct, *w.layout);
-  across_result(pool, distinct, outputs, inputs, 32, [&](int64_t row, int64_t rows, int64_t at, int64_t columns) {
-    forward(own.from(row), w, rows, at, columns, as_rows(*out).from(row, at));
+  const int64_t outputs = w.layout->outputs, inputs = w.layout->inputs;
+  return on_distinct_rows(x, as_rows(*out), [&](int64_t count) {
+    const Rows own = with_rounded(pool, as_rows(x), count, *w.layout);
+    across_result(pool, count, outputs, inputs, 32, [&](int64_t row, int64_t rows, int64_t at, int64_t columns) {
+      forward(own.from(row), w, rows, at, columns, as_rows(*out).from(row, at));
+    });
   });
-  for (int64_t row = distinct; row < x.dimensions()[0]; ++row) std::copy_n(as_rows(*out)[row - 1], outputs, as_rows(*out)[row]);
-  return ffi::Error::Success();
 }
 
-static ffi::Error coded_linear_backward(ffi::ThreadPool pool, Layouts layouts, Values d_out, CodedStack stack, Indices index,
-                                        Indices choice, ffi::Result<Values> d_x) {
+static ffi::Error coded_linear_backward(ffi::ThreadPool pool, Layouts layouts, Values d_out, CodedStack stack,
+                                        Indices index, Indices choice, ffi::Result<Values> d_x) {
   const CodedMatrix w = coded_matrix(layouts, stack, index, choice);
-  across_result(pool, d_out.dimensions()[0], w.layout->inputs, 1024, 64, [&](int64_t row, int64_t rows, int64_t at, int64_t columns) {
+  const int64_t tokens = d_out.dimensions()[0], inputs = w.layout->inputs;
+  across_result(pool, tokens, inputs, 1024, 64, [&](int64_t row, int64_t rows, int64_t at, int64_t columns) {
     const Matrix<float> sums = scratch<float>(rows, columns);
     backward(as_rows(d_out).from(row), w, rows, at, columns, sums);
     for (int64_t m = 0; m < rows; ++m) narrow_row(sums[m], columns, as_rows(*d_x)[row + m] + at);
@@ -78,7 +84,8 @@ static ffi::Error coded_linear_backward(ffi::ThreadPool pool, Layouts layouts, V
 }
 
 static auto bind_coded() {
-  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<Layouts>("layouts").Arg<Values>().Arg<CodedStack>().Arg<Indices>().Arg<Indices>();
+  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<Layouts>("layouts").Arg<Values>().Arg<CodedStack>()
+      .Arg<Indices>().Arg<Indices>();
 }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pagedmoe_coded_linear, coded_linear, bind_coded().Ret<ffi::Buffer<ffi::F32>>());

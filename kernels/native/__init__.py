@@ -1,4 +1,4 @@
-"""The CPU's bfloat16 kernels, in C++ behind `jax.ffi`. This folder has what the ops' `native.cc` share.
+"""The CPU's kernels for bfloat16 models, in C++ behind `jax.ffi`. This folder has what the ops' C++ files share.
 
 XLA's CPU dot copies its weights twice, once to slice them and once to pack them. These read them where they lie.
 """

@@ -75,21 +75,19 @@ inline void forward(Rows x, CodedMatrix w, int64_t rows, int64_t first, int64_t 
     x.rounded = workspace<Rounded, CodedMatrix>(rows, units);
     for (int64_t m = 0; m < rows; ++m) round_row(x.values[m], layout.inputs, wants_words(layout.codes), x.rounded[m]);
   }
-  const int64_t panel_lines = layout.panel_rows * kPanel / 16;
   for (int64_t n = 0; n < columns; n += kPanel) {
     const Panel panel = w.panel(first + n);
     const PanelGrid grid = panel.grid(0, layout.inputs / layout.group);
-    // The next panel is prefetched at an even pace.
-    Ahead ahead{reinterpret_cast<const char*>(w.panel(first + n + kPanel).words), divide_up(panel_lines, tiles * units)};
-    const char* const end = ahead.next + 64 * panel_lines;
+    const char* const end = reinterpret_cast<const char*>(w.panel(first + n + 2 * kPanel).words);
+    const int64_t lines = divide_up((end - panel.ahead) / 64, tiles * units);
     const Pairs* const expanded = many ? kernels.expand(panel) : nullptr;
     for (int64_t m = 0, count; m < rows; m += count) {
       count = many && rows - m >= kTallRows ? kTallRows : std::min<int64_t>(rows - m, kIntegerRows);
       const Rounded* own[kTallRows];
       Floats sums[kTallRows * kPanelVectors];
       for (int64_t i = 0; i < count; ++i) own[i] = x.rounded[x.place(m + i)];
-      if (ahead.next >= end) ahead.lines = 0;
-      (count == kTallRows ? kernels.tall : kernels.by_rows[count])(own, panel, expanded, grid, sums, ahead);
+      const auto tile = count == kTallRows ? kernels.tall : kernels.by_rows[count];
+      tile(own, panel, expanded, grid, sums, panel.ahead < end ? lines : 0);
       for (int64_t i = 0; i < count; ++i) {
         if (columns - n >= kPanel) std::memcpy(out[m + i] + n, sums + i * kPanelVectors, kPanel * sizeof(float));
         else std::memcpy(out[m + i] + n, sums + i * kPanelVectors, (columns - n) * sizeof(float));
@@ -113,7 +111,9 @@ inline void backward(Operand d_out, CodedMatrix w, int64_t rows, int64_t first, 
       const int64_t inputs = std::min<int64_t>(columns - k, kPanelColumns);
       multiply_transposed(own, w.decoded(first + k, inputs, n, outputs), rows, inputs, depth, part);
       for (int64_t m = 0; m < rows; ++m) {
-        for (int64_t i = 0; i < inputs; i += kLanes) store(sums[m] + k + i, load<Floats>(sums[m] + k + i) + load<Floats>(part[m] + i));
+        for (int64_t i = 0; i < inputs; i += kLanes) {
+          store(sums[m] + k + i, load<Floats>(sums[m] + k + i) + load<Floats>(part[m] + i));
+        }
       }
     }
   }

@@ -111,9 +111,14 @@ struct PanelGrid {
   float* offsets;  // Null if there are none.
 };
 
+// Into the second cache, since a panel would fill the first.
+INLINE void prefetch(const char*& line) { __builtin_prefetch(line, 0, 2), line += 64; }
+
 struct Panel {
   const uint32_t* words;
   const CodedLayout& layout;
+  // The next panel is prefetched at an even pace while this one is worked on.
+  mutable const char* ahead = reinterpret_cast<const char*>(words + layout.panel_rows * kPanel);
 
   template <int kKind>
   UnitCodes<kKind> codes() const {
@@ -126,10 +131,11 @@ struct Panel {
     const FactorPlane* const scales = layout.factors + layout.zeros;
     const auto product = [&](const FactorPlane* planes, int factors, float* out) {
       const int32_t repeats = planes[0].span / layout.group;
-      if (factors == 1) return spread(planes[0], repeats, first, count, {nullptr, 0, 0}, out);
+      if (factors == 1) return spread(planes[0], repeats, first, count, {}, out);
       // The first has the longer runs, and is decoded once for each.
-      spread(planes[0], 1, first / repeats, (first + count - 1) / repeats - first / repeats + 1, {nullptr, 0, 0}, memory[2]);
-      spread(planes[1], planes[1].span / layout.group, first, count, {memory[2], repeats, repeats - int32_t(first % repeats)}, out);
+      spread(planes[0], 1, first / repeats, (first + count - 1) / repeats - first / repeats + 1, {}, memory[2]);
+      const Multipliers by{memory[2], repeats, repeats - int32_t(first % repeats)};
+      spread(planes[1], planes[1].span / layout.group, first, count, by, out);
     };
     layout.scales ? product(scales, layout.scales, memory[0]) : (void)std::fill_n(memory[0], count * kPanel, 1.f);
     if (layout.offsets) product(scales + layout.scales, layout.offsets, memory[1]);
@@ -174,8 +180,10 @@ struct Panel {
       constexpr uint32_t kBits = kind == kF32 ? 32 : kind == kF16 || kind == kBf16 ? 16 : 8, kFields = 32 / kBits;
       const uint32_t* const rows = words + plane.first_row * kPanel;
       for (uint32_t number = first / repeats, left = repeats - first % repeats; count--; out += kPanel) {
+        prefetch(ahead);
         UNROLL for (int at = 0; at < kPanel; at += kLanes) {
-          const Floats values = numbers<kind>(load<Pairs>(rows + number / kFields * kPanel + at) >> number % kFields * kBits);
+          const Pairs word = load<Pairs>(rows + number / kFields * kPanel + at);
+          const Floats values = numbers<kind>(word >> number % kFields * kBits);
           store(out + at, by.values ? values * load<Floats>(by.values + at) : values);
         }
         if (!--left) left = repeats, ++number;

@@ -75,7 +75,8 @@ class RunsOf {
       Matrix<float> sums = scratch<float>(run.rows, columns);
       add(run, at, columns, sums);
       for (int64_t row = 0; row < run.rows; ++row) {
-        kCoded ? narrow_row(sums[row], columns, out[run.first + row] + at) : write_sums(sums[row], columns, out[run.first + row] + at);
+        Bf16* const own = out[run.first + row] + at;
+        kCoded ? narrow_row(sums[row], columns, own) : write_sums(sums[row], columns, own);
       }
     });
   }
@@ -93,7 +94,7 @@ class RunsOf {
     const auto shape = experts.weights.dimensions();
     const int64_t at = (slot * shape[1] + (kCoded ? 0 : index)) * shape[2] * shape[3];
     const void* const words = experts.weights.untyped_data();
-    if constexpr (kCoded) return {{static_cast<const uint32_t*>(words) + at, layout_at(experts.layouts, index)}, index == 2};
+    if constexpr (kCoded) return {{static_cast<const uint32_t*>(words) + at, layout_at(layouts, index)}, index == 2};
     else if constexpr (std::is_same_v<Weights, Operand>) return {static_cast<const Bf16*>(words) + at, hidden};
     else return {static_cast<const Bf16*>(words) + at, width, hidden};
   }

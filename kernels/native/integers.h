@@ -22,7 +22,8 @@ INLINE Ints greatest_lane(Ints x) {
   if constexpr (kHalf == 0) return x;
   else {
     constexpr auto lanes = std::make_integer_sequence<int, kLanes>();
-    const Ints a = (Ints)halves<kHalf, 0>((Floats)x, (Floats)x, lanes), b = (Ints)halves<kHalf, kHalf>((Floats)x, (Floats)x, lanes);
+    const Ints a = (Ints)halves<kHalf, 0>((Floats)x, (Floats)x, lanes);
+    const Ints b = (Ints)halves<kHalf, kHalf>((Floats)x, (Floats)x, lanes);
     return greatest_lane<kHalf / 2>(a > b ? a : b);
   }
 }
@@ -143,12 +144,6 @@ struct Dots {
 
 constexpr int kIntegerRows = kLanes == 4 ? 2 : 4, kTallRows = kLanes == 16 ? 8 : 6;
 
-// Bytes to prefetch while a tile runs: `lines` of them for each unit.
-struct Ahead {
-  const char* next;
-  int64_t lines;
-};
-
 template <int kKind>
 constexpr int kStepsOf = wants_words(kKind) ? 16 : 8;  // In a unit.
 
@@ -164,7 +159,8 @@ INLINE Pairs codes_for(UnitCodes<kKind> unit, int step) {
 template <int kKind>
 const Pairs* expand(const Panel& panel) {
   const int64_t units = panel.layout.inputs / kUnit;
-  Pairs *const all = reinterpret_cast<Pairs*>(workspace<uint32_t, Panel>(1, units * kStepsOf<kKind> * kPanel).data), *next = all;
+  Pairs* const all = reinterpret_cast<Pairs*>(workspace<uint32_t, Panel>(1, units * kStepsOf<kKind> * kPanel).data);
+  Pairs* next = all;
   for (int first = 0; first < kPanelVectors; first += 2) {
     for (int64_t unit = 0; unit < units; ++unit) {
       const auto codes = panel.codes<kKind>().from(unit, first);
@@ -175,17 +171,17 @@ const Pairs* expand(const Panel& panel) {
 }
 
 // Sets `sums` [kRows, kPanel] to the products of the rows `x` with a panel. A tile of kTallRows reads it `expanded`.
-// The panel has either `kOffsets` or a constant zero.
+// The panel has either `kOffsets` or a constant zero. `unit_lines` are prefetched for each unit.
 template <int kKind, int kGroup, bool kOffsets, int kRows>
 __attribute__((noinline)) void integer_tile(const Rounded* const* x, const Panel& panel, const Pairs* expanded,
-                                            PanelGrid grid, Floats* sums, Ahead& ahead) {
+                                            PanelGrid grid, Floats* sums, int64_t unit_lines) {
   using OwnDots = Dots<wants_words(kKind)>;
   constexpr int kVectors = kRows <= 2 ? std::min(kPanelVectors, 4) : 2, kSteps = kStepsOf<kKind> * kGroup / kUnit;
   constexpr int kLargestProduct = kKind == kU8 ? 255 * 32767 : 127 * (kKind == kU4 ? 15 : kKind == kU6 ? 63 : 31);
   constexpr int kRun = std::min(OwnDots::kLimit / (2 * kLargestProduct), kSteps);  // The steps that it can sum.
   const float minus_zero = kKind == kE2M1 ? -kE2M1Zero : -panel.layout.zero;
-  const int64_t units = panel.layout.inputs / kUnit, lines = divide_up(ahead.lines, kPanelVectors / kVectors);
-  const char* next = ahead.next;
+  const int64_t units = panel.layout.inputs / kUnit, lines = divide_up(unit_lines, kPanelVectors / kVectors);
+  const char* next = panel.ahead;
   const Rounded* rows[kRows];
   UNROLL for (int m = 0; m < kRows; ++m) rows[m] = x[m];
   std::fill_n(sums, kRows * kPanelVectors, Floats{});
@@ -194,7 +190,7 @@ __attribute__((noinline)) void integer_tile(const Rounded* const* x, const Panel
     auto codes = panel.codes<kKind>().from(0, first);
     int64_t at = first * kLanes;
     for (int64_t unit = 0; unit < units; ++unit, codes = codes.from(1), expanded += 2 * kStepsOf<kKind>) {
-      for (int64_t line = 0; line < lines; ++line, next += 64) __builtin_prefetch(next);
+      for (int64_t line = 0; line < lines; ++line) prefetch(next);
       UNROLL for (int group = 0; group < kUnit / kGroup; ++group, at += kPanel) {
         Ints totals[kRows][kVectors];
         UNROLL for (int run = 0; run < kSteps / kRun; ++run) {
@@ -230,21 +226,23 @@ __attribute__((noinline)) void integer_tile(const Rounded* const* x, const Panel
       }
     }
   }
-  ahead.next = next;
+  panel.ahead = next;
   for (int i = 0; kKind == kE2M1 && i < kRows * kPanelVectors; ++i) sums[i] *= 0.5f;
 }
 
 // The functions for one kind of codes. They are null for codes that must be decoded to floats instead.
 struct IntegerTiles {
-  using Tile = void (*)(const Rounded* const*, const Panel&, const Pairs*, PanelGrid, Floats*, Ahead&);
+  using Tile = void (*)(const Rounded* const*, const Panel&, const Pairs*, PanelGrid, Floats*, int64_t);
 
   Tile by_rows[kIntegerRows + 1] = {}, tall = nullptr;
   const Pairs* (*expand)(const Panel&) = nullptr;
 
   explicit IntegerTiles(const CodedLayout& layout) {
-    if (!layout.zeros && !layout.offsets) {
-      if (layout.group == 32) with_kind<kU4, kU5, kU6, kU8, kE2M1>(layout.codes, [&](auto kind) { set<kind, 32, false>(); });
-      else with_kind<kU6, kE2M1>(layout.codes, [&](auto kind) { set<kind, 16, false>(); });
+    const bool offsets = layout.zeros || layout.offsets;
+    if (layout.group == 32 && !offsets) {
+      with_kind<kU4, kU5, kU6, kU8, kE2M1>(layout.codes, [&](auto kind) { set<kind, 32, false>(); });
+    } else if (!offsets) {
+      with_kind<kU6, kE2M1>(layout.codes, [&](auto kind) { set<kind, 16, false>(); });
     } else if (layout.group == 32 && !layout.zero) {
       with_kind<kU4, kU5>(layout.codes, [&](auto kind) { set<kind, 32, true>(); });
     }

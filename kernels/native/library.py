@@ -55,7 +55,7 @@ def instruction_sets() -> list[str]:
 @functools.cache
 def load(instruction_set: str, folder: Path) -> None:
     """Registers the kernels, building them in `folder` if they are not there. A process can load one set only."""
-    sources = sorted(_OPS.rglob("native.cc"))
+    sources = sorted(_OPS.rglob("*.cc"))
     options = ["-std=c++17", "-O2", "-DNDEBUG", "-ffp-contract=fast", "-shared", "-fPIC", "-pthread", "-w"]
     vnni = cpu_features() & {_VNNI.get(instruction_set)} if instruction_set == instruction_sets()[0] else ()
     options += [f"-m{feature.replace('_', '')}" for feature in (*INSTRUCTION_SETS[instruction_set], *vnni)]

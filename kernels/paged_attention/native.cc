@@ -32,13 +32,16 @@ struct Chunk {
     for (int64_t n = 0; n < count; n += kStep) {
       for (int64_t d = 0; d < head_size; d += kStep) {
         Floats blocks[2][2][kLanes];  // For the even and the odd keys, before and after a round.
-        UNROLL for (int i = 0; i < kStep; ++i) blocks[i % 2][0][i / 2] = (Floats)as_bfloat16(rows[n + i < count ? n + i : n] + d);
+        UNROLL for (int i = 0; i < kStep; ++i) {
+          blocks[i % 2][0][i / 2] = (Floats)as_bfloat16(rows[n + i < count ? n + i : n] + d);
+        }
         constexpr int kRounds = kLanes == 16 ? 4 : kLanes == 8 ? 3 : 2;
         UNROLL for (auto& block : blocks) {
           UNROLL for (int round = 0; round < kRounds; ++round) {
             UNROLL for (int i = 0; i < kLanes / 2; ++i) {
               const Floats a = block[round % 2][2 * i], b = block[round % 2][2 * i + 1];
-              block[1 - round % 2][i] = halves<1, 0>(a, b, lanes), block[1 - round % 2][kLanes / 2 + i] = halves<1, 1>(a, b, lanes);
+              block[1 - round % 2][i] = halves<1, 0>(a, b, lanes);
+              block[1 - round % 2][kLanes / 2 + i] = halves<1, 1>(a, b, lanes);
             }
           }
         }
@@ -62,7 +65,8 @@ struct Chunk {
 
 // 2^x for an x that is not positive, rounded to bfloat16. It is zero from -127 down, and keeps NaN.
 static INLINE Floats weight_of(Floats x) {
-  const Floats bounded = x < -127.f ? Floats{} - 127.f : x, shifted = bounded + (kWhole + 127), rest = bounded - (shifted - (kWhole + 127));
+  const Floats bounded = x < -127.f ? Floats{} - 127.f : x;
+  const Floats shifted = bounded + (kWhole + 127), rest = bounded - (shifted - (kWhole + 127));
   const Floats series = (((rest * 0.00961813f + 0.05550411f) * rest + 0.24022651f) * rest + 0.69314718f) * rest + 1.f;
   return (Floats)(((Pairs)(series * (Floats)((Pairs)shifted << 23)) + 0x8000) & kHigh);
 }
@@ -89,7 +93,8 @@ static INLINE void add_scores(float* scores, int64_t keys, int32_t begin, int32_
   for (int lane = 0; lane < kLanes; ++lane) peak = std::max(peak, both[lane]);
   const float now = peak;
   for (int64_t n = 0; n < keys; n += kStep) {
-    const Split two{weight_of((load<Floats>(scores + n) - now) * scale), weight_of((load<Floats>(scores + n + kLanes) - now) * scale)};
+    const Split two{weight_of((load<Floats>(scores + n) - now) * scale),
+                    weight_of((load<Floats>(scores + n + kLanes) - now) * scale)};
     added += two.even + two.odd;
     store(weights + n, paired(two));
   }
@@ -109,7 +114,8 @@ static ffi::Error paged_attention(ffi::ThreadPool pool, float scale, int64_t win
   const int64_t sequences = kv_lengths.element_count(), tile_tokens = std::max<int64_t>(kTileRows / group, 1);
   const int32_t* starts = query_starts.typed_data();
   const int64_t width = cache.dimensions()[4];
-  const Stored* const pages = static_cast<const Stored*>(cache.untyped_data()) + *layer.typed_data() * cache.dimensions()[1] * 2 * page * width;
+  const int64_t first_page = *layer.typed_data() * cache.dimensions()[1];
+  const Stored* const pages = static_cast<const Stored*>(cache.untyped_data()) + first_page * page * 2 * width;
 
   std::vector<QueryTile> tiles;
   for (int64_t r = 0; r < sequences; ++r) {

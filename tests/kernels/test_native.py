@@ -9,7 +9,8 @@ import pytest
 
 from pagedmoe.kernels import expert_train
 from pagedmoe.kernels.expert_ffn import expert_ffn
-from pagedmoe.kernels.expert_ffn.groups import group_by_expert
+from pagedmoe.kernels.expert_ffn.groups import combine, group_by_expert
+from pagedmoe.kernels.expert_ffn.routed import start_ffn, start_mixing
 from pagedmoe.kernels.expert_train.arrays import Backward, Forward, Inputs
 from pagedmoe.kernels.formats.coded import Coded
 from pagedmoe.kernels.formats.packed import encode
@@ -20,6 +21,7 @@ from pagedmoe.kernels.linear.matrix import Dense
 from pagedmoe.kernels.miss_copy import Copies, miss_copy
 from pagedmoe.kernels.native import library
 from pagedmoe.kernels.numerics import FP8
+from pagedmoe.kernels.plans import Plan
 from pagedmoe.models.machine.backends import choose_backend
 from pagedmoe.models.weights.expert_reading import read_ahead, stack_expert
 from pagedmoe.models.weights.source import open_model
@@ -171,9 +173,9 @@ class TestValues:
         """Rows of whole numbers up to 127 lose nothing in rounding, and the first two meet the largest sums."""
         (matrix,), words, values = coded_slots("cpu", [(name, 1061, 288)], 2)
         rng, weights = np.random.default_rng(0), values[1][0].astype(float)
-        x, d_out = rng.integers(-127, 128, (15, 288)), rng.normal(size=(15, 1061)).astype(BF16)
+        x, d_out = rng.integers(-127, 128, (27, 288)), rng.normal(size=(27, 1061)).astype(BF16)
         x[:, ::32], x[0], x[1] = 127, 127, -127
-        x = (x * 2.0 ** rng.integers(-3, 3, (15, 9)).repeat(32, 1)).astype(BF16)
+        x = (x * 2.0 ** rng.integers(-3, 3, (27, 9)).repeat(32, 1)).astype(BF16)
 
         @jax.jit
         def run(x, words):
@@ -181,7 +183,7 @@ class TestValues:
                 return linear(x, Dense(words[:, 0], 1, (matrix,)), native)
 
             out, pull_back = jax.vjp(product, x)
-            return out, *pull_back(d_out.astype(np.float32)), [product(x[:rows]) for rows in (1, 2, 5)]
+            return out, *pull_back(d_out.astype(np.float32)), [product(x[:rows]) for rows in (1, 2, 8)]
 
         out, d_x, fewer = run(x, words)
         floats = name in ("FP8", "bfloat16")
@@ -189,6 +191,24 @@ class TestValues:
         assert_close(d_x, d_out.astype(float) @ weights, BF16)
         for some in fewer:
             np.testing.assert_array_equal(some, np.asarray(out)[: len(some)])
+
+    def test_a_serving_step_mixes_as_xla_groups_and_combines(self, native):
+        """In two waves, with a padding token and an expert that none chooses."""
+        rng, plan = np.random.default_rng(0), Plan("dispatched", 8)
+        ids = np.int32([rng.permutation(5)[:3] for _ in range(20)] + [[6] * 3])
+        x, weights = (rng.normal(size=shape).astype(BF16) for shape in ((21, 64), (6, 3, 32, 64)))
+        tables, gates = np.int32([[3, -1, 0, -1, -1, 1], [-1, 5, -1, 2, 4, -1]]), np.float32(rng.random((21, 3)))
+
+        @jax.jit
+        def run(x, weights, ids, tables):
+            groups = group_by_expert(ids, 6, plan.block_rows)
+            by_xla = *start_ffn(x, groups, plan, "silu", native), lambda out: combine(out, gates, groups)
+            both = start_mixing(x, ids, jnp.asarray(gates), 6, plan, "silu", native), by_xla
+            return [end(step(weights, tables[1], step(weights, tables[0], out))) for step, out, end in both]
+
+        actual, expected = run(x, weights.view(np.uint16), ids, tables)
+        assert_close(actual, np.asarray(expected, float), BF16)
+        assert expected[:-1].all() and not actual[-1].any()
 
     def test_rounding_keeps_a_row_of_zeros_and_a_nan(self, native):
         (matrix,), words, _ = coded_slots("cpu", [("Q4_K", 32, 64)], 1)
