@@ -15,7 +15,8 @@ from ..parallel.exchange import SERVING_CHUNKS, TRAINING_CHUNKS, chunk_arrivals,
 from .experts import own_layer
 
 _SAMPLER_COPIES = {"gpu": 8, "tpu": 10, "cpu": 12}  # Of the logits.
-_DECODING_BYTES = 12  # For each weight that XLA decodes: its code and its value in 32 bits, and that value transposed.
+# For each weight of the piece or the matrix that XLA decodes. A backward pass also holds them transposed.
+_DECODING_BYTES = {"linear": 12, "expert_ffn": 4, "expert_train": 16}
 _GPU_WORKSPACE = 32 * 2**20  # For cuBLAS, whose kernels are only chosen on a real device.
 
 
@@ -92,12 +93,12 @@ def _copied(outline: Outline, keys: Iterable[MatrixKey]) -> float:
 def _decoding_bytes(outline: Outline, expert_op: str) -> int:
     """XLA decodes a dense matrix in pieces, but each of an expert's three whole."""
     own, by_xla = outline.layout.local, lambda op: outline.backend.family(op) in ("xla", "reference")
-    paths, weights = {path for (_, path), _ in own.encodings}, 0
+    paths, size = {path for (_, path), _ in own.encodings}, 0
     if paths.difference(EXPERT_MATRICES) and by_xla("linear"):
-        weights += min(PIECE_WEIGHTS, max(own.vocabulary, *_widths(outline)) * own.hidden)
+        size += _DECODING_BYTES["linear"] * min(PIECE_WEIGHTS, max(own.vocabulary, *_widths(outline)) * own.hidden)
     if own.moe and paths.intersection(EXPERT_MATRICES) and by_xla(expert_op):
-        weights += own.moe.width * own.hidden
-    return weights * _DECODING_BYTES
+        size += _DECODING_BYTES[expert_op] * own.moe.width * own.hidden
+    return size
 
 
 def _mesh_bytes(outline: Outline, tokens: int) -> int:
