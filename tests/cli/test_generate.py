@@ -72,6 +72,7 @@ def test_the_command_line_wins_over_a_config_file(folder, capsys, tmp_path):
         ("--max_token=3", "did you mean max_tokens"),
         ("--temperature=-1", "temperature"),
         ("--dtype=int4", "bfloat16"),
+        ("--kv_dtype=int8", "<fp8>"),
         ("--config=missing.yaml", "missing.yaml"),
         ("--model=./missing", "not a folder"),
         ("--model=mixtral-8x7b", "memory"),

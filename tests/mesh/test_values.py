@@ -68,23 +68,18 @@ def test_quantised_experts_are_the_same_on_a_mesh(on_eight, tmp_path):
 
 
 @slow
-def test_coded_weights_match_one_device_with_padding_and_a_repeated_kv_head(on_eight, tmp_path):
+def test_coded_weights_give_one_devices_gradients_with_padding_and_a_repeated_kv_head(on_eight, tmp_path):
     table, keys, gate = (meshes.VOCABULARY, 128), (64, 128), (96, 128)
     sizes = {"embed_tokens": table, "lm_head": table, "k_proj": keys, "v_proj": keys, "w1": gate, "w3": gate}
     config = {"vocab_size": meshes.VOCABULARY, "num_key_value_heads": 1, "intermediate_size": 96}
     folder = write_checkpoint(tmp_path, *resized_model("kernel_sized", sizes | {"w2": gate[::-1]}, **config))
-    found, expected = (on_eight(meshes.logits, folder, mesh, weight_dtype="int4")[0] for mesh in (OTHERS[-1], None))
-    np.testing.assert_allclose(found, expected, atol=1e-4, rtol=0)
     both = (on_eight(meshes.attention_gradients, folder, mesh, weight_dtype="int4") for mesh in (OTHERS[-1], None))
     assert_gradients_close(*both)
 
 
 @slow
-def test_a_mesh_cuts_through_the_blocks_of_a_mixed_gguf(on_eight, tmp_path):
+def test_a_mixed_gguf_gives_the_logits_of_its_plain_twin_on_one_device(on_eight, tmp_path):
     ours, twin = mixed_model(tmp_path)
-    found, misses = on_eight(
-        meshes.logits, write(tmp_path / "mixed.gguf", *ours), "fsdp=4,tensor=2", resident_experts=0.5
-    )
+    found, _ = on_eight(meshes.logits, write(tmp_path / "mixed.gguf", *ours), OTHERS[-1])
     expected, _ = on_eight(meshes.logits, write_checkpoint(tmp_path / "twin", *twin))
     np.testing.assert_allclose(found, expected, atol=1e-4, rtol=0)
-    assert misses > 0

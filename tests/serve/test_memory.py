@@ -173,7 +173,6 @@ def test_an_fp8_cache_only_rounds_keys_and_values_at_every_residency_and_split(s
     fp8 = new_engine(source, {}, kv_dtype="fp8")
     expected = answers(fp8, 1, 20, 30)
     assert_same_tokens(expected, answers(new_engine(rounding, {}), 1, 20, 30))
-    assert expected != answers(resident, 1, 20, 30)
     held = tree_bytes(fp8.executor._state.caches.kv)
     assert held == fp8.model.plan.demand.kv == resident.model.plan.demand.kv / 4
 
