@@ -22,7 +22,7 @@ from ..paging.budget import Demand
 from ..paging.pools import StorageFormat
 from ..paging.pools.coded import Coding
 from ..paging.pools.packed import Packing, unpacked_at_once
-from ..paging.pools.quantised import Quantisation
+from ..paging.pools.quantised import Dequantising
 from .architecture import EXPERT_MATRICES
 from .machine.findings import CODED, QUANTISED
 from .network.coded import lay_out_matrices
@@ -151,8 +151,8 @@ class QuantisedFormat(Format):
     def row(self, layout: Layout, dtype: np.dtype, backend: Backend) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(quantised.quantised_shape(*_sizes(layout), self._bits), quantised.DTYPE)
 
-    def decoding(self, layout: Layout) -> Quantisation:
-        return Quantisation(_sizes(layout)[0], self._bits)
+    def decoding(self, layout: Layout) -> Dequantising:
+        return Dequantising(_sizes(layout)[0], self._bits)
 
     def writer(self, weights: Checkpoint | RandomWeights, dtype: np.dtype) -> Writer:
         quantiser = Quantiser(weights, self.expert_dtype)

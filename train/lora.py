@@ -2,6 +2,7 @@
 
 import functools
 import zlib
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -77,7 +78,8 @@ def with_lora(decoder: Decoder, factors: Stacked, lora: LoraSettings, row_keys: 
             module.moe.adapter = ExpertLora(adapters.get(EXPERTS_GATE_UP), adapters.get(EXPERTS_DOWN))
         for name, target in layer_targets(architecture, layers[0]).items():
             if target.experts is None:
-                functools.reduce(getattr, name.split("."), module).adapter = adapters.get(name)
+                linear: Any = functools.reduce(getattr, name.split("."), module)
+                linear.adapter = adapters.get(name)
     return decoder
 
 

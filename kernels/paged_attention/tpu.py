@@ -41,7 +41,7 @@ PAGE_SIZE = 128
 _MAX_SCALARS = 240 << 10  # Page table entries and tokens. They are held in SMEM, which has 1 MiB.
 
 
-class _Tiling(NamedTuple):
+class _QueryTiling(NamedTuple):
     group: int  # Rows for each token.
     tokens: int  # In a tile.
     pages: int  # In a chunk.
@@ -103,7 +103,7 @@ def paged_attention(
 
 def _tiling(
     tokens: int, heads: int, kv_heads: int, head_size: int, dtype: DTypeLike, window: int | None = None
-) -> _Tiling | None:
+) -> _QueryTiling | None:
     """The largest tiles that fit, but two of them at least, so that each core of a v5p has one."""
     group, size, lanes = heads // kv_heads, jnp.dtype(dtype).itemsize, round_up(head_size, LANES)
     aligned = SUBLANES // math.gcd(SUBLANES, group)
@@ -114,7 +114,7 @@ def _tiling(
             pages = min(4, 5, key=lambda pages: round_up(seen, pages))
         per_row = kv_heads * (4 * lanes * size + (lanes + 2 * LANES) * 4) + 2 * pages * PAGE_SIZE * 4
         if tile * group * per_row + 4 * pages * PAGE_SIZE * kv_heads * head_size * size <= VMEM_BUDGET:
-            return _Tiling(group, tile, pages)
+            return _QueryTiling(group, tile, pages)
     return None
 
 
@@ -129,7 +129,7 @@ def _kernel(
     arrived: Ref,
     softmax: Softmax,
     *,
-    tiling: _Tiling,
+    tiling: _QueryTiling,
     scale: float,
     window: int | None,
 ) -> None:

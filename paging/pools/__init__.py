@@ -2,8 +2,8 @@
 
 from .coded import Coding
 from .packed import Packing
-from .quantised import Quantisation
+from .quantised import Dequantising
 
 __all__: list[str] = []
 
-type StorageFormat = Packing | Quantisation | Coding
+type StorageFormat = Packing | Dequantising | Coding

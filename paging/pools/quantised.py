@@ -12,7 +12,7 @@ from .packed import Compute
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Quantisation:
+class Dequantising:
     width: int
     bits: int
 

@@ -33,7 +33,7 @@ class Encoded(NamedTuple):
 
     def is_finite(self) -> bool:
         """The kernels' decoders would take the bits of a NaN or an infinity for a large number."""
-        kinds = self.encoding.codes, *(factor.kind for factor in self.encoding.factors)
+        kinds: list[Kind] = [self.encoding.codes, *(factor.kind for factor in self.encoding.factors)]
         return all(map(_is_finite, (self.codes, *self.factors), kinds))
 
     def part(self, first: int, outputs: int, inputs: int) -> "Encoded":

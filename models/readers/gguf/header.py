@@ -14,14 +14,12 @@ _TYPE_NAMES = {int(kind): kind.name for kind in gguf.GGMLQuantizationType}
 _LENGTH = struct.Struct("<Q")
 
 
-class Header(NamedTuple):
+class FileHeader(NamedTuple):
     metadata: dict[str, Any]
-    tensors: list[
-        tuple[str, str, list[int], int]
-    ]  # A name, a type, a shape as NumPy orders it, and a place in the file.
+    tensors: list[tuple[str, str, list[int], int]]  # A name, a type, a shape in NumPy's order, and a place in the file.
 
 
-def read_header(path: Path, origin: object) -> Header:
+def read_header(path: Path, origin: object) -> FileHeader:
     """`path` need only hold the start of the file. If the header goes on beyond it, this raises `EOFError`."""
     try:
         reader = _HeaderReader(path)
@@ -30,7 +28,7 @@ def read_header(path: Path, origin: object) -> Header:
         raise UserError(
             f"{origin} is not a GGUF file of version 2 or 3, or is damaged ({error}); download it again"
         ) from error
-    return Header(metadata, reader.listed)
+    return FileHeader(metadata, reader.listed)
 
 
 def _value(field: gguf.ReaderField) -> Any:
