@@ -47,7 +47,9 @@ static ffi::Error combine(ffi::ThreadPool pool, Values rows, ffi::Buffer<ffi::F3
     for (int64_t choice = 0; choice < top_k; ++choice) {
       const int64_t row = as_rows(pair_rows)[token][choice];
       const Floats gate = as_rows(gates)[token][choice] - Floats{};
+      const int64_t ahead = std::min<int64_t>(as_rows(pair_rows)[token][std::min(choice + 1, top_k - 1)], none - 1);
       for (int64_t n = 0; n < hidden && row < none; n += kStep) {
+        __builtin_prefetch(as_rows(rows)[ahead] + n);
         const Pairs values = load<Pairs>(as_rows(rows)[row] + n);
         store(sums + n, load<Floats>(sums + n) + evens(values) * gate);
         store(sums + n + kLanes, load<Floats>(sums + n + kLanes) + odds(values) * gate);

@@ -133,7 +133,8 @@ void run_forward(RunsOf<Weights>& runs, Activation activation, Rows rows, const 
     down_rows.words = wants_words(layout_at(runs.layouts, 2)->codes);
   }
   runs.across_width([&](const auto& run, int64_t at, int64_t columns) {
-    Matrix<float> gates = scratch<float>(2 * run.rows, columns), ups = gates.from(run.rows);
+    const auto make = run.live < run.rows ? scratch<float> : workspace<float>;  // The products set only live rows.
+    Matrix<float> gates = make(2 * run.rows, columns), ups = gates.from(run.rows);
     const auto x = [&] {
       if constexpr (RunsOf<Weights>::kCoded) return rows.from(run.first);
       else return rows.from(run.first).in_order(run.live, runs.hidden);

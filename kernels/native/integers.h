@@ -30,23 +30,24 @@ INLINE Ints greatest_lane(Ints x) {
 
 constexpr float kWhole = 0x1.8p23f;  // Added to a float, it leaves the nearest whole number in the low bits.
 
-// Sets the scale that makes the largest of `values` `most`, and gives its inverse. A NaN or an infinity stays one.
-INLINE float choose_scale(const Floats* values, float most, Rounded& out) {
+// The scale that makes the largest of a unit `most`. A NaN or an infinity stays one.
+INLINE float choose_scale(const Bf16* unit, float most) {
   Ints largest = {};
-  UNROLL for (int v = 0; v < kUnit / kLanes; ++v) {
-    const Ints size = (Ints)values[v] & 0x7fffffff;
-    largest = size > largest ? size : largest;
+  UNROLL for (int at = 0; at < kUnit; at += 2 * kLanes) {
+    const Pairs sizes = load<Pairs>(unit + at) & 0x7fff7fff;
+    for (const Ints size : {(Ints)evens(sizes), (Ints)odds(sizes)}) largest = size > largest ? size : largest;
   }
-  out.scale = ((Floats)greatest_lane(largest))[0] / most;
-  return out.scale > 1e-37f ? 1 / out.scale : 0;
+  return ((Floats)greatest_lane(largest))[0] / most;
 }
+
+INLINE float inverse_scale(const Rounded& out) { return out.scale > 1e-37f ? 1 / out.scale : 0; }
 
 INLINE void round_to_bytes(const Bf16* unit, Rounded& out) {
   constexpr int kVectors = kUnit / kLanes;
   Floats values[kVectors], sums[2] = {};
   Ints codes[kVectors];
   UNROLL for (int v = 0; v < kVectors; ++v) values[v] = widen(unit + v * kLanes);
-  const float inverse = choose_scale(values, 127, out);
+  const float inverse = inverse_scale(out);
   UNROLL for (int v = 0; v < kVectors; ++v) {
     const Floats shifted = values[v] * inverse + kWhole;
     codes[v] = (Ints)shifted & 255, sums[2 * v / kVectors] += shifted - kWhole;
@@ -71,7 +72,7 @@ INLINE void round_to_words(const Bf16* unit, Rounded& out) {
     const Pairs pairs = load<Pairs>(unit + v * kLanes);
     values[v] = evens(pairs), values[v + 1] = odds(pairs);
   }
-  const float inverse = choose_scale(values, 32767, out);
+  const float inverse = inverse_scale(out);
   UNROLL for (int v = 0; v < kUnit / kLanes; v += 2) {
     const Floats even = values[v] * inverse + kWhole, odd = values[v + 1] * inverse + kWhole;
     const Fours words = (Fours)((Pairs)even & 0xffff | (Pairs)odd << 16), middle = (words ^ words >> 16) & 0xffff0000;
@@ -83,6 +84,8 @@ INLINE void round_to_words(const Bf16* unit, Rounded& out) {
 }
 
 inline void round_row(const Bf16* row, int64_t inputs, bool words, Rounded* out) {
+  // In one loop, the two chains of dependent steps would be too long for a core to overlap those of several units.
+  for (int64_t i = 0; i < inputs / kUnit; ++i) out[i].scale = choose_scale(row + i * kUnit, words ? 32767 : 127);
   for (; inputs; inputs -= kUnit, row += kUnit, ++out) words ? round_to_words(row, *out) : round_to_bytes(row, *out);
 }
 
@@ -211,15 +214,20 @@ __attribute__((noinline)) void integer_tile(const Rounded* const* x, const Panel
             UNROLL for (int v = 0; v < kVectors; ++v) totals[m][v] = (run ? totals[m][v] : Ints{}) + dots[m][v].total();
           }
         }
+        // Each factor is read once, before any store that the compiler would have to think might change it.
+        Floats scales[kVectors], offsets[kVectors];
         UNROLL for (int m = 0; m < kRows; ++m) {
           const Rounded& own = rows[m][unit];
-          const Floats sum = (kGroup == kUnit ? own.whole : own.halves[group]) - Floats{}, less = sum * minus_zero;
+          const Floats scale = own.scale - Floats{}, sum = (kGroup == kUnit ? own.whole : own.halves[group]) - Floats{};
+          const Floats less = sum * minus_zero;
           UNROLL for (int v = 0; v < kVectors; ++v) {
+            if (!m) scales[v] = load<Floats>(grid.scales + at + v * kLanes);
+            if (!m && kOffsets) offsets[v] = load<Floats>(grid.offsets + at + v * kLanes);
             const Floats exact = __builtin_convertvector(totals[m][v], Floats);
-            Floats unscaled = kOffsets ? exact * own.scale : less, total = sums[m * kPanelVectors + first + v];
-            if (!kOffsets) accumulate(unscaled, exact, own.scale - Floats{});
-            accumulate(total, unscaled, load<Floats>(grid.scales + at + v * kLanes));
-            if (kOffsets) accumulate(total, sum, load<Floats>(grid.offsets + at + v * kLanes));
+            Floats unscaled = kOffsets ? exact * scale : less, total = sums[m * kPanelVectors + first + v];
+            if (!kOffsets) accumulate(unscaled, exact, scale);
+            accumulate(total, unscaled, scales[v]);
+            if (kOffsets) accumulate(total, sum, offsets[v]);
             sums[m * kPanelVectors + first + v] = total;
           }
         }

@@ -68,12 +68,26 @@ INLINE Pairs in_register(Pairs x) {
   return x;
 }
 
-INLINE Floats widen(const Bf16* source) { return (Floats)(__builtin_convertvector(load<Halves>(source), Pairs) << 16); }
+// With AVX2, GCC would convert each half of the lanes by itself, here and in `narrow`.
+INLINE Floats widen(const Bf16* source) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return (Floats)((Pairs)_mm256_cvtepu16_epi32(load<__m128i>(source)) << 16);
+#else
+  return (Floats)(__builtin_convertvector(load<Halves>(source), Pairs) << 16);
+#endif
+}
 
 // To the nearest bfloat16, ties to even, in the high half of each lane.
 INLINE Pairs rounded(Floats x) { return ((Pairs)x + 0x7fff + (((Pairs)x >> 16) & 1)) & kHigh; }
 
-INLINE void narrow(Bf16* target, Floats x) { store(target, __builtin_convertvector(rounded(x) >> 16, Halves)); }
+INLINE void narrow(Bf16* target, Floats x) {
+  const Pairs low = rounded(x) >> 16;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  store(target, _mm_packus_epi32(_mm256_castsi256_si128((__m256i)low), _mm256_extracti128_si256((__m256i)low, 1)));
+#else
+  store(target, __builtin_convertvector(low, Halves));
+#endif
+}
 
 // The first and the second bfloat16 of each lane.
 INLINE Floats evens(Pairs x) { return (Floats)(x << 16); }
