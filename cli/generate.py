@@ -62,7 +62,7 @@ def main() -> None:
         return engine.executor.follow()
     print(memory_table([engine.model], engine.limits), end="\n\n", file=sys.stderr)
     chunk = engine.limits.max_step_tokens
-    engine.executor.keeps_steps = True
+    engine.executor.keeps_programs = True
     # On a CPU a first run is hardly slower than the next, so a blank one would only delay the answer.
     steps = [1, min(len(prompt), chunk), len(prompt) % chunk or chunk]
     engine.executor.warm_up(progress, steps, rehearse=engine.model.backend.platform != "cpu")

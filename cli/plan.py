@@ -122,6 +122,10 @@ def _show(prediction: Prediction, result: Result, settings: Settings) -> None:
         if memory
     ]
     print_table(["each device", *columns, "budget", "host pool"], rows)
+    if (compiled := prediction.compiled) and compiled.decode_launches is not None:
+        print(
+            f"compiled: a token takes {compiled.decode_launches} launches and {compiled.host_waits} waits of the host"
+        )
 
     print()
     _show_speed(prediction, result)

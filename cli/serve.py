@@ -42,6 +42,7 @@ def main() -> int:
         source, progress = options.open(), stage_progress()
         engine = Engine.load(source, options, sizes, progress, adapters)
         service = Service(engine, source, server_options)
+        engine.executor.keeps_programs = True
         engine.executor.warm_up(progress)
         _log.info(_summary(service))
         serve(service, listener)

@@ -36,13 +36,16 @@ class NoCompiler(UserError):
     """The compiler is not here, and cannot be installed."""
 
 
-def with_compiler[R](kind: Kind, function: Callable[..., R], *arguments: Any, time_limit: float = 900) -> R:
+def with_compiler[R](
+    kind: Kind, function: Callable[..., R], *arguments: Any, time_limit: float = 900, xla_flags: str = ""
+) -> R:
     """`function(*arguments)`. The function must be importable, and its arguments and result must pickle."""
     environment = {
         "PYTHONPATH": os.pathsep.join([*filter(None, sys.path), *map(str, _compiler_folders(kind))]),
         "JAX_PLATFORMS": "cpu",
         "JAX_ENABLE_COMPILATION_CACHE": "false",  # A program for an absent device cannot be loaded again.
         "TPU_SKIP_MDS_QUERY": "1",
+        "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} {xla_flags}".strip(),
     }
     with tempfile.TemporaryDirectory() as scratch:
         environment["TPU_LOG_DIR"] = scratch

@@ -7,6 +7,7 @@ import jax
 
 from .formats import Weights
 from .formats.coded import Coded
+from .formats.packed.layout import Packed
 from .work import Work
 
 GATE, UP, DOWN = range(3)
@@ -52,6 +53,6 @@ class BlockMatmul(Protocol):
         ...
 
 
-def sums_inputs(weights: Weights, term: Term, transposed: bool) -> bool:
+def sums_inputs(weights: Weights | Packed, term: Term, transposed: bool) -> bool:
     """Whether the matrices are coded, and the product sums over their inputs. A gradient's sums over their outputs."""
     return isinstance(weights, Coded) and transposed != (term.matrices[0] == DOWN)

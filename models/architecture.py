@@ -13,6 +13,7 @@ from ..kernels.backend import Backend
 from ..kernels.formats.coded import Encoding
 from ..kernels.numerics import Activation
 from ..kernels.paged_attention.sequences import Sequences
+from ..kernels.routing import Choices, Softmax
 
 # A layer and the path of a parameter in it, or one of `EXPERT_MATRICES`; or None and `embedding` or `head`.
 type MatrixKey = tuple[int | None, str]
@@ -83,8 +84,9 @@ class Mixer(Protocol):
     def build(self, declare: Callable[..., Any], hidden: Axis, epsilon: float) -> Any: ...
     def encode(self, positions: jax.Array) -> Any: ...
 
-    # Both give the mixed tokens. `serve` also gives `cache`, with them in it.
-    def serve(self, inputs: Any, cache: jax.Array, layer: jax.Array, sequences: Sequences, backend: Backend) -> Any: ...
+    # Both give the mixed tokens. `serve` also gives `cache`, with them in it. A step arranges once for all its layers.
+    def arrange(self, sequences: Sequences, tokens: int, backend: Backend) -> Any: ...
+    def serve(self, inputs: Any, cache: jax.Array, layer: jax.Array, arranged: Any, backend: Backend) -> Any: ...
     def train(self, inputs: Any, segments: jax.Array, backend: Backend) -> jax.Array: ...
 
     # The name of the op that it calls with the sizes that the op is built for, and why a back end lacks that op.
@@ -103,11 +105,12 @@ class Router(Protocol):
         """The sizes of its parameters beside the matrix that gives the logits, by name."""
         return {}
 
-    def input(self, own: Callable[[str], jax.Array], residual: jax.Array, normed: jax.Array, eps: float) -> jax.Array:
-        return normed
+    def input(self, own: Callable[[str], jax.Array], residual: jax.Array, epsilon: float) -> jax.Array | None:
+        """What its matrix reads, if not what the experts do."""
+        return None
 
-    def choose(self, own: Callable[[str], jax.Array], logits: jax.Array, top_k: int) -> tuple[jax.Array, jax.Array]:
-        """The `expert_ids` and `gates` of a `Routing`."""
+    def choose(self, own: Callable[[str], jax.Array], logits: jax.Array, top_k: int) -> Softmax | Choices:
+        """A rule that a kernel can apply, or else the choices themselves."""
         ...
 
 

@@ -4,6 +4,7 @@ A new one is a subclass of `Format`, with its layout and decoders under `kernels
 """
 
 import dataclasses
+import logging
 import math
 from collections.abc import Callable
 from types import ModuleType
@@ -24,6 +25,7 @@ from ..paging.pools.coded import Coding
 from ..paging.pools.packed import Packing, unpacked_at_once
 from ..paging.pools.quantised import Dequantising
 from .architecture import EXPERT_MATRICES
+from .machine.backends import load_host_functions
 from .machine.findings import CODED, QUANTISED
 from .network.coded import lay_out_matrices
 from .parallel.layout import Layout
@@ -33,6 +35,8 @@ from .weights.quantising import Quantiser
 from .weights.random import RandomWeights
 
 type Place = tuple[int, int, slice]  # A layer, an expert, and a device's part of its width.
+
+_log = logging.getLogger(__name__)
 
 
 class ReadExpert(Protocol):
@@ -106,7 +110,7 @@ class PackedFormat(Format):
         return reason and f"These experts cannot be packed, as {reason}; leave out --pack_experts"
 
     def read_in_kernel(self, backend: Backend, under_lora: bool) -> bool:
-        return packing.fuses(backend) and not under_lora
+        return packing.fuses(backend, under_lora)
 
     def row(self, layout: Layout, dtype: np.dtype, backend: Backend) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(packing.packed_shape(*_sizes(layout)), packing.PACKED_DTYPE)
@@ -115,6 +119,9 @@ class PackedFormat(Format):
         return Packing(None, None, *_sizes(layout))
 
     def writer(self, weights: Checkpoint | RandomWeights, dtype: np.dtype) -> Writer:
+        if reason := load_host_functions():
+            _log.warning("NumPy packs the experts, several times more slowly, as %s", reason)
+
         def write(place: Place, read: ReadExpert, row: np.ndarray) -> np.ndarray | None:
             if pack_into((expert := read()).view(np.uint16), row):
                 return None

@@ -14,6 +14,27 @@ from jax import lax
 from .policies.base import Usage
 
 
+class SlotCache(NamedTuple):
+    """The part of a paged store that a step changes. It travels whole in the carry of the scan over layers."""
+
+    slots: jax.Array  # [S, 3, F, H]
+    owners: jax.Array  # [L, E]
+    quotas: jax.Array  # [L] A layer's slots follow those of the layer before.
+    policy_state: Any  # With a leading axis L.
+
+    def first_slot(self, layer: jax.Array) -> jax.Array:
+        return jnp.where(jnp.arange(len(self.quotas)) < layer, self.quotas, 0).sum()
+
+    def layer_state(self, layer: jax.Array) -> Any:
+        """One layer's part of `policy_state`."""
+        return jax.tree.map(lambda part: part[layer], self.policy_state)
+
+    def with_layer_state(self, layer: jax.Array, state: Any) -> "SlotCache":
+        return self._replace(
+            policy_state=jax.tree.map(lambda whole, part: whole.at[layer].set(part), self.policy_state, state)
+        )
+
+
 class Wave(NamedTuple):
     """One round of copying and computing."""
 
@@ -48,6 +69,12 @@ def plan_wave(owners: jax.Array, quota: jax.Array, pending: jax.Array, priority:
     return Wave(owners, jnp.where(pending, slot_table(owners), -1), incoming, victims, copies)
 
 
+def count_waves(usage: Usage, least_quota: int) -> int:
+    """The most that a step of this shape can take."""
+    full = -(-min(len(usage.sizes), usage.expert_ids.size) // least_quota)
+    return full + (full > 1)
+
+
 def run_waves[C](
     owners: jax.Array,
     quota: jax.Array,
@@ -64,13 +91,13 @@ def run_waves[C](
     With `branch`, a step without a miss asks for no `priority` and plans nothing, and no wave is empty. Without it the
     control flow is fixed, since a GPU's branches wait for the host; an empty wave copies and computes nothing.
     """
-    experts, needed = len(owners), usage.sizes > 0
+    needed = usage.sizes > 0
     misses = (needed & (slot_table(owners) < 0)).sum(dtype=jnp.int32)
     # A step that needs more experts than it has slots would flush them if each wave filled them all. So it spreads its
     # misses evenly, with one wave to spare: they pass through the slots of least worth, and the others stay.
     full_waves = -(-needed.sum(dtype=jnp.int32) // quota)
     most = -(-misses // jnp.maximum(full_waves, 1))
-    most_full_waves = -(-min(experts, usage.expert_ids.size) // least_quota)
+    waves = count_waves(usage, least_quota)
     known = None if branch else priority()
 
     def plan(owners: jax.Array, pending: jax.Array) -> Wave:
@@ -86,10 +113,10 @@ def run_waves[C](
         return visit(wave, carry), wave.owners, pending & (wave.table < 0)
 
     state: Any = carry, owners, needed
-    if most_full_waves == 1:
+    if waves == 1:
         state = run_wave(state)
     elif branch:
         state = lax.while_loop(lambda state: state[2].any(), run_wave, state)
     else:
-        state = lax.fori_loop(0, most_full_waves + 1, lambda _, state: run_wave(state), state)
+        state = lax.fori_loop(0, waves, lambda _, state: run_wave(state), state)
     return state[0], state[1], misses

@@ -12,41 +12,24 @@ from jax import lax
 from ..kernels.backend import Backend
 from ..kernels.miss_copy import Copies, miss_copy
 from ..kernels.miss_copy.host import HostPool
+from ..kernels.work import Part, Work
 from .budget import MemoryPlan
 from .policies.base import Policy, Usage
 from .policies.successors import Successors
 from .pools import StorageFormat
 from .pools.buffers import Memories, Piece, assemble
-from .pools.packed import Compute
-from .slots import Wave, run_waves
+from .pools.packed import Compute, Packing
+from .slots import SlotCache, Wave, run_waves
+
+_UNROLLED_WAVES = 4
 
 
-class SlotCache(NamedTuple):
-    """The part of a paged store that a step changes. It travels whole in the carry of the scan over layers."""
+class Need(NamedTuple):
+    """What a step asks of a store for one layer."""
 
-    slots: jax.Array  # [S, 3, F, H]
-    owners: jax.Array  # [L, E]; see `slots.py`.
-    quotas: jax.Array  # [L] A layer's slots follow those of the layer before.
-    policy_state: Any  # With a leading axis L.
-
-    def first_slot(self, layer: jax.Array) -> jax.Array:
-        return jnp.where(jnp.arange(len(self.quotas)) < layer, self.quotas, 0).sum()
-
-    def layer_state(self, layer: jax.Array) -> Any:
-        """One layer's part of `policy_state`."""
-        return jax.tree.map(lambda part: part[layer], self.policy_state)
-
-    def with_layer_state(self, layer: jax.Array, state: Any) -> "SlotCache":
-        return self._replace(
-            policy_state=jax.tree.map(lambda whole, part: whole.at[layer].set(part), self.policy_state, state)
-        )
-
-
-class Traffic(NamedTuple):
-    """Experts that were needed, counted once for each layer and step."""
-
-    hits: jax.Array
-    misses: jax.Array
+    layer: jax.Array
+    usage: Usage
+    work: Work | None = None  # Its blocks, if `routing.route` has listed them. `compute` then takes a `Work`.
 
 
 @jax.tree_util.register_dataclass
@@ -58,12 +41,11 @@ class ResidentExperts:
     packing: StorageFormat | None = None  # If set, the last axes of the store's arrays are those of that format.
 
     def run[R](
-        self, cache: Any, layer: jax.Array, usage: Usage, compute: Compute[R], results: R, backend: Backend
-    ) -> tuple[R, None, Traffic]:
-        experts = len(usage.sizes)
-        table = layer * experts + jnp.arange(experts, dtype=jnp.int32)
-        traffic = Traffic((usage.sizes > 0).sum(dtype=jnp.int32), jnp.int32(0))
-        return compute(self.weights, table, results), None, traffic
+        self, cache: Any, need: Need, compute: Compute[R], results: R, backend: Backend
+    ) -> tuple[R, None, jax.Array]:
+        experts, lacks_some = len(need.usage.sizes), isinstance(self.packing, Packing) and self.packing.raw is not None
+        table = need.layer * experts + jnp.arange(experts, dtype=jnp.int32)
+        return compute(self.weights, table if lacks_some else need.work or table, results), None, jnp.int32(0)
 
 
 @jax.tree_util.register_dataclass
@@ -87,9 +69,12 @@ class PagedExperts:
         )
 
     def run[R](
-        self, cache: SlotCache, layer: jax.Array, usage: Usage, compute: Compute[R], results: R, backend: Backend
-    ) -> tuple[R, SlotCache, Traffic]:
-        """Calls `compute` in waves until it has seen each expert in `usage` once."""
+        self, cache: SlotCache, need: Need, compute: Compute[R], results: R, backend: Backend
+    ) -> tuple[R, SlotCache, jax.Array]:
+        """Calls `compute` in waves until it has seen each needed expert once. The last result counts the misses."""
+        layer, usage, work = need
+        if work is not None and backend.miss_copy == "kernel":
+            return self._run_planned(cache, need, compute, results, backend)
         state = self.policy.observe(cache.layer_state(layer), usage)
         first_slot = cache.first_slot(layer)
 
@@ -110,7 +95,23 @@ class PagedExperts:
             branch=backend.platform != "gpu",
         )
         cache = cache.with_layer_state(layer, state)._replace(slots=slots, owners=cache.owners.at[layer].set(owners))
-        return results, cache, Traffic((usage.sizes > 0).sum(dtype=jnp.int32) - misses, misses)
+        return results, cache, misses
+
+    def _run_planned[R](
+        self, cache: SlotCache, need: Any, compute: Compute[R], results: R, backend: Backend
+    ) -> tuple[R, SlotCache, jax.Array]:
+        from .gpu.waves import plan_waves  # Pallas is slow to import.
+
+        planned, cache = plan_waves(cache, *need, self.policy, self.least_quota)
+
+        def run_wave(wave: jax.Array, carry: tuple[R, jax.Array]) -> tuple[R, jax.Array]:
+            copies, work = (items._replace(size=Part(items.size, wave)) for items in planned[:2])
+            slots = miss_copy(self.pool, carry[1], copies, backend=backend)  # pyright: ignore[reportArgumentType]
+            return compute(slots, work, carry[0]), slots
+
+        waves = len(planned.work.size) - 1  # A loop's counter costs a launch in each turn.
+        results, slots = lax.fori_loop(0, waves, run_wave, (results, cache.slots), unroll=waves <= _UNROLLED_WAVES)
+        return results, cache._replace(slots=slots), planned.misses
 
 
 type ExpertStore = ResidentExperts | PagedExperts

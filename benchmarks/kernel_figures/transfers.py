@@ -382,6 +382,10 @@ class _Kernel:
         """A `while`, or a `scan` with nothing to scan over, which is how Pallas writes a loop of fixed length."""
         params, carried = eqn.params, len(eqn.outvars)
         length, tests = params.get("length"), params.get("cond_nconsts", 0)
+        if any(
+            x.primitive.name == "cond" and _only_patches(x) for x in (params.get("body_jaxpr") or params["jaxpr"]).eqns
+        ):
+            return None, [], False
         test = None if length is not None else self._build(params["cond_jaxpr"], [True], place, stretch, 1)
         if test:
             wanted = list(map(operator.or_, wanted, test.inputs[tests:]))
@@ -412,6 +416,12 @@ class _Kernel:
         remembers = not _asks_position(body.jaxpr)
         used = [*(test.inputs[:tests] if test else []), *body.inputs[:constants], *wanted]
         return run, used, bool(body.steps)
+
+
+def _only_patches(eqn: Any) -> bool:
+    """Whether a branch writes a packed expert's exception to shared memory. How many there are is not known here."""
+    functions = (x.params.get("mgpu_fn") for body in _bodies(eqn) for x in body.eqns)
+    return any(function and function.__name__ == "store_one" for function in functions)
 
 
 def _is_unrolled(eqn: Any) -> bool:

@@ -12,10 +12,10 @@ from ...kernels.miss_copy import Copies, miss_copy
 from ...kernels.numerics import compact
 from ...models.model import Model
 from ...paging.budget import MemoryPlan
-from ...paging.policies.base import Usage
 from ...paging.policies.static import Static
 from ...paging.pools.packed import Compute
-from ...paging.store import PagedExperts, SlotCache, Traffic
+from ...paging.slots import SlotCache
+from ...paging.store import Need, PagedExperts
 from ...paging.stream.serving import fill_slots
 
 
@@ -30,8 +30,9 @@ class StaticOffload(PagedExperts):
         return fill_slots(self, super().new_cache(plan, policy_state), self.backend)
 
     def run[R](
-        self, cache: SlotCache, layer: jax.Array, usage: Usage, compute: Compute[R], results: R, backend: Backend
-    ) -> tuple[R, SlotCache, Traffic]:
+        self, cache: SlotCache, need: Need, compute: Compute[R], results: R, backend: Backend
+    ) -> tuple[R, SlotCache, jax.Array]:
+        layer, usage, _ = need
         experts, needed = len(usage.sizes), usage.sizes > 0
         index = jnp.arange(experts, dtype=jnp.int32)
         kept = index < cache.quotas[layer]
@@ -41,7 +42,7 @@ class StaticOffload(PagedExperts):
         buffer = lax.empty((most, *self.pool.shape[1:]), self.pool.dtype)
         buffer = miss_copy(self.pool, buffer, Copies(layer * experts + order, index, misses), backend=backend)
         results = compute(buffer, jnp.where(missing, jnp.cumsum(missing) - 1, -1), results)
-        return results, cache, Traffic(needed.sum(dtype=jnp.int32) - misses, misses)
+        return results, cache, misses
 
 
 def statically_offloaded(model: Model) -> Model:

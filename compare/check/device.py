@@ -4,11 +4,14 @@ Everything that touches the device runs in child processes, so a kernel that cra
 """
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
+from ...kernels import packing
 from ...kernels.backend import Backend
 from ...kernels.expert_ffn.routed import rank_plans
 from ...kernels.plans import Plan
@@ -17,7 +20,7 @@ from ...models.machine.backends import choose_backend
 from ...models.machine.findings import Failure, Findings, build_of
 from ...models.machine.hardware import Hardware
 from ...models.trials.attempt import KernelResult
-from ...models.trials.cases import Case, expert_layer, fitting_experts, kernel_cases, routed_case
+from ...models.trials.cases import PACKED, Case, expert_layer, fitting_experts, kernel_cases, routed_case
 from ...models.trials.isolation import FirstDevice, Suite, attempt_all, on_device
 from ...models.trials.pager import PagerCase
 from .contest import CONTEXT
@@ -81,14 +84,15 @@ class DeviceCheck:
         backend, layers = self.backend, (expert_layer(self.architecture, tokens) for tokens in self.sizes.buckets)
         ranked = {layer: rank_plans(layer, self._dtype, backend)[:_PLANS_TRIED] for layer in layers}
         ranked = {layer: plans for layer, plans in ranked.items() if len(plans) > 1}
-        tried = [(layer.tokens, plan) for layer, plans in ranked.items() for plan in plans]
+        formats = _served_formats(self.architecture, self._dtype, backend)
+        tried = [(layer.tokens, plan, x) for layer, plans in ranked.items() for plan in plans for x in formats]
         results = self._attempt(functools.partial(_plan_cases, self.architecture, tried, backend))
         for layer, plans in ranked.items():
             seconds: dict[Plan, float] = {}
-            for plan, result in zip(plans, results, strict=False):
-                if result.ok and result.seconds:
-                    seconds[plan] = result.seconds * (1 if plan == plans[0] else _LEAST_GAIN)
-                yield result
+            for plan in plans:
+                yield from (own := list(itertools.islice(results, len(formats))))
+                if len(times := [x.seconds for x in own if x.ok and x.seconds]) == len(formats):
+                    seconds[plan] = sum(times) * (1 if plan == plans[0] else _LEAST_GAIN)
             if seconds:
                 self._note(Findings(plans=((layer, min(seconds, key=seconds.__getitem__)),)))
         if ranked:
@@ -105,5 +109,14 @@ class DeviceCheck:
         found.save(self.hardware.device_kind)
 
 
-def _plan_cases(architecture: Architecture, tried: Sequence[tuple[int, Plan]], backend: Backend) -> Iterator[Case]:
-    return (routed_case(architecture, tokens, plan, backend) for tokens, plan in tried)
+def _served_formats(architecture: Architecture, dtype: np.dtype, backend: Backend) -> list[str | None]:
+    """Resident experts are plain and paged ones packed. Both must take the same plan, or their bits could differ."""
+    assert architecture.moe is not None
+    packs = not packing.unsupported(architecture.moe.width, architecture.hidden, dtype, backend)
+    return [None, PACKED] if packs and packing.fuses(backend) else [None]
+
+
+def _plan_cases(
+    architecture: Architecture, tried: Sequence[tuple[int, Plan, str | None]], backend: Backend
+) -> Iterator[Case]:
+    return (routed_case(architecture, tokens, plan, backend, stored) for tokens, plan, stored in tried)

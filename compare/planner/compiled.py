@@ -1,7 +1,8 @@
-"""A deployment's memory as the platform's own compiler gives it."""
+"""A deployment's memory as the platform's own compiler gives it, and on a GPU its launches."""
 
 import dataclasses
 import logging
+import tempfile
 from typing import Any
 
 from ...common.errors import UserError
@@ -13,20 +14,26 @@ from ...train.lowering import lower_step
 from ..compilers import CompilerError, with_compiler
 from ..platforms import Platform
 from ..workloads import Finetuning, Workload
-from .prediction import Memory
+from . import launches
+from .prediction import CompiledStep, Memory
 
 _TIME_LIMIT = 3600
+_DECODE = "step_of_one"
 
 _log = logging.getLogger(__name__)
 
 
-def compiled_memory(deployment: Deployment, platform: Platform, workload: Workload) -> Memory:
+def compiled_memory(deployment: Deployment, platform: Platform, workload: Workload) -> CompiledStep:
     """Of the largest step. Its temporaries are all that the compiler counts beyond the shapes of the other parts."""
     if platform.kind != "cpu" and not platform.compiler_target:
         raise UserError(f"The platform {platform.name} has no compiler_target; add one, or leave out --compile")
     _log.info("Compiling a step for %s", platform.name)
     try:
-        device, host = with_compiler(platform.kind, _compile, deployment, platform, workload, time_limit=_TIME_LIMIT)
+        with tempfile.TemporaryDirectory() as dumps:
+            options: dict[str, Any] = {"time_limit": _TIME_LIMIT, "xla_flags": launches.dump_flags(dumps, _DECODE)}
+            (device, host), counts = with_compiler(
+                platform.kind, _compile, deployment, platform, workload, dumps, **options
+            )
     except CompilerError as error:
         first, last = str(error).partition("\n")[0], str(error).rpartition("\n")[2]
         raise UserError(f"{first} {last * (last != first)}; without --compile, the memory is predicted") from error
@@ -35,11 +42,14 @@ def compiled_memory(deployment: Deployment, platform: Platform, workload: Worklo
     # A CPU's compiler has one memory, and counts the pool with the rest.
     pool = predicted.host if platform.kind == "cpu" else 0
     sizes = {"device": device - pool, "temporaries": temporaries - pool, "host": pool + host * deployment.mesh.devices}
-    return dataclasses.replace(predicted, kind="compiled", **sizes)
+    return CompiledStep(**vars(predicted) | sizes | counts | {"kind": "compiled"})
 
 
-def _compile(deployment: Deployment, platform: Platform, workload: Workload) -> tuple[int, int]:
-    """A device's bytes, and those of its pool. A deployment that serves is at one split."""
+def _compile(
+    deployment: Deployment, platform: Platform, workload: Workload, dumps: str
+) -> tuple[tuple[int, int], dict[str, int]]:
+    """A device's bytes and those of its pool, and the counts. A deployment that serves is at one split."""
+    counts = {}
     mesh, architecture, limits = deployment.mesh, deployment.architecture, deployment.limits
     try:
         model = describe(deployment, platform.memories(mesh))
@@ -53,7 +63,12 @@ def _compile(deployment: Deployment, platform: Platform, workload: Workload) -> 
     else:
         programs, bucket = Programs(model, architecture.vocabulary), limits.max_step_tokens
         steps = [programs.compile_step(bucket, mode) for mode in bucket_modes(limits.paging_mode, bucket, model.layout)]
-    return max(_bytes(step.memory_analysis()) for step in steps)
+        if platform.kind == "gpu":
+            named = dataclasses.replace(programs, suffix=_DECODE.removeprefix("step"))
+            decode = named.compile_step(limits.buckets[0], bucket_modes(limits.paging_mode, 1, model.layout)[0])
+            thunks = launches.read_thunks(dumps, _DECODE, decode.as_text() or "")
+            counts = {"decode_launches": launches.count_launches(thunks), "host_waits": launches.count_waits(thunks)}
+    return max(_bytes(step.memory_analysis()) for step in steps), counts
 
 
 def _bytes(memory: Any) -> tuple[int, int]:

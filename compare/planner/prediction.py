@@ -41,6 +41,14 @@ class Memory:
 
 
 @dataclasses.dataclass(frozen=True)
+class CompiledStep(Memory):
+    """For serving on a GPU, the last two are counted in the step of one token; see `launches.py`."""
+
+    decode_launches: int | None = None
+    host_waits: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
 class Phase:
     """The steps of one kind, on the busiest device. All but the first two fields are shares."""
 
@@ -128,7 +136,7 @@ class Prediction:
     resident_experts: float | None = None
     routing: str | None = None
     memory: Memory | None = None
-    compiled: Memory | None = None
+    compiled: CompiledStep | None = None
     limited_by: str | None = None
     short_of: str | None = None
     phases: dict[str, Phase] = dataclasses.field(default_factory=dict)

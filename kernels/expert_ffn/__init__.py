@@ -46,9 +46,11 @@ def unsupported_coded(slot: Slot, dtype: DTypeLike, backend: Backend) -> str | N
     return backend.module(__name__).unsupported_coded(slot, dtype) if backend.is_pallas(__name__) else None
 
 
-def fuses(backend: Backend) -> bool:
-    """Whether the back end's `expert_ffn` takes `Packed` weights."""
-    return backend.family(__name__) in ("native", "pallas-tpu")
+def fuses(backend: Backend, under_lora: bool = False) -> bool:
+    """Whether the back end's `expert_ffn` takes `Packed` weights, or `under_lora` its `expert_train`."""
+    if under_lora:
+        return backend.family("expert_train") == "pallas-gpu"
+    return backend.family(__name__) not in ("xla", "reference")
 
 
 def check_weights(weights: Weights | Packed, hidden: int, backend: Backend) -> None:

@@ -88,14 +88,18 @@ def split_ffn(
     *,
     activation: Activation,
     chip: Chip,
+    real_rows: jax.Array | None = None,
 ) -> jax.Array:
+    """`real_rows` is as in `Routed`."""
     matmul = partial(block_matmul, chip=chip)
     inner = gate_and_up(matmul, x, weights, work, activation, row_tokens)
     if row_tokens.shape[1] > 32:
         return down(matmul, inner, weights, work, out)
     # Short blocks are mostly padding, which would be read again for every tile of columns.
-    real = jnp.where(row_tokens < len(x), jnp.arange(row_tokens.size).reshape(row_tokens.shape), row_tokens.size)
-    return down(matmul, inner.reshape(row_tokens.size, -1), weights, work, out, real)
+    if real_rows is None:
+        rows = row_tokens.size
+        real_rows = jnp.where(row_tokens < len(x), jnp.arange(rows).reshape(row_tokens.shape), rows)
+    return down(matmul, inner.reshape(row_tokens.size, -1), weights, work, out, real_rows)
 
 
 def fused_ffn(

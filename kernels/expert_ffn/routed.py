@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from ..backend import Backend
 from ..numerics import Activation
 from ..plans import ExpertLayer, Plan
-from ..work import list_work
+from ..work import Selection, list_work
 from . import block_rows, check_weights, expert_ffn
 from .groups import Groups, Mixing, combine, dispatch, group_by_expert
 
@@ -54,11 +54,11 @@ def start_mixing(
 
 
 def start_ffn(
-    x: jax.Array, groups: Groups, plan: Plan, activation: Activation, backend: Backend
-) -> tuple[Callable[[Any, jax.Array, jax.Array], jax.Array], jax.Array]:
+    x: jax.Array, groups: Groups, plan: Plan, activation: Activation, backend: Backend, real_rows: Any = None
+) -> tuple[Callable[[Any, Any, jax.Array], jax.Array], jax.Array]:
     """A function of (weights, table, out) like `expert_ffn`, for the tokens `x` [T, H], and the first `out`.
 
-    The padding rows of `out` may hold anything.
+    The padding rows of `out` may hold anything. `real_rows`, from `routing.route`, saves a launch.
     """
     shape = (*groups.row_tokens.shape, x.shape[1])
     # Clearing it would cost an accelerator bytes for every padding row.
@@ -71,10 +71,12 @@ def start_ffn(
 
         return on_blocks, out
 
-    def on_tokens(weights: Any, table: jax.Array, out: jax.Array) -> jax.Array:
+    options = backend.options(_OP) | ({"real_rows": real_rows} if plan.form == "split" else {})
+
+    def on_tokens(weights: Any, table: Selection, out: jax.Array) -> jax.Array:
         check_weights(weights, x.shape[1], backend)
         with jax.named_scope("expert_ffn"):
             compute, work = getattr(backend.module(_OP), f"{plan.form}_ffn"), list_work(groups.block_experts, table)
-            return compute(x, groups.row_tokens, weights, work, out, activation=activation, **backend.options(_OP))
+            return compute(x, groups.row_tokens, weights, work, out, activation=activation, **options)
 
     return on_tokens, out

@@ -61,6 +61,9 @@ class CodedTile(NamedTuple):
             ],
         ]
 
+    def begin(self, source: Ref, slot: Index, down: Index, scratch: Sequence[Any]) -> None:
+        """The steps share nothing."""
+
     def loads(
         self, source: Ref, slot: Index, place: tuple[jax.Array, Index], scratch: Sequence[Any], stage: Index
     ) -> list[Load]:
@@ -77,7 +80,7 @@ class CodedTile(NamedTuple):
                 loads.append(Load(source.at[slot, pl.ds(block * stride, window.rows), columns], buffer.at[stage]))
         return loads
 
-    def read(self, chip: Chip, scratch: Sequence[Any], stage: Index, down: jax.Array) -> Ref:
+    def read(self, chip: Chip, scratch: Sequence[Any], stage: Index, place: tuple[jax.Array, Index]) -> Ref:
         """The bfloat16 tile, once the stage's loads have landed. It is good until the next call."""
         tile, words = scratch
         # A thread holds the same places in every 8 rows, so a field of its words is its part of 8 rows of weights.
@@ -91,7 +94,7 @@ class CodedTile(NamedTuple):
         spread, strips = partial(on_every_row, layout=layout), []
         for (matrix, _), buffers in zip(self._strips, words, strict=True):
             read = partial(read_block, matrix, buffers)
-            strips.append(decode_run(matrix, self.inputs, down, read, spread, tile.dtype, _values))
+            strips.append(decode_run(matrix, self.inputs, place[0], read, spread, tile.dtype, _values))
         return replace_tile(chip, tile, jnp.concatenate(strips, 1))
 
 

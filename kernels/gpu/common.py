@@ -19,6 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from ..chips import H100, Chip
+from ..work import Part
 from .inline import TILE_ROWS as TILE_ROWS
 from .inline import Ref as Ref
 from .inline import tile_transforms
@@ -51,6 +52,19 @@ def rem(index: Index, divisor: Index) -> jax.Array:
 def span(index: Index, size: int) -> Any:
     """The `index`th run of `size` places on an axis."""
     return pl.ds(index * size, size)
+
+
+def as_operand(size: Any) -> Any:
+    """A list's size or `Part`, as a kernel takes it."""
+    return jax.tree.map(jnp.atleast_1d, size)
+
+
+def listed_items(size: Any) -> tuple[Index, jax.Array]:
+    """The first item and their count, from references to `as_operand`."""
+    if not isinstance(size, Part):
+        return 0, size[0]
+    first = size.bounds[size.index[0]]
+    return first, size.bounds[size.index[0] + 1] - first
 
 
 def smem_tile(*shape: int, swizzle_columns: int | None = None, dtype: DTypeLike = jnp.bfloat16) -> Any:

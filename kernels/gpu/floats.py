@@ -6,6 +6,7 @@ from jax import lax
 
 from ..formats.coded.decode import SMALL_FLOATS
 from ..formats.coded.encoding import Kind
+from . import scalars
 
 
 def small_floats(fields: jax.Array, kind: Kind) -> jax.Array:
@@ -16,3 +17,14 @@ def small_floats(fields: jax.Array, kind: Kind) -> jax.Array:
         fields = (fields & 2**width - 1) << 10 - mantissa_bits | (fields & 2**width) << 15 - width
     values = lax.bitcast_convert_type(fields.astype(jnp.uint16), jnp.float16).astype(jnp.float32)
     return values if kind == "f16" else values * 2.0 ** (16 - 2 ** (exponent_bits - 1))
+
+
+def e4m3_bits(value: jax.Array) -> jax.Array:
+    """`to_fp8` of a scalar, as a uint8."""
+    bits = scalars.bits_as(value.astype(jnp.float32), jnp.int32)
+    size = scalars.bits_as(bits & 0x7FFFFFFF, jnp.float32)
+    clipped = jnp.minimum(bits & 0x7FFFFFFF, 0x43E00000)  # 448
+    normal = ((clipped + 0x7FFFF + (clipped >> 20 & 1)) >> 20) - (120 << 3)
+    subnormal = scalars.bits_as(size + 2.0**14, jnp.int32) & 15  # The sum's last bit is worth 2^-9.
+    code = jnp.where(size == size, jnp.where(size < 2.0**-6, subnormal, normal), 0x7F)
+    return (code | bits >> 24 & 0x80).astype(jnp.uint8)

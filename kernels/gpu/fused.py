@@ -16,10 +16,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..chips import Chip
 from ..formats import Weights
+from ..formats.packed.layout import Packed
 from ..work import Work
-from .common import Ref, count_stages, div, launch, rem, smem_tile, span, update
+from .common import Ref, as_operand, count_stages, div, launch, listed_items, rem, smem_tile, span, update
 from .inline import load_row_numbers
 from .matmul import tile_rows
+from .packed import PackedTile
 from .pipeline import Add, Load, Pipeline, barriers, publish_tiles, send_tiles, sum_products
 from .weights import WeightTile, as_matrices
 
@@ -30,17 +32,18 @@ def count_fused_stages(chip: Chip, block_rows: int, width: int, hidden: int) -> 
     """Fewer than two if the kernel cannot run this shape."""
     if width % STEP or hidden % STEP or block_rows > 64:  # More rows would spill registers.
         return 0
-    return _count_stages(chip, tile_rows(chip, block_rows, STEP), WeightTile(2, STEP, STEP, width))
+    pairs = WeightTile(2, STEP, STEP, width), PackedTile(2, STEP, STEP, width, hidden, True)  # A plan serves both.
+    return min(_count_stages(chip, tile_rows(chip, block_rows, STEP), pair) for pair in pairs)
 
 
-def _count_stages(chip: Chip, rows: int, pair: WeightTile) -> int:
+def _count_stages(chip: Chip, rows: int, pair: WeightTile | PackedTile) -> int:
     return count_stages(chip, 2 * rows * pair.width + pair.fixed_bytes, 2 * rows * STEP + pair.stage_bytes, most=8)
 
 
 def fused_matmuls(
     x: jax.Array,
     row_tokens: jax.Array,
-    weights: Weights,
+    weights: Weights | Packed,
     work: Work,
     out: jax.Array,
     *,
@@ -50,7 +53,10 @@ def fused_matmuls(
     """Sets the blocks of `out` that `work` lists to `to_inner(gate, up) @ down` of the tokens in `row_tokens`."""
     (blocks, block_rows, hidden), width = out.shape, weights.shape[2]
     width_steps, hidden_steps, columns = width // STEP, hidden // STEP, math.gcd(hidden, 2 * STEP)
-    pair, panel = WeightTile.of(weights, 2, STEP, STEP), WeightTile.of(weights, 1, STEP, columns)
+    if isinstance(weights, Packed):
+        pair, panel = PackedTile(2, STEP, STEP, width, hidden, True), PackedTile(1, STEP, columns, width, hidden, False)
+    else:
+        pair, panel = WeightTile.of(weights, 2, STEP, STEP), WeightTile.of(weights, 1, STEP, columns)
     rows = tile_rows(chip, block_rows, STEP)
     # Two stages of int8 take only their scales' 1 KiB more than two of bfloat16, and `Chip.tile_bytes` leaves that.
     stages = max(_count_stages(chip, rows, pair), 2)
@@ -69,22 +75,25 @@ def fused_matmuls(
                     *pair.loads(weights_ref, [gate, gate + 1], place, pair_tiles, stage),
                 ]
 
-            def operands(_: jax.Array, stage: jax.Array) -> tuple[Ref, Ref]:
-                return row_tiles.at[stage], pair.read(chip, pair_tiles, stage).transpose((1, 0))
+            def begin(part: jax.Array) -> None:
+                pair.begin(weights_ref, [gate, gate + 1], part, pair_tiles)
+
+            def operands(part: jax.Array, step: jax.Array, stage: jax.Array) -> tuple[Ref, Ref]:
+                return row_tiles.at[stage], pair.read(chip, pair_tiles, stage, (part, step)).transpose((1, 0))
 
             def keep(part: jax.Array, sums: jax.Array) -> None:
                 inner[part] = to_inner(sums[:, :STEP], sums[:, STEP:]).astype(inner.dtype)
 
             pipeline = Pipeline(width_steps * hidden_steps, stages, pair_barriers, loads, gathers=True, lag=True)
-            _for_each_product(chip, pipeline, width_steps, (rows, 2 * STEP), operands, keep)
+            _for_each_product(chip, pipeline, width_steps, (rows, 2 * STEP), operands, keep, begin)
 
         def down(block: jax.Array, matrix: jax.Array) -> None:
             def loads(step: jax.Array, stage: jax.Array) -> list[Load]:
                 place = rem(step, width_steps), div(step, width_steps)
                 return panel.loads(weights_ref, [matrix], place, down_tiles, stage)
 
-            def operands(step: jax.Array, stage: jax.Array) -> tuple[Ref, Ref]:
-                return inner.at[step], panel.read(chip, down_tiles, stage)
+            def operands(part: jax.Array, step: jax.Array, stage: jax.Array) -> tuple[Ref, Ref]:
+                return inner.at[step], panel.read(chip, down_tiles, stage, (step, part))
 
             def send(part: jax.Array, sums: jax.Array) -> None:
                 edge[...] = sums.astype(edge.dtype)
@@ -93,7 +102,9 @@ def fused_matmuls(
             pipeline = Pipeline(hidden // columns * width_steps, stages, down_barriers, loads, lag=True)
             _for_each_product(chip, pipeline, hidden // columns, (rows, columns), operands, send)
 
-        @pl.loop(lax.axis_index("block"), work_refs.size[0], step=thread_blocks)
+        first, count = listed_items(work_refs.size)
+
+        @pl.loop(first + lax.axis_index("block"), first + count, step=thread_blocks)
         def _(item: jax.Array) -> None:
             block, first_matrix = work_refs.blocks[item], 3 * work_refs.slots[item]
             gate_and_up(block, first_matrix)
@@ -109,7 +120,7 @@ def fused_matmuls(
         barriers(chip, pair.loads_per_step, stages),
         barriers(chip, panel.loads_per_step, stages),
     ]
-    operands = x, row_tokens, as_matrices(weights), work._replace(size=work.size.reshape(1))
+    operands = x, row_tokens, as_matrices(weights), work._replace(size=as_operand(work.size))
     return update(launch(body, "expert_ffn_fused", {"block": thread_blocks}, scratch=scratch), operands, [out])[0]
 
 
@@ -118,8 +129,9 @@ def _for_each_product(
     pipeline: Pipeline,
     products: int,
     shape: tuple[int, int],
-    operands: Callable[[jax.Array, jax.Array], tuple[Ref, Ref]],
+    operands: Callable[[jax.Array, jax.Array, jax.Array], tuple[Ref, Ref]],
     finish: Callable[[jax.Array, jax.Array], None],
+    begin: Callable[[jax.Array], None] = lambda product: None,
 ) -> None:
     """One pipeline feeds the products in turn, so the next one's loads are in flight while this one is finished."""
     steps = pipeline.steps // products
@@ -129,7 +141,8 @@ def _for_each_product(
     def _(product: jax.Array) -> None:
         def fold(add: Add, total: Any) -> Any:
             return pipeline.fold(
-                lambda step, stage, total: add(total, *operands(step, stage)), total, product * steps, steps
+                lambda step, stage, total: add(total, *operands(product, step, stage)), total, product * steps, steps
             )
 
+        begin(product)
         finish(product, sum_products(chip, shape, fold))

@@ -31,14 +31,14 @@ def tile_transforms(swizzle_columns: int, itemsize: int) -> tuple[Any, ...]:
     return tiling, plgpu.SwizzleTransform(swizzle_columns * itemsize)  # pyright: ignore[reportAbstractUsage]
 
 
-def _swizzle_bytes(tile: Ref) -> int:
+def swizzle_bytes(tile: Ref) -> int:
     """A reference does not show its swizzle, so the tiles used here must have the widest that divides their rows."""
     return math.gcd(tile.shape[1] * tile.dtype.itemsize, 128)
 
 
 def copy_layout(tile: Ref) -> Any:
     """Registers for a tile on its way to or from global memory: neighbouring threads hold neighbouring bytes."""
-    rows, columns = tile.shape[0], _swizzle_bytes(tile) // tile.dtype.itemsize
+    rows, columns = tile.shape[0], swizzle_bytes(tile) // tile.dtype.itemsize
     length = min(_WIDEST_COPY // tile.dtype.itemsize, rows * columns // _THREADS)
     height = _THREADS * length // columns
     tiling = plgpu.Tiling(((height, columns), (height // _WARPS, columns), (length,)))
@@ -65,7 +65,7 @@ def start_copy(source: Ref, tile: Ref, rows: jax.Array | None = None) -> None:
     """
     if tile.shape[0] < TILE_ROWS or tile.dtype == jnp.uint32:
         return _start_plain_copy(source, tile)
-    layout, swizzle, itemsize = copy_layout(tile), _swizzle_bytes(tile), tile.dtype.itemsize
+    layout, swizzle, itemsize = copy_layout(tile), swizzle_bytes(tile), tile.dtype.itemsize
     height, shape = source.shape[0], tile.shape
     types = [READ_ONLY, plgpu.RefType(tile_transforms(swizzle // itemsize, itemsize))]
 

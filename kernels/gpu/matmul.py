@@ -13,13 +13,28 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ..chips import Chip
 from ..formats import Weights
 from ..formats.coded import Coded
+from ..formats.packed.layout import STRIP, Packed
 from ..formats.quantised import Quantised
 from ..products import Term, sums_inputs
 from ..work import Work
 from .coded import CodedTile
-from .common import WGMMA_ROWS, Ref, count_stages, div, for_wgmma, launch, rem, smem_tile, span, update
+from .common import (
+    WGMMA_ROWS,
+    Ref,
+    as_operand,
+    count_stages,
+    div,
+    for_wgmma,
+    launch,
+    listed_items,
+    rem,
+    smem_tile,
+    span,
+    update,
+)
 from .compat import store
 from .inline import load_row_numbers
+from .packed import PackedTile
 from .pipeline import Add, Load, Pipeline, barriers, load_tiles, send_tiles, sum_products
 from .weights import WeightTile, as_matrices
 
@@ -35,7 +50,7 @@ class _Tiling(NamedTuple):
     swizzle_columns: int
     stages: int
     turned: bool  # Whether a tile of weights is [columns, depth].
-    weights: list[WeightTile | CodedTile]  # Of each term.
+    weights: list[WeightTile | CodedTile | PackedTile]  # Of each term.
 
 
 def tile_rows(chip: Chip, block_rows: int, columns: int) -> int:
@@ -45,7 +60,7 @@ def tile_rows(chip: Chip, block_rows: int, columns: int) -> int:
 
 
 def _choose_tiling(
-    chip: Chip, weights: Weights, terms: Sequence[Term], out: Any, rows: int, transposed: bool
+    chip: Chip, weights: Weights | Packed, terms: Sequence[Term], out: Any, rows: int, transposed: bool
 ) -> _Tiling:
     """The widest tile that leaves work for every SM, and as many stages as let two thread blocks share one."""
     depth, products, coded = terms[0].rows.shape[-1], len(terms[0].matrices), isinstance(weights, Coded)
@@ -64,10 +79,14 @@ def _choose_tiling(
         step = math.gcd(depth, 128 if lines <= 128 or (depth == 128 and not coded) else 64)
     else:  # Operands pass through registers too.
         step = math.gcd(depth, 64 if rows < 64 else 32)
+    if isinstance(weights, Packed):  # Tiles hold whole strips, and enough columns to be worth reading their records.
+        tile, step = max(tile, STRIP if turned else 2 * STRIP), max(step, STRIP)
     shape, swizzle_columns = (tile, step) if turned else (step, tile), math.gcd(step, 64, 64 if turned else tile)
     if isinstance(weights, Coded):
         strip = for_wgmma(chip, swizzle_columns) or math.gcd(shape[1], 64)
         parts = [CodedTile(tuple(weights.matrices[i] for i in term.matrices), *shape, strip) for term in terms]
+    elif isinstance(weights, Packed):
+        parts = [PackedTile(products, *shape, weights.width, weights.hidden, turned)] * len(terms)
     else:
         parts = [WeightTile.of(weights, products, *shape)] * len(terms)
     most = min(depth // step, 8)
@@ -78,7 +97,7 @@ def _choose_tiling(
 def block_matmul(
     name: str,
     terms: Sequence[Term],
-    weights: Weights,
+    weights: Weights | Packed,
     work: Work,
     outs: Sequence[jax.Array] | Sequence[jax.ShapeDtypeStruct],
     *,
@@ -124,20 +143,21 @@ def block_matmul(
                 ]
 
             def compute(step: jax.Array, stage: jax.Array, total: Any) -> Any:
-                matrix = part.read(chip, weight_tiles, stage, down=place(step)[0])
+                matrix = part.read(chip, weight_tiles, stage, place(step))
                 return add(total, row_tiles.at[stage], matrix.transpose((1, 0)) if tiling.turned else matrix)
 
             pipeline = Pipeline(steps, tiling.stages, stage_barriers[kinds.index(part)], loads, gathers, lag=True)
             pipeline.start()
+            part.begin(weights_ref, source, column, weight_tiles)
             return pipeline.fold(compute, total, 0, steps)
 
-        size = work_refs.size[0]
+        first_item, size = listed_items(work_refs.size)
 
         @pl.loop(lax.axis_index("block"), size * column_tiles, step=thread_blocks)
         def _(tile: jax.Array) -> None:
             first = div(tile, _PANEL * column_tiles) * _PANEL
             within, items = tile - first * column_tiles, jnp.minimum(size - first, _PANEL)
-            item, column = first + rem(within, items), div(within, items)
+            item, column = first_item + first + rem(within, items), div(within, items)
             block, slot, column_span = work_refs.blocks[item], work_refs.slots[item], span(column, tiling.columns)
 
             def sum_terms(add: Add, total: Any) -> Any:
@@ -172,7 +192,7 @@ def block_matmul(
         barriers(chip, max(len(extras), 1)),
     ]
     operands = [(term.rows, term.picks) for term in terms], as_matrices(weights), list(extras)
-    operands += (work._replace(size=work.size.reshape(1)),)
+    operands += (work._replace(size=as_operand(work.size)),)
     if isinstance(outs[0], jax.ShapeDtypeStruct):
         return list(launch(body, name, {"block": thread_blocks}, outs, scratch)(*operands))
     return update(launch(body, name, {"block": thread_blocks}, scratch=scratch), operands, outs)

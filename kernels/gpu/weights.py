@@ -16,6 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..chips import Chip
 from ..formats import Weights
+from ..formats.packed.layout import Packed
 from ..formats.quantised import DTYPE, GROUP, Quantised
 from ..formats.quantised.layout import BITS_OF_64, BITS_OF_128, BITS_OF_256, LEAST_SCALE, code_rows, group_rows
 from .common import TILE_ROWS, Index, Ref, div, rem, smem_tile, span
@@ -23,10 +24,12 @@ from .compat import store
 from .inline import copy_layout, shift_pairs
 from .pipeline import Load, publish_tiles
 
+type Place = tuple[Index, Index]  # Of a tile in its matrix, counted in tiles down and across.
+
 QUANTISED_COLUMNS = 64  # The least in a tile: TMA puts a row of scales only at a multiple of 128 bytes.
 
 
-def as_matrices(weights: Weights) -> jax.Array:
+def as_matrices(weights: Weights | Packed) -> jax.Array:
     """A tiled TMA copy has room for one leading axis. Its coordinates are per axis, so no flat index can overflow."""
     return lax.collapse(jax.tree.leaves(weights)[0], 0, 2)
 
@@ -72,10 +75,13 @@ class WeightTile(NamedTuple):
             plgpu.SMEM((stages, self.stacked, self._groups, self.columns), DTYPE),
         ]
 
+    def begin(self, source: Ref, matrices: Sequence[Index], down: Index, scratch: Sequence[Ref]) -> None:
+        """Reads what all the steps of one product share."""
+
     def loads(
-        self, source: Ref, matrices: Sequence[Index], place: tuple[Index, Index], scratch: Sequence[Ref], stage: Index
+        self, source: Ref, matrices: Sequence[Index], place: Place, scratch: Sequence[Ref], stage: Index
     ) -> list[Load]:
-        """For the tile at `place`, counted in tiles down and across, of these `matrices` of `as_matrices`."""
+        """For the tile at `place` of these `matrices` of `as_matrices`."""
         down, columns = place[0], span(place[1], self.columns)
         if not self.bits:
             return [
@@ -91,11 +97,8 @@ class WeightTile(NamedTuple):
             for rows, tiles in zip((codes, scales), scratch[1:], strict=True)
         ]
 
-    def read(self, chip: Chip, scratch: Sequence[Ref], stage: Index, down: Index = 0) -> Ref:
-        """The bfloat16 tile, once the stage's loads have landed. It is good until the next call.
-
-        A tile of half a group needs `down`, as in `loads`.
-        """
+    def read(self, chip: Chip, scratch: Sequence[Ref], stage: Index, place: Place = (0, 0)) -> Ref:
+        """The bfloat16 tile, once the stage's loads have landed. It is good until the next call."""
         if not self.bits:
             return scratch[0].at[stage]
         tile, codes, scales = scratch
@@ -105,7 +108,7 @@ class WeightTile(NamedTuple):
             for group in range(self._groups):
                 words = plgpu.load(codes.at[stage, index, span(group, height)], layout=layout, optimized=False)
                 if self.rows < GROUP:
-                    words >>= (8 * rem(down, 2)).astype(DTYPE)
+                    words >>= (8 * rem(place[0], 2)).astype(DTYPE)
                 scale = plgpu.load(scales.at[stage, index, group], layout=layout.reduce(0), optimized=False)
                 fields = min(self.rows, GROUP) // height
                 pieces += (_int8 if self.bits == 8 else _int4)(words, scale, fields, layout)

@@ -52,7 +52,12 @@ def product_back(d_out: jax.Array, matrix: Dense) -> jax.Array:
 
 def _plain(matrix: Dense) -> jax.Array:
     whole = len(matrix.stack) == 1
-    return from_storage(matrix.stack[0] if whole else lax.dynamic_index_in_dim(matrix.stack, matrix.index, 0, False))
+    own = (
+        matrix.stack[0]
+        if whole
+        else lax.dynamic_index_in_dim(matrix.stack, matrix.index, 0, False, allow_negative_indices=False)
+    )
+    return from_storage(own)
 
 
 def _piece_panels(kind: CodedMatrix) -> int:

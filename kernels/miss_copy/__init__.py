@@ -9,7 +9,7 @@
 """
 
 import importlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -24,7 +24,7 @@ class Copies(NamedTuple):
 
     sources: jax.Array
     targets: jax.Array
-    size: jax.Array
+    size: Any  # [], or for the GPU's kernel a `Part`.
 
 
 def miss_copy(pool: jax.Array | HostPool, slots: jax.Array, copies: Copies, *, backend: Backend) -> jax.Array:

@@ -4,6 +4,7 @@ It uses ordinary loads, the one way into mapped host memory that CUDA documents,
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from ..gpu.common import SMS, Ref, div, launch, rem, span, update
+from ..gpu.common import SMS, Ref, as_operand, div, launch, listed_items, rem, span, update
 
 _THREADS = 128
 _VECTOR_BYTES = 16
@@ -31,7 +32,7 @@ def unsupported(width: int, hidden: int, dtype: DTypeLike) -> str | None:
     return f"a matrix [{width}, {hidden}] does not divide into runs of rows that {_THREADS} threads can share"
 
 
-def miss_copy(pool: jax.Array, slots: jax.Array, sources: jax.Array, targets: jax.Array, size: jax.Array) -> jax.Array:
+def miss_copy(pool: jax.Array, slots: jax.Array, sources: jax.Array, targets: jax.Array, size: Any) -> jax.Array:
     _, matrices, width, hidden = slots.shape
     rows = _piece_rows(width, hidden, slots.dtype)
     matrix_pieces = width // rows
@@ -41,11 +42,13 @@ def miss_copy(pool: jax.Array, slots: jax.Array, sources: jax.Array, targets: ja
     layout = plgpu.Layout.WG_STRIDED((rows, hidden), vec_size=vector)
 
     def body(pool_ref: Ref, sources_ref: Ref, targets_ref: Ref, size_ref: Ref, slots_ref: Ref) -> None:
-        @pl.loop(lax.axis_index("block"), size_ref[0] * expert_pieces, step=thread_blocks)
+        first, count = listed_items(size_ref)
+
+        @pl.loop(lax.axis_index("block"), count * expert_pieces, step=thread_blocks)
         def _(index: jax.Array) -> None:
-            item, piece = div(index, expert_pieces), rem(index, expert_pieces)
+            item, piece = first + div(index, expert_pieces), rem(index, expert_pieces)
             place = div(piece, matrix_pieces), span(rem(piece, matrix_pieces), rows)
             slots_ref[targets_ref[item], *place] = plgpu.layout_cast(pool_ref[sources_ref[item], *place], layout)
 
     kernel = launch(body, "miss_copy", {"block": thread_blocks})
-    return update(kernel, (pool, sources, targets, jnp.reshape(size, 1)), [slots])[0]
+    return update(kernel, (pool, sources, targets, as_operand(size)), [slots])[0]

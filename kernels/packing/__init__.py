@@ -14,7 +14,7 @@ from ..formats.packed import encode
 from ..formats.packed.layout import DTYPE as PACKED_DTYPE
 from ..formats.packed.layout import Packed, packed_shape, unsupported_shape
 
-__all__ = ["PACKED_DTYPE", "Packed", "fuses", "pack", "packed_shape", "unpack", "unsupported"]
+__all__ = ["PACKED_DTYPE", "Packed", "fuses", "has_kernel", "pack", "packed_shape", "unpack", "unsupported"]
 
 
 def unsupported(width: int, hidden: int, dtype: DTypeLike, backend: Backend) -> str | None:
@@ -22,6 +22,11 @@ def unsupported(width: int, hidden: int, dtype: DTypeLike, backend: Backend) -> 
     if jnp.dtype(dtype) != jnp.bfloat16:
         return f"packing takes bfloat16, not {jnp.dtype(dtype).name}"
     return unsupported_shape(width, hidden) or backend.module(__name__).unsupported(width, hidden)
+
+
+def has_kernel(backend: Backend) -> bool:
+    """Whether `unpack` is worth a trial. A GPU has no kernel for it."""
+    return backend.family(__name__) != "pallas-gpu"
 
 
 def pack(expert: np.ndarray) -> np.ndarray | None:

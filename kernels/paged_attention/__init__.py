@@ -7,10 +7,13 @@ axis so that it stays a multiple of 128 when D is 64. It holds the type of the q
 Each implementation has `PAGE_SIZE`, `unsupported` and `paged_attention`.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from .. import norms
 from ..backend import Backend
 from ..numerics import to_fp8, to_storage
 from .sequences import Sequences, locate_tokens
@@ -40,6 +43,28 @@ def write_kv(cache: jax.Array, layer: jax.Array, k: jax.Array, v: jax.Array, seq
     values = jnp.concatenate([k, v]).reshape(-1, width)
     values = to_storage(to_fp8(values) if cache.itemsize == 1 else values, cache.dtype)
     return flat.at[rows].set(values, mode="drop").reshape(cache.shape)
+
+
+def arrange(sequences: Sequences, tokens: int, group: int, backend: Backend) -> Any:
+    """What `attend_step` needs of a step with `group` query heads to a key/value head. All layers can share it."""
+    return backend.module(__name__).arrange(sequences, tokens, group) if _places_heads(backend) else sequences
+
+
+def attend_step(
+    heads: norms.Heads, cache: jax.Array, layer: jax.Array, arranged: Any, *, backend: Backend, **options: Any
+) -> tuple[jax.Array, jax.Array]:
+    """`paged_attention` and its cache, after `write_kv` of the finished `heads`."""
+    if _places_heads(backend):
+        with jax.named_scope("paged_attention"):
+            attend = backend.module(__name__).attend_step
+            return attend(heads, cache, layer, arranged, **options, **backend.options(__name__))
+    q, k, v = heads.finished()
+    cache = write_kv(cache, layer, k, v, arranged)
+    return paged_attention(q, cache, layer, arranged, backend=backend, **options), cache
+
+
+def _places_heads(backend: Backend) -> bool:
+    return norms.has_kernels(backend) and backend.is_pallas(__name__)
 
 
 def paged_attention(

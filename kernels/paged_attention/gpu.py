@@ -2,11 +2,11 @@
 
 The query heads that share a key/value head become rows of one matrix, token by token, so that they read each page
 together. A thread block takes one key/value head and up to 64 rows of one sequence. When such tiles are too few to
-fill the GPU, their keys are split among several blocks and XLA merges the results.
+fill the GPU, their keys are split among several blocks and a second kernel merges the results.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from ..chips import H100, Chip
+from ..gpu import threads
 from ..gpu.attention import Tiling, attend, indices, store_rows
 from ..gpu.attention import unsupported as unsupported
-from ..gpu.common import TILE_ROWS, WGMMA_ROWS, Ref, div, launch, rem, round_up, span
+from ..gpu.common import TILE_ROWS, WGMMA_ROWS, Index, Ref, div, launch, rem, round_up, span
+from ..norms import Heads
+from ..norms.gpu import place_heads
 from ..online_softmax import MASKED
 from .sequences import QueryTiles, Sequences, locate_tokens, query_tiles
 
@@ -25,16 +28,18 @@ PAGE_SIZE = 64
 _LEAST_SPLIT_KEYS = 256
 
 
-class _Rows(NamedTuple):
-    """Where the query rows go. Each sequence starts at a multiple of 8 rows, as TMA needs."""
+class Arranged(NamedTuple):
+    """Where a step's query rows, keys and values go. Each sequence starts at a multiple of 8 rows, as TMA needs."""
 
+    page_table: jax.Array
     tiles: QueryTiles  # Counted in rows, not tokens.
     total: int  # Rows to allocate, with room for the last tile to read on.
     places: jax.Array  # [T, Q // G] the row of each query; `total` or more for padding.
     tile_places: jax.Array  # [T, Q // G] the same, were every tile 64 rows long.
+    kv_places: jax.Array  # [2, T] each token's page, or -1 for padding, and its place there.
 
 
-def _place_rows(sequences: Sequences, tokens: int, group: int) -> _Rows:
+def arrange(sequences: Sequences, tokens: int, group: int) -> Arranged:
     lengths = jnp.diff(sequences.query_starts) * group
     in_rows = sequences._replace(query_starts=sequences.query_starts * group, kv_lengths=sequences.kv_lengths * group)
     tiles = query_tiles(in_rows, tokens * group, WGMMA_ROWS)
@@ -45,17 +50,27 @@ def _place_rows(sequences: Sequences, tokens: int, group: int) -> _Rows:
         padding = -lengths % multiple
         return jnp.cumsum(padding) - padding
 
-    owner, _, real = locate_tokens(sequences, tokens)
+    owner, positions, real = locate_tokens(sequences, tokens)
     unpadded = jnp.arange(tokens * group, dtype=jnp.int32).reshape(tokens, group)
     tiles = tiles._replace(first_tokens=tiles.first_tokens + padding_before(TILE_ROWS)[tiles.sequences])
     # `query_tiles` allows for sequences of a single row, but each has a whole token's.
     most_tiles = (tokens * group + active * (WGMMA_ROWS - math.gcd(group, WGMMA_ROWS))) // WGMMA_ROWS
-    return _Rows(
+    pages = jnp.where(real, sequences.page_table[owner, positions // PAGE_SIZE], -1)
+    return Arranged(
+        page_table=sequences.page_table,
         tiles=QueryTiles(*(column[:most_tiles] for column in tiles[:-1]), size=tiles.size.reshape(1)),
         total=total,
         places=jnp.where(real[:, None], padding_before(TILE_ROWS)[owner, None], total) + unpadded,
         tile_places=unpadded + padding_before(WGMMA_ROWS)[owner, None],
+        kv_places=jnp.stack([pages, positions % PAGE_SIZE]),
     )
+
+
+def attend_step(
+    heads: Heads, cache: jax.Array, layer: jax.Array, rows: Arranged, **options: Any
+) -> tuple[jax.Array, jax.Array]:
+    queries, cache = place_heads(heads, cache, layer, rows.places, rows.kv_places, rows.total)
+    return _attend_rows(queries, cache, layer, rows, heads.projected[0].shape[2], **options), cache
 
 
 def paged_attention(
@@ -71,52 +86,78 @@ def paged_attention(
     tokens, heads, head_size = q.shape
     kv_heads = cache.shape[4] // head_size
     group = heads // kv_heads
-    rows = _place_rows(sequences, tokens, group)
+    rows = arrange(sequences, tokens, group)
     by_row = q.reshape(tokens, kv_heads, group, head_size).swapaxes(1, 2).reshape(tokens, group, -1)
     queries = jnp.zeros((rows.total, kv_heads * head_size), q.dtype)
     queries = queries.at[rows.places].set(by_row, mode="drop", unique_indices=True)
-    pages = (layer * cache.shape[1] + sequences.page_table) * 2
-    results, log_sums = _attend_tiles(
-        queries, lax.collapse(cache, 0, 3), pages, rows.tiles, head_size, group, scale=scale, window=window, chip=chip
-    )
+    return _attend_rows(queries, cache, layer, rows, head_size, scale=scale, window=window, chip=chip)
 
-    splits = len(results)
-    out = results.at[:, rows.places].get(mode="fill", fill_value=0).reshape(splits, tokens, group, kv_heads, head_size)
-    if splits > 1:
-        log_sums = log_sums[:, :, 0].swapaxes(1, 2).at[:, rows.tile_places].get(mode="clip")
-        shares = jax.nn.softmax(jnp.where((rows.places < rows.total)[..., None], log_sums, 0), axis=0)
-        out = (out * shares[..., None]).sum(0, keepdims=True).astype(q.dtype)
-    return out[0].swapaxes(1, 2).reshape(q.shape)
+
+def _attend_rows(
+    queries: jax.Array, cache: jax.Array, layer: jax.Array, rows: Arranged, head_size: int, **options: Any
+) -> jax.Array:
+    results, log_sums = _attend_tiles(queries, cache, layer, rows, head_size, **options)
+    if len(results) > 1:
+        return _merge_splits(results, log_sums, rows, head_size)
+    out = results[0].at[rows.places].get(mode="fill", fill_value=0)
+    return out.reshape(*rows.places.shape, -1, head_size).swapaxes(1, 2).reshape(len(out), -1, head_size)
+
+
+def _merge_splits(results: jax.Array, log_sums: jax.Array, rows: Arranged, head_size: int) -> jax.Array:
+    (tokens, group), splits, heads = rows.places.shape, len(results), rows.places.shape[1] * log_sums.shape[1]
+
+    def body(block: threads.Block, inputs: Any, _: Any, out: Ref, __: Any) -> None:
+        results, log_sums, places, tile_places = inputs
+        token, head = div(block.index, heads), rem(block.index, heads)
+        kv_head, own = div(head, group), (token, rem(head, group))
+
+        def log_sum(split: Index) -> jax.Array:
+            return log_sums[split, kv_head, 0, tile_places[own]]
+
+        def merged(place: jax.Array) -> jax.Array:
+            peak = threads.fold(splits, lambda split, peak: jnp.maximum(peak, log_sum(split)), log_sum(0))
+
+            def add(split: jax.Array, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+                share, value = jnp.exp(log_sum(split) - peak), results[split, places[own], kv_head * head_size + place]
+                return sums[0] + share * value.astype(jnp.float32), sums[1] + share
+
+            return jnp.divide(*threads.fold(splits, add, (jnp.float32(0), jnp.float32(0))))
+
+        def write(place: jax.Array) -> None:
+            value = lax.cond(places[own] < rows.total, merged, lambda _: jnp.float32(0), place)
+            out[token, head, place] = value.astype(out.dtype)
+
+        block.each(head_size, write)
+
+    out = jax.ShapeDtypeStruct((tokens, heads, head_size), results.dtype)
+    inputs = results, log_sums, rows.places, rows.tile_places
+    return threads.run(body, "merge_splits", inputs, outputs=out, blocks=tokens * heads, threads=threads.WARPGROUP)[1]
 
 
 def _attend_tiles(
     queries: jax.Array,
-    half_pages: jax.Array,
-    key_pages: jax.Array,
-    tiles: QueryTiles,
+    cache: jax.Array,
+    layer: jax.Array,
+    arranged: Arranged,
     head_size: int,
-    group: int,
     *,
     scale: float,
     window: int | None,
     chip: Chip,
 ) -> tuple[jax.Array, jax.Array]:
-    """Each split's result [splits, rows, G * D] and log-sum-exp [splits, G, parts, tiles * 64].
-
-    `key_pages` [R, pages] indexes `half_pages` [L * N * 2, P, G * D], in which values follow their keys.
-    """
+    """Each split's result [splits, rows, G * D] and log-sum-exp [splits, G, parts, tiles * 64]."""
+    half_pages, tiles, group = lax.collapse(cache, 0, 3), arranged.tiles, arranged.places.shape[1]
     tiling = Tiling.of(chip, head_size, fp8=half_pages.itemsize == 1)
     tile_count, kv_heads = len(tiles.lengths), queries.shape[1] // head_size
     page_chunks, least_steps = PAGE_SIZE // tiling.chunk, _LEAST_SPLIT_KEYS // tiling.chunk
-    most_steps = key_pages.shape[1] * page_chunks
+    most_steps = arranged.page_table.shape[1] * page_chunks
     if window is not None:
         most_steps = min(most_steps, pl.cdiv(window + WGMMA_ROWS, tiling.chunk) + 1)
     # The second bound only drops splits that would be empty, so the page table's width never moves a boundary.
     splits = min(max(2 * chip.cores // (tile_count * kv_heads * tiling.parts), 1), pl.cdiv(most_steps, least_steps))
 
-    def body(
-        queries_ref: Ref, cache_ref: Ref, pages_ref: Ref, tiles: QueryTiles, out_ref: Ref, sums_ref: Ref, *scratch: Ref
-    ) -> None:
+    def body(inputs: Any, out_ref: Ref, sums_ref: Ref, *scratch: Ref) -> None:
+        queries_ref, cache_ref, layer_ref, pages_ref, tiles = inputs
         # Late tiles of a prefill see the most keys, so they start first.
         tile, split = tile_count - 1 - lax.axis_index("tile"), lax.axis_index("split")
         head_part = lax.axis_index("head_part")
@@ -134,7 +175,7 @@ def _attend_tiles(
             begin += split * share
 
             def chunk(step: jax.Array) -> tuple[Ref, Ref]:
-                page = pages_ref[sequence, div(begin + step, page_chunks)]
+                page = 2 * (layer_ref[0] * cache.shape[1] + pages_ref[sequence, div(begin + step, page_chunks)])
                 keys = span(rem(begin + step, page_chunks), tiling.chunk)
                 return cache_ref.at[page, keys, head_span], cache_ref.at[page + 1, keys, part_span]
 
@@ -165,4 +206,4 @@ def _attend_tiles(
     )
     grid = {"tile": tile_count, "split": splits, "head_part": kv_heads * tiling.parts}
     kernel = launch(body, "paged_attention", grid, out_type, tiling.scratch())
-    return kernel(queries, half_pages, key_pages, tiles)
+    return kernel((queries, half_pages, jnp.atleast_1d(layer), arranged.page_table, tiles))

@@ -14,6 +14,8 @@ FORMS = {
     "expert_train": _OURS_OR_XLA,
     "grouped_matmul": _OURS_OR_XLA,
     "linear": _OURS_OR_XLA,
+    "norms": _OURS_OR_XLA,
+    "routing": _OURS_OR_XLA,
     "packing": _OURS_OR_XLA,
     "miss_copy": ("kernel", "loop", "host"),
 }

@@ -10,16 +10,17 @@ from jax.typing import DTypeLike
 
 from ...kernels import flash_attention, paged_attention
 from ...kernels.backend import Backend
+from ...kernels.norms import Heads, RmsNorm
 from ...kernels.paged_attention.sequences import Sequences
 from ..architecture import Axis, MixerCost, Pages
-from .layers import Norm, Runtime, apply, normalise
+from .layers import Norm, Runtime
 from .linear import Declare, Linear
-from .rope import Rope, rotate, rotation
+from .rope import Rope, rotation
 
 
 @dataclasses.dataclass(frozen=True)
 class AttentionSpec:
-    """A `Mixer` whose inputs are queries [T, Q, D], keys and values [T, G, D]."""
+    """A `Mixer` whose inputs are `Heads`."""
 
     heads: int
     kv_heads: int
@@ -53,13 +54,15 @@ class AttentionSpec:
     def encode(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
         return rotation(self.rope, positions)
 
-    def serve(self, inputs: Any, cache: jax.Array, layer: jax.Array, sequences: Sequences, backend: Backend) -> Any:
-        (q, k, v), options = inputs, {"scale": self.scale, "window": self.window, "backend": backend}
-        cache = paged_attention.write_kv(cache, layer, k, v, sequences)
-        return paged_attention.paged_attention(q, cache, layer, sequences, **options), cache
+    def arrange(self, sequences: Sequences, tokens: int, backend: Backend) -> Any:
+        return paged_attention.arrange(sequences, tokens, self.heads // self.kv_heads, backend)
+
+    def serve(self, inputs: Any, cache: jax.Array, layer: jax.Array, arranged: Any, backend: Backend) -> Any:
+        options = {"scale": self.scale, "window": self.window}
+        return paged_attention.attend_step(inputs, cache, layer, arranged, backend=backend, **options)
 
     def train(self, inputs: Any, segments: jax.Array, backend: Backend) -> jax.Array:
-        q, k, v = inputs
+        q, k, v = inputs.finished()
         return flash_attention.flash_attention(q, k, v, segments, scale=self.scale, window=self.window, backend=backend)
 
     def kernel(self, training: bool) -> tuple[str, tuple[Any, ...]]:
@@ -89,12 +92,14 @@ class Attention(nnx.Module):
         self.q_norm, self.k_norm = (Norm(declare, spec.head_size, epsilon) if spec.qk_norm else None for _ in "qk")
         self.spec, self.epsilon = spec, epsilon
 
-    def __call__[S](self, x: jax.Array, encoded: Any, runtime: Runtime[S], state: S, layer: Any) -> tuple[jax.Array, S]:
-        heads = (len(x), -1, self.spec.head_size)
-        q, k = self.q_proj(x).reshape(heads), self.k_proj(x).reshape(heads)
-        v = k if self.v_proj is None else self.v_proj(x).reshape(heads)
-        if self.spec.v_norm:
-            v = normalise(v, self.epsilon).astype(v.dtype)
-        q, k = rotate(apply(self.q_norm, q), *encoded), rotate(apply(self.k_norm, k), *encoded)
-        attended, state = runtime.mix(state, self.spec, layer, (q, k, v))
+    def __call__[S](
+        self, x: jax.Array, norm: Norm, encoded: Any, runtime: Runtime[S], state: S, layer: Any
+    ) -> tuple[jax.Array, S]:
+        _, projected = norm.project(x, *filter(None, (self.q_proj, self.k_proj, self.v_proj)), dtype=x.dtype)
+        q, k, v = (projected[index].reshape(len(x), -1, self.spec.head_size) for index in (0, 1, -1))
+        norms = (
+            *(each and each.op for each in (self.q_norm, self.k_norm)),
+            RmsNorm(self.epsilon) if self.spec.v_norm else None,
+        )
+        attended, state = runtime.mix(state, self.spec, layer, Heads((q, k, v), norms, *encoded))
         return self.o_proj(attended.reshape(len(x), -1)), state

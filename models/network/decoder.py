@@ -14,6 +14,7 @@ from ...kernels.backend import Backend
 from ...kernels.formats.coded.decode import decode_outputs
 from ...kernels.linear import linear
 from ...kernels.linear.matrix import Dense
+from ...kernels.norms import RmsNorm
 from ...kernels.numerics import from_storage
 from ..architecture import Architecture
 from ..parallel.layout import Axis, Layout
@@ -100,19 +101,19 @@ class Decoder(nnx.Module):
             layer = self._take_layer(stack, turn)
             return layer(x, encoded[layer.mixer], runtime, state, turn.site)
 
-        def run_group(stacks: Any, carry: tuple[jax.Array, S], runs: list[_Turn]) -> tuple[tuple[jax.Array, S], None]:
-            for stack, turns in zip(stacks, runs, strict=True):
-                run = wrap_layer(partial(run_layer, stack))
-                if len(turns.place) == 1:
-                    carry = run(*carry, jax.tree.map(lambda values: values[0], turns))
-                else:
-                    carry, _ = jax.lax.scan(lambda carry, turn, run=run: (run(*carry, turn), None), carry, turns)
-            return carry, None
+        def run_group(stacks: list[Stack], repeats: int, carry: Any, repeat: jax.Array, attached: list[Any]) -> Any:
+            for (stack, layers), arrays in zip(stacks, attached, strict=True):
+                run, turn = wrap_layer(partial(run_layer, stack)), partial(self._turn, layers, repeats, repeat)
+                step = partial(lambda run, turn, carry, *where: run(*carry, turn(*where)), run, turn)
+                carry = _count_through(step, carry, len(layers) // repeats, arrays)
+            return carry
 
         for segment, group in zip(architecture.segments, self.groups, strict=True):
-            runs = [self._turns(*stack, segment.repeats) for stack in zip(group, segment.runs, strict=True)]
-            (x, state), _ = jax.lax.scan(partial(run_group, group), (x, state), runs)
-        return self.norm(x), state
+            stacks, attached = list(map(Stack, group, segment.runs)), [_attached(x, segment.repeats) for x in group]
+            x, state = _count_through(
+                partial(run_group, stacks, segment.repeats), (x, state), segment.repeats, attached
+            )
+        return RmsNorm(self.norm.epsilon, self.norm.weight.get_value()[None])(x), state
 
     def _embed(self, tokens: jax.Array) -> jax.Array:
         table = self._dense(self.embedding)
@@ -125,14 +126,16 @@ class Decoder(nnx.Module):
             return own
         return self.layout.sum(jnp.where(((rows >= 0) & (rows < table.outputs))[:, None], own, 0), "vocabulary")
 
-    def _turns(self, stack: Layer, layers: tuple[int, ...], repeats: int) -> "_Turn":
-        """With leading axes over the repeats, and over the layers of a run."""
-        architecture = self.architecture
+    def _turn(self, layers: tuple[int, ...], repeats: int, repeat: Any, in_run: Any, attached: Any) -> "_Turn":
+        """Its indices are sums of the loops' counters. Looking one up would cost a GPU a launch."""
+        architecture, run = self.architecture, len(layers) // repeats
+
+        def index_among(alike: tuple[int, ...]) -> jax.Array:
+            first, following = np.searchsorted(alike, [layers[0], layers[run % len(layers)]]).tolist()
+            return jnp.int32(first + repeat * (following - first) + in_run)
+
         alike = architecture.layers_of(architecture.layers[layers[0]].mixer), architecture.expert_layers
-        site = Site(*(jnp.asarray(np.searchsorted(indices, layers), jnp.int32) for indices in alike))
-        attached = [leaf for leaf in jax.tree.leaves(stack, is_leaf=_is_parameter) if not _is_parameter(leaf)]
-        turns = _Turn(jnp.arange(len(layers)), site, attached)
-        return jax.tree.map(lambda values: values.reshape(repeats, -1, *values.shape[1:]), turns)
+        return _Turn(index_among(layers), Site(*map(index_among, alike)), attached)
 
     def _take_layer(self, stack: Layer, turn: "_Turn") -> Layer:
         """The weights are indexed here because a run's share of them, as an inner scan's input, would be copied."""
@@ -144,8 +147,11 @@ class Decoder(nnx.Module):
             return jax.tree.map(lambda _: self._gathered(leaf, turn.place), leaf)
 
         layer = jax.tree.map(take, stack, is_leaf=_is_parameter)
-        for module, stacked in zip(_linears(layer), _linears(stack), strict=True):
-            module.bind(self._dense(stacked.weight, turn.place), self.backend)
+        for module, stacked in zip(_bound_modules(layer), _bound_modules(stack), strict=True):
+            if isinstance(module, Norm):
+                module.bind(stacked.weight.get_value(), turn.place)
+            else:
+                module.bind(self._dense(stacked.weight, turn.place), self.backend)
         return layer
 
     def _gathered(self, parameter: nnx.Param, place: jax.Array | None) -> jax.Array:
@@ -158,10 +164,10 @@ class Decoder(nnx.Module):
         return self.layout.gathered(values, parameter.axes[place is not None :])
 
     def _dense(self, parameter: nnx.Param, place: jax.Array | None = None) -> Dense:
-        """Our kernels read a matrix in its stack. XLA's product, or a gather, takes a slice."""
+        """Our kernels read a matrix in its stack. A gather takes a slice."""
         if place is None:
             return Dense(self._gathered(parameter, None)[None], 0, parameter.coded)
-        if (parameter.coded or self.backend.name == "native") and self.layout.parts("hidden") == 1:
+        if self.layout.parts("hidden") == 1:
             return Dense(parameter.get_value(), place, parameter.coded, place)
         return Dense(self._gathered(parameter, place)[None], 0, parameter.coded, place)
 
@@ -193,8 +199,24 @@ def _is_parameter(node: Any) -> bool:
     return isinstance(node, nnx.Param)
 
 
-def _linears(layer: Layer) -> list[Linear]:
-    return [node for _, node in nnx.iter_graph(layer) if isinstance(node, Linear)]
+def _attached(stack: Layer, repeats: int) -> list[jax.Array]:
+    """With leading axes over the repeats, and over the layers of a run."""
+    leaves = (leaf for leaf in jax.tree.leaves(stack, is_leaf=_is_parameter) if not _is_parameter(leaf))
+    return [leaf.reshape(repeats, -1, *leaf.shape[1:]) for leaf in leaves]
+
+
+def _count_through[C](step: Callable[[C, Any, Any], C], carry: C, count: int, inputs: Any) -> C:
+    """Folds `step(carry, i, inputs[i])` over each i below `count`."""
+    if count == 1:
+        return step(carry, 0, jax.tree.map(lambda values: values[0], inputs))
+    (_, carry), _ = jax.lax.scan(
+        lambda own, x: ((own[0] + 1, step(own[1], own[0], x)), None), (0, carry), inputs, count
+    )
+    return carry
+
+
+def _bound_modules(layer: Layer) -> list[Linear | Norm]:
+    return [node for _, node in nnx.iter_graph(layer) if isinstance(node, Linear | Norm)]
 
 
 def named_parameters(module: nnx.Module) -> Iterator[tuple[str, nnx.Param]]:

@@ -11,7 +11,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from ...kernels.norms import RmsNorm, project
 from ...kernels.numerics import Activation, activate
+from ...kernels.routing import Softmax, choose
 from ..architecture import Architecture, Axis, LayerSpec, Mixer, MoeSpec
 from .linear import Declare, Linear, read
 
@@ -20,6 +22,7 @@ class Routing(NamedTuple):
     expert_ids: jax.Array  # [T, K], best first.
     gates: jax.Array  # [T, K] float32 weights of their outputs.
     logits: jax.Array  # [T, E] float32.
+    rule: Softmax | None = None  # That gave the first two, so that a kernel can work them out in their place.
 
 
 class Site(NamedTuple):
@@ -43,18 +46,23 @@ class Runtime[S](Protocol):
         ...
 
 
-def normalise(x: jax.Array, epsilon: float) -> jax.Array:
-    x = x.astype(jnp.float32)
-    return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)
-
-
 class Norm(nnx.Module):
     def __init__(self, declare: Declare, size: int, epsilon: float) -> None:
         self.weight = declare(size)
         self.epsilon = epsilon
 
+    def bind(self, stack: jax.Array, index: Any) -> None:
+        """Before a call, the decoder says where in the stack of `weight` this layer's scale is."""
+        self.op = nnx.data(RmsNorm(self.epsilon, stack, index))
+
     def __call__(self, x: jax.Array) -> jax.Array:
-        return (normalise(x, self.epsilon) * read(self.weight)).astype(x.dtype)
+        return self.op(x)
+
+    def project(self, x: jax.Array, *linears: Linear, dtype: Any = jnp.float32) -> tuple[jax.Array, list[jax.Array]]:
+        """`x` normed, and what each of `linears` makes of that, in `dtype`."""
+        product_type = dtype if all(linear.is_bare for linear in linears) else jnp.float32
+        normed, products = project(x, self.op, [each.matrix for each in linears], product_type, linears[0].backend)
+        return normed, [each.completed(normed, y).astype(dtype) for each, y in zip(linears, products, strict=True)]
 
 
 class Mlp(nnx.Module):
@@ -65,9 +73,9 @@ class Mlp(nnx.Module):
         self.down_proj = Linear(declare, inner, outer)
         self.activation: Activation = activation
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        inner = activate(self.gate_proj.unrounded(x), self.activation) * self.up_proj.unrounded(x)
-        return self.down_proj(inner.astype(x.dtype))
+    def __call__(self, x: jax.Array, norm: Norm) -> jax.Array:
+        _, (gate, up) = norm.project(x, self.gate_proj, self.up_proj)
+        return self.down_proj((activate(gate, self.activation) * up).astype(x.dtype))
 
 
 class Moe(nnx.Module):
@@ -80,10 +88,15 @@ class Moe(nnx.Module):
         self.adapter: Any = nnx.data(None)  # Handed to the runtime with the experts' input.
         self.spec, self.epsilon = spec, epsilon
 
-    def route(self, residual: jax.Array, normed: jax.Array) -> Routing:
+    def route(self, x: jax.Array, norm: Norm) -> tuple[jax.Array, Routing]:
+        """The experts' input too."""
         router, own = self.spec.router, lambda name: read(getattr(self, name))
-        logits = self.router.unrounded(router.input(own, residual, normed, self.epsilon))
-        return Routing(*router.choose(own, logits, self.spec.top_k), logits)
+        if (its_input := router.input(own, x, self.epsilon)) is None:
+            normed, (logits,) = norm.project(x, self.router)
+        else:
+            normed, logits = norm(x), self.router.unrounded(its_input)
+        rule = router.choose(own, logits, self.spec.top_k)
+        return normed, Routing(*choose(rule), logits, rule) if isinstance(rule, Softmax) else Routing(*rule, logits)
 
 
 class Layer(nnx.Module):
@@ -110,14 +123,13 @@ class Layer(nnx.Module):
         self.mixer, self.residual_scale = spec.mixer, architecture.residual_scale
 
     def __call__[S](self, x: jax.Array, encoded: Any, runtime: Runtime[S], state: S, site: Site) -> tuple[jax.Array, S]:
-        attended, state = self.attention(apply(self.attention_norm, x), encoded, runtime, state, site.mixer)
+        attended, state = self.attention(x, self.attention_norm, encoded, runtime, state, site.mixer)
         x = self._add(x, apply(self.attention_out_norm, attended))
         branches = []
-        if self.mlp is not None:
-            branches.append(apply(self.mlp_out_norm, self.mlp(apply(self.mlp_norm, x))))
-        if self.moe is not None:
-            normed = apply(self.moe_norm, x)
-            mixed, state = runtime.mix_experts(state, site.experts, normed, self.moe.route(x, normed), self.moe.adapter)
+        if self.mlp and self.mlp_norm:
+            branches.append(apply(self.mlp_out_norm, self.mlp(x, self.mlp_norm)))
+        if self.moe and self.moe_norm:
+            mixed, state = runtime.mix_experts(state, site.experts, *self.moe.route(x, self.moe_norm), self.moe.adapter)
             branches.append(apply(self.moe_out_norm, mixed))
         x = self._add(x, apply(self.ffn_out_norm, sum(branches[1:], branches[0])))
         return x if self.output_scale is None else x * read(self.output_scale), state

@@ -30,8 +30,16 @@ class Linear(nnx.Module):
         """Before a call, the decoder says where in the stack of `weight` this layer's matrix is."""
         self.matrix, self.backend = nnx.data(matrix), backend
 
+    @property
+    def is_bare(self) -> bool:
+        """Nothing is added to its product."""
+        return self.bias is None and self.adapter is None
+
     def unrounded(self, x: jax.Array) -> jax.Array:
-        y = linear(x, self.matrix, self.backend)
+        return self.completed(x, linear(x, self.matrix, self.backend))
+
+    def completed(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        """From the product `y` of `x` and the matrix."""
         if self.bias is not None:
             y += read(self.bias) / (jax.lax.axis_size(self.summed_over) if self.summed_over else 1)
         return y if self.adapter is None else y + self.adapter(x)

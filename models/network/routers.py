@@ -4,19 +4,18 @@ import dataclasses
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 
+from ...kernels.norms import normalise
+from ...kernels.routing import Softmax
 from ..architecture import Router
-from .layers import normalise
 
 
 @dataclasses.dataclass(frozen=True)
 class SoftmaxRouter(Router):
     renormalise: bool = True  # The chosen experts' probabilities sum to one.
 
-    def choose(self, own: Callable[[str], jax.Array], logits: jax.Array, top_k: int) -> tuple[jax.Array, jax.Array]:
-        best, expert_ids = jax.lax.top_k(logits, top_k)
-        return expert_ids, jnp.exp(best - jax.nn.logsumexp(best if self.renormalise else logits, -1, keepdims=True))
+    def choose(self, own: Callable[[str], jax.Array], logits: jax.Array, top_k: int) -> Softmax:
+        return Softmax(logits, top_k, self.renormalise)
 
 
 class ScaledRouter(SoftmaxRouter):
@@ -25,9 +24,8 @@ class ScaledRouter(SoftmaxRouter):
     def vectors(self, hidden: int, experts: int) -> dict[str, int]:
         return {"input_scale": hidden, "expert_scale": experts}
 
-    def input(self, own: Callable[[str], jax.Array], residual: jax.Array, normed: jax.Array, eps: float) -> jax.Array:
-        return (normalise(residual, eps) * own("input_scale") * normed.shape[-1] ** -0.5).astype(normed.dtype)
+    def input(self, own: Callable[[str], jax.Array], residual: jax.Array, epsilon: float) -> jax.Array:
+        return (normalise(residual, epsilon) * own("input_scale") * residual.shape[-1] ** -0.5).astype(residual.dtype)
 
-    def choose(self, own: Callable[[str], jax.Array], logits: jax.Array, top_k: int) -> tuple[jax.Array, jax.Array]:
-        expert_ids, gates = super().choose(own, logits, top_k)
-        return expert_ids, gates * own("expert_scale")[expert_ids]
+    def choose(self, own: Callable[[str], jax.Array], logits: jax.Array, top_k: int) -> Softmax:
+        return Softmax(logits, top_k, self.renormalise, own("expert_scale"))

@@ -1,14 +1,22 @@
-"""The experts' arithmetic for tokens on one device, with or without adapters."""
+"""From a layer's routing to its experts' arithmetic on one device, with or without adapters."""
+
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from ...kernels.backend import Backend
 from ...kernels.expert_ffn import block_rows
 from ...kernels.expert_ffn.groups import Mixing, combine, dispatch, group_by_expert
-from ...kernels.expert_ffn.routed import choose_plan, start_mixing
+from ...kernels.expert_ffn.routed import choose_plan, start_ffn, start_mixing
 from ...kernels.plans import ExpertLayer
+from ...kernels.routing import Choices, has_kernel, route
+from ...paging.policies.base import Usage
+from ...paging.store import Need
 from ..lora.bank import ExpertAdapters
-from ..parallel.exchange import RowChunk
+from ..network.layers import Routing
+from ..parallel.exchange import SERVING_CHUNKS, RowChunk, own_usage, plan_chunks
 from ..parallel.layout import Layout
 
 
@@ -20,7 +28,55 @@ def own_layer(layout: Layout, rows: int) -> ExpertLayer:
     return ExpertLayer(rows, own.top_k, own.experts, own.width, layout.local.hidden, share)
 
 
-def start_experts(
+class StartedLayer(NamedTuple):
+    """A layer's experts, ready for a store to supply their weights."""
+
+    need: Need
+    mixing: Mixing
+    expert_ids: jax.Array  # [T, K], with E for a padding token.
+    sizes: jax.Array  # [L, E] the tokens that chose each of the device's experts, now in this layer too.
+
+
+def start_layer(
+    x: jax.Array,
+    routing: Routing,
+    real_tokens: jax.Array,
+    layer: jax.Array,
+    sizes: jax.Array,
+    adapter: ExpertAdapters | None,
+    layout: Layout,
+    backend: Backend,
+) -> StartedLayer:
+    own = own_layer(layout, len(x))
+    if adapter is None and layout.parts("experts") == 1 and has_kernel(routing.expert_ids.size, own.experts, backend):
+        plan, choosing = choose_plan(own, x.dtype, backend), routing.rule or Choices(*routing[:2])
+        (ids, gates), groups, real_rows, work, sizes = route(
+            choosing, real_tokens, layer, sizes, plan.block_rows, backend
+        )
+        compute, out = start_ffn(x, groups, plan, layout.local.activation, backend, real_rows)
+        mixing = Mixing(compute, out, partial(combine, gates=gates, groups=groups))
+        return StartedLayer(Need(layer, Usage(ids, groups.sizes, routing.logits), work), mixing, ids, sizes)
+
+    ids = jnp.where(jnp.arange(len(x))[:, None] < real_tokens, routing.expert_ids, routing.logits.shape[1])
+    chunks = plan_chunks(layout, layer, ids, routing.gates, SERVING_CHUNKS, backend)
+    jobs = [_start_chunk(x, chunk, adapter, layout, backend) for chunk in chunks]
+
+    # All chunks share the pager's waves, so that an expert is copied once.
+    def compute_all(weights: jax.Array, table: jax.Array, results: list[Any]) -> list[Any]:
+        return [job.compute(weights, table, so_far) for job, so_far in zip(jobs, results, strict=True)]
+
+    def finish_all(results: list[Any]) -> jax.Array:
+        parts = zip(chunks, jobs, results, strict=True)
+        return jnp.concatenate([chunk.collect(job.finish(each)) for chunk, job, each in parts])
+
+    usage, mixing = (
+        own_usage(layout, layer, chunks, routing.logits),
+        Mixing(compute_all, [x.results for x in jobs], finish_all),
+    )
+    return StartedLayer(Need(layer, usage), mixing, ids, sizes.at[layer].set(usage.sizes))
+
+
+def _start_chunk(
     x: jax.Array, chunk: RowChunk, adapter: ExpertAdapters | None, layout: Layout, backend: Backend
 ) -> Mixing:
     adapter, x = adapter and adapter.for_rows(chunk.send_numbers), chunk.send(x)

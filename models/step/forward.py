@@ -13,7 +13,8 @@ from ...kernels.backend import Backend
 from ...kernels.paged_attention import page_size
 from ...kernels.paged_attention.sequences import Sequences, locate_tokens
 from ...paging.policies.static import Static
-from ...paging.store import ExpertStore, PagedExperts, SlotCache, Traffic
+from ...paging.slots import SlotCache
+from ...paging.store import ExpertStore, PagedExperts
 from ...paging.stream.serving import LayerStream, fill_slots, run_streamed, start_stream
 from ..architecture import Mixer
 from ..deployment import Outline
@@ -22,10 +23,9 @@ from ..model import Model
 from ..network.decoder import Decoder
 from ..network.layers import Routing
 from ..network.routing_script import RoutingScript
-from ..parallel.exchange import SERVING_CHUNKS, own_usage, plan_chunks
 from ..parallel.layout import Layout
 from ..parallel.spreading import cut_by, describe_spread
-from .experts import start_experts
+from .experts import start_layer
 
 _KV_AXES = None, "tokens", None, None, "kv_heads"
 
@@ -85,14 +85,14 @@ def describe_caches(model: Model, pages: Sequence[int]) -> Caches:
     return Caches(describe_spread(layout, kv, *_KV_AXES), describe_spread(layout, slots, "pager"))
 
 
-def slot_maker(model: Model, filled: bool = False) -> Any:
+def slot_maker(model: Model, filled: bool = False, name: str = "new_slots") -> Any:
     """Jitted: (experts, a policy's state or None for its first) -> a `SlotCache` of the model's plan."""
 
     def make(store: PagedExperts, policy_state: Any) -> SlotCache:
         cache = _new_slots(model, store, policy_state, model.layout.index("experts"))
         return fill_slots(store, cache, model.backend) if filled else cache
 
-    own = model.layout.named_spec("pager")
+    own, make.__name__ = model.layout.named_spec("pager"), name
     return jax.jit(model.layout.run(make, own, own), out_shardings=cut_by(model.memories.device, own))
 
 
@@ -109,44 +109,36 @@ def _new_slots(model: Model, store: PagedExperts, policy_state: Any = None, part
 class _PagedRuntime:
     layout: Layout
     store: ExpertStore | None
-    sequences: list[Sequences]
-    real: jax.Array  # [T] which tokens are not padding.
+    arranged: list[Any]  # By each of `Architecture.mixers`.
+    real_tokens: jax.Array  # [] Padding follows them.
     backend: Backend
     reroute: Callable[[Routing, jax.Array], Routing] | None
 
     def mix(self, state: _Carry, mixer: Mixer, layer: jax.Array, inputs: Any) -> tuple[jax.Array, _Carry]:
         kv, index = list(state.kv), self.layout.architecture.mixers.index(mixer)
-        out, kv[index] = mixer.serve(inputs, kv[index], layer, self.sequences[index], self.backend)
+        out, kv[index] = mixer.serve(inputs, kv[index], layer, self.arranged[index], self.backend)
         return out, state._replace(kv=tuple(kv))
 
     def mix_experts(
         self, state: _Carry, layer: jax.Array, x: jax.Array, routing: Routing, adapter: ExpertAdapters | None
     ) -> tuple[jax.Array, _Carry]:
-        layout, backend = self.layout, self.backend
-        moe, own = layout.architecture.moe, layout.local.moe
-        assert moe is not None and own is not None and self.store is not None
+        layout, backend, store, activity = self.layout, self.backend, self.store, state.activity
+        assert store is not None
         routing = self.reroute(routing, layer) if self.reroute else routing
-        expert_ids = jnp.where(self.real[:, None], routing.expert_ids, moe.experts)
-        chunks = plan_chunks(layout, layer, expert_ids, routing.gates, SERVING_CHUNKS, backend)
-
-        # All chunks share the pager's waves, so that an expert is copied once.
-        def compute_all(weights: jax.Array, table: jax.Array, results: list[Any]) -> list[Any]:
-            return [job.compute(weights, table, so_far) for job, so_far in zip(jobs, results, strict=True)]
-
-        jobs = [start_experts(x, chunk, adapter, layout, backend) for chunk in chunks]
-        usage = own_usage(layout, layer, chunks, routing.logits)
-        compute, results, paged = compute_all, [job.results for job in jobs], usage
-        if self.store.packing is not None:
-            fused, most = adapter is None and packing.fuses(backend), min(usage.expert_ids.size, own.experts)
+        started = start_layer(x, routing, self.real_tokens, layer, activity.sizes, adapter, layout, backend)
+        need, (compute, results, finish), usage = started.need, started.mixing, started.need.usage
+        if store.packing is not None:
+            fused, most = packing.fuses(backend, adapter is not None), min(usage.expert_ids.size, len(usage.sizes))
             needed = usage.sizes > 0
-            rest, compute, results = self.store.packing.adapt(layer, needed, compute, results, backend, most, fused)
-            paged = usage._replace(sizes=usage.sizes * rest)
-        store: Any = self.store
-        run = partial(run_streamed, store) if isinstance(state.experts, LayerStream) else store.run
-        results, cache, traffic = run(state.experts, layer, paged, compute, results, backend)
-        mixed = [chunk.collect(job.finish(each)) for chunk, job, each in zip(chunks, jobs, results, strict=True)]
-        activity = _noted(state.activity, layer, routing._replace(expert_ids=expert_ids), usage.sizes, traffic)
-        return layout.sum(jnp.concatenate(mixed), "width"), _Carry(state.kv, cache, activity)
+            rest, compute, results = store.packing.adapt(layer, needed, compute, results, backend, most, fused)
+            need = need if rest is needed else need._replace(usage=usage._replace(sizes=usage.sizes * rest))
+        run: Any = partial(run_streamed, store) if isinstance(state.experts, LayerStream) else store.run  # pyright: ignore[reportArgumentType]
+        results, cache, misses = run(state.experts, need, compute, results, backend)
+        activity = activity._replace(misses=activity.misses + misses, sizes=started.sizes)
+        if activity.logits is not None:
+            ids = activity.expert_ids.at[layer].set(started.expert_ids)
+            activity = activity._replace(expert_ids=ids, logits=activity.logits.at[layer].set(routing.logits))
+        return layout.sum(finish(results), "width"), _Carry(state.kv, cache, activity)
 
 
 def forward(
@@ -167,10 +159,13 @@ def forward(
     if bank is not None:
         decoder = with_adapters(decoder, bank, batch.adapters[owners])
     reroute = script and partial(script.reroute, sequences=batch.page_tables[0][owners, 0], positions=positions)
-    runtime = _PagedRuntime(decoder.layout, store, sequences, real, backend, reroute)
+    mixers = zip(decoder.layout.local.mixers, sequences, strict=True)
+    arranged = [mixer.arrange(own, len(real), backend) for mixer, own in mixers]
+    runtime = _PagedRuntime(decoder.layout, store, arranged, batch.query_starts[-1], backend, reroute)
     experts: Any = start_stream(caches.experts) if streaming and caches.experts else caches.experts
     state = _Carry(caches.kv, experts, _no_activity(decoder.layout, len(real) if record_routing else None))
     hidden, (kv, experts, activity) = decoder(batch.tokens, positions, runtime, state)
+    activity = activity._replace(hits=(activity.sizes > 0).sum(dtype=jnp.int32) - activity.misses)
     if isinstance(experts, LayerStream):
         return hidden, Caches(kv, experts.cache), activity._replace(copies=experts.copies)
     return hidden, Caches(kv, experts), activity._replace(copies=activity.misses)
@@ -189,11 +184,3 @@ def _no_activity(layout: Layout, recorded_tokens: int | None) -> Activity:
         return activity
     ids = jnp.zeros((layers, recorded_tokens, moe.top_k), jnp.int32)
     return activity._replace(expert_ids=ids, logits=jnp.zeros((layers, recorded_tokens, moe.experts)))
-
-
-def _noted(activity: Activity, layer: jax.Array, routing: Routing, sizes: jax.Array, traffic: Traffic) -> Activity:
-    if activity.logits is not None:
-        ids = activity.expert_ids.at[layer].set(routing.expert_ids)
-        activity = activity._replace(expert_ids=ids, logits=activity.logits.at[layer].set(routing.logits))
-    hits, misses = activity.hits + (sizes > 0).sum(dtype=jnp.int32) - traffic.misses, activity.misses + traffic.misses
-    return activity._replace(hits=hits, misses=misses, sizes=activity.sizes.at[layer].set(sizes))

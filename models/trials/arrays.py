@@ -1,6 +1,7 @@
-"""Stand-ins for a kernel's arguments, which become shapes to compile with or random values to run on."""
+"""A call of a kernel. Stand-ins for its arguments become shapes to compile with, or random values to run on."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -51,6 +52,20 @@ class Random:
     bits: int | None = None  # Experts too, given as the words of this format.
     coded: Slot = ()  # Slots [S, ...], given as the words of these matrices.
     fp8: bool = False  # Instead of the rig's type. It is `stored` too.
+
+
+class Case(NamedTuple):
+    """`kernel(*arguments)` should equal `reference(*arguments)`. Arguments are `Random`s and index arrays."""
+
+    name: str
+    shape: str
+    kernel: Callable[..., Any]
+    reference: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    donated: tuple[int, ...] = ()
+    exact: bool = False  # Every bit must agree.
+    link_bytes: int = 0  # That it copies from the host.
+    stored: str | None = None  # The format of its weights or cache: `packed`, `coded`, `fp8`, or an `--expert_dtype`.
 
 
 def describe(arguments: Any, rig: Rig) -> Any:

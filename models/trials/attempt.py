@@ -15,8 +15,7 @@ import numpy as np
 from ...kernels.backend import COMPILER_OPTIONS
 from ...kernels.numerics import from_storage
 from ..machine.device import out_of_memory
-from .arrays import Rig, describe, draw
-from .cases import Case
+from .arrays import Case, Rig, describe, draw
 from .pager import PagerCase, run_pager
 
 # A case is only compiled, or also run and compared, or timed as well.

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,27 +33,14 @@ from ...kernels.paged_attention.sequences import Sequences
 from ...kernels.plans import ExpertLayer, Plan, skewed_routing
 from ..architecture import Architecture
 from ..network.attention import AttentionSpec
-from .arrays import Random
+from .arrays import Case, Random
 from .coded import dense_slots, expert_slots
+from .small_kernels import small_cases
 
 PACKED, CODED, FP8_CACHE = "packed", "coded", "fp8"
 
 _RANK = 8
 _STREAMS = 16
-
-
-class Case(NamedTuple):
-    """`kernel(*arguments)` should equal `reference(*arguments)`. Arguments are `Random`s and index arrays."""
-
-    name: str
-    shape: str
-    kernel: Callable[..., Any]
-    reference: Callable[..., Any]
-    arguments: tuple[Any, ...]
-    donated: tuple[int, ...] = ()
-    exact: bool = False  # Every bit must agree.
-    link_bytes: int = 0  # That it copies from the host.
-    stored: str | None = None  # The format of its weights or cache: one of those above, or an `--expert_dtype`.
 
 
 def kernel_cases(
@@ -67,6 +54,7 @@ def kernel_cases(
         yield from _MIXER_CASES[type(mixer)](mixer, backend, tokens)
     if architecture.moe:
         yield from _expert_cases(fitting_experts(architecture, dtype, expert_bytes), dtype, backend, tokens)
+    yield from small_cases(architecture, backend)
     if backend.name == "native":
         hidden = architecture.hidden
         yield Case(
@@ -260,6 +248,8 @@ def _expert_cases(architecture: Architecture, dtype: DTypeLike, backend: Backend
         on_blocks("expert_backward", backward, shape, groups, (inputs, wide, narrow)),
     ]
     yield from passes
+    if packs and packing.fuses(backend, under_lora=True):
+        yield from (_packed(case, backend, case.name.replace("expert", PACKED)) for case in passes)
     for name in BITS:
         if not unsupported_quantised(moe.width, hidden, dtype, backend):
             yield from (as_served(count, name) for count in (_STREAMS, tokens))
@@ -290,13 +280,13 @@ def _expert_cases(architecture: Architecture, dtype: DTypeLike, backend: Backend
             link_bytes=0 if stored else experts // 2 * 3 * moe.width * hidden * jnp.dtype(dtype).itemsize,
             stored=stored,
         )
-    if packs:
+    if packs and packing.has_kernel(backend):
         arguments = packed, table[:2], np.int32(2)
         shape = f"2 experts of {moe.width} x {hidden}"
         yield Case("unpack", shape, *_pair(unpack, backend), arguments, exact=True, stored=PACKED)
 
 
-def _packed(case: Case, backend: Backend) -> Case:
+def _packed(case: Case, backend: Backend, name: str = "packed_ffn") -> Case:
     """`case`, whose second argument is the weights, with those packed. It must give the bits of unpacked ones."""
     operands, weights, *routing = case.arguments
     count, _, *sizes = weights.shape
@@ -310,7 +300,7 @@ def _packed(case: Case, backend: Backend) -> Case:
         return case.kernel(operands, unpacked, *rest)
 
     arguments = operands, dataclasses.replace(weights, packed=True), *routing
-    return Case("packed_ffn", case.shape, kernel, reference, arguments, exact=True, stored=PACKED)
+    return Case(name, case.shape, kernel, reference, arguments, exact=True, stored=PACKED)
 
 
 def _quantised(name: str, case: Case, stored: str) -> Case:

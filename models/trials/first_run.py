@@ -10,7 +10,7 @@ from ... import kernels
 from ...common import checksums
 from ...common.child import ChildError
 from ...common.errors import UserError
-from ...kernels import packing
+from ...kernels import norms, packing, routing
 from ...kernels.backend import Backend
 from ...kernels.expert_ffn.routed import choose_plan
 from ...kernels.numerics import FP8
@@ -58,14 +58,19 @@ class Use:
     def names(self) -> list[str]:
         """Of the cases that cover it. The pager comes last, as it rests on the others."""
         backend, names = self.rig.backend, [x.kernel(self.work == "training")[0] for x in self.architecture.mixers]
+        reads_packed = packing.fuses(backend, self.work != "serving")
         names += ["fp8_attention"] * self.fp8_cache + ["coded_linear"] * bool(dense_encodings(self.architecture))
+        names += ["norms"] * (self.work != "training" and norms.has_kernels(backend))
         if self.architecture.moe and self.work == "serving":
             names += [routed_name(plan, stored) for plan in self._plans for stored in self._served_formats]
         elif self.architecture.moe:
-            kind = {None: "expert", PACKED: "expert", CODED: CODED}.get(self.stored, "quantised")
-            names += [f"{kind}_forward", *[f"{kind}_backward"] * (self.work == "training"), "grouped_matmul"]
-        if self.stored == PACKED and not (self.work == "serving" and packing.fuses(backend)):
-            names.append("unpack")
+            kinds = {None: ["expert"], PACKED: ["expert", *[PACKED] * reads_packed], CODED: [CODED]}
+            passes = ["forward", "backward"] if self.work == "training" else ["forward"]
+            names += [f"{kind}_{one}" for kind in kinds.get(self.stored, ["quantised"]) for one in passes]
+            names.append("grouped_matmul")
+        if (moe := self.architecture.moe) and self.work != "training":  # Not every adapter is on the experts.
+            names += ["routing"] * routing.has_kernel(moe.top_k, moe.experts, backend)
+        names += ["unpack"] * (self.stored == PACKED and not reads_packed and packing.has_kernel(backend))
         ours = [name for name in dict.fromkeys(names) if backend.family(OPS[name]) != "xla"]
         copies = self.paged and backend.miss_copy != "host"
         return ours + ["miss_copy"] * copies + ["pager"] * (copies and self.work == "serving")
@@ -93,6 +98,8 @@ class Use:
         if not (sizes := [its for op, its in mixing if op == OPS[name]]):
             forms = {"expert_ffn": self._plans, "miss_copy": rig.backend.miss_copy}.get(OPS[name])
             sizes = [own.hidden, own.moe and own.moe.width, own.activation, self.stored, forms]
+            if name in ("norms", "routing"):
+                sizes += [[mixer.kernel(False) for mixer in own.mixers], own.routing_sizes[1:]]
             if name.startswith(CODED):
                 sizes += [dense_encodings(own), own.moe and expert_slots(own, rig.dtype, rig.backend)]
         source = checksums.of_source(*kernels.__path__)

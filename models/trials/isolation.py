@@ -15,8 +15,8 @@ from ..machine import hardware
 from ..machine.backends import load_kernels
 from ..machine.device import configure_jax
 from ..parallel import processes
+from .arrays import Case
 from .attempt import Basis, KernelResult, attempt, untried
-from .cases import Case
 from .pager import PagerCase
 
 # It must pickle, and give the same cases in the same order each time.

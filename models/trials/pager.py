@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...kernels import routing
 from ...kernels.backend import COMPILER_OPTIONS
 from ...kernels.expert_ffn.groups import combine, group_by_expert
 from ...kernels.expert_ffn.routed import choose_plan, start_ffn
 from ...kernels.plans import skewed_routing
 from ...paging.budget import Demand, MemoryPlan
 from ...paging.policies.base import Usage
-from ...paging.store import PagedExperts, fill_store, store_spec
+from ...paging.store import Need, PagedExperts, fill_store, store_spec
 from ..architecture import Architecture
 from .arrays import Random, Rig, draw, values_of
 from .cases import expert_layer
@@ -49,11 +50,14 @@ def run_pager(architecture: Architecture, rig: Rig) -> tuple[float, float]:
     def run(store: Any, cache: Any, visits: Any) -> tuple[Any, tuple[jax.Array, jax.Array]]:
         def visit(cache: Any, inputs: Any) -> tuple[Any, tuple[jax.Array, jax.Array]]:
             layer, ids, x = inputs
-            groups = group_by_expert(ids, moe.experts, plan.block_rows)
+            groups, work = group_by_expert(ids, moe.experts, plan.block_rows), None
+            if routing.has_kernel(ids.size, moe.experts, backend):
+                choices, sizes = routing.Choices(ids, ids), jnp.zeros((LAYERS, moe.experts), jnp.int32)
+                work = routing.route(choices, jnp.int32(TOKENS), layer, sizes, plan.block_rows, backend).work
             compute, results = start_ffn(x, groups, plan, architecture.activation, backend)
-            usage = Usage(ids, jnp.bincount(ids.ravel(), length=moe.experts), jnp.zeros((TOKENS, moe.experts)))
-            results, cache, traffic = store.run(cache, layer, usage, compute, results, backend)
-            return cache, (combine(results, jnp.ones(ids.shape), groups), traffic.misses)
+            need = Need(layer, Usage(ids, groups.sizes, jnp.zeros((TOKENS, moe.experts))), work)
+            results, cache, misses = store.run(cache, need, compute, results, backend)
+            return cache, (combine(results, jnp.ones(ids.shape), groups), misses)
 
         return jax.lax.scan(visit, cache, visits)
 

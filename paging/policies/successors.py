@@ -14,7 +14,7 @@ class History(NamedTuple):
     """A layer's latest N tokens, in a ring."""
 
     scores: jax.Array  # [N, E] The router's logits, centred and of length one, so that no model's scale matters.
-    chosen: jax.Array  # [N, E]
+    chosen: jax.Array  # [N, E] 0 or 1. A GPU kernel takes no booleans.
     newest: jax.Array  # [] The row of the newest token. Older ones follow it.
     stride: jax.Array  # [] Tokens from the last step. In a steady batch, a sequence's tokens are this far apart.
 
@@ -37,7 +37,7 @@ class Successors:
 
     def init(self, layers: int, experts: int) -> History:
         shape, zeros = (layers, self.history, experts), jnp.zeros(layers, jnp.int32)
-        return History(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, bool), zeros, zeros + 1)
+        return History(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int8), zeros, zeros + 1)
 
     def observe(self, state: History, usage: Usage) -> History:
         window, added = min(len(usage.logits), self.intake), jnp.minimum(usage.tokens, self.intake)
@@ -50,7 +50,7 @@ class Successors:
         rows = jnp.where(token < added, (state.newest - 1 - token) % self.history, self.history + token)
         return History(
             state.scores.at[rows].set(scores, mode="drop", unique_indices=True),
-            state.chosen.at[rows].set(chosen, mode="drop", unique_indices=True),
+            state.chosen.at[rows].set(chosen.astype(jnp.int8), mode="drop", unique_indices=True),
             (state.newest - added) % self.history,
             jnp.maximum(added, 1),
         )

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from ...kernels.backend import Backend
 from ...kernels.formats.coded import Coded
 from ...kernels.formats.coded.layout import Slot
+from ...kernels.work import Selection, only_if
 from .packed import Compute
 
 
@@ -29,11 +30,11 @@ class Coding:
     ) -> tuple[jax.Array, Compute[R], R]:
         """As `Packing.adapt`. Another layer's encoding gets a call with no work, since a GPU's branch is slower."""
 
-        def compute_coded(words: jax.Array, table: jax.Array, results: R) -> R:
+        def compute_coded(words: jax.Array, table: Selection, results: R) -> R:
             for matrices in (kinds := dict.fromkeys(self.layers)):
                 weights: Any = Coded(words, matrices)
-                own = len(kinds) == 1 or jnp.array([each == matrices for each in self.layers])[layer]
-                results = compute(weights, jnp.where(own, table, -1), results)
+                own = jnp.array([each == matrices for each in self.layers])[layer]
+                results = compute(weights, table if len(kinds) == 1 else only_if(own, table), results)
             return results
 
         return needed, compute_coded, results

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,10 @@ from jax import lax
 from ...kernels import packing
 from ...kernels.backend import Backend
 from ...kernels.numerics import compact
+from ...kernels.work import Work
 
-# (weights [S, 3, F, H], table [E], results so far) -> results that include the experts with a slot in the table.
-type Compute[R] = Callable[[jax.Array, jax.Array, R], R]
+# (weights [S, 3, F, H], a `Selection`, results so far) -> results that include the selected experts.
+type Compute[R] = Callable[[jax.Array, Any, R], R]
 
 
 def unpacked_at_once(experts: int) -> int:
@@ -50,8 +52,8 @@ class Packing:
             needed &= self.raw_table[layer] < 0
         count = min(unpacked_at_once(len(needed)), most)
 
-        def compute_packed(weights: jax.Array, table: jax.Array, results: R) -> R:
-            table = jnp.where(needed, table, -1)
+        def compute_packed(weights: jax.Array, table: Any, results: R) -> R:
+            table = table if isinstance(table, Work) else jnp.where(needed, table, -1)
             if fused:
                 return compute(packing.Packed(weights, self.width, self.hidden), table, results)  # pyright: ignore[reportArgumentType]
             order, size = compact(table >= 0)

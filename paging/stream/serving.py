@@ -13,9 +13,8 @@ from jax import lax
 from ...kernels.backend import Backend
 from ...kernels.miss_copy import Copies, miss_copy
 from ...kernels.numerics import compact
-from ..policies.base import Usage
-from ..slots import slot_table
-from ..store import Compute, PagedExperts, SlotCache, Traffic
+from ..slots import SlotCache, slot_table
+from ..store import Compute, Need, PagedExperts
 from .double_buffer import fetch_experts, overlapped
 
 
@@ -46,13 +45,13 @@ def start_stream(cache: SlotCache) -> LayerStream:
 def run_streamed[R](
     store: PagedExperts,
     stream: LayerStream,
-    layer: jax.Array,
-    usage: Usage,
+    need: Need,
     compute: Compute[R],
     results: R,
     backend: Backend,
-) -> tuple[R, LayerStream, Traffic]:
+) -> tuple[R, LayerStream, jax.Array]:
     """As `PagedExperts.run`."""
+    layer, usage, _ = need
     cache, needed, wave = stream.cache, usage.sizes > 0, len(stream.ahead.experts)
     layers, experts = cache.owners.shape
     resident = slot_table(cache.owners[layer])
@@ -81,9 +80,8 @@ def run_streamed[R](
     ahead, results = overlapped(1, lambda _: fetch(following, *absent, 0), compute_rest, last, results)
 
     cache = cache.with_layer_state(layer, store.policy.observe(cache.layer_state(layer), usage))
-    hits = (needed & (resident >= 0)).sum(dtype=jnp.int32)
     stream = LayerStream(cache, ahead, stream.copies + (waves + 1) * wave)
-    return results, stream, Traffic(hits, needed.sum(dtype=jnp.int32) - hits)
+    return results, stream, (needed & (resident < 0)).sum(dtype=jnp.int32)
 
 
 def fill_slots(store: PagedExperts, cache: SlotCache, backend: Backend) -> SlotCache:

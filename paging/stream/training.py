@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ...kernels import packing
 from ...kernels.backend import Backend
 from ...kernels.miss_copy import Copies, miss_copy
 from ...kernels.miss_copy.host import HostPool
@@ -38,7 +39,8 @@ class ExpertStream:
         """Calls `compute` until it has seen each expert of the layer once, in order."""
         index = jnp.arange(self.experts, dtype=jnp.int32)
         if self.packing is not None:
-            _, compute, results = self.packing.adapt(layer, index >= 0, compute, results, backend, self.experts)
+            fused = packing.fuses(backend, under_lora=True)
+            _, compute, results = self.packing.adapt(layer, index >= 0, compute, results, backend, self.experts, fused)
         if self.resident is not None:
             results = compute(self.resident, jnp.where(index < self.kept, layer * self.kept + index, -1), results)
         if self.pool is None:

@@ -24,7 +24,7 @@ from ...models.parallel.spreading import put
 from ...models.step.forward import Caches
 from ..memory.paging_mode import Mode, bucket_modes
 from ..memory.parking import Parked, park, restore
-from .program_cache import cached_step
+from .program_cache import cached_program
 from .programs import DeviceState, Programs, StepInput, StepOutput
 from .sampler import Scores
 
@@ -40,14 +40,14 @@ class Executor:
     """`splits` has the programs of each of `EngineLimits.splits`, and `split` is the index of those in use.
 
     The slots and the KV cache are made only after the programs have compiled, as a GPU's compiler needs room to time
-    its choices. If `keeps_steps` is set, compiled steps are kept on disk, where a later process finds them untraced.
+    its choices. If `keeps_programs` is set, they are kept on disk, where a later process finds them untraced.
     """
 
     def __init__(self, programs: Programs) -> None:
         self.splits = [programs.at_split(kv_tokens) for kv_tokens in programs.limits.splits]
         self.split = 0
-        self.keeps_steps = False
-        self._compiled: dict[tuple, jax.stages.Compiled] = {}
+        self.keeps_programs = False
+        self._compiled: dict[tuple, Callable[..., Any]] = {}
         self._channel = processes.Channel()
         self._leads = processes.count() > 1 and processes.is_first()
         self._hidden: Any = None  # Of the last step.
@@ -77,7 +77,7 @@ class Executor:
             self._tell("_step_masked", inputs._replace(settings=inputs.settings._replace(allowed=None)), mode, *masks)
         self._start_if_new()
         model, programs = self.model, self.programs
-        program = self._program(self.split, self._compile_step, len(inputs.batch.tokens) // model.mesh.ranks, mode)
+        program = self._program(self.split, Programs.compile_step, len(inputs.batch.tokens) // model.mesh.ranks, mode)
         if processes.count() > 1:
             inputs = jax.tree.map(partial(put, sharding=programs.input_sharding), inputs)
         self._state, output, self._hidden = program(model.decoder, model.experts, programs.bank, self._state, inputs)
@@ -151,11 +151,9 @@ class Executor:
         programs = self.splits[split]
         key = split, programs.model.plan.slots, compile.__name__, arguments
         if key not in self._compiled:
-            self._compiled[key] = compile(programs, *arguments)
+            make = partial(cached_program, programs, compile) if self.keeps_programs else partial(compile, programs)
+            self._compiled[key] = make(*arguments)
         return self._compiled[key]
-
-    def _compile_step(self, programs: Programs, bucket: int, mode: Mode) -> jax.stages.Compiled:
-        return cached_step(programs, bucket, mode) if self.keeps_steps else programs.compile_step(bucket, mode)
 
     def _start_if_new(self) -> None:
         """Without a `warm_up`, only a GPU needs its programs before they are used."""
@@ -166,7 +164,7 @@ class Executor:
     def _start(self, steps: Sequence[tuple[int, Mode]], everything: bool, progress: Progress = no_progress) -> None:
         """Compiles, and only then fills the device."""
         splits, kinds = range(len(self.splits)), range(len(self.programs.pages))
-        tasks: list[tuple] = [(split, self._compile_step, *step) for split in splits for step in steps]
+        tasks: list[tuple] = [(split, Programs.compile_step, *step) for split in splits for step in steps]
         if everything:
             tasks += [(0, Programs.compile_scoring), (0, Programs.compile_lane_loading)]
         for split in splits if tasks and len(splits) > 1 else ():

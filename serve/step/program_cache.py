@@ -1,15 +1,18 @@
-"""Compiled steps on disk, found without tracing. JAX's own cache is keyed by the traced program.
+"""Compiled programs on disk, found without tracing. JAX's own cache is keyed by the traced program.
 
-This key must therefore hold all that tracing reads: our source, the libraries, their settings and the step's sizes.
+This key must therefore hold all that tracing reads: our source, the libraries, their settings and the engine's sizes.
 """
 
 import contextlib
+import dataclasses
 import hashlib
 import os
 import pickle
 import platform
 import uuid
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import flax
 import jax
@@ -20,60 +23,65 @@ from ... import kernels, models, paging
 from ...common import checksums
 from ...common.files import write_whole
 from ...kernels.native.library import cpu_features
-from ..memory.paging_mode import Mode
+from ...models.parallel import processes
 from .programs import Programs
 
-_VERSION = 1
+_VERSION = 2
 
 
-def cached_step(programs: Programs, bucket: int, mode: Mode) -> jax.stages.Compiled:
-    """`Programs.compile_step`. A file that is damaged or cannot be written only costs the time to trace."""
+def cached_program(programs: Programs, compile: Callable[..., jax.stages.Compiled], *arguments: Any) -> Callable:
+    """`compile(programs, *arguments)`. A file that is damaged or cannot be written only costs the time to trace."""
     folder = jax.config.values["jax_enable_compilation_cache"] and jax.config.values["jax_compilation_cache_dir"]
     if not folder or "://" in folder or not _is_described(programs):
-        return programs.compile_step(bucket, mode)
-    model = programs.model
-    arguments = model.decoder, model.experts, None, programs.state_spec, programs.blank_input(bucket)
-    leaves, in_tree = jax.tree.flatten((arguments, {}))
-    shapes = [(leaf.shape, leaf.dtype) for leaf in leaves]
-    described = (
-        model.layout.architecture,
-        model.dtype,
-        model.deployment.kv_dtype,
-        model.backend,
-        model.plan,
-        getattr(model.experts, "policy", None),
-    )
-    step = programs.limits, programs.valid_ids, programs.record_routing, bucket, mode
-    key = repr((_VERSION, _environment(), described, step, shapes))
+        return compile(programs, *arguments)
+    devices = list(programs.model.memories.mesh.devices.flat)
+    key = repr((_VERSION, _environment(devices), _description(programs), compile.__name__, arguments))
     path = Path(folder, "steps", hashlib.sha256(key.encode()).hexdigest())
-    devices = list(model.memories.device.device_set)
     with contextlib.suppress(Exception):  # Unpickling and XLA raise many types.
-        program, out_tree = pickle.loads(checksums.unsealed(path.read_bytes()))
-        return serialize_executable.deserialize_and_load(program, in_tree, out_tree, devices[0].client, devices)
+        program, inputs, out_tree = pickle.loads(checksums.unsealed(path.read_bytes()))
+        flat = jax.tree.structure(((0,) * inputs, {}))  # The decoder's own structure does not pickle.
+        loaded = serialize_executable.deserialize_and_load(program, flat, out_tree, devices[0].client, devices)
+        return lambda *given: loaded(*jax.tree.leaves(given))
     # A program that comes from JAX's cache is serialised without its machine code. A new name is never found there.
-    compiled = programs.compile_step(bucket, mode, name=f"step_{uuid.uuid4().hex}")
-    program, _, out_tree = serialize_executable.serialize(compiled)
-    with contextlib.suppress(OSError):
-        write_whole(path, checksums.sealed(pickle.dumps((program, out_tree))))
+    compiled = compile(dataclasses.replace(programs, suffix=f"_{uuid.uuid4().hex}"), *arguments)
+    with contextlib.suppress(OSError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
+        program, in_tree, out_tree = serialize_executable.serialize(compiled)
+        write_whole(path, checksums.sealed(pickle.dumps((program, in_tree.num_leaves, out_tree))))
     return compiled
 
 
 def _is_described(programs: Programs) -> bool:
-    """Whether the key covers the step. It does not cover a user's policy, adapters or an accelerator's tuning."""
-    model = programs.model
-    policy = getattr(model.experts, "policy", None)
+    """Whether the key covers the programs. It does not cover a user's policy, a routing script or a host's callback.
+
+    Several processes tune a GPU's program together, so none may skip compiling it.
+    """
+    policy = getattr(programs.model.experts, "policy", None)
+    ours = policy is None or type(policy).__module__.startswith(f"{paging.__name__}.")
+    return ours and programs.script is None and programs.model.backend.miss_copy != "host" and processes.count() == 1
+
+
+def _description(programs: Programs) -> tuple:
+    model, layout = programs.model, programs.model.layout
+    arrays = jax.tree.leaves_with_path((model.decoder, model.experts, programs.bank))
     return (
-        model.backend.platform == "cpu"
-        and jax.device_count() == 1
-        and programs.bank is None
-        and (policy is None or type(policy).__module__.startswith(f"{paging.__name__}."))
+        (layout.architecture, layout.shape, layout.placement, model.dtype, model.deployment.kv_dtype),
+        (
+            model.backend,
+            model.backend.plans,
+            model.deployment.format,
+            model.plan,
+            getattr(model.experts, "policy", None),
+        ),
+        (programs.limits, programs.valid_ids, programs.record_routing),
+        [(jax.tree_util.keystr(path), array.shape, array.dtype) for path, array in arrays],
     )
 
 
-def _environment() -> tuple:
+def _environment(devices: list[Any]) -> tuple:
     versions = jax.__version__, jaxlib.version.__version__, flax.__version__, platform.python_version()
-    settings = sorted(jax.config.values.items()), os.environ.get("XLA_FLAGS")
-    return _source_digest(), versions, settings, platform.platform(), sorted(cpu_features())
+    settings = sorted(jax.config.values.items()), os.environ.get("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS")
+    hardware = [(device.id, device.device_kind) for device in devices], devices[0].client.platform_version
+    return _source_digest(), versions, settings, hardware, platform.platform(), sorted(cpu_features())
 
 
 def _source_digest() -> str:

@@ -64,6 +64,7 @@ class Programs:
     bank: Bank | None = None
     record_routing: bool = False
     script: RoutingScript | None = None
+    suffix: str = ""  # Of every program's name.
 
     @property
     def limits(self) -> EngineLimits:
@@ -118,13 +119,12 @@ class Programs:
         )
         return StepInput(batch, rows(1 + limits.speculative_tokens), settings)
 
-    def compile_step(self, bucket: int, mode: Mode = "cache", name: str = "_step") -> jax.stages.Compiled:
+    def compile_step(self, bucket: int, mode: Mode = "cache") -> jax.stages.Compiled:
         """(decoder, experts, bank, state, `StepInput`) -> (state, `StepOutput`, hidden states to score)."""
         model, layout, by_rank = self.model, self.model.layout, self._by_rank
         options = {"streaming": mode == "stream", "record_routing": self.record_routing, "script": self.script}
         run = partial(forward, backend=model.backend, **options)
-        step: Any = partial(_step, run=run, valid_ids=self.valid_ids, hidden_rows=self._hidden_rows)
-        step.__name__ = name
+        step = partial(_step, run=run, valid_ids=self.valid_ids, hidden_rows=self._hidden_rows)
         state = DeviceState._make([cache_specs(layout), by_rank])
         specs = model.decoder.specs, layout.named_spec("pager"), bank_specs(self.bank, layout), state, by_rank
         bank, inputs = self._described(self.bank, specs[2]), self._described(self.blank_input(bucket), by_rank)
@@ -163,16 +163,16 @@ class Programs:
 
     def compile_new_kv(self) -> jax.stages.Compiled:
         """() -> the empty cache of each mixer."""
-        return _compile_zeros(self._kv_spec)
+        return self._compile_zeros(self._kv_spec)
 
     def compile_new_sampler(self) -> jax.stages.Compiled:
-        return _compile_zeros(self.state_spec.sampler)
+        return self._compile_zeros(self.state_spec.sampler)
 
     def compile_new_slots(self, first: bool = False) -> jax.stages.Compiled:
         """(experts, a policy's state, or None if `first`) -> a `SlotCache`. It is full if steps may stream."""
         spec = self.state_spec.caches.experts
         assert spec is not None
-        make = slot_maker(self.model, filled=self.limits.paging_mode != "cache")
+        make = slot_maker(self.model, filled=self.limits.paging_mode != "cache", name=f"new_slots{self.suffix}")
         return make.lower(self.model.experts, None if first else spec.policy_state).compile()
 
     def compile_scoring(self) -> jax.stages.Compiled:
@@ -227,16 +227,17 @@ class Programs:
         self, function: Any, arguments: tuple, in_specs: tuple, out_specs: Any, donated: tuple[int, ...] = ()
     ) -> jax.stages.Compiled:
         options: dict[str, Any] = {"out_shardings": self._shardings(out_specs)} if self.model.mesh.devices > 1 else {}
-        run = self.model.layout.run(function, in_specs, out_specs)
+        run: Any = partial(self.model.layout.run(function, in_specs, out_specs))
+        run.__name__ = getattr(function, "func", function).__name__.strip("_") + self.suffix
         jitted = jax.jit(run, donate_argnums=donated, compiler_options=COMPILER_OPTIONS, **options)
         return compile_program(jitted.lower(*arguments))
 
+    def _compile_zeros(self, specs: Any) -> jax.stages.Compiled:
+        def zeros() -> Any:
+            return jax.tree.map(lambda spec: jnp.zeros(spec.shape, spec.dtype), specs)
 
-def _compile_zeros(specs: Any) -> jax.stages.Compiled:
-    def zeros() -> Any:
-        return jax.tree.map(lambda spec: jnp.zeros(spec.shape, spec.dtype), specs)
-
-    return jax.jit(zeros, out_shardings=jax.tree.map(lambda spec: spec.sharding, specs)).lower().compile()
+        zeros.__name__ += self.suffix
+        return jax.jit(zeros, out_shardings=jax.tree.map(lambda spec: spec.sharding, specs)).lower().compile()
 
 
 def _step(

@@ -1,10 +1,11 @@
 """Exact top-k, top-p and min-p, each as a threshold on the scores, with no sort of the vocabulary.
 
 The likeliest few tokens nearly always settle a row. For a row that they do not, a bisection over the bits of the
-threshold does, in 31 passes. Tokens tied with the last one kept are kept too.
+threshold does, in 31 passes, or in 8 on a GPU. Tokens tied with the last one kept are kept too.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -51,12 +52,21 @@ def _threshold(
         depths = lax.bitcast_convert_type(jnp.abs(scores), jnp.int32)  # Ordered as the scores are, but downward.
         weights = weight(scores)
 
-        def decide_bit(step: jax.Array, depth: jax.Array) -> jax.Array:
-            deeper = depth | (1 << (30 - step))
-            enough = jnp.where(depths < deeper, weights, 0).sum(1, keepdims=True) >= goal
-            return jnp.where(enough, depth, deeper)
+        def decide(bits: int, shift: Any, depth: jax.Array) -> jax.Array:
+            deeper = (depth | (digit << shift) for digit in range(1, 2**bits))
+            short = (jnp.where(depths < limit, weights, 0).sum(1, keepdims=True) < goal for limit in deeper)
+            return depth | sum(each.astype(jnp.int32) for each in short) << shift
 
-        depth = lax.fori_loop(0, 31, decide_bit, jnp.zeros(goal.shape, jnp.int32))
+        def in_loop(depth: jax.Array) -> jax.Array:
+            return lax.fori_loop(0, 31, lambda step, depth: decide(1, 30 - step, depth), depth)
+
+        def unrolled(depth: jax.Array) -> jax.Array:
+            """A GPU takes a branch by itself only if it holds no loop. Otherwise the host must wait and decide."""
+            for shift in range(28, -1, -4):
+                depth = decide(min(4, 31 - shift), shift, depth)
+            return depth
+
+        depth = lax.platform_dependent(jnp.zeros(goal.shape, jnp.int32), default=in_loop, cuda=unrolled)
         return jnp.where(depths <= depth, scores, 0).min(1, keepdims=True)
 
     exact = lax.cond(unsettled.any(), bisect, lambda: quick)

@@ -20,6 +20,7 @@ from pagedmoe.kernels.gpu import weights as gpu_weights
 from pagedmoe.kernels.gpu.common import launch
 from pagedmoe.kernels.gpu.pipeline import barriers, load_tiles
 from pagedmoe.kernels.miss_copy import gpu as miss_copy
+from pagedmoe.kernels.packing import Packed, pack
 from pagedmoe.kernels.work import Work
 from support.gpu import interpreted, slow
 from support.kernel_cases import assert_close, gated_ffn
@@ -35,6 +36,9 @@ def named(value):
 
 def random_experts(rng, width, hidden, bits):
     """Any code and zero, with scales near those of real weights; and the same experts dequantised."""
+    if bits == "packed":
+        plain = (rng.normal(size=(2, 3, width, hidden)) / 16).astype(BF16)
+        return Packed(np.stack(list(map(pack, plain))), width, hidden), plain
     words = rng.integers(2**16, size=(2, *quantised_shape(width, hidden, bits)), dtype=DTYPE)
     scales = words[:, :, code_rows(width, bits) :]
     scales[:] = scales & 0xFFF | 16 << 11 if bits == 8 else scales & 0x1FF | 120 << 8
@@ -103,9 +107,15 @@ def test_serving(chip, form, bits, rows, width, hidden):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("chip", "bits", "rows", "width"), [(RTX_3090, 4, 128, 96), (H100, 8, 64, 128)], ids=named)
+@pytest.mark.parametrize(
+    ("chip", "bits", "rows", "width"), [(RTX_3090, 4, 128, 96), (H100, 8, 64, 128), (H100, "packed", 64, 64)], ids=named
+)
 def test_training(chip, bits, rows, width):
-    rng, hidden, options = np.random.default_rng(0), 192, {"activation": "gelu_tanh", "chip": chip._replace(cores=1)}
+    rng, hidden, options = (
+        np.random.default_rng(0),
+        128 if bits == "packed" else 192,
+        {"activation": "gelu_tanh", "chip": chip._replace(cores=1)},
+    )
     x, d_out, *shifts = (rng.normal(size=(3, rows, n)).astype(BF16) for n in (hidden, hidden, width, width, width))
 
     def both_passes(weights):

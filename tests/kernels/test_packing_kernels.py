@@ -2,6 +2,7 @@ import contextlib
 import os
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +11,19 @@ import pytest
 
 from pagedmoe.kernels import packing
 from pagedmoe.kernels.backend import COMPILER_OPTIONS, Backend
+from pagedmoe.kernels.chips import H100, RTX_3090
 from pagedmoe.kernels.expert_ffn import block_rows, expert_ffn
+from pagedmoe.kernels.expert_ffn import gpu as gpu_ffn
 from pagedmoe.kernels.expert_ffn.groups import dispatch, group_by_expert
+from pagedmoe.kernels.gpu.common import launch
+from pagedmoe.kernels.gpu.packed import PackedTile
+from pagedmoe.kernels.gpu.pipeline import barriers, load_tiles
 from pagedmoe.kernels.miss_copy import Copies, miss_copy
 from pagedmoe.kernels.miss_copy.host import HostPool
 from pagedmoe.kernels.native import library
 from pagedmoe.kernels.packing import Packed, pack, unpack
 from pagedmoe.kernels.tpu import blocks as tpu_blocks
+from pagedmoe.kernels.work import Part, Work
 from pagedmoe.models.machine.backends import choose_backend
 from pagedmoe.models.weights.source import open_model
 from support import gpu, tpu
@@ -132,24 +139,60 @@ def test_the_tpu_expert_kernel_gives_the_same_bits(monkeypatch, width, budget, o
         check_fused(TPU, [20, 0, 1], width, 256, exceptions=5)
 
 
-def test_unpack_on_a_gpu(monkeypatch):
-    """With four thread blocks for all pieces, so that each goes round its loop."""
-    monkeypatch.setattr("pagedmoe.kernels.packing.gpu.SMS", 1)
+@pytest.mark.parametrize(
+    ("chip", "form", "rows", "width", "hidden"),
+    [
+        (H100, "split", 16, 128, 256),
+        slow(H100, "fused", 16, 128, 256),
+        slow(RTX_3090, "split", 64, 192, 128),  # Its steps are deeper than the plain kernel's.
+        slow(RTX_3090, "fused", 32, 64, 384),
+    ],
+    ids=lambda value: getattr(value, "generation", str(value)),
+)
+def test_the_gpu_expert_kernels_give_the_same_bits(chip, form, rows, width, hidden):
+    rng, experts = (
+        np.random.default_rng(0),
+        some_experts(2, width, hidden, 140 if form == "fused" and rows == 32 else 6),
+    )
+    x, tokens = rng.normal(size=(20, hidden)).astype(BF16), rng.integers(20, size=(2, rows), dtype=np.int32)
+    work = Work(np.int32([0, 1, 0]), np.int32([0, 1, 0]), Part(np.int32([0, 1, 3]), np.int32(1)))
+    ffn = partial(getattr(gpu_ffn, f"{form}_ffn"), activation="silu", chip=chip._replace(cores=1))
+    run = jax.jit(lambda weights: ffn(x, tokens, weights, work, jnp.zeros((2, rows, hidden), BF16)))
     with gpu.interpreted():
-        out = check_unpack(GPU, some_experts(2, 64, 128, 5), [1, 99], 1)
-    assert np.isnan(out[1]).all()  # Never written.
+        plain, packed = (
+            np.asarray(run(x)) for x in (experts, Packed(np.stack(list(map(pack, experts))), width, hidden))
+        )
+    assert np.isfinite(plain.astype(np.float32)).all() and plain.any((1, 2)).all()
+    np.testing.assert_array_equal(packed.view(np.uint16), plain.view(np.uint16))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("backend", "interpreted"), [(TPU, tpu.interpreted), (GPU, gpu.interpreted)], ids=["tpu", "gpu"]
-)
-def test_pallas_unpacks_every_pattern_and_a_long_list(monkeypatch, backend, interpreted):
-    monkeypatch.setattr("pagedmoe.kernels.packing.gpu._MOST_COLUMNS", 128)
+def test_a_tpu_unpacks_every_pattern_and_a_long_list():
     experts = every_pattern()
     experts[0, 2, 64:78, 100:110] = 1  # The list goes on into its second row.
-    with interpreted():
-        check_unpack(backend, experts, [0], 1)
+    with tpu.interpreted():
+        check_unpack(TPU, experts, [0], 1)
+
+
+@pytest.mark.slow
+def test_a_gpus_tile_holds_every_pattern_and_a_long_list():
+    experts, tile = every_pattern(), PackedTile(3, 128, 256, 128, 256, along_rows=False)
+    experts[0, 2, 64:78, 100:110] = 1
+
+    def body(words, out, scratch, barrier):
+        load_tiles(tile.loads(words, range(3), (0, 0), scratch, 0), barrier)
+        out[...] = tile.read(H100, scratch, 0, (0, 0))[...]
+
+    scratch = [tile.scratch(1), barriers(H100, tile.loads_per_step)]
+    with gpu.interpreted():
+        values = jax.jit(launch(body, "tile", {"block": 1}, jax.typeof(experts.reshape(-1, 256)), scratch))(
+            pack(experts[0])
+        )
+    is_number = ~np.isnan(experts.astype(np.float32)).reshape(values.shape)  # The interpreter quietens a NaN.
+    assert np.isnan(np.float32(values)[~is_number]).all()
+    np.testing.assert_array_equal(
+        np.asarray(values).view(np.uint16)[is_number], experts.view(np.uint16).reshape(values.shape)[is_number]
+    )
 
 
 @pytest.mark.parametrize("form", ["loop", "host", "native", "gpu"])

@@ -85,23 +85,31 @@ class Device:
 @pytest.mark.parametrize(
     ("work", "options", "names"),
     [
-        ("serving", {}, ["paged_attention", "routed_ffn", "unpack", "miss_copy", "pager"]),
-        ("serving", {"resident_experts": 1}, ["paged_attention", "routed_ffn"]),
-        ("serving", {"expert_dtype": "int4"}, ["paged_attention", "quantised_ffn"]),
-        ("serving", {"weight_dtype": "int4", "resident_experts": 1}, ["paged_attention", "coded_linear", "coded_ffn"]),
+        ("serving", {}, ["paged_attention", "norms", "routed_ffn", "packed_ffn", "routing", "miss_copy", "pager"]),
+        ("serving", {"resident_experts": 1}, ["paged_attention", "norms", "routed_ffn", "routing"]),
+        ("serving", {"expert_dtype": "int4"}, ["paged_attention", "norms", "quantised_ffn", "routing"]),
+        (
+            "serving",
+            {"weight_dtype": "int4", "resident_experts": 1},
+            ["paged_attention", "coded_linear", "norms", "coded_ffn", "routing"],
+        ),
         (
             "training",
             {"weight_dtype": "int8", "resident_experts": 0.1},
             ["flash_attention", "coded_linear", "coded_forward", "coded_backward", "grouped_matmul", "miss_copy"],
         ),
-        ("adapters", {"resident_experts": 1}, ["paged_attention", "expert_forward", "grouped_matmul"]),
+        (
+            "adapters",
+            {"resident_experts": 1},
+            ["paged_attention", "norms", "expert_forward", "grouped_matmul", "routing"],
+        ),
         (
             "training",
             {"expert_dtype": "int8", "resident_experts": 0.1},
             ["flash_attention", "quantised_forward", "quantised_backward", "grouped_matmul", "miss_copy"],
         ),
         ("serving", {"kernels": "xla"}, ["miss_copy", "pager"]),
-        ("serving", {"kernels": "expert_ffn=split,miss_copy=kernel,packing=xla"}, ["paged_attention"]),
+        ("serving", {"kernels": "expert_ffn=split,miss_copy=kernel,norms=xla,routing=kernel"}, ["paged_attention"]),
     ],
 )
 def test_a_run_tries_the_kernels_that_it_uses_once(work, options, names, monkeypatch):
@@ -164,7 +172,7 @@ def no_child(name, backend):
 @pytest.mark.parametrize("fails", [no_child, lambda *_: "RESOURCE_EXHAUSTED: Out of memory"])
 def test_a_kernel_that_cannot_be_tried_is_left_out_of_this_run_only(fails, monkeypatch):
     backend = Device(monkeypatch, fails).backend()
-    assert (backend.failed, backend.miss_copy) == ({"paged_attention", "expert_ffn", "packing"}, "host")
+    assert (backend.failed, backend.miss_copy) == ({"paged_attention", "expert_ffn", "norms", "routing"}, "host")
     assert Device(monkeypatch).backend().reason == ""
 
 

@@ -15,7 +15,7 @@ from pagedmoe.paging.policies.base import Usage
 from pagedmoe.paging.policies.lru import LeastRecentlyUsed
 from pagedmoe.paging.policies.static import Static
 from pagedmoe.paging.pools.buffers import Memories
-from pagedmoe.paging.store import fill_store, store_spec
+from pagedmoe.paging.store import Need, fill_store, store_spec
 from support.policies import Perverse
 from support.stepping import Stepper, load, prefill_then_decode
 from support.tiny import PROMPT, write_tiny_model
@@ -42,7 +42,7 @@ def visit(store, cache, layer, expert_ids, backend=BACKEND):
     usage = Usage(
         expert_ids, (expert_ids.reshape(-1, 1) == jnp.arange(EXPERTS)).sum(0), jnp.zeros((len(expert_ids), EXPERTS))
     )
-    return store.run(cache, layer, usage, compute, jnp.zeros(EXPERTS), backend)
+    return store.run(cache, Need(layer, usage), compute, jnp.zeros(EXPERTS), backend)
 
 
 def steps(tokens):
@@ -60,9 +60,9 @@ def test_each_needed_expert_is_computed_once_with_its_own_weights(slots, policy,
     store, cache, quotas = numbered_store(slots, policy)
     for layer, ids in steps:
         needed, before = set(ids) - {EXPERTS}, np.asarray(cache.owners)
-        seen, cache, traffic = visit(store, cache, layer, np.array(ids, np.int32)[:, None], backend)
+        seen, cache, misses = visit(store, cache, layer, np.array(ids, np.int32)[:, None], backend)
         assert seen.tolist() == [100 + layer * EXPERTS + e if e in needed else 0 for e in range(EXPERTS)]
-        assert (traffic.hits, traffic.misses) == (len(needed & set(before[layer])), len(needed - set(before[layer])))
+        assert misses == len(needed - set(before[layer]))
         assert (cache.owners[layer, quotas[layer] :] == -1).all()
         assert (cache.owners[1 - layer] == before[1 - layer]).all()
 
@@ -81,8 +81,8 @@ def test_the_least_recently_used_expert_is_evicted(steps):
 def test_a_prefill_leaves_the_best_experts_in_their_slots():
     store, cache, _ = numbered_store(7, Static())
     for ids in ([0, 1, 2, 6, 6, 6], [0, 1, 2, 3, 4, 5]):
-        _, cache, traffic = visit(store, cache, 1, np.array(ids, np.int32)[:, None])
-    assert traffic.misses == 3
+        _, cache, misses = visit(store, cache, 1, np.array(ids, np.int32)[:, None])
+    assert misses == 3
     assert set(cache.owners[1].tolist()) == {-1, 0, 3, 4}
 
 

@@ -6,7 +6,6 @@ import pytest
 
 from pagedmoe.cli.main import main
 from pagedmoe.serve.step import program_cache
-from pagedmoe.serve.step.programs import Programs
 from support.tiny import tiny_model, write_checkpoint
 
 
@@ -15,7 +14,7 @@ class Traced(Exception):
 
 
 @pytest.mark.slow
-def test_a_step_is_traced_again_only_if_its_file_is_damaged_or_its_source_or_model_differs(
+def test_a_program_is_traced_again_only_if_its_file_is_damaged_or_its_source_or_model_differs(
     tmp_path, capsys, monkeypatch
 ):
     def refuse(*arguments, **options):
@@ -24,11 +23,19 @@ def test_a_step_is_traced_again_only_if_its_file_is_damaged_or_its_source_or_mod
     def generate(may_trace=False, source="first", **changes):
         config, tensors = tiny_model("mixtral")
         folder = write_checkpoint(tmp_path, config | changes, tensors)
-        flags = f"--model={folder}", "--dtype=float32", "--prompt=", "--raw", "--max_tokens=3", "--json"
+        flags = (
+            f"--model={folder}",
+            "--dtype=float32",
+            "--prompt=",
+            "--raw",
+            "--max_tokens=3",
+            "--json",
+            "--resident_experts=0.5",
+        )
         with monkeypatch.context() as patches:
             patches.setattr(program_cache, "_source_digest", lambda: source)
             if not may_trace:
-                patches.setattr(Programs, "compile_step", refuse)
+                patches.setattr(jax.stages.Traced, "lower", refuse)
             assert main(["generate", *flags]) == 0
         return json.loads(capsys.readouterr().out)["logprobs"]
 

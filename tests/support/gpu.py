@@ -13,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pagedmoe.kernels.backend import Backend
 from pagedmoe.kernels.chips import RTX_3090
 from support.gpu_inline import stand_ins
+from support.gpu_threads import in_step
 from support.interpreters import with_host_operands, with_numpy_callbacks
 
 GPU = Backend("pallas-gpu", "gpu", miss_copy="kernel")
@@ -37,6 +38,7 @@ def interpreted():
         with_numpy_callbacks(),
         mock.patch.object(shared_memory, "_to_int", _to_int),
         stand_ins(),
+        in_step(),
     ):
         yield
         jax.effects_barrier()

@@ -17,6 +17,8 @@ from jax._src import callback
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, jaxpr_interpret
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pagedmoe.kernels.gpu import scalars
+from pagedmoe.kernels.gpu.pipeline import MMA_DEPTH
 from support.gpu_wgmma import Products
 
 
@@ -47,7 +49,11 @@ class _Copies:
 
 
 def _plain_dot(total, a, b):
-    return total + jnp.dot(a, b, preferred_element_type=jnp.float32)
+    """In the instruction's order, so that the depth of a kernel's step changes no bit."""
+    for first in range(0, len(b), MMA_DEPTH):
+        own = slice(first, first + MMA_DEPTH)
+        total += jnp.dot(a[:, own], b[own], preferred_element_type=jnp.float32)
+    return total
 
 
 @contextlib.contextmanager
@@ -58,6 +64,8 @@ def stand_ins():
         function, values, count = eqn.params["mgpu_fn"], get_values(), eqn.params["pytree_args"].num_leaves
         if function.__name__ in ("barrier", "rename_registers"):  # The interpreter has no warps and no registers.
             return token, values
+        if function.__name__ == "bitcast":
+            return token, [values[0].view(eqn.outvars[0].aval.dtype)]
         if function.__name__ == "shift_registers":
             right, pairs = inspect.getclosurevars(function).nonlocals["right"], values[0].view(jnp.uint32)
             return token, [(pairs >> right if right > 0 else pairs << -right).view(jnp.uint16)]
@@ -77,6 +85,7 @@ def stand_ins():
     with (
         mock.patch.object(jaxpr_interpret.JaxprInterpreter, "_interpret_inline_mgpu_p", interpret),
         mock.patch.object(plgpu, "mma", _plain_dot),
+        mock.patch.object(scalars, "store_in_tile", lambda tile, *place: tile.__setitem__(place[:2], place[2])),
         products.deferred(),
     ):
         yield

@@ -17,7 +17,7 @@ An exception's code is zero, and so is every unused word.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -88,14 +88,19 @@ def record_start(strip: Any, width: int, hidden: int) -> tuple[Any, Any]:
     return code_rows(width) + band * RECORD_ROWS, (strip - band * in_band) * RECORD_COLUMNS
 
 
-def split_codes(words: Sequence[Any]) -> list[Any]:
+def _shift(word: Any, right: int) -> Any:
+    return word >> right if right > 0 else word << -right
+
+
+def split_codes(words: Sequence[Any], shift: Callable[[Any, int], Any] = _shift) -> list[Any]:
     """The codes of a strip's four quarters, from its three of unsigned words. A 32-bit word holds two of 16 bits."""
     first, second, third = words
 
     def bits(word: Any, mask: int) -> Any:
         return word & word.dtype.type(mask * 0x10001 if word.dtype.itemsize == 4 else mask)
 
-    fourth = bits(first >> 11, 0xF) | bits(second >> 7, 0xF0) | bits(third >> 3, 0x700) | bits(third << 1, 0x8000)
+    fourth = bits(shift(first, 11), 0xF) | bits(shift(second, 7), 0xF0)
+    fourth |= bits(shift(third, 3), 0x700) | bits(shift(third, -1), 0x8000)
     return [*(bits(word, CODE) for word in words), fourth]
 
 
