@@ -9,10 +9,26 @@ from .numerics import compact
 
 
 class Part(NamedTuple):
-    """Items `bounds[index]` up to `bounds[index + 1]` of a list. A GPU's kernels take one in the place of its size."""
+    """Items `bounds[number]` up to `bounds[number + 1]` of a list. A GPU's kernels take it in place of a size."""
 
     bounds: jax.Array
-    index: jax.Array
+    number: jax.Array
+
+
+class Copying(NamedTuple):
+    """In place of a size, for a GPU's expert kernel that also makes `copies` from the `pool`, to other slots."""
+
+    size: Part
+    pool: Any
+    copies: Any
+
+
+class Arriving(NamedTuple):
+    """In place of a size, for a GPU's `expert_ffn`, whose weights are then a reference to the slots."""
+
+    present: Copying  # The experts that have their slots, and the copies that bring...
+    missing: Part  # ...the others.
+    both: Part
 
 
 class Work(NamedTuple):
@@ -23,7 +39,7 @@ class Work(NamedTuple):
 
     blocks: jax.Array  # [B]
     slots: jax.Array  # [B]
-    size: Any  # [], or a `Part`.
+    size: Any  # [], or one of the three above.
 
 
 type Selection = jax.Array | Work  # The experts to compute: a table [E] of their slots, or their blocks ready listed.
@@ -41,5 +57,15 @@ def list_work(block_experts: jax.Array, table: Selection) -> Work:
 def only_if(wanted: jax.Array, table: Selection) -> Selection:
     """`table`, or else no expert."""
     if isinstance(table, Work):
-        return table._replace(size=jax.tree.map(lambda numbers: jnp.where(wanted, numbers, 0), table.size))
+        return table._replace(size=_size_if(wanted, table.size))
     return jnp.where(wanted, table, -1)
+
+
+def _size_if(wanted: jax.Array, size: Any) -> Any:
+    if isinstance(size, Copying):
+        return Copying(
+            _size_if(wanted, size.size), size.pool, size.copies._replace(size=_size_if(wanted, size.copies.size))
+        )
+    if isinstance(size, Arriving):
+        return Arriving._make(_size_if(wanted, each) for each in size)
+    return jax.tree.map(lambda numbers: jnp.where(wanted, numbers, 0), size)

@@ -12,7 +12,7 @@ from jax import lax
 from ..kernels.backend import Backend
 from ..kernels.miss_copy import Copies, miss_copy
 from ..kernels.miss_copy.host import HostPool
-from ..kernels.work import Part, Work
+from ..kernels.work import Arriving, Copying, Part, Work
 from .budget import MemoryPlan
 from .policies.base import Policy, Usage
 from .policies.successors import Successors
@@ -100,17 +100,28 @@ class PagedExperts:
     def _run_planned[R](
         self, cache: SlotCache, need: Any, compute: Compute[R], results: R, backend: Backend
     ) -> tuple[R, SlotCache, jax.Array]:
+        """The first wave's copies are made by the kernel that computes its hits."""
         from .gpu.waves import plan_waves  # Pallas is slow to import.
 
-        planned, cache = plan_waves(cache, *need, self.policy, self.least_quota)
+        planned, cache = plan_waves(cache, need.layer, need.usage, need.work, self.policy, self.least_quota)
+
+        (copies, work, first_wave, _), pool, slots = planned, self.pool, jax.new_ref(cache.slots)
+
+        def of_wave[T: (Copies, Work)](items: T, wave: Any) -> T:
+            return items._replace(size=Part(items.size, jnp.int32(wave)))
 
         def run_wave(wave: jax.Array, carry: tuple[R, jax.Array]) -> tuple[R, jax.Array]:
-            copies, work = (items._replace(size=Part(items.size, wave)) for items in planned[:2])
-            slots = miss_copy(self.pool, carry[1], copies, backend=backend)  # pyright: ignore[reportArgumentType]
-            return compute(slots, work, carry[0]), slots
+            slots = miss_copy(pool, carry[1], of_wave(copies, wave), backend=backend)
+            # Without the barrier, XLA would copy all the slots so as to start the next wave before this one ends.
+            return lax.optimization_barrier((compute(slots, of_wave(work, wave), carry[0]), slots))
 
-        waves = len(planned.work.size) - 1  # A loop's counter costs a launch in each turn.
-        results, slots = lax.fori_loop(0, waves, run_wave, (results, cache.slots), unroll=waves <= _UNROLLED_WAVES)
+        hits, misses = (Part(first_wave, jnp.int32(part)) for part in range(2))
+        arriving = Arriving(Copying(hits, pool, of_wave(copies, 0)), misses, of_wave(work, 0).size)
+        results = compute(slots, work._replace(size=arriving), results)  # pyright: ignore[reportArgumentType]
+        waves, carry = len(work.size) - 1, (results, jax.freeze(slots))
+        if waves > 1:  # A loop's counter costs launches in each turn.
+            carry = lax.fori_loop(1, waves, run_wave, lax.optimization_barrier(carry), unroll=waves <= _UNROLLED_WAVES)
+        results, slots = carry
         return results, cache._replace(slots=slots), planned.misses
 
 

@@ -42,7 +42,7 @@ def compiled_memory(deployment: Deployment, platform: Platform, workload: Worklo
     # A CPU's compiler has one memory, and counts the pool with the rest.
     pool = predicted.host if platform.kind == "cpu" else 0
     sizes = {"device": device - pool, "temporaries": temporaries - pool, "host": pool + host * deployment.mesh.devices}
-    return CompiledStep(**vars(predicted) | sizes | counts | {"kind": "compiled"})
+    return dataclasses.replace(CompiledStep(**vars(predicted)), kind="compiled", **sizes, **counts)
 
 
 def _compile(

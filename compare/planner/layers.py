@@ -15,6 +15,7 @@ from ...models.architecture import EXPERT_MATRICES, MixerCost
 from ...models.deployment import Deployment
 from ...models.lora.adapter import layer_targets
 from ...models.parallel.exchange import expert_rows, own_block_rows
+from ...models.step.experts import routes_in_kernel
 from .coded import Reading, reading, together
 from .roofline import Column, Cost, Roofline, cost, hidden_behind, seconds
 
@@ -36,6 +37,7 @@ def no_costs() -> np.ndarray:
 
 # Kernels that a compiler is left with after fusing, beside the products.
 _ATTENTION_LAUNCHES, _MLP_LAUNCHES, _ROUTING_LAUNCHES = 8, 3, 20
+_ROUTED_LAUNCHES = 2  # In the place of the last, with the kernel for routing.
 _LOOP_LAUNCHES = 6  # In a turn of the XLA path's loops.
 
 type _Matrix = tuple[int, int, Encoding | None]  # Its inputs, its outputs and how it is coded.
@@ -72,7 +74,7 @@ class Layers:
     def head(self, rows: float, padded: int, backward: bool = False) -> Cost:
         return self._product(rows, padded, self._head, backward)
 
-    def elementwise(self, padded: int) -> Cost:
+    def elementwise(self, padded: int, training: bool = False) -> Cost:
         """Each layer's activations, read and written between its kernels."""
         values = launches = 0
         for layer, count in Counter(self.local.layers).items():
@@ -83,8 +85,12 @@ class Layers:
             # The blocks have room for any routing, and are gathered and cleared whole.
             rows = expert_rows(self.deployment.layout, padded, 1, self.deployment.backend)
             values += self.moe_layers * (2 * rows + 2 * padded * self.whole.moe.top_k) * self.whole.hidden
-            launches += self.moe_layers * _ROUTING_LAUNCHES
+            in_kernel = self.routes_in_kernel(padded) and not training
+            launches += self.moe_layers * (_ROUTED_LAUNCHES if in_kernel else _ROUTING_LAUNCHES)
         return self.roofline.elementwise(values * self.roofline.itemsize, launches)
+
+    def routes_in_kernel(self, padded: int) -> bool:
+        return routes_in_kernel(self.deployment.layout, padded, self.deployment.backend)
 
     def block_rows(self, padded: int) -> int:
         return own_block_rows(self.deployment.layout, padded * self.expert_parts, self.deployment.backend)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...models.deployment import Deployment
 from ...models.parallel.exchange import SERVING_CHUNKS, chunk_count
+from ...paging.stream.double_buffer import overlaps_copies
 from ...paging.stream.serving import wave_size
 from ...serve.memory.paging_mode import bucket_modes
 from .layers import Layers, Part, no_costs
@@ -20,6 +21,7 @@ type Span = tuple[int, int]  # The positions of one sequence that a step compute
 _QUERY_TILE = 128  # Tokens that share one reading of the keys.
 _LOGIT_PASSES = 4  # Of the greedy sampler: masks, the best token and its log-probability.
 _SAMPLER_LAUNCHES, _WAVE_LAUNCHES, _POLICY_LAUNCHES = 30, 12, 10
+_PLANNED_LAUNCHES = 3  # For each wave, where one kernel plans them all.
 _STREAMING_SHARE = 0.9  # Of the experts, that a step needs if the engine streams it.
 
 
@@ -103,6 +105,7 @@ class ServingStep:
         layers, roofline, plan = self._layers, self._roofline, self.deployment.plan
         moe, demand, kind = layers.whole.moe, plan.demand, roofline.platform.kind
         assert moe is not None
+        backend = self.deployment.backend
         quota, modes = plan.slots / demand.layers, bucket_modes(self.limits.paging_mode, bucket, self.deployment.layout)
         streams = modes[-1 if needed > _STREAMING_SHARE * moe.experts else 0] == "stream"
         misses = needed * (1 - plan.slots / demand.count) if streams else self._hits.misses(needed)
@@ -118,13 +121,15 @@ class ServingStep:
         else:
             waves = min(copies, 1) if own <= quota else math.ceil(own / quota) + 1
         link = demand.layers * roofline.copy(copies * demand.expert_bytes)
-        if roofline.platform.coherent_host_link or (streams and kind == "tpu"):
+        if roofline.platform.coherent_host_link or (streams and overlaps_copies(backend)):
             beside = costs[Part.EXPERTS] if roofline.platform.coherent_host_link else costs
             link = hidden_behind(link, seconds(beside))
         link[Column.COPIED] *= layers.mesh.devices * (
             1 if streams or not copies else misses / layers.expert_parts / copies
         )
-        total = link + roofline.elementwise(0, demand.layers * (_POLICY_LAUNCHES + waves * _WAVE_LAUNCHES))
-        if self.deployment.backend.miss_copy == "loop" and not streams:
+        planned = layers.routes_in_kernel(bucket) and backend.miss_copy == "kernel" and not streams
+        launches = _PLANNED_LAUNCHES * waves if planned else _POLICY_LAUNCHES + waves * _WAVE_LAUNCHES
+        total = link + roofline.elementwise(0, demand.layers * launches)
+        if backend.miss_copy == "loop" and not streams:
             total += roofline.loop(demand.layers * copies, 2)
         return total + cost(misses=demand.layers * misses)

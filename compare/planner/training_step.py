@@ -7,6 +7,7 @@ import numpy as np
 
 from ...models.deployment import Deployment
 from ...models.parallel.exchange import TRAINING_CHUNKS, chunk_count
+from ...paging.stream.double_buffer import overlaps_copies
 from ...paging.stream.training import divide_slots
 from ...train.loss import CHUNK_TOKENS
 from ..workloads import Finetuning
@@ -42,7 +43,7 @@ def training_costs(
 
     costs[Part.PROJECTIONS] = (_PASSES - 1) * layers.projections(tokens, padded)
     costs[Part.PROJECTIONS] += layers.projections(tokens, padded, backward=True)
-    costs[Part.ELEMENTWISE] = _ELEMENTWISE_PASSES * layers.elementwise(padded)
+    costs[Part.ELEMENTWISE] = _ELEMENTWISE_PASSES * layers.elementwise(padded, training=True)
     for (target, rank, _), count in adapted.items():
         if not target.experts:
             low = roofline.product(tokens, padded, target.inputs, rank)
@@ -113,6 +114,6 @@ def _streaming(layers: Layers, working: float) -> Cost:
     link = roofline.copy(2 * plan.demand.layers * streamed * plan.demand.expert_bytes)
     if platform.coherent_host_link:
         link = hidden_behind(link, working)
-    elif platform.kind == "tpu":  # The last wave's arithmetic has no copy beside it.
+    elif overlaps_copies(layers.deployment.backend):  # The last wave's arithmetic has no copy beside it.
         link = hidden_behind(link, working * (1 - wave / plan.demand.experts))
     return link + roofline.loop(2 * plan.demand.layers * streamed / wave, 8)

@@ -1,7 +1,8 @@
 """The expert FFN on a GPU: fused, or as one launch for gate, up and the activation and one for down."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from ..gpu.matmul import MULTIPLE, block_matmul, tile_rows
 from ..gpu.weights import QUANTISED_COLUMNS
 from ..numerics import Activation, activate_with_slope
 from ..plans import ExpertLayer, Plan, overlapped
-from ..work import Work
+from ..work import Arriving, Work
 from .launches import down, gate_and_up
 
 # Assumptions of `predict_plans`. On a real GPU, `pagedmoe check` measures the plans instead.
@@ -76,7 +77,18 @@ def expert_ffn(
     rows: jax.Array, weights: Weights, work: Work, out: jax.Array, *, activation: Activation, chip: Chip = H100
 ) -> jax.Array:
     matmul = partial(block_matmul, chip=chip)
-    return down(matmul, gate_and_up(matmul, rows, weights, work, activation), weights, work, out)
+    inner, work = _present_first(
+        lambda own, so_far: gate_and_up(matmul, rows, weights, own, activation, None, so_far), work
+    )
+    return down(matmul, inner, weights, work, out)
+
+
+def _present_first(launch: Callable[[Work, Any], jax.Array], work: Work, result: Any = None) -> tuple[jax.Array, Work]:
+    """`launch(work, result)`, twice if some experts are still `Arriving`. Also gives the work, once they have."""
+    if not isinstance(work.size, Arriving):
+        return launch(work, result), work
+    present, missing, both = (work._replace(size=size) for size in work.size)
+    return launch(missing, launch(present, result)), both
 
 
 def split_ffn(
@@ -92,7 +104,9 @@ def split_ffn(
 ) -> jax.Array:
     """`real_rows` is as in `Routed`."""
     matmul = partial(block_matmul, chip=chip)
-    inner = gate_and_up(matmul, x, weights, work, activation, row_tokens)
+    inner, work = _present_first(
+        lambda own, so_far: gate_and_up(matmul, x, weights, own, activation, row_tokens, so_far), work
+    )
     if row_tokens.shape[1] > 32:
         return down(matmul, inner, weights, work, out)
     # Short blocks are mostly padding, which would be read again for every tile of columns.
@@ -115,4 +129,4 @@ def fused_ffn(
     def to_inner(gate: jax.Array, up: jax.Array) -> jax.Array:
         return activate_with_slope(gate, activation)[0] * up
 
-    return fused_matmuls(x, row_tokens, weights, work, out, to_inner=to_inner, chip=chip)
+    return _present_first(partial(fused_matmuls, x, row_tokens, weights, to_inner=to_inner, chip=chip), work, out)[0]

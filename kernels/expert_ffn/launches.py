@@ -1,5 +1,7 @@
 """The expert FFN as two launches of a platform's `BlockMatmul`: gate, up and the activation, and then down."""
 
+from typing import Any
+
 import jax
 
 from ..formats import Weights
@@ -15,14 +17,16 @@ def gate_and_up(
     work: Work,
     activation: Activation,
     picks: jax.Array | None = None,
+    so_far: Any = None,
 ) -> jax.Array:
-    """[B, M, F], from `rows` and `picks` as in a `Term`."""
+    """[B, M, F], from `rows` and `picks` as in a `Term`. Blocks that `work` does not list are those `so_far`."""
+    new = jax.ShapeDtypeStruct((*(rows if picks is None else picks).shape[:2], weights.shape[2]), rows.dtype)
     return matmul(
         "expert_ffn_gate_up",
         [Term(rows, (GATE, UP), picks)],
         weights,
         work,
-        [jax.ShapeDtypeStruct((*(rows if picks is None else picks).shape[:2], weights.shape[2]), rows.dtype)],
+        [new if so_far is None else so_far],
         transposed=True,
         finish=lambda gate, up: [activate_with_slope(gate, activation)[0] * up],
     )[0]

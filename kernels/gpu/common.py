@@ -63,8 +63,8 @@ def listed_items(size: Any) -> tuple[Index, jax.Array]:
     """The first item and their count, from references to `as_operand`."""
     if not isinstance(size, Part):
         return 0, size[0]
-    first = size.bounds[size.index[0]]
-    return first, size.bounds[size.index[0] + 1] - first
+    first = size.bounds[size.number[0]]
+    return first, size.bounds[size.number[0] + 1] - first
 
 
 def smem_tile(*shape: int, swizzle_columns: int | None = None, dtype: DTypeLike = jnp.bfloat16) -> Any:

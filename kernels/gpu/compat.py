@@ -1,8 +1,10 @@
 """What Pallas gained in JAX 0.12, and what stands for it in JAX 0.11."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.experimental.compute_on import compute_on
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 _NEW = jax.__version_info__ >= (0, 12)
@@ -17,3 +19,10 @@ def store(ref: Any, value: jax.Array) -> None:
         plgpu.store(ref, value, optimized=False)
     else:
         ref[...] = value
+
+
+def in_own_stream(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Its kernels run beside those that do not need its result. JAX 0.11 runs them in turn."""
+    if not _NEW:
+        return function
+    return compute_on(function, compute_type="gpu_stream:1", out_memory_spaces=jax.memory.Space.Device)

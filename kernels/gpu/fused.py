@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -18,12 +17,13 @@ from ..chips import Chip
 from ..formats import Weights
 from ..formats.packed.layout import Packed
 from ..work import Work
-from .common import Ref, as_operand, count_stages, div, launch, listed_items, rem, smem_tile, span, update
+from .common import Ref, count_stages, div, listed_items, rem, smem_tile, span
+from .copying import launch_on_slots
 from .inline import load_row_numbers
 from .matmul import tile_rows
 from .packed import PackedTile
 from .pipeline import Add, Load, Pipeline, barriers, publish_tiles, send_tiles, sum_products
-from .weights import WeightTile, as_matrices
+from .weights import WeightTile
 
 STEP = 64  # The depth of a step, and the columns of a tile of gate or up.
 
@@ -62,7 +62,8 @@ def fused_matmuls(
     stages = max(_count_stages(chip, rows, pair), 2)
     thread_blocks = min(blocks, 2 * chip.cores)
 
-    def body(x_ref: Ref, tokens_ref: Ref, weights_ref: Ref, work_refs: Work, out_ref: Ref, *scratch: Ref) -> None:
+    def body(own: jax.Array, weights_ref: Ref, work_refs: Work, operands: Any, out_ref: Ref, *scratch: Ref) -> None:
+        x_ref, tokens_ref = operands
         inner, ((row_tiles, *pair_tiles), (edge, *down_tiles)), pair_barriers, down_barriers = scratch
 
         def gate_and_up(block: jax.Array, gate: jax.Array) -> None:
@@ -104,7 +105,7 @@ def fused_matmuls(
 
         first, count = listed_items(work_refs.size)
 
-        @pl.loop(first + lax.axis_index("block"), first + count, step=thread_blocks)
+        @pl.loop(first + own, first + count, step=thread_blocks)
         def _(item: jax.Array) -> None:
             block, first_matrix = work_refs.blocks[item], 3 * work_refs.slots[item]
             gate_and_up(block, first_matrix)
@@ -120,8 +121,7 @@ def fused_matmuls(
         barriers(chip, pair.loads_per_step, stages),
         barriers(chip, panel.loads_per_step, stages),
     ]
-    operands = x, row_tokens, as_matrices(weights), work._replace(size=as_operand(work.size))
-    return update(launch(body, "expert_ffn_fused", {"block": thread_blocks}, scratch=scratch), operands, [out])[0]
+    return launch_on_slots(body, "expert_ffn_fused", thread_blocks, weights, work, (x, row_tokens), [out], scratch)[0]
 
 
 def _for_each_product(

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -21,22 +20,20 @@ from .coded import CodedTile
 from .common import (
     WGMMA_ROWS,
     Ref,
-    as_operand,
     count_stages,
     div,
     for_wgmma,
-    launch,
     listed_items,
     rem,
     smem_tile,
     span,
-    update,
 )
 from .compat import store
+from .copying import launch_on_slots
 from .inline import load_row_numbers
 from .packed import PackedTile
 from .pipeline import Add, Load, Pipeline, barriers, load_tiles, send_tiles, sum_products
-from .weights import WeightTile, as_matrices
+from .weights import WeightTile
 
 MULTIPLE = 16  # Of every matrix dimension: the depth of one matrix instruction, and the narrowest swizzle.
 
@@ -120,7 +117,8 @@ def block_matmul(
     # Terms take turns, so those that need the same scratch share it and the others' overlap.
     kinds = list(dict.fromkeys(tiling.weights))
 
-    def body(term_refs: list[Any], weights_ref: Ref, extra_refs: list[Ref], work_refs: Work, *rest: Ref) -> None:
+    def body(own: jax.Array, weights_ref: Ref, work_refs: Work, operands: Any, *rest: Ref) -> None:
+        term_refs, extra_refs = operands
         *out_refs, (*stage_tiles, edge_tiles), stage_barriers, extras_barrier = rest
 
         def multiply(add: Add, total: Any, term: int, block: jax.Array, slot: jax.Array, column: jax.Array) -> Any:
@@ -153,7 +151,7 @@ def block_matmul(
 
         first_item, size = listed_items(work_refs.size)
 
-        @pl.loop(lax.axis_index("block"), size * column_tiles, step=thread_blocks)
+        @pl.loop(own, size * column_tiles, step=thread_blocks)
         def _(tile: jax.Array) -> None:
             first = div(tile, _PANEL * column_tiles) * _PANEL
             within, items = tile - first * column_tiles, jnp.minimum(size - first, _PANEL)
@@ -191,8 +189,5 @@ def block_matmul(
         [barriers(chip, part.loads_per_step + (not gathers), tiling.stages) for part in kinds],
         barriers(chip, max(len(extras), 1)),
     ]
-    operands = [(term.rows, term.picks) for term in terms], as_matrices(weights), list(extras)
-    operands += (work._replace(size=as_operand(work.size)),)
-    if isinstance(outs[0], jax.ShapeDtypeStruct):
-        return list(launch(body, name, {"block": thread_blocks}, outs, scratch)(*operands))
-    return update(launch(body, name, {"block": thread_blocks}, scratch=scratch), operands, outs)
+    operands = [(term.rows, term.picks) for term in terms], list(extras)
+    return launch_on_slots(body, name, thread_blocks, weights, work, operands, outs, scratch)

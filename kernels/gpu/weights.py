@@ -16,7 +16,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..chips import Chip
 from ..formats import Weights
-from ..formats.packed.layout import Packed
 from ..formats.quantised import DTYPE, GROUP, Quantised
 from ..formats.quantised.layout import BITS_OF_64, BITS_OF_128, BITS_OF_256, LEAST_SCALE, code_rows, group_rows
 from .common import TILE_ROWS, Index, Ref, div, rem, smem_tile, span
@@ -27,11 +26,6 @@ from .pipeline import Load, publish_tiles
 type Place = tuple[Index, Index]  # Of a tile in its matrix, counted in tiles down and across.
 
 QUANTISED_COLUMNS = 64  # The least in a tile: TMA puts a row of scales only at a multiple of 128 bytes.
-
-
-def as_matrices(weights: Weights | Packed) -> jax.Array:
-    """A tiled TMA copy has room for one leading axis. Its coordinates are per axis, so no flat index can overflow."""
-    return lax.collapse(jax.tree.leaves(weights)[0], 0, 2)
 
 
 class WeightTile(NamedTuple):
@@ -81,7 +75,7 @@ class WeightTile(NamedTuple):
     def loads(
         self, source: Ref, matrices: Sequence[Index], place: Place, scratch: Sequence[Ref], stage: Index
     ) -> list[Load]:
-        """For the tile at `place` of these `matrices` of `as_matrices`."""
+        """For the tile at `place` of these `matrices` of `source`."""
         down, columns = place[0], span(place[1], self.columns)
         if not self.bits:
             return [

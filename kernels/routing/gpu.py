@@ -34,7 +34,7 @@ def route(
         ids, before, own_blocks, first_blocks, choosing_memory = shared
         real_tokens, layer = real_tokens[0], layer[0]
         if rule:
-            _choose(block, rule, *given, 0, gates, *choosing_memory)
+            _choose(block, rule, given, 0, gates, choosing_memory)
             given = choosing_memory[1]
 
         def read_pair(pair: jax.Array) -> None:
@@ -106,7 +106,7 @@ def _choose_apart(rule: Softmax) -> Choices:
     (tokens, experts), top_k = rule.logits.shape, rule.top_k
 
     def body(block: Block, inputs: Any, _: Any, out: Choices, shared: Any) -> None:
-        _choose(block, rule, *inputs, block.index, out.gates, *shared)
+        _choose(block, rule, inputs, block.index, out.gates, shared)
         block.each(top_k, lambda choice: out.expert_ids.__setitem__((block.index, choice), shared[1][0, choice]))
 
     return threads.run(
@@ -120,10 +120,9 @@ def _choose_apart(rule: Softmax) -> Choices:
     )[1]
 
 
-def _choose(
-    block: Block, rule: Softmax, logits: Ref, scales: Ref | None, first: Index, gates: Ref, keys: Ref, best: Ref
-) -> None:
+def _choose(block: Block, rule: Softmax, inputs: Any, first: Index, gates: Ref, shared: Any) -> None:
     """Sets `best` [n, K] and the `gates` of n tokens from `first` on."""
+    (logits, scales), (keys, best) = inputs, shared
     (tokens, experts), top_k = keys.shape, rule.top_k
 
     def read_key(token: jax.Array, expert: jax.Array) -> None:

@@ -28,6 +28,12 @@ def own_layer(layout: Layout, rows: int) -> ExpertLayer:
     return ExpertLayer(rows, own.top_k, own.experts, own.width, layout.local.hidden, share)
 
 
+def routes_in_kernel(layout: Layout, tokens: int, backend: Backend) -> bool:
+    """In a serving step with no adapter on the experts."""
+    _, experts, top_k = layout.architecture.routing_sizes
+    return layout.parts("experts") == 1 and has_kernel(tokens * top_k, experts, backend)
+
+
 class StartedLayer(NamedTuple):
     """A layer's experts, ready for a store to supply their weights."""
 
@@ -48,7 +54,7 @@ def start_layer(
     backend: Backend,
 ) -> StartedLayer:
     own = own_layer(layout, len(x))
-    if adapter is None and layout.parts("experts") == 1 and has_kernel(routing.expert_ids.size, own.experts, backend):
+    if adapter is None and routes_in_kernel(layout, len(x), backend):
         plan, choosing = choose_plan(own, x.dtype, backend), routing.rule or Choices(*routing[:2])
         (ids, gates), groups, real_rows, work, sizes = route(
             choosing, real_tokens, layer, sizes, plan.block_rows, backend

@@ -16,7 +16,7 @@ from ...paging.policies.static import Static
 from ...paging.slots import SlotCache
 from ...paging.store import ExpertStore, PagedExperts
 from ...paging.stream.serving import LayerStream, fill_slots, run_streamed, start_stream
-from ..architecture import Mixer
+from ..architecture import Architecture, Mixer
 from ..deployment import Outline
 from ..lora.bank import Bank, ExpertAdapters, with_adapters
 from ..model import Model
@@ -38,6 +38,9 @@ class Batch(NamedTuple):
     kv_lengths: Any  # [R]
     page_tables: tuple[Any, ...]  # [R, pages], for each of `Architecture.mixers`.
     adapters: Any = None  # [R] each sequence's index in the bank of adapters, if there is one.
+    unread: Any = (
+        None  # [T] the tokens whose final hidden states may be left wrong, as most of a prompt's are not used.
+    )
 
 
 class Caches(NamedTuple):
@@ -159,6 +162,8 @@ def forward(
     if bank is not None:
         decoder = with_adapters(decoder, bank, batch.adapters[owners])
     reroute = script and partial(script.reroute, sequences=batch.page_tables[0][owners, 0], positions=positions)
+    if not (reroute or record_routing or caches.experts or batch.unread is None) and backend.platform == "cpu":
+        reroute = partial(_skip_unread, decoder.layout.architecture, batch.unread)
     mixers = zip(decoder.layout.local.mixers, sequences, strict=True)
     arranged = [mixer.arrange(own, len(real), backend) for mixer, own in mixers]
     runtime = _PagedRuntime(decoder.layout, store, arranged, batch.query_starts[-1], backend, reroute)
@@ -169,6 +174,13 @@ def forward(
     if isinstance(experts, LayerStream):
         return hidden, Caches(kv, experts.cache), activity._replace(copies=experts.copies)
     return hidden, Caches(kv, experts), activity._replace(copies=activity.misses)
+
+
+def _skip_unread(architecture: Architecture, unread: jax.Array, routing: Routing, layer: jax.Array) -> Routing:
+    """The last layer's experts change only those states. With a pager or a trace, every choice must still be made."""
+    layers, experts, _ = architecture.routing_sizes
+    last = (layer == layers - 1) & architecture.layers[-1].has_experts
+    return Routing(jnp.where(last & unread[:, None], experts, routing.expert_ids), routing.gates, routing.logits)
 
 
 def whole_activity(layout: Layout, activity: Activity) -> Activity:

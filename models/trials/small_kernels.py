@@ -29,8 +29,8 @@ def small_cases(architecture: Architecture, backend: Backend) -> Iterator[Case]:
     if norms.has_kernels(backend):
         yield _products_case(architecture.hidden, backend)
         yield from (_heads_case(x, backend) for x in architecture.mixers if isinstance(x, AttentionSpec))
-    for tokens in (1, 16) if (moe := architecture.moe) else ():
-        if routing.has_kernel(tokens * moe.top_k, moe.experts, backend):
+    for tokens in (1, 16):
+        if (moe := architecture.moe) and routing.has_kernel(tokens * moe.top_k, moe.experts, backend):
             yield from _routing_cases(moe, tokens, backend)
 
 
@@ -58,7 +58,7 @@ def _heads_case(kind: AttentionSpec, backend: Backend) -> Case:
 
     q, kv = (Random((tokens, count, size)) for count in (kind.heads, kind.kv_heads))
     table = np.arange(16, dtype=np.int32).reshape(2, -1)
-    sequences = Sequences._make((np.int32([0, 1, 14]), np.int32([7 * page, page + 5]), table))
+    sequences = Sequences._make((np.array([0, 1, 14], np.int32), np.array([7 * page, page + 5], np.int32), table))
     cache = Random((2, table.size, 2, page, kind.state.width))
     arguments = (q, kv, kv), Random((2, size)), Random((tokens, 1, size // 2)), cache, sequences
     return Case("norms", f"{kind.heads}/{kind.kv_heads} heads of {size}", *_beside_xla(step, backend), arguments)
@@ -66,14 +66,14 @@ def _heads_case(kind: AttentionSpec, backend: Backend) -> Case:
 
 def _routing_cases(moe: MoeSpec, tokens: int, backend: Backend) -> Iterator[Case]:
     """A few steps of one layer. The default policy's near ties could go either way, so slots are compared under LRU."""
-    policy, quota, layer = Successors(), max(moe.experts // 4, 1), np.int32(0)
+    policy, quota = Successors(), max(moe.experts // 4, 1)
 
     def route(logits: jax.Array, ours: bool) -> tuple[Any, Any, Any]:
         rule = routing.Softmax(logits.astype(jnp.float32), moe.top_k, True)
         if not ours:
             return (choices := routing.choose(rule)), group_by_expert(choices[0], moe.experts, _BLOCK_ROWS), None
         sizes = jnp.zeros((1, moe.experts), jnp.int32)
-        found = routing.route(rule, jnp.int32(tokens), jnp.int32(layer), sizes, _BLOCK_ROWS, backend)
+        found = routing.route(rule, jnp.int32(tokens), jnp.int32(0), sizes, _BLOCK_ROWS, backend)
         return found.choices, found.groups, found.work
 
     def steps(logits: jax.Array, ours: bool, exact: bool) -> Any:
@@ -83,9 +83,9 @@ def _routing_cases(moe: MoeSpec, tokens: int, backend: Backend) -> Iterator[Case
 
         def step(cache: SlotCache, logits: jax.Array) -> tuple[SlotCache, Any]:
             (ids, gates), groups, work = route(logits, ours)
-            usage = Usage(ids, groups.sizes, logits.astype(jnp.float32))
+            usage, layer = Usage(ids, groups.sizes, logits.astype(jnp.float32)), jnp.int32(0)
             if ours:
-                (*_, misses), cache = plan_waves(cache, jnp.int32(layer), usage, work, own, quota)
+                (*_, misses), cache = plan_waves(cache, layer, usage, work, own, quota)
             else:
                 state = own.observe(cache.layer_state(layer), usage)
                 planning = cache.owners[layer], cache.quotas[layer], quota, usage, partial(own.priority, state)

@@ -1,5 +1,6 @@
 """`slots.run_waves` as a GPU kernel, which plans all of a layer's waves before the first is run."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +26,7 @@ class Waves(NamedTuple):
 
     copies: Copies
     work: Work
+    first_wave: jax.Array  # [3] where its hits begin, where its misses do, and its end.
     misses: jax.Array
 
 
@@ -38,7 +40,7 @@ class _Layer(NamedTuple):
     priority: Ref  # [E]
     keys: Ref  # [2, E] of the experts to copy and of the slots to fill...
     order: Ref  # [2, E] ...and both in ascending order of those.
-    block_waves: Ref  # [B]
+    turns: Ref  # [B] 0 for a hit's block, and otherwise 1 more than its wave.
 
 
 def plan_waves(
@@ -71,7 +73,7 @@ def plan_waves(
             own = own._replace(priority=given)
         else:
             form.observe(policy, block, state, layer, memory, usage)
-            pl.when(misses > 0)(lambda: form.prioritise(policy, block, state, layer, memory, own.priority))
+            pl.when(misses > 0)(partial(form.prioritise, policy, block, state, layer, memory, own.priority))
 
         def plan_wave(wave: jax.Array, done: jax.Array) -> jax.Array:
             def note_copy(index: jax.Array, expert: jax.Array, slot: jax.Array) -> None:
@@ -89,27 +91,29 @@ def plan_waves(
             block.each(experts, take_if_present)
             return done + copies
 
-        def find_wave(index: jax.Array) -> None:
-            own.block_waves[index] = jnp.where(
-                index < work.size[0], own.waves[work.slots[index] - layer * experts], waves
-            )
+        def find_turn(index: jax.Array) -> None:
+            expert = work.slots[index] - layer * experts
+            is_hit = (own.waves[expert] == 0) & (owners[layer, own.homes[expert]] == expert)
+            own.turns[index] = jnp.where(index < work.size[0], jnp.where(is_hit, 0, own.waves[expert] + 1), waves + 1)
 
         def list_block(index: jax.Array) -> None:
-            place = rank(index, blocks, own.block_waves.__getitem__)
+            place = rank(index, blocks, own.turns.__getitem__)
             out.work.blocks[place] = work.blocks[index]
             out.work.slots[place] = first_slot + own.homes[work.slots[index] - layer * experts]
 
-        def find_start(wave: jax.Array) -> None:
-            out.work.size[wave] = count_if(blocks, lambda index: own.block_waves[index] < wave)
+        def find_end(turn: jax.Array) -> None:
+            end = count_if(blocks, lambda index: own.turns[index] <= turn)
+            out.work.size[turn] = jnp.where(turn > 0, end, 0)
+            pl.when(turn < 2)(lambda: out.first_wave.__setitem__(turn + 1, end))
 
-            @pl.when(wave == 0)
+            @pl.when(turn == 0)
             def _() -> None:
-                out.copies.size[0], out.misses[0] = jnp.int32(0), misses
+                out.copies.size[0], out.first_wave[0], out.misses[0] = jnp.int32(0), jnp.int32(0), misses
 
         lax.fori_loop(0, waves, plan_wave, jnp.int32(0))
-        block.each(blocks, find_wave)
+        block.each(blocks, find_turn)
         block.each(blocks, list_block)
-        block.each(waves + 1, find_start)
+        block.each(waves + 1, find_end)
         block.each(experts, lambda slot: owners.__setitem__((layer, slot), own.owners[slot]))
 
     by_expert, by_block, bounds = integers(experts), integers(blocks), integers(waves + 1)
@@ -119,7 +123,7 @@ def plan_waves(
         "plan_waves",
         (layer, cache.quotas, usage, work, given),
         updated=(cache.owners, form and cache.policy_state),
-        outputs=Waves(Copies(by_expert, by_expert, bounds), Work(by_block, by_block, bounds), integers(1)),
+        outputs=Waves(Copies(by_expert, by_expert, bounds), Work(by_block, by_block, bounds), integers(3), integers(1)),
         shared=(own, form.memory(policy) if form else ()),
     )
     cache = cache._replace(owners=owners, policy_state=state if form else cache.policy_state)

@@ -11,6 +11,11 @@ from ...kernels.backend import Backend
 from ...kernels.miss_copy import Copies, miss_copy
 
 
+def overlaps_copies(backend: Backend) -> bool:
+    """Whether `fetch_experts` runs beside the kernels. On a CPU the same cores do both."""
+    return backend.platform == "tpu" or (backend.platform, backend.miss_copy) == ("gpu", "kernel")
+
+
 def overlapped[B, R](
     count: Any, fetch: Callable[[Any], B], compute: Callable[[Any, B, R], R], buffer: B, results: R
 ) -> tuple[B, R]:
@@ -25,11 +30,20 @@ def overlapped[B, R](
     return lax.fori_loop(0, count, advance, (buffer, results))
 
 
-def fetch_experts(pool: Any, sources: jax.Array, backend: Backend, *, adjacent: bool = False) -> jax.Array:
-    """A new buffer of the pool's experts `sources`. If they are `adjacent`, one copy moves them all."""
+def fetch_experts(
+    pool: Any, sources: jax.Array, backend: Backend, *, adjacent: bool = False, wanted: Any = None
+) -> jax.Array:
+    """A new buffer of the pool's experts `sources`, or at least of the first `wanted`.
+
+    If they are `adjacent`, one copy moves them all.
+    """
     count = len(sources)
+    copies = Copies(sources, jnp.arange(count, dtype=jnp.int32), jnp.int32(count if wanted is None else wanted))
+    if backend.platform == "gpu" and overlaps_copies(backend):
+        from ...kernels.miss_copy.gpu import fetch  # Pallas is slow to import.
+
+        return fetch(pool, *copies)
     if backend.miss_copy != "loop":
-        copies = Copies(sources, jnp.arange(count, dtype=jnp.int32), jnp.int32(count))
         return miss_copy(pool, lax.empty((count, *pool.shape[1:]), pool.dtype), copies, backend=backend)
     size = count if adjacent else 1
     with jax.named_scope("stream_experts"):  # The compiler overlaps slices with a kernel, but never a loop.

@@ -57,18 +57,21 @@ def run_streamed[R](
     resident = slot_table(cache.owners[layer])
     later, count = compact(needed & (resident < 0) & (_table(stream.ahead, experts) < 0))
     waves = -(-count // wave)
+    # A GPU asks the host about a loop whose length is not fixed. Its spare turns copy and compute nothing.
+    most = min(experts - store.least_quota, usage.expert_ids.size)
+    turns = -(-most // wave) if backend.platform == "gpu" else waves
 
     def fetch(layer: jax.Array, order: jax.Array, count: jax.Array, first: Any) -> Buffer:
         places = first + jnp.arange(wave, dtype=jnp.int32)
         chosen = order.at[places].get(mode="clip")
-        weights = fetch_experts(store.pool, layer * experts + chosen, backend)
+        weights = fetch_experts(store.pool, layer * experts + chosen, backend, wanted=jnp.clip(count - first, 0, wave))
         return Buffer(weights, jnp.where(places < count, chosen, -1))
 
     def compute_wave(_: Any, buffer: Buffer, results: R) -> R:
         return compute(buffer.weights, _table(buffer, experts), results)
 
     last, results = overlapped(
-        waves, lambda index: fetch(layer, later, count, index * wave), compute_wave, stream.ahead, results
+        turns, lambda index: fetch(layer, later, count, index * wave), compute_wave, stream.ahead, results
     )
 
     def compute_rest(_: Any, buffer: Buffer, results: R) -> R:
@@ -80,7 +83,8 @@ def run_streamed[R](
     ahead, results = overlapped(1, lambda _: fetch(following, *absent, 0), compute_rest, last, results)
 
     cache = cache.with_layer_state(layer, store.policy.observe(cache.layer_state(layer), usage))
-    stream = LayerStream(cache, ahead, stream.copies + (waves + 1) * wave)
+    copies = (waves + 1) * wave if backend.miss_copy == "loop" else count + jnp.minimum(absent[1], wave)
+    stream = LayerStream(cache, ahead, stream.copies + copies)
     return results, stream, (needed & (resident < 0)).sum(dtype=jnp.int32)
 
 

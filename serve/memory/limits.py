@@ -16,6 +16,7 @@ from ...models.model import tree_bytes
 from ...models.step.forward import describe_kv
 from ...models.step.scratch import serving_scratch
 from ...paging.budget import Demand, Limits
+from ...paging.stream.double_buffer import overlaps_copies
 from ...paging.stream.serving import wave_size
 from .paging_mode import MODES
 
@@ -184,12 +185,11 @@ def _splits(
 
 
 def _paging_mode(options: EngineOptions, demand: Demand, outline: Outline) -> str:
-    """Only a TPU overlaps copies with kernels: a GPU runs both in one stream, and a CPU on the same cores."""
     room, share = _room(demand, outline.budget), outline.budget.resident_experts
     if not demand.layers or (room >= demand.all_experts if share is None else demand.slots_for(share) >= demand.count):
         return "cache"
     spare = room - demand.layers * demand.expert_bytes if share is None else _spare(demand, outline.budget)
-    pays = outline.backend.platform == "tpu" and _stream_bytes(demand) <= min(spare, _MOST_STREAM_SHARE * room)
+    pays = overlaps_copies(outline.backend) and _stream_bytes(demand) <= min(spare, _MOST_STREAM_SHARE * room)
     return "cache" if options.paging_mode == "auto" and not pays else options.paging_mode
 
 

@@ -38,7 +38,7 @@ def launch_step(executor: Executor, parts: Sequence[tuple[Chunk, Answer]], bucke
         own, row = by_rank[rank], taken[rank]
         if chunk.admitted and _adjusted(answer):
             _load_lane(executor, answer)
-        _fill_tokens(own, row, chunk)
+        _fill_tokens(own, row, chunk, answer)
         if chunk.samples:
             _fill_settings(own, row, chunk, answer)
         taken[rank] += 1
@@ -93,13 +93,14 @@ def _adjusted(answer: Answer) -> bool:
     return answer.params.penalised or bool(answer.params.logit_bias)
 
 
-def _fill_tokens(inputs: StepInput, row: int, chunk: Chunk) -> None:
+def _fill_tokens(inputs: StepInput, row: int, chunk: Chunk, answer: Answer) -> None:
     batch, job = inputs.batch, chunk.job
     first = batch.query_starts[row]
     last = first + chunk.end - chunk.start
     # A chunk past the tokens that the host knows is the one token that the step in flight is sampling.
     batch.tokens[first:last] = [*job.tokens[chunk.start : chunk.end], *chunk.drafts] or -1 - (job.lane or 0)
     batch.query_starts[row + 1 :] = last
+    batch.unread[first : last - 1 - len(chunk.drafts)] = answer.params.prompt_logprobs is None
     batch.kv_lengths[row] = chunk.end
     batch.adapters[row] = job.adapter
     for pages, table in zip(batch.page_tables, job.holding.tables, strict=True):

@@ -36,6 +36,8 @@ from ..memory.splits import at_split, copy_pages
 from .sampler import SamplerSettings, SamplerState, Scores, describe_state, load_lane, sample, score
 
 _PARCEL_BYTES = 16 * 2**20
+# That pass counts the slots and the KV cache again for each kernel that updates them, and recomputes for no reason.
+_GPU_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
 
 
 class StepInput(NamedTuple):
@@ -116,6 +118,7 @@ class Programs:
             rows(),
             tables,
             rows(value=BASE),
+            np.zeros(ranks * bucket, bool),
         )
         return StepInput(batch, rows(1 + limits.speculative_tokens), settings)
 
@@ -229,7 +232,8 @@ class Programs:
         options: dict[str, Any] = {"out_shardings": self._shardings(out_specs)} if self.model.mesh.devices > 1 else {}
         run: Any = partial(self.model.layout.run(function, in_specs, out_specs))
         run.__name__ = getattr(function, "func", function).__name__.strip("_") + self.suffix
-        jitted = jax.jit(run, donate_argnums=donated, compiler_options=COMPILER_OPTIONS, **options)
+        own = _GPU_OPTIONS if self.model.backend.platform == "gpu" else {}
+        jitted = jax.jit(run, donate_argnums=donated, compiler_options=COMPILER_OPTIONS | own, **options)
         return compile_program(jitted.lower(*arguments))
 
     def _compile_zeros(self, specs: Any) -> jax.stages.Compiled:

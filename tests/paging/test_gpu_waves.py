@@ -51,9 +51,12 @@ def test_waves_copy_what_xla_copies_and_compute_each_block_once_with_its_own_exp
     slots = np.full(sum(quotas), -1)
     for step in random_steps(tokens, 16):
         with in_step():
-            (copies, planned, misses), cache, work, expected, its_misses = jax.device_get(both(cache, *step))
+            (copies, planned, first, misses), cache, work, expected, its_misses = jax.device_get(both(cache, *step))
         jax.tree.map(np.testing.assert_array_equal, cache, expected)
         assert misses == its_misses == copies.size[-1]
+        hits, arrivals = (planned.slots[slice(*first[part : part + 2])] for part in range(2))
+        assert set(arrivals) == set(copies.targets[: copies.size[1]]) and not set(hits) & set(arrivals)
+        assert (first[0], first[2]) == (0, planned.size[1])
         seen = []
         for wave in range(len(copies.size) - 1):
             own, items = (slice(*bounds[wave : wave + 2]) for bounds in (copies.size, planned.size))

@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pagedmoe.kernels.backend import Backend
 from pagedmoe.kernels.chips import RTX_3090
+from pagedmoe.kernels.gpu import compat, copying
 from support.gpu_inline import stand_ins
 from support.gpu_threads import in_step
 from support.interpreters import with_host_operands, with_numpy_callbacks
@@ -39,6 +40,8 @@ def interpreted():
         mock.patch.object(shared_memory, "_to_int", _to_int),
         stand_ins(),
         in_step(),
+        mock.patch.object(copying, "_COPIERS", 2),
+        mock.patch.object(compat, "in_own_stream", lambda function: function),
     ):
         yield
         jax.effects_barrier()
