@@ -48,7 +48,7 @@ class Backend:
     instruction_set: str = ""
     chip: Chip | None = None
     failed: frozenset[str] = frozenset()
-    expert_forms: tuple[Form, ...] = ("fused", "split", "dispatched")
+    expert_forms: tuple[Form, ...] = ("fused", "split", "tall", "dispatched")
     plans: tuple[tuple[ExpertLayer, Plan], ...] = dataclasses.field(default=(), repr=False)
     link_bytes_per_s: float | None = None
 
@@ -69,10 +69,14 @@ class Backend:
         """With XLA in the place of the op's kernel."""
         return self.changed(why, failed=self.failed | {op})
 
+    def lacking(self, *forms: Form) -> "Backend":
+        """For experts in a format that the kernels of those forms do not take, or take only slowly."""
+        return dataclasses.replace(self, expert_forms=tuple(form for form in self.expert_forms if form not in forms))
+
     @property
     def unfused(self) -> "Backend":
-        """For coded experts, which no `fused` kernel takes."""
-        return dataclasses.replace(self, expert_forms=tuple(form for form in self.expert_forms if form != "fused"))
+        """For coded experts."""
+        return self.lacking("fused", "tall")
 
     def family(self, op: str) -> BackendName:
         """Whose kernel computes the op in package `op`."""

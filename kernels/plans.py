@@ -6,8 +6,9 @@ import numpy as np
 
 #   fused       one kernel gathers the tokens and computes gate, up, the activation and down
 #   split       one kernel gathers and computes up to the activation, and a second computes down
+#   tall        as split, for blocks that several warpgroups of a Hopper share
 #   dispatched  XLA copies the tokens into blocks for `expert_ffn`
-type Form = Literal["fused", "split", "dispatched"]
+type Form = Literal["fused", "split", "tall", "dispatched"]
 
 _SAMPLES = 8
 

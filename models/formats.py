@@ -153,7 +153,9 @@ class QuantisedFormat(Format):
 
     def kernels(self, layout: Layout, dtype: np.dtype, backend: Backend, under_lora: bool) -> Backend:
         op = expert_train if under_lora else expert_ffn
-        return _able(backend, op, QUANTISED, self.name, op.unsupported_quantised(*_sizes(layout), dtype, backend))
+        return _able(
+            backend.lacking("tall"), op, QUANTISED, self.name, op.unsupported_quantised(*_sizes(layout), dtype, backend)
+        )
 
     def row(self, layout: Layout, dtype: np.dtype, backend: Backend) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(quantised.quantised_shape(*_sizes(layout), self._bits), quantised.DTYPE)

@@ -91,7 +91,7 @@ class QuantisedJob(NamedTuple):
         return f"experts, int{self.bits}"
 
     def chosen(self, backend: Backend, dtype: DTypeLike) -> Entrant:
-        entry = self.plain.chosen(backend, dtype)
+        entry = self.plain.chosen(backend.lacking("tall"), dtype)
         x, weights, *routing = entry.arguments
 
         def run(x: jax.Array, words: jax.Array, *routing: Any) -> jax.Array:

@@ -16,7 +16,7 @@ from ..formats.coded.layout import Slot
 from ..formats.coded.tiles import unsupported_spans
 from ..gpu.common import unsupported_dtype
 from ..gpu.fused import STEP, count_fused_stages, fused_matmuls
-from ..gpu.matmul import MULTIPLE, block_matmul, tile_rows
+from ..gpu.matmul import MULTIPLE, TALL_COLUMNS, TALL_ROWS, block_matmul, tile_rows
 from ..gpu.weights import QUANTISED_COLUMNS
 from ..numerics import Activation, activate_with_slope
 from ..plans import ExpertLayer, Plan, overlapped
@@ -56,13 +56,20 @@ def predict_plans(layer: ExpertLayer, block_sizes: Sequence[int], chip: Chip) ->
     """The seconds of each plan that can run."""
     sizes, costs = layer.likely_sizes(), {}
     weights_s = (sizes > 0).sum(1) * layer.expert_bytes / chip.bytes_per_s
-    for rows in (rows for rows in block_sizes if 16 <= rows <= 128):
+    tall = chip.hopper and max(block_sizes) >= TALL_ROWS and layer.width % 128 == layer.hidden % TALL_COLUMNS == 0
+    for rows in (*(rows for rows in block_sizes if 16 <= rows <= 128), *[TALL_ROWS] * tall):
         items = (-(-sizes // rows)).sum(1)
-        # Every item loads its expert, mostly from L2, and loads its rows again for each 128 columns.
-        loads_s = layer.expert_bytes * (1 + sizes.sum(1) / np.maximum(items, 1) / 128) / (_L2_GAIN * chip.bytes_per_s)
+        # Every item loads its expert, mostly from L2, and loads its rows again for each tile of columns.
+        columns = TALL_COLUMNS if rows == TALL_ROWS else 128
+        loads_s = (
+            layer.expert_bytes * (1 + sizes.sum(1) / np.maximum(items, 1) / columns) / (_L2_GAIN * chip.bytes_per_s)
+        )
         item_s = overlapped(loads_s, layer.expert_bytes * tile_rows(chip, rows, STEP) / (_MATRIX_SHARE * chip.flops))
         inner_s = 4 * items * rows * layer.width / chip.bytes_per_s
         split_s = overlapped(weights_s + inner_s, items * item_s).mean() + 2 * _LAUNCH_S
+        if rows == TALL_ROWS:
+            costs[Plan("tall", rows)] = split_s
+            continue
         dispatch_s = 4 * (sizes.sum(1).mean() / layer.share + items.mean() * rows) * layer.hidden / chip.bytes_per_s
         costs[Plan("dispatched", rows)] = split_s + dispatch_s + _LAUNCH_S
         if layer.width % STEP == layer.hidden % STEP == 0:
@@ -107,13 +114,16 @@ def split_ffn(
     inner, work = _present_first(
         lambda own, so_far: gate_and_up(matmul, x, weights, own, activation, row_tokens, so_far), work
     )
-    if row_tokens.shape[1] > 32:
+    if 32 < row_tokens.shape[1] < TALL_ROWS:
         return down(matmul, inner, weights, work, out)
-    # Short blocks are mostly padding, which would be read again for every tile of columns.
+    # Short blocks are mostly padding, which would be read again for every tile of columns. A team gathers all its rows.
     if real_rows is None:
         rows = row_tokens.size
         real_rows = jnp.where(row_tokens < len(x), jnp.arange(rows).reshape(row_tokens.shape), rows)
     return down(matmul, inner.reshape(row_tokens.size, -1), weights, work, out, real_rows)
+
+
+tall_ffn = split_ffn
 
 
 def fused_ffn(

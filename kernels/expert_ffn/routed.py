@@ -71,7 +71,7 @@ def start_ffn(
 
         return on_blocks, out
 
-    options = backend.options(_OP) | ({"real_rows": real_rows} if plan.form == "split" else {})
+    options = backend.options(_OP) | ({"real_rows": real_rows} if plan.form != "fused" else {})
 
     def on_tokens(weights: Any, table: Selection, out: jax.Array) -> jax.Array:
         check_weights(weights, x.shape[1], backend)

@@ -90,7 +90,7 @@ def forward(
             chip, q_ref.at[rows, span(head, head_size)], band.steps, chunk, band.mask, scratch, scale
         )
         sums_ref[part, head, rows] = log_sums
-        store_rows(chip, [result], scratch[:1], [out_ref.at[rows, span(head_part, tiling.part_size)]])
+        store_rows(chip, [result], [scratch[0].at[0]], [out_ref.at[rows, span(head_part, tiling.part_size)]])
 
     out_type = (
         jax.ShapeDtypeStruct((tokens, heads * head_size), q.dtype),

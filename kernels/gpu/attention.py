@@ -17,7 +17,19 @@ from .common import TILE_ROWS, WGMMA_ROWS, Index, Ref, count_stages, div, for_wg
 from .compat import store
 from .floats import small_floats
 from .inline import as_left_operand, copy_layout
-from .pipeline import MMA_DEPTH, Load, Pipeline, await_sends, barriers, load_tiles, mma, publish_tiles, start_send
+from .pipeline import (
+    MMA_DEPTH,
+    Load,
+    Pipeline,
+    Team,
+    await_sends,
+    barriers,
+    load_tiles,
+    mma,
+    own_warpgroup,
+    publish_tiles,
+    start_send,
+)
 
 LOG2_E = math.log2(math.e)  # The hardware's exponential has base 2.
 BY_ROW = plgpu.Layout.WGMMA.reduce(1)
@@ -40,38 +52,40 @@ class Tiling(NamedTuple):
     parts: int
     chunk: int  # Keys in one step.
     fp8: bool = False  # Keys and values then pass through the stages as bytes, and each step widens its own.
+    warpgroups: int = 1  # Each has 64 rows, and its own tiles but for the stages.
 
     @classmethod
-    def of(cls, chip: Chip, head_size: int, fp8: bool = False) -> Self:
+    def of(cls, chip: Chip, head_size: int, fp8: bool = False, warpgroups: int = 1) -> Self:
         parts = 1 if head_size <= 256 else 2
         # Before Hopper, operands take registers beside the result's, and two stages may not fit in shared memory.
         most = 64 if head_size <= (256 if chip.hopper else 128) else 32
         if head_size > 256 and chip.blackwell:  # Its compiler keeps more of a step in registers.
             most = 16
-        tilings = [cls(chip, head_size, parts, chunk, fp8) for chunk in (most, max(most // 2, MMA_DEPTH))]
+        tilings = [cls(chip, head_size, parts, chunk, fp8, warpgroups) for chunk in (most, max(most // 2, MMA_DEPTH))]
         return next((tiling for tiling in tilings if tiling.stages > 1), tilings[1])
 
     @property
     def stages(self) -> int:
         query_bytes, values = 2 * WGMMA_ROWS * self.head_size, self.chunk * (self.head_size + self.part_size)
         if self.fp8:
-            return count_stages(self.chip, query_bytes + 2 * values, values)
-        return count_stages(self.chip, query_bytes, 2 * values)
+            return count_stages(self.chip, self.warpgroups * (query_bytes + 2 * values), values)
+        return count_stages(self.chip, self.warpgroups * query_bytes, 2 * values)
 
     @property
     def part_size(self) -> int:
         return self.head_size // self.parts
 
     def scratch(self) -> list[Any]:
-        """For `attend`. The first is the tile of queries, which is free for the result afterwards."""
-        stages, sizes = () if self.fp8 else (self.stages,), (self.head_size, self.part_size)
+        """For `attend`. The first has the tiles of queries, which are free for the results afterwards."""
+        copies, sizes = self.warpgroups if self.fp8 else self.stages, (self.head_size, self.part_size)
         return [
-            smem_tile(WGMMA_ROWS, self.head_size),
-            smem_tile(*stages, self.chunk, self.head_size),
-            smem_tile(*stages, self.chunk, self.part_size, swizzle_columns=for_wgmma(self.chip, self.chunk)),
+            smem_tile(self.warpgroups, WGMMA_ROWS, self.head_size),
+            smem_tile(copies, self.chunk, self.head_size),
+            smem_tile(copies, self.chunk, self.part_size, swizzle_columns=for_wgmma(self.chip, self.chunk)),
             [smem_tile(self.stages, self.chunk, size, dtype=jnp.uint8) for size in sizes if self.fp8],
-            barriers(self.chip, 1),
+            barriers(self.chip, 1, self.warpgroups),
             barriers(self.chip, 2, self.stages),
+            Team.scratch(self.warpgroups, self.stages),
         ]
 
 
@@ -161,8 +175,9 @@ def attend(
       scratch: As `Tiling.scratch` describes.
       scale: Multiplies the scores.
     """
-    query_tile, key_tiles, value_tiles, fp8_tiles, query_barrier, stage_barriers = scratch
-    staged = fp8_tiles or (key_tiles, value_tiles)
+    query_tiles, key_tiles, value_tiles, fp8_tiles, query_barriers, stage_barriers, team = scratch
+    staged, own = fp8_tiles or (key_tiles, value_tiles), own_warpgroup(team)
+    query_tile = query_tiles.at[own]
 
     def loads(step: jax.Array, stage: jax.Array) -> list[Load]:
         return [Load(source, tiles.at[stage]) for source, tiles in zip(chunk(step), staged, strict=True)]
@@ -170,7 +185,7 @@ def attend(
     def add_chunk(step: jax.Array, stage: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         keys, values = (tiles.at[stage] for tiles in staged)
         if fp8_tiles:
-            keys, values = _widen(keys, key_tiles), _widen(values, value_tiles)
+            keys, values = _widen(keys, key_tiles.at[own]), _widen(values, value_tiles.at[own])
             publish_tiles(chip)
         old_peak, denominator, numerator = state
         scores = mask(step, times_transposed(chip, query_tile, keys) * (scale * LOG2_E))
@@ -182,7 +197,7 @@ def attend(
     # A denominator of 1 is erased by the first real score's decay, and spares a tile with no step a division by zero.
     peak, one = (plgpu.layout_cast(jnp.full(WGMMA_ROWS, value, jnp.float32), BY_ROW) for value in (MASKED, 1))
     start = peak, one, zeros(value_tiles.shape[-1])
-    pipeline = Pipeline(steps, staged[0].shape[0], stage_barriers, loads)
-    load_tiles([Load(queries, query_tile)], query_barrier, meanwhile=pipeline.start)
+    pipeline = Pipeline(steps, staged[0].shape[0], stage_barriers, loads, team=team)
+    load_tiles([Load(queries, query_tile)], query_barriers, pipeline.start, own)
     peak, denominator, numerator = pipeline.fold(add_chunk, start, 0, steps)
     return numerator * spread(1 / denominator, numerator), peak / LOG2_E + jnp.log(denominator)

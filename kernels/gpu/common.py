@@ -1,7 +1,7 @@
 """What the GPU kernels share: launching, and tiles of shared memory.
 
 A thread block is one warpgroup, which issues its own loads. Two or more blocks share an SM wherever their tiles fit,
-so that one block's matmuls cover another's softmax or epilogue.
+so that one block's matmuls cover another's softmax or epilogue. A long prefill on Hopper has a `Team` instead.
 
 A tiled TMA copy must start at a multiple of its tiling: 8 rows, and the swizzle's width in columns. Neither the
 compiler nor the interpreter checks a dynamic start, and the hardware answers a wrong one with zeros.
@@ -91,12 +91,10 @@ def launch(
     grid: dict[str, int],
     out_type: Any = (),
     scratch: Sequence[Any] = (),
-    **options: Any,
+    warpgroups: int = 1,
 ) -> Callable[..., Any]:
-    """The kernel `pagedmoe_<name>`. `body` takes references to the inputs, the outputs and the scratch.
-
-    `options` are for the compiler.
-    """
+    """The kernel `pagedmoe_<name>`. `body` takes references to the inputs, the outputs and the scratch."""
+    team: dict[str, Any] = {"num_threads": warpgroups, "thread_name": "warpgroup"} if warpgroups > 1 else {}
     return plgpu.kernel(
         body,
         out_type=out_type,
@@ -104,7 +102,8 @@ def launch(
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
         kernel_name=f"pagedmoe_{name}",
-        compiler_params=plgpu.CompilerParams(approx_math=True, **options),
+        compiler_params=plgpu.CompilerParams(approx_math=True),
+        **team,
     )
 
 

@@ -21,7 +21,7 @@ def store(ref: Any, value: jax.Array) -> None:
         ref[...] = value
 
 
-def in_own_stream(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+def in_own_stream(function: Callable[..., Any]) -> Callable[..., Any]:
     """Its kernels run beside those that do not need its result. JAX 0.11 runs them in turn."""
     if not _NEW:
         return function

@@ -21,7 +21,7 @@ THREADS = 128
 
 _VECTOR_BYTES = 16
 _PIECE_BYTES = 32 * 1024  # A piece is in flight all at once, in 64 registers of each thread.
-_COPIERS = 32  # Thread blocks beside a product. They keep 1 MiB in flight, which is more than any host link holds.
+_COPIERS = 32  # Warpgroups beside a product. They keep 1 MiB in flight, which is more than any host link holds.
 
 
 def piece_rows(width: int, hidden: int, dtype: DTypeLike) -> int:
@@ -55,6 +55,7 @@ def launch_on_slots(
     operands: Any,
     outs: Sequence[Any],
     scratch: Sequence[Any],
+    warpgroups: int = 1,
 ) -> list[jax.Array]:
     """`outs` after `body(thread block, matrices, work, operands, *outs, *scratch)`. A shape in `outs` is a new array.
 
@@ -65,16 +66,19 @@ def launch_on_slots(
     matrices = lax.collapse(slots[...], 0, 2)
     outs = [lax.empty(out.shape, out.dtype) if isinstance(out, jax.ShapeDtypeStruct) else out for out in outs]
     if not isinstance(work.size, Copying):
-        kernel = launch(lambda *refs: body(lax.axis_index("block"), *refs), name, {"block": thread_blocks}, (), scratch)
+        kernel = launch(
+            lambda *refs: body(lax.axis_index("block"), *refs), name, {"block": thread_blocks}, (), scratch, warpgroups
+        )
         return update(kernel, (matrices, work._replace(size=as_operand(work.size)), operands), outs)
 
     def with_copies(work: Work, operands: Any, pool: Ref, copies: Any, matrices: Ref, *rest: Ref) -> None:
         own = lax.axis_index("block")
-        pl.when(own < _COPIERS)(lambda: copy_pieces(pool, copies, matrices, own, _COPIERS))
-        pl.when(own >= _COPIERS)(lambda: body(own - _COPIERS, matrices, work, operands, *rest))
+        copier = own * warpgroups + (lax.axis_index("warpgroup") if warpgroups > 1 else 0)
+        pl.when(own < copiers)(lambda: copy_pieces(pool, copies, matrices, copier, copiers * warpgroups))
+        pl.when(own >= copiers)(lambda: body(own - copiers, matrices, work, operands, *rest))
 
-    size, pool, copies = work.size
-    kernel = launch(with_copies, f"{name}_and_miss_copy", {"block": _COPIERS + thread_blocks}, (), scratch)
+    (size, pool, copies), copiers = work.size, -(-_COPIERS // warpgroups)
+    kernel = launch(with_copies, f"{name}_and_miss_copy", {"block": copiers + thread_blocks}, (), scratch, warpgroups)
     matrices, *outs = update(
         kernel, (work._replace(size=as_operand(size)), operands, pool, as_operand(copies)), [matrices, *outs]
     )

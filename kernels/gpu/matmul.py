@@ -1,11 +1,13 @@
 """The GPU kernel under every product of blocks of rows with their slots' matrices."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -32,10 +34,12 @@ from .compat import store
 from .copying import launch_on_slots
 from .inline import load_row_numbers
 from .packed import PackedTile
-from .pipeline import Add, Load, Pipeline, barriers, load_tiles, send_tiles, sum_products
+from .pipeline import TEAM, Add, Load, Pipeline, Team, barriers, load_tiles, own_warpgroup, send_tiles, sum_products
 from .weights import WeightTile
 
 MULTIPLE = 16  # Of every matrix dimension: the depth of one matrix instruction, and the narrowest swizzle.
+
+TALL_ROWS, TALL_COLUMNS = TEAM * WGMMA_ROWS, 256  # Of the tile that a `Team` sums, from plain weights.
 
 _PANEL = 8  # Items that run side by side, so that the blocks of one expert meet its weights in L2.
 _SMALL_TILE = 32 * 1024  # With no more weights than this, halving a tile costs more in start-up than another SM gains.
@@ -91,6 +95,14 @@ def _choose_tiling(
     return _Tiling(tile, step, swizzle_columns, stages, turned, list(parts))
 
 
+def _team_tiling(chip: Chip, weights: Any, products: int, transposed: bool) -> _Tiling:
+    columns, step = TALL_COLUMNS // products, 64
+    part = WeightTile.of(weights, products, *((columns, step) if transposed else (step, columns)))
+    return _Tiling(
+        columns, step, step, count_stages(chip, 0, 2 * TALL_ROWS * step + part.stage_bytes), transposed, [part]
+    )
+
+
 def block_matmul(
     name: str,
     terms: Sequence[Term],
@@ -105,25 +117,36 @@ def block_matmul(
 ) -> list[jax.Array]:
     """A `BlockMatmul`, in which one thread block sums each tile of a product.
 
-    Rows may have one nth of a coded matrix's inputs. Block b then meets part `b % n` of them.
+    Rows may have one nth of a coded matrix's inputs. Block b then meets part `b % n` of them. A block of
+    `TALL_ROWS`, which must be gathered, is in three pieces. A team takes those together, unless it must decode.
     """
-    (blocks, block_rows, columns), depth = outs[0].shape, terms[0].rows.shape[-1]
+    shapes, depth = [out.shape for out in outs], terms[0].rows.shape[-1]
+    pieces = TEAM if shapes[0][1] == TALL_ROWS else 1
+    warpgroups = 1 if isinstance(weights, Packed | Quantised | Coded) else pieces
+    if pieces > 1:
+        terms = [term._replace(picks=_in_pieces(term.picks)) for term in terms]
+        outs = list(map(_in_pieces, outs))
+    blocks, block_rows, columns = outs[0].shape
     products, per_slot, gathers = len(terms[0].matrices), weights.shape[1], terms[0].picks is not None
     rows = tile_rows(chip, block_rows, columns)
     tiling = _choose_tiling(chip, weights, terms, outs[0], rows, transposed)
-    column_tiles, steps = columns // tiling.columns, depth // tiling.depth
-    thread_blocks = min(blocks * column_tiles, 2 * chip.cores)
+    tiling = _team_tiling(chip, weights, products, transposed) if warpgroups > 1 else tiling
+    column_tiles, steps, across = columns // tiling.columns, depth // tiling.depth, min(tiling.columns, 128)
+    thread_blocks = min(blocks // warpgroups * column_tiles, chip.cores * (2 if warpgroups == 1 else 1))
     parts = weights.shape[3] // depth if transposed and sums_inputs(weights, terms[0], transposed) else 1
     # Terms take turns, so those that need the same scratch share it and the others' overlap.
     kinds = list(dict.fromkeys(tiling.weights))
 
     def body(own: jax.Array, weights_ref: Ref, work_refs: Work, operands: Any, *rest: Ref) -> None:
         term_refs, extra_refs = operands
-        *out_refs, (*stage_tiles, edge_tiles), stage_barriers, extras_barrier = rest
+        *out_refs, (*stage_tiles, all_edges), stage_barriers, extras_barrier, team = rest
+        warpgroup, turns = own_warpgroup(team), pieces // warpgroups
+        edge_tiles = [tiles.at[warpgroup] for tiles in all_edges]
 
         def multiply(add: Add, total: Any, term: int, block: jax.Array, slot: jax.Array, column: jax.Array) -> Any:
             (rows_ref, picks), part = term_refs[term], tiling.weights[term]
             row_tiles, *weight_tiles = stage_tiles[kinds.index(part)]
+            row_tiles = row_tiles.at[warpgroup]
             source: Any = slot if isinstance(part, CodedTile) else [slot * per_slot + m for m in terms[term].matrices]
             if gathers:
                 picks = load_row_numbers(picks.at[block], row_tiles.at[0, :block_rows])
@@ -144,19 +167,21 @@ def block_matmul(
                 matrix = part.read(chip, weight_tiles, stage, place(step))
                 return add(total, row_tiles.at[stage], matrix.transpose((1, 0)) if tiling.turned else matrix)
 
-            pipeline = Pipeline(steps, tiling.stages, stage_barriers[kinds.index(part)], loads, gathers, lag=True)
+            pipeline = Pipeline(steps, tiling.stages, stage_barriers[kinds.index(part)], loads, gathers, True, team)
             pipeline.start()
             part.begin(weights_ref, source, column, weight_tiles)
             return pipeline.fold(compute, total, 0, steps)
 
         first_item, size = listed_items(work_refs.size)
+        size *= turns
 
         @pl.loop(own, size * column_tiles, step=thread_blocks)
         def _(tile: jax.Array) -> None:
             first = div(tile, _PANEL * column_tiles) * _PANEL
             within, items = tile - first * column_tiles, jnp.minimum(size - first, _PANEL)
-            item, column = first_item + first + rem(within, items), div(within, items)
-            block, slot, column_span = work_refs.blocks[item], work_refs.slots[item], span(column, tiling.columns)
+            turn, column = first + rem(within, items), div(within, items)
+            item, column_span = first_item + div(turn, turns), span(column, tiling.columns)
+            block, slot = work_refs.blocks[item] * pieces + rem(turn, turns) + warpgroup, work_refs.slots[item]
 
             def sum_terms(add: Add, total: Any) -> Any:
                 for term in range(len(terms)):
@@ -164,14 +189,17 @@ def block_matmul(
                 return total
 
             sums = sum_products(chip, (rows, products * tiling.columns), sum_terms)
+            if team:  # The edge tiles lie where the stages do.
+                team.meet()
             if extras:
                 pairs = zip(extra_refs, edge_tiles, strict=False)
                 load_tiles(
                     [Load(x.at[block, :, column_span], edge.at[:block_rows]) for x, edge in pairs], extras_barrier
                 )
-            for top in range(0, rows, WGMMA_ROWS):  # All rows at once would spill registers.
-                slab = slice(top, min(top + WGMMA_ROWS, rows))
-                values = [sums[slab, i * tiling.columns : (i + 1) * tiling.columns] for i in range(products)]
+            for top, left in itertools.product(range(0, rows, WGMMA_ROWS), range(0, tiling.columns, across)):
+                slab = np.s_[top : min(top + WGMMA_ROWS, rows), left : left + across]  # All at once would spill.
+                starts = range(left, products * tiling.columns, tiling.columns)
+                values = [sums[slab[0], start : start + across] for start in starts]
                 values += [edge[slab].astype(jnp.float32) for edge in edge_tiles[: len(extras)]]
                 for value, edge in zip(finish(*values), edge_tiles, strict=False):
                     if edge.dtype == jnp.float32:  # Mosaic finds no way to store it that avoids every bank conflict.
@@ -179,15 +207,24 @@ def block_matmul(
                     else:
                         edge[slab] = value.astype(edge.dtype)
             send_tiles(chip, edge_tiles[: len(outs)], [out.at[block, :, column_span] for out in out_refs])
+            if team:
+                team.meet()
 
     swizzle_columns = for_wgmma(chip, tiling.swizzle_columns)
-    row_tiles = smem_tile(tiling.stages, rows, tiling.depth, swizzle_columns=swizzle_columns)
+    row_tiles = smem_tile(warpgroups, tiling.stages, rows, tiling.depth, swizzle_columns=swizzle_columns)
     stage_tiles = [[row_tiles, *part.scratch(tiling.stages, swizzle_columns)] for part in kinds]
-    edge_tile = smem_tile(rows, tiling.columns, dtype=outs[0].dtype)
+    edge_tile = smem_tile(warpgroups, rows, tiling.columns, dtype=outs[0].dtype)
     scratch = [
         plgpu.RefUnion(*stage_tiles, [edge_tile] * max(len(extras), len(outs))),
         [barriers(chip, part.loads_per_step + (not gathers), tiling.stages) for part in kinds],
         barriers(chip, max(len(extras), 1)),
+        Team.scratch(warpgroups, tiling.stages),
     ]
     operands = [(term.rows, term.picks) for term in terms], list(extras)
-    return launch_on_slots(body, name, thread_blocks, weights, work, operands, outs, scratch)
+    outs = launch_on_slots(body, name, thread_blocks, weights, work, operands, outs, scratch, warpgroups)
+    return list(map(jnp.reshape, outs, shapes))
+
+
+def _in_pieces(blocks: Any) -> Any:
+    shape = blocks.shape[0] * TEAM, WGMMA_ROWS, *blocks.shape[2:]
+    return blocks.update(shape=shape) if isinstance(blocks, jax.ShapeDtypeStruct) else blocks.reshape(shape)

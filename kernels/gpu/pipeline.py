@@ -21,6 +21,7 @@ from .compat import store
 from .inline import await_groups, copy_layout, end_group, meet, start_copy
 
 MMA_DEPTH = 16
+TEAM = 3  # Warpgroups, of which each thread can then have 168 registers.
 
 type Add = Callable[[Any, Ref, Ref], Any]
 
@@ -36,6 +37,27 @@ def barriers(chip: Chip, loads: int, stages: int = 1) -> Any:
     return plgpu.Barrier(num_arrivals=loads, num_barriers=stages) if chip.hopper else None
 
 
+class Team(NamedTuple):
+    """On Hopper, warpgroups with 64 rows each that multiply by the same tiles, which only the first of them loads."""
+
+    spent: Ref  # For each stage, a barrier at which all say that they have done with it.
+    together: Ref
+
+    @staticmethod
+    def scratch(warpgroups: int, stages: int) -> Any:
+        """Becomes a `Team`, or None for a warpgroup that works alone."""
+        barriers = (plgpu.Barrier(num_arrivals=warpgroups, num_barriers=count) for count in (stages, 1))
+        return Team(*barriers) if warpgroups > 1 else None
+
+    def meet(self) -> None:
+        plgpu.barrier_arrive(self.together.at[0])
+        plgpu.barrier_wait(self.together.at[0])
+
+
+def own_warpgroup(team: Team | None) -> Index:
+    return 0 if team is None else lax.axis_index("warpgroup")
+
+
 def _start(loads: Sequence[Load], barriers: Ref | None, stage: Index) -> None:
     if barriers is None or any(load.rows is not None for load in loads):
         meet()  # Another warp may still read what these overwrite.
@@ -46,12 +68,14 @@ def _start(loads: Sequence[Load], barriers: Ref | None, stage: Index) -> None:
             plgpu.copy_gmem_to_smem(source, tile, barriers.at[stage])
 
 
-def load_tiles(loads: Sequence[Load], barrier: Ref | None, meanwhile: Callable[[], None] = lambda: None) -> None:
-    """Loads whole tiles and waits for them. `meanwhile` may start a pipeline."""
-    _start(loads, barrier, 0)
+def load_tiles(
+    loads: Sequence[Load], barrier: Ref | None, meanwhile: Callable[[], None] = lambda: None, own: Index = 0
+) -> None:
+    """Loads whole tiles and waits for them, at barrier `own`. `meanwhile` may start a pipeline."""
+    _start(loads, barrier, own)
     meanwhile()
     if barrier is not None:
-        plgpu.barrier_wait(barrier.at[0])
+        plgpu.barrier_wait(barrier.at[own])
         return
     end_group()
     await_groups(0)
@@ -97,6 +121,7 @@ class Pipeline:
       loads: From a step and its stage to what it needs.
       gathers: Whether any load has `rows`.
       lag: On Hopper, lets a step's wgmma run on into the next step. It needs two stages, unless there is one step.
+      team: Shares the loads that are no gathers. It must meet before its barriers serve another pipeline.
     """
 
     steps: Index
@@ -105,14 +130,30 @@ class Pipeline:
     loads: Callable[[jax.Array, jax.Array], Sequence[Load]]
     gathers: bool = False
     lag: bool = False
+    team: Team | None = None
 
     @property
     def _grouped(self) -> bool:
         return self.gathers or self.barriers is None
 
-    def _fetch(self, step: jax.Array, wanted: Any) -> None:
+    def _fetch(self, step: jax.Array, wanted: Any, refill: bool = False) -> None:
         stage = rem(step, self.stages)
-        pl.when(wanted)(lambda: _start(self.loads(step, stage), self.barriers, stage))
+
+        @pl.when(wanted)
+        def _() -> None:
+            loads, team = self.loads(step, stage), self.team
+            if team is None:
+                return _start(loads, self.barriers, stage)
+            if refill:
+                plgpu.barrier_arrive(team.spent.at[stage])
+            _start([load for load in loads if load.rows is not None], self.barriers, stage)
+
+            @pl.when(own_warpgroup(team) == 0)
+            def _() -> None:
+                if refill:
+                    plgpu.barrier_wait(team.spent.at[stage])
+                _start([load for load in loads if load.rows is None], self.barriers, stage)
+
         if self._grouped:
             end_group()  # Even an empty one, so that a step's group is always the same number from the last.
 
@@ -135,7 +176,7 @@ class Pipeline:
                 plgpu.barrier_wait(self.barriers.at[stage])
             carry = compute(index, stage, carry)
             ahead = step - lag + self.stages
-            self._fetch(ahead, (step >= lag) & (ahead < self.steps))
+            self._fetch(ahead, (step >= lag) & (ahead < self.steps), refill=True)
             return carry
 
         carry = lax.fori_loop(0, count, run_step, carry)

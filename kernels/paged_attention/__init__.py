@@ -45,9 +45,11 @@ def write_kv(cache: jax.Array, layer: jax.Array, k: jax.Array, v: jax.Array, seq
     return flat.at[rows].set(values, mode="drop").reshape(cache.shape)
 
 
-def arrange(sequences: Sequences, tokens: int, group: int, backend: Backend) -> Any:
-    """What `attend_step` needs of a step with `group` query heads to a key/value head. All layers can share it."""
-    return backend.module(__name__).arrange(sequences, tokens, group) if _places_heads(backend) else sequences
+def arrange(sequences: Sequences, shape: tuple[int, ...], kv_heads: int, backend: Backend) -> Any:
+    """What `attend_step` needs of a step whose queries have that `shape`. All layers can share it."""
+    if not _places_heads(backend):
+        return sequences
+    return backend.module(__name__).arrange(sequences, shape, kv_heads, **backend.options(__name__))
 
 
 def attend_step(

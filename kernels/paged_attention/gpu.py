@@ -1,7 +1,8 @@
 """Paged attention on a GPU, prefill and decode in one launch.
 
 The query heads that share a key/value head become rows of one matrix, token by token, so that they read each page
-together. A thread block takes one key/value head and up to 64 rows of one sequence. When such tiles are too few to
+together. A thread block takes one key/value head and up to 64 rows of one sequence, or 192 in a long
+prefill on Hopper. When such tiles are too few to
 fill the GPU, their keys are split among several blocks and a second kernel merges the results.
 """
 
@@ -18,6 +19,7 @@ from ..gpu import threads
 from ..gpu.attention import Tiling, attend, indices, store_rows
 from ..gpu.attention import unsupported as unsupported
 from ..gpu.common import TILE_ROWS, WGMMA_ROWS, Index, Ref, div, launch, rem, round_up, span
+from ..gpu.pipeline import TEAM, own_warpgroup
 from ..norms import Heads
 from ..norms.gpu import place_heads
 from ..online_softmax import MASKED
@@ -26,6 +28,7 @@ from .sequences import QueryTiles, Sequences, locate_tokens, query_tiles
 PAGE_SIZE = 64
 
 _LEAST_SPLIT_KEYS = 256
+_WIDEST_IN_TEAMS = 128  # A wider head needs more registers than a team leaves each thread.
 
 
 class Arranged(NamedTuple):
@@ -33,18 +36,23 @@ class Arranged(NamedTuple):
 
     page_table: jax.Array
     tiles: QueryTiles  # Counted in rows, not tokens.
+    warpgroups: int  # That share a tile, with 64 rows each.
     total: int  # Rows to allocate, with room for the last tile to read on.
     places: jax.Array  # [T, Q // G] the row of each query; `total` or more for padding.
-    tile_places: jax.Array  # [T, Q // G] the same, were every tile 64 rows long.
+    tile_places: jax.Array  # [T, Q // G] the same, were every tile full.
     kv_places: jax.Array  # [2, T] each token's page, or -1 for padding, and its place there.
 
 
-def arrange(sequences: Sequences, tokens: int, group: int) -> Arranged:
+def arrange(sequences: Sequences, shape: tuple[int, ...], kv_heads: int, chip: Chip = H100) -> Arranged:
+    """For queries of that `shape`."""
+    (tokens, heads, head_size), group = shape, shape[1] // kv_heads
+    in_teams = chip.hopper and head_size <= _WIDEST_IN_TEAMS and tokens * heads >= chip.cores * TEAM * WGMMA_ROWS
+    tile = WGMMA_ROWS * (TEAM if in_teams else 1)
     lengths = jnp.diff(sequences.query_starts) * group
     in_rows = sequences._replace(query_starts=sequences.query_starts * group, kv_lengths=sequences.kv_lengths * group)
-    tiles = query_tiles(in_rows, tokens * group, WGMMA_ROWS)
+    tiles = query_tiles(in_rows, tokens * group, tile)
     active = min(len(lengths), tokens)
-    total = round_up(tokens * group + active * (TILE_ROWS - 1), TILE_ROWS) + WGMMA_ROWS
+    total = round_up(tokens * group + active * (TILE_ROWS - 1), TILE_ROWS) + tile
 
     def padding_before(multiple: int) -> jax.Array:
         padding = -lengths % multiple
@@ -54,14 +62,15 @@ def arrange(sequences: Sequences, tokens: int, group: int) -> Arranged:
     unpadded = jnp.arange(tokens * group, dtype=jnp.int32).reshape(tokens, group)
     tiles = tiles._replace(first_tokens=tiles.first_tokens + padding_before(TILE_ROWS)[tiles.sequences])
     # `query_tiles` allows for sequences of a single row, but each has a whole token's.
-    most_tiles = (tokens * group + active * (WGMMA_ROWS - math.gcd(group, WGMMA_ROWS))) // WGMMA_ROWS
+    most_tiles = (tokens * group + active * (tile - math.gcd(group, tile))) // tile
     pages = jnp.where(real, sequences.page_table[owner, positions // PAGE_SIZE], -1)
     return Arranged(
         page_table=sequences.page_table,
         tiles=QueryTiles(*(column[:most_tiles] for column in tiles[:-1]), size=tiles.size.reshape(1)),
+        warpgroups=tile // WGMMA_ROWS,
         total=total,
         places=jnp.where(real[:, None], padding_before(TILE_ROWS)[owner, None], total) + unpadded,
-        tile_places=unpadded + padding_before(WGMMA_ROWS)[owner, None],
+        tile_places=unpadded + padding_before(tile)[owner, None],
         kv_places=jnp.stack([pages, positions % PAGE_SIZE]),
     )
 
@@ -86,7 +95,7 @@ def paged_attention(
     tokens, heads, head_size = q.shape
     kv_heads = cache.shape[4] // head_size
     group = heads // kv_heads
-    rows = arrange(sequences, tokens, group)
+    rows = arrange(sequences, q.shape, kv_heads, chip)
     by_row = q.reshape(tokens, kv_heads, group, head_size).swapaxes(1, 2).reshape(tokens, group, -1)
     queries = jnp.zeros((rows.total, kv_heads * head_size), q.dtype)
     queries = queries.at[rows.places].set(by_row, mode="drop", unique_indices=True)
@@ -145,16 +154,18 @@ def _attend_tiles(
     window: int | None,
     chip: Chip,
 ) -> tuple[jax.Array, jax.Array]:
-    """Each split's result [splits, rows, G * D] and log-sum-exp [splits, G, parts, tiles * 64]."""
+    """Each split's result [splits, rows, G * D] and log-sum-exp [splits, G, parts, rows of full tiles]."""
     half_pages, tiles, group = lax.collapse(cache, 0, 3), arranged.tiles, arranged.places.shape[1]
-    tiling = Tiling.of(chip, head_size, fp8=half_pages.itemsize == 1)
+    tiling = Tiling.of(chip, head_size, half_pages.itemsize == 1, arranged.warpgroups)
+    tile_rows = arranged.warpgroups * WGMMA_ROWS
     tile_count, kv_heads = len(tiles.lengths), queries.shape[1] // head_size
     page_chunks, least_steps = PAGE_SIZE // tiling.chunk, _LEAST_SPLIT_KEYS // tiling.chunk
     most_steps = arranged.page_table.shape[1] * page_chunks
     if window is not None:
-        most_steps = min(most_steps, pl.cdiv(window + WGMMA_ROWS, tiling.chunk) + 1)
+        most_steps = min(most_steps, pl.cdiv(window + tile_rows, tiling.chunk) + 1)
     # The second bound only drops splits that would be empty, so the page table's width never moves a boundary.
-    splits = min(max(2 * chip.cores // (tile_count * kv_heads * tiling.parts), 1), pl.cdiv(most_steps, least_steps))
+    at_once = chip.cores * (2 if arranged.warpgroups == 1 else 1)
+    splits = min(max(at_once // (tile_count * kv_heads * tiling.parts), 1), pl.cdiv(most_steps, least_steps))
 
     def body(inputs: Any, out_ref: Ref, sums_ref: Ref, *scratch: Ref) -> None:
         queries_ref, cache_ref, layer_ref, pages_ref, tiles = inputs
@@ -163,7 +174,8 @@ def _attend_tiles(
         head_part = lax.axis_index("head_part")
         head, part = div(head_part, tiling.parts), rem(head_part, tiling.parts)
         head_span, part_span = span(head, head_size), span(head_part, tiling.part_size)
-        length = tiles.lengths[tile]
+        length, own = tiles.lengths[tile], own_warpgroup(scratch[-1])
+        skipped = own * WGMMA_ROWS
 
         @pl.when(length > 0)
         def _() -> None:
@@ -186,24 +198,29 @@ def _attend_tiles(
                     at_edge |= first_key <= last_position - window
 
                 def hide() -> jax.Array:
-                    distance = indices(scores, 0) - indices(scores, 1) * group + (first_row - first_key * group)
+                    distance = (
+                        indices(scores, 0) - indices(scores, 1) * group + (first_row + skipped - first_key * group)
+                    )
                     visible = distance >= 0 if window is None else (distance >= 0) & (distance < window * group)
                     return jnp.where(visible, scores, MASKED)
 
                 return lax.cond(at_edge, hide, lambda: scores)
 
-            rows = pl.ds(div(tiles.first_tokens[tile], TILE_ROWS) * TILE_ROWS, WGMMA_ROWS)  # Shows its alignment.
+            rows = pl.ds(
+                div(tiles.first_tokens[tile] + skipped, TILE_ROWS) * TILE_ROWS, WGMMA_ROWS
+            )  # Shows it is aligned.
             steps = jnp.clip(end - begin, 0, share)
             result, log_sums = attend(chip, queries_ref.at[rows, head_span], steps, chunk, mask, scratch, scale)
             if splits > 1:
-                sums_ref[split, head, part, span(tile, WGMMA_ROWS)] = log_sums
+                sums_ref[split, head, part, span(tile * arranged.warpgroups + own, WGMMA_ROWS)] = log_sums
             # Rows past the tile's length belong to other sequences.
-            store_rows(chip, [result], scratch[:1], [out_ref.at[split, rows, part_span]], length)
+            real = jnp.clip(length - skipped, 0, WGMMA_ROWS)
+            store_rows(chip, [result], [scratch[0].at[own]], [out_ref.at[split, rows, part_span]], real)
 
     out_type = (
         jax.ShapeDtypeStruct((splits, *queries.shape), queries.dtype),
-        jax.ShapeDtypeStruct((splits, kv_heads, tiling.parts, tile_count * WGMMA_ROWS), jnp.float32),
+        jax.ShapeDtypeStruct((splits, kv_heads, tiling.parts, tile_count * tile_rows), jnp.float32),
     )
     grid = {"tile": tile_count, "split": splits, "head_part": kv_heads * tiling.parts}
-    kernel = launch(body, "paged_attention", grid, out_type, tiling.scratch())
+    kernel = launch(body, "paged_attention", grid, out_type, tiling.scratch(), arranged.warpgroups)
     return kernel((queries, half_pages, jnp.atleast_1d(layer), arranged.page_table, tiles))

@@ -55,7 +55,7 @@ class AttentionSpec:
         return rotation(self.rope, positions)
 
     def arrange(self, sequences: Sequences, tokens: int, backend: Backend) -> Any:
-        return paged_attention.arrange(sequences, tokens, self.heads // self.kv_heads, backend)
+        return paged_attention.arrange(sequences, (tokens, self.heads, self.head_size), self.kv_heads, backend)
 
     def serve(self, inputs: Any, cache: jax.Array, layer: jax.Array, arranged: Any, backend: Backend) -> Any:
         options = {"scale": self.scale, "window": self.window}

@@ -228,7 +228,7 @@ def _expert_cases(architecture: Architecture, dtype: DTypeLike, backend: Backend
             yield _packed(case, backend)
 
     def as_served(count: int, stored: str | None = None) -> Case:
-        plan = choose_plan(expert_layer(architecture, count), dtype, backend)
+        plan = choose_plan(expert_layer(architecture, count), dtype, backend.lacking("tall") if stored else backend)
         return routed_case(architecture, count, plan, backend, stored)
 
     def gathering(count: int) -> Iterator[Case]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 from collections.abc import Collection, Iterator
 from typing import Literal
@@ -79,7 +80,11 @@ class Use:
         """At the model's own widths, with few tokens and few experts."""
         dtype, backend = self.rig.dtype, self.rig.backend
         small = fitting_experts(self.architecture, dtype, _EXPERT_BYTES) if self.architecture.moe else self.architecture
-        for case in kernel_cases(small, dtype, backend, _TOKENS):
+        # Only a prefill that fills a GPU takes attention's taller tiles. With fewer cores, these few tokens do.
+        narrow = dataclasses.replace(backend, chip=backend.built_for._replace(cores=1))
+        tall = (case for case in kernel_cases(small, dtype, narrow, _TOKENS) if case.name == "paged_attention")
+        has_teams = backend.name == "pallas-gpu" and backend.built_for.hopper and "paged_attention" in names
+        for case in itertools.chain(kernel_cases(small, dtype, backend, _TOKENS), tall if has_teams else ()):
             ours = case.stored in (None, self.stored) or case.name in ("fp8_attention", "coded_linear")
             if case.name in names and ours and OPS[case.name] != "expert_ffn":
                 yield case

@@ -53,7 +53,7 @@ def _heads_case(kind: AttentionSpec, backend: Backend) -> Case:
     def step(qkv: Any, scales: Any, angles: jax.Array, cache: jax.Array, sequences: Any, backend: Backend) -> Any:
         own = norms.RmsNorm(1e-6, scales, 0), norms.RmsNorm(1e-6, scales, 1), None
         heads = norms.Heads(qkv, own, *(turn(angles.astype(jnp.float32)) for turn in (jnp.cos, jnp.sin)))
-        arranged = arrange(sequences, tokens, kind.heads // kind.kv_heads, backend)
+        arranged = arrange(sequences, qkv[0].shape, kind.kv_heads, backend)
         return attend_step(heads, cache, jnp.int32(1), arranged, scale=size**-0.5, window=kind.window, backend=backend)
 
     q, kv = (Random((tokens, count, size)) for count in (kind.heads, kind.kv_heads))

@@ -8,6 +8,7 @@ import pytest
 
 from pagedmoe.compare.compilers import with_compiler
 from pagedmoe.compare.platforms import read_platform
+from pagedmoe.kernels.gpu.scalars import swizzled_place
 from support.compiled_ampere import compile_step
 from support.gpu_addresses import copied_pieces
 
@@ -58,6 +59,8 @@ def test_cp_async_puts_every_value_where_the_swizzled_layout_has_it():
         swizzled = plain ^ ((plain >> 7) % (line // 16) << 4)
         np.testing.assert_array_equal(targets, swizzled if rows >= 8 else row * 2 * columns + byte)
         assert sorted(targets) == list(range(0, 2 * rows * columns, sizes[0]))
+        if rows >= 8:  # A packed expert's exceptions must land in the same places.
+            np.testing.assert_array_equal(2 * swizzled_place(row, byte // 2, columns, line // 2), targets)
 
 
 def test_cp_async_puts_coded_words_row_by_row():

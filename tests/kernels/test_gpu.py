@@ -1,3 +1,4 @@
+import dataclasses
 from functools import partial
 
 import jax
@@ -12,6 +13,7 @@ from pagedmoe.kernels.expert_ffn import gpu as expert_ffn_gpu
 from pagedmoe.kernels.gpu.common import launch, smem_tile
 from pagedmoe.kernels.miss_copy import Copies, miss_copy
 from pagedmoe.kernels.miss_copy import gpu as miss_copy_gpu
+from pagedmoe.kernels.numerics import FP8
 from pagedmoe.kernels.work import Work
 from support.gpu import GPU, interpreted, slow
 from support.kernel_cases import GROUP_SIZES, assert_close, check_expert_ffn, check_paged_attention, gated_ffn
@@ -86,6 +88,15 @@ def test_paged_attention(lengths, heads, kv_heads, head_size, window):
         check_paged_attention(
             GPU, lengths, heads=heads, kv_heads=kv_heads, head_size=head_size, dtype=BF16, window=window
         )
+
+
+@pytest.mark.parametrize(("window", "kv_dtype"), [(None, None), slow(270, FP8)])
+def test_paged_attention_in_teams(window, kv_dtype):
+    """Three warpgroups share more chunks of keys than there are stages. A short sequence leaves two idle."""
+    backend = dataclasses.replace(GPU, chip=H100._replace(cores=1))
+    sizes = {"heads": 5, "kv_heads": 1, "head_size": 64, "dtype": BF16, "window": window, "kv_dtype": kv_dtype}
+    with interpreted():
+        check_paged_attention(backend, [(1, 70), (55, 400)], **sizes)
 
 
 @pytest.mark.parametrize(("dtype", "width", "hidden"), [(BF16, 192, 128), (jnp.float32, 44, 32)])

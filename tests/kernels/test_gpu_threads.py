@@ -141,7 +141,7 @@ def test_a_step_of_attention_finishes_its_heads_and_fills_the_cache(heads, kv_he
     )
 
     def step(backend, inputs, cache, sequences):
-        arranged = arrange(sequences, tokens, heads // kv_heads, backend)
+        arranged = arrange(sequences, q.shape, kv_heads, backend)
         return attend_step(inputs, cache, jnp.int32(1), arranged, scale=0.1, window=None, backend=backend)
 
     with interpreted():

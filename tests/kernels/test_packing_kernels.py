@@ -144,6 +144,7 @@ def test_the_tpu_expert_kernel_gives_the_same_bits(monkeypatch, width, budget, o
     [
         (H100, "split", 16, 128, 256),
         slow(H100, "fused", 16, 128, 256),
+        slow(H100, "tall", 192, 128, 256),  # With no team, as it decodes.
         slow(RTX_3090, "split", 64, 192, 128),  # Its steps are deeper than the plain kernel's.
         slow(RTX_3090, "fused", 32, 64, 384),
     ],

@@ -28,6 +28,7 @@ QWEN, MIXTRAL = (8, 128, 768, 2048), (2, 8, 14336, 4096)
         (chips.H100, Plan("fused", 16), [0, 1, 17, 2], 128, 256),
         (chips.RTX_3090, Plan("split", 16), [0, 1, 17], 64, 192),
         slow(chips.RTX_3090, Plan("fused", 32), [40, 0, 1], 128, 192),
+        slow(chips.H100, Plan("tall", 192), [200, 0, 1], 128, 512),
         slow(chips.H100, Plan("split", 64), [70, 0, 1], 64, 640),
     ],
     ids=lambda value: getattr(value, "generation", str(value)),
@@ -85,6 +86,7 @@ def test_the_form_follows_the_chip_and_the_size_of_the_step():
     assert form(gpu.GPU, 1, QWEN) == "split"  # Eight experts would keep only eight SMs busy.
     assert form(gpu.GPU, 64, QWEN) == "fused"
     assert form(gpu.GPU, 64, MIXTRAL) == "split"  # Its width does not fit in shared memory.
+    assert (form(gpu.GPU, 4096, MIXTRAL), form(gpu.AMPERE, 4096, MIXTRAL)) == ("tall", "split")
     assert form(tpu.TPU, 2048, QWEN) == "fused"
     assert form(tpu.TPU, 2048, (8, 128, 768, 128)) == form(Backend("xla", "gpu"), 64, QWEN) == "dispatched"
 

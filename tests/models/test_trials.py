@@ -153,7 +153,7 @@ def test_an_op_that_fails_takes_its_next_form_which_is_tried_too(fails, expected
     assert (form, backend.is_pallas("expert_ffn"), backend.miss_copy) == expected
     assert (device.backend(), device.rounds) == (backend, [])
     forced = device.backend(kernels="expert_ffn=kernel,miss_copy=kernel")
-    assert (forced.is_pallas("expert_ffn"), forced.miss_copy, len(forced.expert_forms)) == (True, "kernel", 3)
+    assert (forced.is_pallas("expert_ffn"), forced.miss_copy, len(forced.expert_forms)) == (True, "kernel", 4)
 
 
 @pytest.mark.parametrize(("name", "op"), [("coded_ffn", "expert_ffn"), ("coded_linear", "linear")])

@@ -6,7 +6,7 @@ it reads a tile too early, or refills one that it still needs.
 
 import contextlib
 import inspect
-from collections import deque
+from collections import defaultdict, deque
 from functools import partial
 from unittest import mock
 
@@ -19,12 +19,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pagedmoe.kernels.gpu import scalars
 from pagedmoe.kernels.gpu.pipeline import MMA_DEPTH
-from support.gpu_wgmma import Products
+from support.gpu_wgmma import Products, warpgroup_of
 
 
 class _Copies:
     def __init__(self):
-        self.open, self.groups = [], deque()
+        self.open, self.groups = defaultdict(list), defaultdict(deque)  # By warpgroup.
 
     def cp_async(self, token, place, thread, source, tile, rows=None):
         _, values = gpu_callbacks._get(token, place, thread, *source)
@@ -33,17 +33,16 @@ class _Copies:
         write = partial(gpu_callbacks._swap, token, place, thread, *jax.tree.map(np.array, tile), mask=None)
         # All ones are NaN as a scale, and the largest size as fp8.
         write(np.full_like(values, np.iinfo(values.dtype).max if values.dtype.kind == "u" else np.nan))
-        self.open.append(partial(write, np.array(values)))
+        self.open[warpgroup_of(thread)].append(partial(write, np.array(values)))
         return token
 
     def commit_group(self, token, place, thread):
-        self.groups.append(self.open)
-        self.open = []
+        self.groups[warpgroup_of(thread)].append(self.open.pop(warpgroup_of(thread), []))
         return token
 
     def wait_group(self, token, place, thread, pending):
-        while len(self.groups) > pending:
-            for land in self.groups.popleft():
+        while len(own := self.groups[warpgroup_of(thread)]) > pending:
+            for land in own.popleft():
                 land()
         return token
 

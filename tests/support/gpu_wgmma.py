@@ -5,7 +5,7 @@ fails if threads have written to one of them since the last fence.
 """
 
 import contextlib
-from collections import deque
+from collections import defaultdict, deque
 from functools import partial
 from unittest import mock
 
@@ -19,13 +19,17 @@ def _name(allocation_key):
     return np.asarray(allocation_key).tobytes()
 
 
+def warpgroup_of(thread):
+    return int(thread.warpgroup().warpgroup_id)
+
+
 class Products:
     def __init__(self):
-        self.running, self.unfenced, self.missed_fences = deque(), set(), 0
+        self.running, self.unfenced, self.missed_fences = defaultdict(deque), defaultdict(set), 0  # By warpgroup.
 
     def await_products(self, token, place, thread, pending):
-        while len(self.running) > pending:
-            self.running.popleft()()
+        while len(own := self.running[warpgroup_of(thread)]) > pending:
+            own.popleft()()
         return token
 
     @contextlib.contextmanager
@@ -34,29 +38,31 @@ class Products:
         multiply, read, fence, get, swap = (getattr(gpu_callbacks, name) for name in names)
 
         def start(**arguments):
-            if self.unfenced & {_name(arguments[f"{x}_allocation_key_as_array"]) for x in "ab"}:
+            own = warpgroup_of(arguments["thread"])
+            if self.unfenced[own] & {_name(arguments[f"{x}_allocation_key_as_array"]) for x in "ab"}:
                 self.missed_fences += 1
             copied = jax.tree.map(lambda x: np.array(x) if isinstance(x, jax.Array | np.ndarray) else x, arguments)
-            self.running.append(partial(multiply, **copied))
+            self.running[own].append(partial(multiply, **copied))
             return arguments["token"]
 
         def await_and_read(**arguments):
             if arguments["wait_n"] is not None:
-                self.await_products(None, None, None, arguments["wait_n"])
+                self.await_products(None, None, arguments["thread"], arguments["wait_n"])
             return read(**arguments)
 
         def await_and_get(token, place, thread, key, *rest, **options):
             """As at the end of `pl.run_state`."""
-            if any(_name(each.keywords["acc_allocation_key_as_array"]) == _name(key) for each in self.running):
-                self.await_products(None, None, None, 0)
+            running = self.running[warpgroup_of(thread)] if thread else ()
+            if any(_name(each.keywords["acc_allocation_key_as_array"]) == _name(key) for each in running):
+                self.await_products(None, None, thread, 0)
             return get(token, place, thread, key, *rest, **options)
 
         def clear_and_fence(**arguments):
-            self.unfenced.clear()
+            self.unfenced[warpgroup_of(arguments["thread"])].clear()
             return fence(**arguments)
 
         def note_and_swap(token, place, thread, key, *rest, **options):
-            self.unfenced.add(_name(key))
+            self.unfenced[warpgroup_of(thread)].add(_name(key))
             return swap(token, place, thread, key, *rest, **options)
 
         def wgmma_wait(pending):  # The interpreter skips the primitive, with no method to replace.
