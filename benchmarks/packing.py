@@ -5,7 +5,6 @@ Usage: python benchmarks/packing.py PART
     model   how well and how fast the default model's experts pack
     cpu     the native expert kernel's time with packed weights against unpacked ones, interleaved
     tpu     the compiler's schedules for a v6e; needs jax[tpu] and no TPU
-    gpu     registers and spills for an H100; needs jax[cuda13] and no GPU
 """
 
 import os
@@ -13,7 +12,6 @@ import re
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,7 +32,7 @@ from pagedmoe.models.machine.backends import choose_backend
 from pagedmoe.models.weights.source import DEFAULT_MODEL, open_model
 from pagedmoe.paging.pools.buffers import Memories, Piece, assemble
 
-SHAPES = {"Granite": (512, 1024), "Gemma 4": (704, 2816), "Qwen3": (768, 2048), "Mixtral": (14336, 4096)}
+SHAPES = {"Granite": (512, 1024), "Qwen3": (768, 2048)}
 EXPERTS, TOP_K, LAYERS = 32, 8, 8  # The default model's, with enough layers to outgrow a CPU's caches.
 
 
@@ -94,23 +92,6 @@ def cpu() -> None:
         print(f"| {tokens} | {unpacked:.1f} | {packed:.1f} | {packed / unpacked:.2f} |")
 
 
-def unpack_case(width: int, hidden: int, backend: Backend, array: Callable[..., Any]) -> tuple[Any, tuple[Any, ...]]:
-    packed = array(8, *packed_shape(width, hidden), dtype=PACKED_DTYPE)
-    function = partial(unpack, width=width, hidden=hidden, backend=backend)
-    return function, (packed, array(4, dtype=jnp.int32), array(dtype=jnp.int32))
-
-
-def gpu() -> None:
-    from gpu_resources import array, report  # Importing it needs the GPU compiler.
-
-    print(f"compiled for an H100 with JAX {jax.__version__}\n")
-    print(
-        "| kernel | shapes | registers per thread | spill stores, bytes | shared memory, KiB |\n|---|---|--:|--:|--:|"
-    )
-    for name, shape in SHAPES.items():
-        report(name, *unpack_case(*shape, Backend("pallas-gpu", "gpu"), array))
-
-
 def tpu() -> None:
     with tempfile.TemporaryDirectory() as dump:
         flags = f"--xla_jf_dump_to={dump} --xla_jf_dump_llo_text=true --xla_jf_dump_llo_pass_label_regex=final"
@@ -126,12 +107,13 @@ def tpu() -> None:
                 rows, weights, table, group_by_expert(ids, 8, 16), rows, activation="silu", backend=backend
             )
 
-        unpacking = unpack_case(width, hidden, backend, array)
+        packed = array(8, *packed_shape(width, hidden), dtype=PACKED_DTYPE)
+        unpacking = partial(unpack, width=width, hidden=hidden, backend=backend)
         rows, routing = array(8, 16, hidden), (array(8, dtype=jnp.int32), array(1, 8, dtype=jnp.int32))
         cases = {
             "expert FFN, unpacked": (ffn, (rows, array(8, 3, width, hidden), *routing)),
-            "expert FFN, packed": (ffn, (rows, Packed(unpacking[1][0], width, hidden), *routing)),
-            "unpack": unpacking,
+            "expert FFN, packed": (ffn, (rows, Packed(packed, width, hidden), *routing)),
+            "unpack": (unpacking, (packed, array(4, dtype=jnp.int32), array(dtype=jnp.int32))),
         }
         print(f"compiled for a v6e with JAX {jax.__version__}: the shapes of Qwen3-30B-A3B, blocks of 16 rows\n")
         print("| kernel | bundles | products | decoding 3 strips | an exception | spills |\n|---|--:|--:|--:|--:|--:|")
@@ -160,7 +142,7 @@ def read_schedule(dump: Path) -> tuple[int, ...]:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (model, cpu, tpu, gpu)}
+    parts = {part.__name__: part for part in (model, cpu, tpu)}
     if len(sys.argv) != 2 or sys.argv[1] not in parts:
         sys.exit(__doc__)
     parts[sys.argv[1]]()

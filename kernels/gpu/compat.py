@@ -21,6 +21,11 @@ def store(ref: Any, value: jax.Array) -> None:
         ref[...] = value
 
 
+def traced(index: Any) -> Any:
+    """JAX 0.11 cannot lower a `run_state` that reads a reference at a constant index."""
+    return index if _NEW else jax.lax.add(index, 0)
+
+
 def in_own_stream(function: Callable[..., Any]) -> Callable[..., Any]:
     """Its kernels run beside those that do not need its result. JAX 0.11 runs them in turn."""
     if not _NEW:
