@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import jax
 from jax.typing import DTypeLike
@@ -100,6 +100,8 @@ class Mixer(Protocol):
 
 class Router(Protocol):
     """How a token chooses its experts: a frozen value. `own` reads one of its `vectors`."""
+
+    vector_dtype: ClassVar[DTypeLike | None] = None  # If it is not the model's.
 
     def vectors(self, hidden: int, experts: int) -> dict[str, int]:
         """The sizes of its parameters beside the matrix that gives the logits, by name."""

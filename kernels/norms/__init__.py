@@ -50,7 +50,7 @@ class Heads(NamedTuple):
 
     projected: tuple[jax.Array, jax.Array, jax.Array]  # Queries [T, Q, D], keys and values [T, G, D].
     norms: tuple[RmsNorm | None, ...]  # Of each of those.
-    cos: jax.Array  # [T, 1, D / 2] of the angles by which queries and keys then turn each pair (i, i + D / 2).
+    cos: jax.Array  # [T, 1, n] of the angles by which queries and keys then turn each pair (i, i + n), for 2n <= D.
     sin: jax.Array
 
     def finished(self) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -58,9 +58,10 @@ class Heads(NamedTuple):
         return self._rotate(q), self._rotate(k), v
 
     def _rotate(self, x: jax.Array) -> jax.Array:
-        first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+        pairs = self.cos.shape[-1]
+        first, second, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
         halves = first * self.cos - second * self.sin, second * self.cos + first * self.sin
-        return jnp.concatenate(halves, axis=-1).astype(x.dtype)
+        return jnp.concatenate([*halves, rest] if rest.size else halves, axis=-1).astype(x.dtype)
 
 
 def has_kernels(backend: Backend) -> bool:

@@ -94,6 +94,7 @@ def place_heads(
     """
     (tokens, query_heads, size), kv_heads = heads.projected[0].shape, heads.projected[1].shape[1]
     group, half, dtype = query_heads // kv_heads, size // 2, heads.projected[0].dtype
+    turning = heads.cos.shape[-1]
     tiles = [max(n for n in range(1, _WARPS + 1) if x.shape[1] % n == 0) for x in heads.projected]
     counts = [x.shape[1] // tile for x, tile in zip(heads.projected, tiles, strict=True)]
 
@@ -116,12 +117,17 @@ def place_heads(
                 return jnp.square(x[token, first + head, place].astype(jnp.float32))
 
             def finish_pair(head: jax.Array, pair: jax.Array) -> None:
-                places = pair, pair + half
+                places, turns = (pair, pair + half), pair < turning
+                if turning < half:  # The values that do not turn are taken in pairs too.
+                    places = jnp.where(turns, pair, pair + turning), pair + jnp.where(turns, turning, half)
                 values = [x[token, first + head, place] for place in places]
                 if norm is not None:
                     values = [_scaled(norm, x, squares[head], size, at) for x, at in zip(values, places, strict=True)]
                 if part < 2:
-                    (a, b), cos, sin = (x.astype(jnp.float32) for x in values), *(x[token, 0, pair] for x in heads[2:])
+                    a, b = (x.astype(jnp.float32) for x in values)
+                    cos, sin = (x[token, 0, pair if turning == half else jnp.where(turns, pair, 0)] for x in heads[2:])
+                    if turning < half:
+                        cos, sin = jnp.where(turns, cos, 1.0), jnp.where(turns, sin, 0.0)
                     values = (a * cos - b * sin).astype(dtype), (b * cos + a * sin).astype(dtype)
                 for place, value in zip(places, values, strict=True):
                     write(part, first + head, place, value)

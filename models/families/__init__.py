@@ -4,15 +4,14 @@ from collections.abc import Mapping
 
 from ...common.errors import UserError
 from ..hf.config import Config
-from . import gemma4, granite, mixtral, qwen3_moe
+from . import gemma4, glm4_moe, granite, llama, mixtral, qwen3, qwen3_moe
 from .common import Family
 from .gguf import GgufForm, Header
 
 __all__: list[str] = []
 
-_FAMILIES = {
-    kind: module.FAMILY for module in (gemma4, granite, mixtral, qwen3_moe) for kind in module.FAMILY.model_types
-}
+_MODULES = gemma4, glm4_moe, granite, llama, mixtral, qwen3, qwen3_moe
+_FAMILIES = {kind: module.FAMILY for module in _MODULES for kind in module.FAMILY.model_types}
 
 
 def family_of(config: Config) -> Family:
@@ -24,8 +23,13 @@ def family_of(config: Config) -> Family:
 
 def config_of_gguf(metadata: Config, shapes: Mapping[str, tuple[int, ...]]) -> tuple[Config, GgufForm]:
     """The config of the model that a GGUF was made from."""
-    forms = {each.gguf.architecture: (each.model_types[0], each.gguf) for each in _FAMILIES.values() if each.gguf}
     name = metadata.require("general.architecture", str)
+    has_experts = bool(metadata.get(f"{name}.expert_count", int, 0))
+    forms = {
+        each.gguf.architecture: (each.model_types[0], each.gguf)
+        for each in _FAMILIES.values()
+        if each.gguf and each.gguf.has_experts in (None, has_experts)
+    }
     if name not in forms:
         raise UserError(f"The architecture {name!r} in {metadata.origin} is not supported; use {', '.join(forms)}")
     kind, form = forms[name]

@@ -23,6 +23,8 @@ LAYER_NAMES: Names = {
     "moe_norm": ("post_attention_layernorm",),
 }
 
+SHARED = "shared"  # Stands for `mlp` in a layer with experts, if a family names that otherwise than a dense layer's.
+
 _ACTIVATIONS: Mapping[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -45,13 +47,15 @@ class Family:
     model_types: tuple[str, ...]
     read: Callable[[Config], Architecture]
     names: Names
-    fused_experts: tuple[tuple[str, str], ...]
+    fused_experts: tuple[tuple[str, str], ...] = ()
     separate_experts: tuple[tuple[str, str, str], ...] = ()
     gguf: GgufForm | None = None
 
 
-def spellings(names: Names, path: str) -> list[str]:
-    """What the parameter at `path` in our layer may be called in a file's."""
+def spellings(names: Names, layer: LayerSpec, path: str) -> list[str]:
+    """What the module or parameter at `path` in our layer may be called in a file's."""
+    if layer.has_experts and path.startswith("mlp.") and any(key.startswith(SHARED) for key in names):
+        path = SHARED + path.removeprefix("mlp")
     ours = max((key for key in names if f"{path}.".startswith(f"{key}.")), key=len)
     return [theirs + path.removeprefix(ours) for theirs in names[ours]]
 
@@ -85,20 +89,22 @@ def joined_rope(parameters: Config, scaling: Config) -> Config:
     return typed(parameters).joined(typed(scaling).values, "rope_parameters and rope_scaling")
 
 
-def read_attention(config: Config, rope: Config, scale: float | None = None, **traits: Any) -> AttentionSpec:
+def read_attention(
+    config: Config, rope: Config, scale: float | None = None, partial_rope: bool = False, **traits: Any
+) -> AttentionSpec:
     heads = config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
     head_size = config.count("head_dim", config.count("hidden_size") // heads)
     if heads % kv_heads or head_size % 2:
         raise UserError(f"{config.origin} has {heads} heads of size {head_size} over {kv_heads} key/value heads")
+    bias = config.get("attention_bias", bool, False)
     return AttentionSpec(
         heads,
         kv_heads,
         head_size,
         scale=head_size**-0.5 if scale is None else scale,
-        rope=read_rope(rope, head_size, config.count("max_position_embeddings")),
-        bias=config.get("attention_bias", bool, False),
-        **traits,
+        rope=read_rope(rope, head_size, config.count("max_position_embeddings"), partial_rope),
+        **{"bias": bias, "output_bias": bias} | traits,
     )
 
 

@@ -80,7 +80,7 @@ class Header(NamedTuple):
         return self.renamed(**_KEYS) | {
             "vocab_size": self.shapes["token_embd.weight"][0],
             "tie_word_embeddings": "output.weight" not in self.shapes,
-            "attention_bias": "blk.0.attn_output.bias" in self.shapes,
+            "attention_bias": any(f"blk.0.attn_{name}.bias" in self.shapes for name in ("q", "qkv")),
             "rope_parameters": {"rope_theta": 1e4} | rope,
         }
 
@@ -94,6 +94,7 @@ class GgufForm:
       config: Makes the model's config.json again, apart from `model_type`.
       interleaves_pairs: The rows of the query and key matrices were reordered, to put RoPE's pairs side by side.
       rope_factors: `config` reads the tensor `ROPE_FACTORS`, whose values are in the metadata under that name.
+      has_experts: Tells apart two families with one `architecture`.
     """
 
     architecture: str
@@ -101,3 +102,4 @@ class GgufForm:
     names: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=lambda: GGUF_NAMES)
     interleaves_pairs: bool = False
     rope_factors: bool = False
+    has_experts: bool | None = None

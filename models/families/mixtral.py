@@ -1,8 +1,5 @@
 """Mixtral."""
 
-from typing import Any
-
-from ...common.errors import UserError
 from ..architecture import Architecture, LayerSpec
 from ..hf.config import Config
 from ..network.routers import SoftmaxRouter
@@ -18,12 +15,6 @@ def _read(config: Config) -> Architecture:
     return common.read_architecture(config, layers, common.read_moe(config, "intermediate_size", SoftmaxRouter()))
 
 
-def _from_gguf(header: Header) -> dict[str, Any]:
-    if not header.metadata.get("expert_count", int, 0):
-        raise UserError(f"{header.metadata.origin} is a llama model with no experts; only Mixtral's kind is supported")
-    return header.usual_config()
-
-
 FAMILY = common.Family(
     name="mixtral",
     model_types=("mixtral",),
@@ -31,5 +22,5 @@ FAMILY = common.Family(
     names={**common.LAYER_NAMES, "moe.router": ("block_sparse_moe.gate", "mlp.gate")},
     fused_experts=(common.fused("mlp.experts"), common.fused("block_sparse_moe.experts")),
     separate_experts=(common.separate("block_sparse_moe.experts", gate="w1", up="w3", down="w2"),),
-    gguf=GgufForm("llama", _from_gguf, interleaves_pairs=True),
+    gguf=GgufForm("llama", Header.usual_config, interleaves_pairs=True, has_experts=True),
 )

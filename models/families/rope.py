@@ -8,17 +8,21 @@ from ...common.errors import UserError
 from ..hf.config import Config
 from ..network.rope import Rope
 
-_TYPES = ("default", "linear", "yarn", "proportional")
+_TYPES = ("default", "linear", "yarn", "llama3", "proportional")
+
+DIVISORS = "frequency_divisors"  # A parameter of our own, for a scaling that a GGUF file has only as numbers.
 
 
-def read_rope(parameters: Config, head_size: int, max_positions: int) -> Rope:
-    """From transformers' `rope_parameters`, with `rope_theta` filled in."""
+def read_rope(parameters: Config, head_size: int, max_positions: int, partial: bool = False) -> Rope:
+    """From transformers' `rope_parameters`, with `rope_theta` filled in. `partial` lets it turn only a head's start."""
     kind = parameters.get("rope_type", str, parameters.get("type", str, "default"))
     if kind not in _TYPES:
         raise UserError(f"The RoPE type {kind!r} in {parameters.origin} is not supported; use {', '.join(_TYPES)}")
     theta, share = parameters.require("rope_theta", float), parameters.get("partial_rotary_factor", float, 1.0)
     if share != 1 and kind != "proportional":
-        raise UserError(f"partial_rotary_factor={share} in {parameters.origin} needs the proportional RoPE type")
+        head_size = int(share * head_size)
+        if not (partial and 0 < share < 1 and head_size > 0 and head_size % 2 == 0):
+            raise UserError(f"partial_rotary_factor={share} in {parameters.origin} is not supported for this model")
     # float32 throughout, as in transformers: a last-bit difference grows with the position.
     frequencies = 1 / np.float32(theta) ** (np.arange(0, head_size, 2, dtype=np.float32) / head_size)
     magnitude = 1.0
@@ -29,7 +33,21 @@ def read_rope(parameters: Config, head_size: int, max_positions: int) -> Rope:
         frequencies /= parameters.get("factor", float, 1.0)
     elif kind == "yarn":
         frequencies, magnitude = _yarn(parameters, frequencies, theta, max_positions)
+    elif kind == "llama3":
+        frequencies = _llama3(parameters, frequencies, max_positions)
+    if (divisors := parameters.get(DIVISORS, list, None)) is not None:
+        if len(divisors) != len(frequencies) or not all(type(each) in (int, float) and each > 0 for each in divisors):
+            raise UserError(f"{parameters.origin} needs {len(frequencies)} positive factors for RoPE's frequencies")
+        frequencies /= np.array(divisors, np.float32)
     return Rope(tuple(frequencies.tolist()), magnitude)
+
+
+def _llama3(parameters: Config, frequencies: np.ndarray, max_positions: int) -> np.ndarray:
+    """Slows the pairs that turned only a few times within the context of training."""
+    low, high, factor = (parameters.require(key, float) for key in ("low_freq_factor", "high_freq_factor", "factor"))
+    turns = parameters.get("original_max_position_embeddings", int, max_positions) / (2 * math.pi / frequencies)
+    kept = np.clip((turns - low) / (high - low or 1e-9), 0, 1)
+    return (1 - kept) * frequencies / factor + kept * frequencies
 
 
 def _yarn(parameters: Config, frequencies: np.ndarray, theta: float, max_positions: int) -> tuple[np.ndarray, float]:

@@ -86,6 +86,14 @@ class Conversation:
         start = shared_length(text, self._before_answer(self.messages[:index]))
         return text[:start], text[start:]
 
+    def after_content(self, index: int) -> str:
+        """What follows the content of an answer like message `index`, when the user or a tool replies to it."""
+        reply = {**_QUESTION, "role": "tool" if "tool_calls" in self.messages[index] else "user"}
+        try:
+            return self._render([_QUESTION, _PROBE_ANSWER, reply]).partition(_PROBE)[2]
+        except UserError:
+            return ""
+
     def answers_with_reasoning(self, index: int) -> bool:
         """Whether the reasoning of message `index` is part of its `turn`."""
         probed = [*self.messages[:index], _thinking(self.messages[index], f"{_PROBE}x")]

@@ -20,7 +20,6 @@ from ..architecture import MatrixKey
 from ..deployment import Deployment
 from ..model import Model, weight_demand
 from ..network.coded import whole_hidden
-from ..parallel.layout import Axis
 from ..parallel.spreading import describe_spread, from_parts, own_devices, part_on
 from ..weights.checkpoint import Checkpoint
 from ..weights.expert_reading import read_ahead, stack_expert
@@ -82,7 +81,7 @@ class _Reader:
                 if parameter.coded:
                     own = self._coded_pieces(device, (layer, path), parameter, place)
                 else:
-                    own = self._pieces(device, layer, path, parameter.axes[layer is not None :])
+                    own = self._pieces(device, layer, path, parameter)
                 yield from own if layer is None else (Piece((place, *start), values[None]) for start, values in own)
 
         return from_parts(parameter.get_value(), lambda device, spec: assemble(spec, pieces(device)))
@@ -114,8 +113,9 @@ class _Reader:
             return fill_store(described, stored(device, whole), backend)
         return jax.tree.map(lambda _: make(device, whole), described)
 
-    def _pieces(self, device: Any, layer: int | None, path: str, axes: Sequence[Axis]) -> Iterator[Piece]:
-        cuts, dtype, whole = self._layout.cuts(axes), self._model.dtype, tuple(axis.size for axis in axes)
+    def _pieces(self, device: Any, layer: int | None, path: str, parameter: nnx.Param) -> Iterator[Piece]:
+        axes, dtype = parameter.axes[layer is not None :], np.dtype(parameter.own_dtype or self._model.dtype)
+        cuts, whole = self._layout.cuts(axes), tuple(axis.size for axis in axes)
         first, *starts = (cut.starts[part_on(self._layout, device, cut.mesh_axes)] for cut in cuts)
         rows, *sizes = (cut.size for cut in cuts)
         piece_bytes = min(_PIECE_BYTES, self._model.plan.demand.scratch or _PIECE_BYTES)

@@ -1,6 +1,6 @@
 """What PEFT calls each target. It uses the names in transformers' modules, which are not always a checkpoint's."""
 
-from ..families.common import Family
+from ..families.common import Family, spellings
 from ..weights.source import ModelSource
 from .adapter import EXPERTS_DOWN, EXPERTS_GATE_UP
 
@@ -14,20 +14,18 @@ def layer_prefix(source: ModelSource, layer: int) -> str:
     return f"model.{'language_model.' if 'text_config' in source.config.values else ''}layers.{layer}."
 
 
-def module_spellings(family: Family, target: str) -> tuple[str, ...]:
+def module_spellings(source: ModelSource, layer: int, target: str) -> list[str]:
     """The names in a layer of a target that is not the experts'. The last is that of transformers 5."""
-    if target == ROUTER:
-        return family.names[ROUTER]
-    module, _, matrix = target.partition(".")
-    return tuple(f"{name}.{matrix}" for name in family.names[module])
+    return spellings(source.family.names, source.architecture.layers[layer], target)
 
 
-def peft_name(family: Family, target: str) -> str:
+def peft_name(source: ModelSource, layer: int, target: str) -> str:
     """The name in a layer of a target's module or, if it has no `Linear` in transformers 5, of its parameter."""
+    family = source.family
     if target in EXPERT_TARGETS:
         names = next(names for names in family.fused_experts if names[0].endswith(".gate_up_proj"))
         return names[EXPERT_TARGETS.index(target)]
-    module = module_spellings(family, target)[-1]
+    module = module_spellings(source, layer, target)[-1]
     return f"{module}.weight" if is_parameter(family, target) else module
 
 

@@ -83,10 +83,10 @@ class _PeftReader:
                 f"{self._origin} adapts {pair.module}, but only attention, MLPs, experts and routers are supported; "
                 "merge the adapter with PEFT, and give the result to --model"
             )
-        layer, module, family = int(match[1]), match[2], self._source.family
+        layer, module = int(match[1]), match[2]
         targets = self._targets.get(layer, {})
         for name, target in targets.items():
-            if name not in EXPERT_TARGETS and module in module_spellings(family, name):
+            if name not in EXPERT_TARGETS and module in module_spellings(self._source, layer, name):
                 return self._add(layer, name, self._linear(pair, target))
         if EXPERTS_DOWN in targets and (
             self._place_fused(pair, layer, module) or self._place_separate(pair, layer, module)
@@ -158,7 +158,7 @@ class _PeftReader:
         family = self._source.family
         for layer, targets in self._targets.items():
             for name in targets:
-                parameter = layer_prefix(self._source, layer) + peft_name(family, name)
+                parameter = layer_prefix(self._source, layer) + peft_name(self._source, layer, name)
                 promised = is_parameter(family, name) and self._config.targets_parameter(parameter)
                 if promised and (layer, name) not in self._factors:
                     raise self._mismatch(f"has {parameter} in its target_parameters, but no factors for it")

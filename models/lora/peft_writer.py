@@ -38,7 +38,7 @@ def peft_files(adapter: Adapter, source: ModelSource) -> dict[str, bytes]:
 def _tensors(adapter: Adapter, source: ModelSource) -> dict[str, np.ndarray]:
     tensors = {}
     for (layer, target), factors in adapter.factors.items():
-        module = layer_prefix(source, layer) + peft_name(source.family, target)
+        module = layer_prefix(source, layer) + peft_name(source, layer, target)
         if is_parameter(source.family, target):
             module = module.rpartition(".")[0]
         if target == EXPERTS_GATE_UP and (layer, EXPERTS_DOWN) in adapter.factors:
@@ -75,8 +75,8 @@ def _config(adapter: Adapter, source: ModelSource) -> dict[str, Any]:
 
 def _entries(adapter: Adapter, source: ModelSource, target: str) -> dict[str, tuple[int, float]]:
     """Rank and alpha, by names that PEFT matches with exactly the layers in which `target` is adapted."""
-    architecture, name = source.architecture, peft_name(source.family, target)
     own = {layer: _rank_and_alpha(factors) for (layer, its), factors in adapter.factors.items() if its == target}
+    architecture, name = source.architecture, peft_name(source, min(own), target)
     possible = sum(target in layer_targets(architecture, layer) for layer in range(len(architecture.layers)))
     if len(own) == possible and len(settings := set(own.values())) == 1:
         if is_parameter(source.family, target):
@@ -84,7 +84,7 @@ def _entries(adapter: Adapter, source: ModelSource, target: str) -> dict[str, tu
         # A vision tower has the same short names, and PEFT takes those of an MLP to mean the experts too.
         if target.startswith("attention.") and "text_config" not in source.config.values:
             return {name.rpartition(".")[2]: settings.pop()}
-    return {layer_prefix(source, layer) + name: setting for layer, setting in own.items()}
+    return {layer_prefix(source, layer) + peft_name(source, layer, target): setting for layer, setting in own.items()}
 
 
 def _rank_and_alpha(factors: Factors) -> tuple[int, float]:

@@ -28,7 +28,8 @@ class AttentionSpec:
     scale: float
     rope: Rope
     window: int | None = None
-    bias: bool = False
+    bias: bool = False  # Of queries, keys and values.
+    output_bias: bool = False
     qk_norm: bool = False
     v_norm: bool = False  # Without a learnt scale.
     values_from_keys: bool = False  # No value projection: values are the keys before their norm and RoPE.
@@ -86,7 +87,10 @@ class AttentionSpec:
 
 class Attention(nnx.Module):
     def __init__(self, declare: Declare, hidden: Axis, spec: AttentionSpec, epsilon: float) -> None:
-        own = {name: Linear(declare, *axes, spec.bias) for name, axes in spec.matrices(hidden).items()}
+        own = {
+            name: Linear(declare, *axes, spec.output_bias if name == "o_proj" else spec.bias)
+            for name, axes in spec.matrices(hidden).items()
+        }
         self.q_proj, self.k_proj, self.o_proj = own["q_proj"], own["k_proj"], own["o_proj"]
         self.v_proj = own.get("v_proj")
         self.q_norm, self.k_norm = (Norm(declare, spec.head_size, epsilon) if spec.qk_norm else None for _ in "qk")

@@ -50,11 +50,12 @@ class Decoder(nnx.Module):
         """Describes the parameters, all but the experts, without making them."""
         self.layout = layout = layout or Layout(architecture)
 
-        def declare(*given: Axis | int) -> nnx.Param:
+        def declare(*given: Axis | int, own_dtype: Any = None) -> nnx.Param:
             axes = tuple(axis if isinstance(axis, Axis) else Axis(None, axis) for axis in given)
             shape, parts = [cut.size * len(cut.starts) for cut in layout.cuts(axes)], layout.spec(axes)
-            described = jax.ShapeDtypeStruct(shape, backend.storage_dtype(dtype), sharding=cut_by(sharding, parts))
-            return nnx.Param(described, axes=axes, parts=parts, coded=())
+            stored = backend.storage_dtype(own_dtype or dtype)
+            described = jax.ShapeDtypeStruct(shape, stored, sharding=cut_by(sharding, parts))
+            return nnx.Param(described, axes=axes, parts=parts, coded=(), own_dtype=own_dtype)
 
         def stack(layers: tuple[int, ...]) -> Layer:
             return Layer(partial(declare, len(layers)), architecture, architecture.layers[layers[0]])

@@ -84,7 +84,7 @@ class Moe(nnx.Module):
     def __init__(self, declare: Declare, hidden: int, spec: MoeSpec, epsilon: float) -> None:
         self.router = Linear(declare, Axis("hidden", hidden), Axis(None, spec.experts))
         for name, size in spec.router.vectors(hidden, spec.experts).items():
-            setattr(self, name, declare(size))
+            setattr(self, name, declare(size, own_dtype=spec.router.vector_dtype))
         self.adapter: Any = nnx.data(None)  # Handed to the runtime with the experts' input.
         self.spec, self.epsilon = spec, epsilon
 

@@ -1,12 +1,13 @@
-"""The routers that take the best experts by a softmax."""
+"""The routers: by a softmax over the experts, or by a sigmoid of each."""
 
 import dataclasses
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 
 from ...kernels.norms import normalise
-from ...kernels.routing import Softmax
+from ...kernels.routing import Choices, Softmax
 from ..architecture import Router
 
 
@@ -29,3 +30,35 @@ class ScaledRouter(SoftmaxRouter):
 
     def choose(self, own: Callable[[str], jax.Array], logits: jax.Array, top_k: int) -> Softmax:
         return Softmax(logits, top_k, self.renormalise, own("expert_scale"))
+
+
+@dataclasses.dataclass(frozen=True)
+class SigmoidRouter(Router):
+    """A bias that balances the load takes part in the choice, but not in the gates.
+
+    The experts are in equal `groups`, and a token chooses within the `kept_groups` whose two best are best together.
+    """
+
+    groups: int = 1
+    kept_groups: int = 1
+    renormalise: bool = True
+    scale: float = 1.0  # Of all gates.
+
+    vector_dtype = jnp.float32  # Rounding a bias to bfloat16 can move it by more than the scores differ.
+
+    def vectors(self, hidden: int, experts: int) -> dict[str, int]:
+        return {"choice_bias": experts}
+
+    def choose(self, own: Callable[[str], jax.Array], logits: jax.Array, top_k: int) -> Choices:
+        scores = jax.nn.sigmoid(logits)
+        biased = jax.lax.stop_gradient(scores) + own("choice_bias")
+        if self.kept_groups < self.groups:
+            grouped = biased.reshape(len(logits), self.groups, -1)
+            _, best = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(-1), self.kept_groups)
+            kept = (best[:, :, None] == jnp.arange(self.groups)).any(1)
+            biased = jnp.where(kept[..., None], grouped, -jnp.inf).reshape(logits.shape)
+        _, expert_ids = jax.lax.top_k(biased, top_k)
+        gates = jnp.take_along_axis(scores, expert_ids, -1)
+        if self.renormalise:
+            gates /= gates.sum(-1, keepdims=True) + 1e-20
+        return Choices(expert_ids, gates * self.scale)

@@ -23,7 +23,9 @@ _CODES = re.compile(r"(\.qweight|_packed|_blocks)$")
 _OWN_NAMES = {"embedding": "embed_tokens.weight", "norm.weight": "norm.weight", "head": "lm_head.weight"}
 
 
-def expected_encoding(config: Config, family: Family, quantisation: Quantisation, key: MatrixKey) -> Encoding | None:
+def expected_encoding(
+    config: Config, family: Family, architecture: Architecture, quantisation: Quantisation, key: MatrixKey
+) -> Encoding | None:
     """From the config alone. Libraries leave embeddings and routers alone, mostly without saying so."""
     layer, path = key
     if path == "embedding" or path.startswith("moe."):
@@ -31,9 +33,11 @@ def expected_encoding(config: Config, family: Family, quantisation: Quantisation
     if layer is None:
         module = HEAD
     else:
-        fused = family.fused_experts[0]
-        experts = family.separate_experts[0] if family.separate_experts else (fused[0], *fused)
-        name = experts[EXPERT_MATRICES.index(path)] if path in EXPERT_MATRICES else spellings(family.names, path)[0]
+        if path in EXPERT_MATRICES:
+            fused = family.fused_experts[0]
+            name = (family.separate_experts or [(fused[0], *fused)])[0][EXPERT_MATRICES.index(path)]
+        else:
+            name = spellings(family.names, architecture.layers[layer], path)[0]
         module = f"model.{'language_model.' * ('text_config' in config.values)}layers.{layer}.{name.format(0)}"
     scheme = quantisation.choose(module.removesuffix(".weight"))
     return scheme.encoding if scheme else None
@@ -47,11 +51,15 @@ class Safetensors(Contents):
         self._family, self._quantisation = family, quantisation
         self._names = {_PREFIX.sub("", name): name for name in map(_plain_name, files.tensors)}
 
-    def has(self, key: MatrixKey) -> bool:
-        return any(name in self._names for name in self._candidates(key))
+    def has(self, path: str) -> bool:
+        return _OWN_NAMES[path] in self._names
 
     def parameter(self, architecture: Architecture, key: MatrixKey, shape: Shape) -> Stored:
-        return self._find(self._candidates(key), shape)
+        layer, path = key
+        if layer is None:
+            return self._find([_OWN_NAMES[path]], shape)
+        names = spellings(self._family.names, architecture.layers[layer], path)
+        return self._find([f"layers.{layer}.{name}" for name in names], shape)
 
     def experts(self, layer: int, count: int, width: int, hidden: int) -> list[list[Stored]]:
         prefix = f"layers.{layer}."
@@ -71,12 +79,6 @@ class Safetensors(Contents):
         if name.endswith(".bias") and f"{name.removesuffix('bias')}qweight" in self.used:  # AutoGPTQ gives all one.
             return self.files.tensors[name].dtype in FLOAT_TYPES and not self.files.read(name).any()
         return bool(_NOT_TEXT.search(_PREFIX.sub("", name)) or _NOT_OF_WEIGHTS.search(name))
-
-    def _candidates(self, key: MatrixKey) -> list[str]:
-        layer, path = key
-        if layer is None:
-            return [_OWN_NAMES[path]]
-        return [f"layers.{layer}.{name}" for name in spellings(self._family.names, path)]
 
     def _find(self, candidates: list[str], shape: Shape) -> Stored:
         name = next((self._names[short] for short in candidates if short in self._names), None)

@@ -1,6 +1,7 @@
 """What every kind of file offers: its parameters by our names, as rows that are read when they are asked for."""
 
 import abc
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,9 @@ from ..hf.tensor_files import TensorFiles
 
 type Rows = Encoded | np.ndarray
 type Shape = tuple[int, ...]
+
+# Only a layer for multi-token prediction has this matrix.
+_PREDICTS_AHEAD = re.compile(r"(.*\b(?:layers|blk)\.\d+\.)(?:nextn\.)?eh_proj\.")
 
 
 class Stored(NamedTuple):
@@ -52,7 +56,8 @@ class Contents(abc.ABC):
         self.used: set[str] = set()
 
     @abc.abstractmethod
-    def has(self, key: MatrixKey) -> bool: ...
+    def has(self, path: str) -> bool:
+        """Of the parameters outside the layers."""
 
     @abc.abstractmethod
     def parameter(self, architecture: Architecture, key: MatrixKey, shape: Shape) -> Stored: ...
@@ -62,7 +67,8 @@ class Contents(abc.ABC):
         """The gate [F, H], up [F, H] and down [H, F] of each."""
 
     def surplus(self) -> list[str]:
-        return [name for name in self.files.tensors if name not in self.used]
+        skipped = tuple(found[1] for found in map(_PREDICTS_AHEAD.match, self.files.tensors) if found)
+        return [name for name in self.files.tensors if name not in self.used and not name.startswith(skipped)]
 
     def lacking(self, candidates: Sequence[str]) -> UserError:
         return UserError(f"{self.files.origin} lacks the tensor {candidates[0]}; {self.advice}")

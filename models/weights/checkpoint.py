@@ -26,8 +26,8 @@ class Checkpoint:
         self.files = contents.files
         architecture = dataclasses.replace(architecture, encodings=())
         table, tied, moe = (architecture.vocabulary, architecture.hidden), architecture.tied_head, architecture.moe
-        has_head = contents.has(_HEAD)
-        only_head = tied and has_head and not contents.has(_EMBEDDING)
+        has_head = contents.has("head")
+        only_head = tied and has_head and not contents.has("embedding")
         self.parameters: dict[MatrixKey, Stored] = {
             _EMBEDDING: contents.parameter(architecture, _HEAD if only_head else _EMBEDDING, table),
             _NORM: contents.parameter(architecture, _NORM, table[1:]),

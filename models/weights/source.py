@@ -133,7 +133,7 @@ def _read(config: Config, folder: Path | None) -> tuple[Family, Architecture, Qu
     family, quantisation = family_of(config), read_quantisation(config, folder)
     architecture = family.read(config)
     keys = matrix_shapes(architecture) if quantisation.schemes else ()
-    encodings = {key: expected_encoding(config, family, quantisation, key) for key in keys}
+    encodings = {key: expected_encoding(config, family, architecture, quantisation, key) for key in keys}
     return family, with_encodings(architecture, encodings), quantisation
 
 

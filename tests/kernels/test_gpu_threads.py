@@ -117,13 +117,13 @@ def test_every_bfloat16_becomes_the_fp8_of_xla():
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "normed", "cache_type"),
+    ("heads", "kv_heads", "size", "pairs", "normed", "cache_type"),
     [
-        (6, 2, 64, (True, True, False), BF16),
-        pytest.param(10, 1, 128, (False, False, True), np.uint8, marks=pytest.mark.slow),
+        (6, 2, 64, 32, (True, True, False), BF16),
+        pytest.param(12, 1, 128, 32, (False, False, True), np.uint8, marks=pytest.mark.slow),
     ],
 )
-def test_a_step_of_attention_finishes_its_heads_and_fills_the_cache(heads, kv_heads, size, normed, cache_type):
+def test_a_step_of_attention_finishes_its_heads_and_fills_the_cache(heads, kv_heads, size, pairs, normed, cache_type):
     rng, tokens = np.random.default_rng(0), 6
     sequences = Sequences(
         np.int32([0, 1, 1, 4]), np.int32([300, 0, 65]), rng.permutation(15).reshape(3, 5).astype(np.int32)
@@ -133,7 +133,7 @@ def test_a_step_of_attention_finishes_its_heads_and_fills_the_cache(heads, kv_he
     q, k, v = (rng.normal(size=(tokens, count, size)).astype(BF16) for count in (heads, kv_heads, kv_heads))
     scales, angles = (
         rng.normal(size=(2, 2, size)).astype(BF16),
-        rng.normal(size=(tokens, 1, size // 2)).astype(np.float32),
+        rng.normal(size=(tokens, 1, pairs)).astype(np.float32),
     )
     each = norms.RmsNorm(1e-6, scales[0], np.int32(1)), norms.RmsNorm(1e-6, scales[1], np.int32(0)), norms.RmsNorm(1e-6)
     inputs = norms.Heads(

@@ -43,15 +43,16 @@ def test_gradients_match_one_device(on_eight, granites, mesh, resident):
     ("name", "mesh"),
     [
         ("gemma4", "fsdp=2,expert=2,tensor=2"),  # One global KV head, and 6 experts on 4 devices.
+        ("glm", "fsdp=2,expert=2,tensor=2"),  # A shared expert, and a bias in float32.
         ("qwen3_mixed", "expert=2,tensor=4"),  # Biases, dense layers, and a device whose width is all padding.
     ],
 )
 def test_other_families_with_adapters_and_placed_experts(on_eight, tmp_path, name, mesh):
     folder = write_tiny_model(tmp_path / "model", name)
     adapters = tuple(write_tiny_adapter(tmp_path / str(seed), name, seed) for seed in range(2))
-    layers = len(meshes.open_model(str(folder)).architecture.expert_layers)
+    layers, experts, _ = meshes.open_model(str(folder)).architecture.routing_sizes
     pairs = np.array([[[layer % 3, 5 - layer % 2]] * 8 + [[(layer + 1) % 3, 3]] * 8 for layer in range(layers)])
-    options = {"resident_experts": 0.5, "expert_placement": meshes.write_trace(tmp_path / "trace", pairs, 6)}
+    options = {"resident_experts": 0.5, "expert_placement": meshes.write_trace(tmp_path / "trace", pairs, experts)}
     found, _ = on_eight(meshes.logits, folder, mesh, adapters, **options)
     np.testing.assert_allclose(found, on_eight(meshes.logits, folder, None, adapters)[0], atol=1e-4, rtol=0)
     assert_gradients_close(on_eight(meshes.gradients, folder, mesh, **options), on_eight(meshes.gradients, folder))

@@ -10,9 +10,12 @@ from pagedmoe.models.weights.source import open_model
 BILLIONS = {
     "gemma4-26b-a4b": 25.2,
     "gemma4-31b": 30.7,
+    "glm-4.5-air": 106.9,
     "granite-3.1-1b-a400m": 1.3,
+    "llama-3.1-8b": 8.0,
     "mixtral-8x7b": 46.7,
     "qwen3-30b-a3b": 30.5,
+    "qwen3-8b": 8.2,
 }
 
 

@@ -41,10 +41,12 @@ def test_blocks_have_exactly_the_librarys_values(kind, rows, blocks, seed):
     np.testing.assert_array_equal(BLOCK_TYPES[kind].decode(data).values(), gguf.dequantize(data, Type[kind]))
 
 
-@pytest.mark.parametrize("name", ["granite", "mixtral", "mixtral_fused", "qwen3", "gemma4", "gemma4_dense"])
+@pytest.mark.parametrize(
+    "name", ["granite", "mixtral", "mixtral_fused", "qwen3", "gemma4", "gemma4_dense", "glm", "qwen3_dense"]
+)
 def test_the_converters_file_is_the_model_that_it_was_made_from(name, tmp_path):
     config, tensors = tiny_model(name.removesuffix("_fused"))
-    config |= {"sliding_window": None} if "mixtral" in name else {}  # The converter leaves it out.
+    config |= {"sliding_window": None} if name.startswith(("mixtral", "qwen3")) else {}  # The converter leaves it out.
     if "gemma" in name:  # It also drops the embedding's rows that no token has.
         config.get("text_config", config)["vocab_size"] = 260
         tensors |= {key: values[:260] for key, values in tensors.items() if "embed_tokens" in key}
@@ -55,6 +57,12 @@ def test_the_converters_file_is_the_model_that_it_was_made_from(name, tmp_path):
     chat = [{"role": "user", "content": "Grüße, 12 <end>"}]
     assert ours.tokenizer.encode_chat(chat) == original.tokenizer.encode_chat(chat)
     assert (ours.tokenizer.encode("a"), ours.tokenizer.size) == ([256, 97], 260)
+
+
+def test_llama_3s_scaling_is_read_from_its_factors(tmp_path):
+    models = converted(tmp_path, "llama"), write_tiny_model(tmp_path / "original", "llama")
+    np.testing.assert_equal(*map(all_weights, models))
+    np.testing.assert_allclose(*(open_model(str(x)).architecture.mixers[0].rope.frequencies for x in models), rtol=1e-6)
 
 
 def test_mixed_types_have_the_librarys_values(mixed):
@@ -111,7 +119,7 @@ def test_a_changed_scale_is_another_model(mixed, tmp_path):
     ("change", "words"),
     [
         ({"general.architecture": "clip"}, "architecture 'clip'"),
-        ({"llama.expert_count": None}, "no experts"),
+        ({"llama.expert_count": None}, "lacks the tensor blk.0.ffn_"),
         ({"llama.block_count": "2"}, "num_hidden_layers"),
         ({"llama.rope.scaling.type": "longrope"}, "longrope"),
         ({"llama.rope.dimension_count": 2}, "partial_rotary_factor"),

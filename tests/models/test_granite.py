@@ -1,4 +1,4 @@
-"""The default model's real weights."""
+"""Real weights: the default model's, and a dense model's."""
 
 import json
 
@@ -15,10 +15,14 @@ pytestmark = [pytest.mark.granite, pytest.mark.usefixtures("optimised")]
 CASES = json.loads((FIXTURES / "granite_greedy.json").read_text())
 
 
-def test_float32_gives_the_tokens_of_transformers():
-    llm = LLM(dtype="float32", max_model_len=128, max_num_seqs=4, max_num_batched_tokens=16)
-    answers = llm.generate([case["prompt"] for case in CASES], SamplingParams(max_tokens=24, temperature=0))
-    for answer, case in zip(answers, CASES, strict=True):
+@pytest.mark.parametrize(
+    ("name", "model"), [("granite", DEFAULT_MODEL), ("smollm", "HuggingFaceTB/SmolLM2-135M-Instruct")]
+)
+def test_float32_gives_the_tokens_of_transformers(name, model):
+    cases = json.loads((FIXTURES / f"{name}_greedy.json").read_text())
+    llm = LLM(model, dtype="float32", max_model_len=128, max_num_seqs=4, max_num_batched_tokens=16)
+    answers = llm.generate([case["prompt"] for case in cases], SamplingParams(max_tokens=24, temperature=0))
+    for answer, case in zip(answers, cases, strict=True):
         assert answer.prompt_token_ids == case["prompt_ids"]
         assert answer.token_ids == case["token_ids"]
         np.testing.assert_allclose([token.logprob for token in answer.tokens], case["logprobs"], atol=2e-3, rtol=0)

@@ -20,17 +20,21 @@ from pagedmoe.serve.text.reply_parser import ReplyParser
 from pagedmoe.serve.text.thinking import THINKING_FORMATS, find_thinking
 from pagedmoe.serve.text.tool_calls import TOOL_FORMATS, find_tool_format
 from pagedmoe.serve.text.vocabulary import Vocabulary
-from support.real_templates import write_real_tokenizer
+from support.real_templates import GLM_WORDS, write_real_tokenizer
 from support.serving import EOS, write_chat_tokenizer
 
+GLM_GAPS = {"glm4.5": "\n", "glm4.7": ""}
 TOKENS = {
+    **dict.fromkeys(GLM_GAPS, GLM_WORDS),
     "granite": ["<|tool_call|>"],
     "hermes": ["<tool_call>", "</tool_call>", "<think>", "</think>"],
     "qwen_xml": ["<tool_call>", "</tool_call>", "<think>", "</think>"],
     "mistral": ["[TOOL_CALLS]"],
     "gemma4": ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"],
 }
-THINKING = {"gemma4": THINKING_FORMATS["gemma4"]} | dict.fromkeys(["hermes", "qwen_xml"], THINKING_FORMATS["qwen3"])
+THINKING = {"gemma4": THINKING_FORMATS["gemma4"]} | dict.fromkeys(
+    ["hermes", "qwen_xml", *GLM_GAPS], THINKING_FORMATS["qwen3"]
+)
 PLAIN_TEMPLATE = "{{ tools | length if tools }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
 SCHEMA = {
     "properties": {"unit": {"$ref": "#/$defs/unit"}, "days": {"type": "array", "items": {"type": "boolean"}}},
@@ -43,6 +47,7 @@ SCHEMAS = {"weather": {"type": "object", **SCHEMA}, "clock": {"type": "object", 
 
 def vocabulary_of(folder, family, template=PLAIN_TEMPLATE):
     template += "{# <tool_call><function=f><parameter=a> #}" * (family == "qwen_xml")
+    template += "{# <tool_call></arg_key>\n<arg_value> #}" * (family == "glm4.5")
     write_chat_tokenizer(folder, template, TOKENS[family], special=family not in ("hermes", "qwen_xml"))
     return Vocabulary(Tokenizer.read(folder, Config({}, "config")))
 
@@ -68,6 +73,12 @@ def xml_call(name, arguments):
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
+def glm_call(gap, name, arguments):
+    texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
+    pairs = "".join(f"<arg_key>{key}</arg_key>{gap}<arg_value>{text}</arg_value>{gap}" for key, text in texts.items())
+    return f"<tool_call>{name}{gap}{pairs}</tool_call>"
+
+
 def schemas_of(calls):
     """They tell strings from the rest."""
     others = ["null", "boolean", "number", "array", "object"]
@@ -80,6 +91,7 @@ def schemas_of(calls):
 def as_the_model_writes(family, calls):
     bodies = [{"name": name, "arguments": arguments} for name, arguments in calls]
     return {
+        **{family: gap.join(glm_call(gap, *call) for call in calls) for family, gap in GLM_GAPS.items()},
         "granite": f"<|tool_call|>{json.dumps(bodies)}",
         "mistral": f"[TOOL_CALLS] {json.dumps(bodies)}",
         "hermes": "\n".join(f"<tool_call>\n{json.dumps(body)}\n</tool_call>" for body in bodies),
@@ -130,7 +142,8 @@ def test_cuts_in_any_text_make_no_difference(family, data, stage):
 @pytest.mark.parametrize("family", TOKENS)
 def test_a_call_that_is_cut_short_or_malformed_stays_in_the_content(family):
     whole = "Well \n" + as_the_model_writes(family, [("f", {"a": ["b"]})])
-    broken = [whole[:end] for end in range(whole.rindex("</function>" if family == "qwen_xml" else "}"))]
+    last = "</function>" if family == "qwen_xml" else "</tool_call>" if family in GLM_GAPS else "}"
+    broken = [whole[:end] for end in range(whole.rindex(last))]
     for text in [*broken, as_the_model_writes(family, [("f", {"a": [float("nan")]})])]:
         assert parse(family, [text]) == ("", text, [])
     deep = f"{TOKENS[family][0]}{'call:f{a:' * (family == 'gemma4')}{'[' * 100_000}"
@@ -289,11 +302,12 @@ MIXED = {
 }
 
 
-def test_forced_xml_values_fit_their_schemas(tmp_path):
-    vocabulary = vocabulary_of(tmp_path, "qwen_xml")
+@pytest.mark.parametrize("family", ["qwen_xml", "glm4.5"])
+def test_forced_xml_values_fit_their_schemas(tmp_path, family):
+    vocabulary = vocabulary_of(tmp_path, family)
     matcher, seen = tool_matcher(vocabulary, {"f": MIXED}, required=True), set()
     for seed in range(15):
-        _, content, calls = parse("qwen_xml", [random_walk(matcher, vocabulary, seed)], schemas={"f": MIXED})
+        _, content, calls = parse(family, [random_walk(matcher, vocabulary, seed)], schemas={"f": MIXED})
         assert calls and not content
         for _, arguments in calls:
             jsonschema.validate(arguments, MIXED, format_checker=jsonschema.FormatChecker())
@@ -306,7 +320,13 @@ def test_forced_xml_values_fit_their_schemas(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "family"),
-    [("qwen3_coder", "qwen_xml"), ("qwen3_5_nothink", "qwen_xml"), ("qwen3", "hermes"), ("gemma4_v10", "gemma4")],
+    [
+        ("qwen3_coder", "qwen_xml"),
+        ("qwen3_5_nothink", "qwen_xml"),
+        ("qwen3", "hermes"),
+        ("gemma4_v10", "gemma4"),
+        ("glm4moe", "glm4.5"),
+    ],
 )
 def test_a_call_as_the_real_template_writes_it_is_read_and_allowed(tmp_path, name, family):
     vocabulary = Vocabulary(Tokenizer.read(write_real_tokenizer(tmp_path, name), Config({}, "config")))
@@ -314,10 +334,34 @@ def test_a_call_as_the_real_template_writes_it_is_read_and_allowed(tmp_path, nam
     assert form is TOOL_FORMATS[family]
     answer = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
     text = vocabulary.tokenizer.render_chat([{"role": "user", "content": "Go"}, answer], add_generation_prompt=False)
-    call, schemas = text[text.index(form.openers[0]) : text.rindex(form.closer)], schemas_of([("f", arguments)])
+    call, schemas = text[text.rindex(form.openers[0]) : text.rindex(form.closer)], schemas_of([("f", arguments)])
     assert parse(family, [call + form.closer], schemas=schemas) == ("", "", [("f", arguments)])
     enforced = {"f": None if family == "gemma4" else {"type": "object", **schemas["f"]}}
     assert allows(tool_matcher(vocabulary, enforced, required=True), vocabulary, call + form.closer)
+
+
+@pytest.mark.slow
+def test_llamas_one_call_is_read_and_forced_as_its_template_writes_it(tmp_path):
+    vocabulary = Vocabulary(Tokenizer.read(write_real_tokenizer(tmp_path, "llama3_1"), Config({}, "config")))
+    assert find_tool_format(vocabulary) is TOOL_FORMATS["llama3"]
+    call = "weather", {"unit": "C", "days": [True]}
+    answer = {"role": "assistant", "tool_calls": [{"function": {"name": call[0], "arguments": call[1]}}]}
+    text = vocabulary.tokenizer.render_chat([{"role": "user", "content": "Go"}, answer], add_generation_prompt=False)
+    written = text.rpartition("\n\n")[2].removesuffix("<|eot_id|>")
+    for each in (written, f"<|python_tag|>{written}"):
+        assert parse("llama3", [each]) == parse("llama3", list(each)) == ("", "", [call])
+        assert allows(tool_matcher(vocabulary, SCHEMAS), vocabulary, each)
+    forced = tool_matcher(vocabulary, SCHEMAS, required=True)
+    assert allows(forced, vocabulary, written) and not allows(forced, vocabulary, written * 2)
+    for seed in range(10):
+        _, content, ((name, arguments),) = parse("llama3", [random_walk(forced, vocabulary, seed)])
+        jsonschema.validate(arguments, SCHEMAS[name])
+        assert not content
+
+
+@pytest.mark.parametrize("text", ['{"name": "Ada", "parameters": {}}', 'So: {"name": "clock"}', '{"name": 5', "{"])
+def test_llamas_other_json_stays_in_the_content(text):
+    assert parse("llama3", list(text)) == ("", text, [])
 
 
 def test_a_blank_line_may_stand_between_the_thinking_and_a_schema(tmp_path):

@@ -18,6 +18,12 @@ _VERSION = "1.20.0"
 # By how a template's name begins: the BOS, the tokens that end an answer (EOS first), and the other control tokens.
 _TOKENS = {
     "qwen3": (None, ["<|im_end|>", "<|endoftext|>"], ["<|im_start|>"]),
+    "glm": (None, ["<|endoftext|>", "<|user|>", "<|observation|>"], ["[gMASK]", "<sop>", "<|assistant|>"]),
+    "llama3": (
+        "<|begin_of_text|>",
+        ["<|eot_id|>", "<|eom_id|>"],
+        ["<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>"],
+    ),
     "mistral": ("<s>", ["</s>"], []),
     "gemma4": (
         "<bos>",
@@ -28,6 +34,16 @@ _TOKENS = {
         ],
     ),
 }
+GLM_WORDS = [
+    "<tool_call>",
+    "</tool_call>",
+    "<think>",
+    "</think>",
+    "<arg_key>",
+    "</arg_key>",
+    "<arg_value>",
+    "</arg_value>",
+]
 _QWEN3_WORDS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 
 
@@ -49,7 +65,7 @@ def write_real_tokenizer(folder, name):
     """The tiny tokenizer with that template, and its family's tokens as the ids from 256 to at most 269."""
     bos, ends, controls = next(tokens for family, tokens in _TOKENS.items() if name.startswith(family))
     special = [*filter(None, [bos]), *ends, *controls]
-    tokens = special + (_QWEN3_WORDS if name.startswith("qwen3") else [])
+    tokens = special + (_QWEN3_WORDS if name.startswith("qwen3") else GLM_WORDS if name.startswith("glm") else [])
     tiny.write_tokenizer(folder, adds_bos=False)
     definition = json.loads((folder / "tokenizer.json").read_text())
     like = definition["added_tokens"][0]

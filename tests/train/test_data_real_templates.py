@@ -120,6 +120,15 @@ def test_a_trained_turn_is_what_the_model_would_write(tmp_path, name, conversati
     assert [answer.removesuffix(end) for _, answer in turns] == answers
 
 
+def test_glm_learns_to_stop_at_the_token_that_opens_the_next_turn(tmp_path):
+    tokenizer, messages = tokenizer_of(tmp_path, "glm4moe"), CONVERSATIONS["calls"]
+    prompts, answers = zip(*trained(tmp_path, tokenizer, messages, {}), strict=True)
+    texts = [served(tokenizer, messages[:index], {}) for index in answered(messages)]
+    assert list(prompts) == [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+    assert answers[0].endswith("<tool_call>clock\n</tool_call><|observation|>")
+    assert answers[1:] == tuple(f"\n<think></think>\n{text}<|user|>" for text in ("Yes.", "Welcome."))
+
+
 @pytest.mark.parametrize("name", ["gemma4_v9", "gemma4_v10"])
 @pytest.mark.parametrize(("variables", "thought"), [(ON, ""), (OFF, EMPTY_THOUGHT)])
 def test_gemma_is_prompted_with_its_header_after_text_and_a_call(tmp_path, name, variables, thought):

@@ -26,9 +26,12 @@ TPU, OLDER_GPU = Backend("pallas-tpu", "tpu"), Backend("xla", "gpu")
 PROMISES = {
     "gemma4-26b-a4b": (TPU, 16e9),
     "gemma4-31b": (TPU, 95e9),
+    "glm-4.5-air": (OLDER_GPU, 37 * 2**30),
     "granite-3.1-1b-a400m": (Backend("xla", "cpu"), 6e9),
+    "llama-3.1-8b": (OLDER_GPU, 22 * 2**30),
     "mixtral-8x7b": (OLDER_GPU, 22 * 2**30),
     "qwen3-30b-a3b": (OLDER_GPU, 22 * 2**30),
+    "qwen3-8b": (OLDER_GPU, 22 * 2**30),
 }
 
 

@@ -47,7 +47,12 @@ def assert_matches_peft(name, training):
 
 
 @pytest.mark.parametrize(
-    "name", ["granite", "gemma4", *map(slow, ["mixtral_window_linear", "qwen3", "qwen3_mixed", "gemma4_dense"])]
+    "name",
+    [
+        "granite",
+        "gemma4",
+        *map(slow, ["mixtral_window_linear", "qwen3", "qwen3_mixed", "gemma4_dense", "glm", "llama"]),
+    ],
 )
 def test_losses_gradients_and_adamw_steps_match_peft(tiny, name):
     assert_matches_peft(name, Training(tiny(name)))

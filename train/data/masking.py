@@ -90,6 +90,8 @@ class Encoder:
                 examples.append(with_loss(ids, spans))
                 spans = []
             answer = self._answer_ids(prompt, prompt_text, answer_text)
+            if (stop_ids := self._tokenizer.stop_ids).isdisjoint(answer):  # GLM stops at the next turn's first token.
+                answer += stop_ids.intersection(self._ids(conversation.after_content(index))[:1])
             end = self._end_place(answer)
             ids = prompt + answer
             spans.append((len(prompt), len(ids) if end is None else len(prompt) + end + 1))

@@ -36,13 +36,16 @@ class Gguf(Contents):
         super().__init__(TensorFiles(shards.folder / next(iter(shards.sizes)), mapped))
         self.used |= {ROPE_FACTORS} if form.rope_factors else set()
 
-    def has(self, key: MatrixKey) -> bool:
-        return self._name(key) in self._tensors
+    def has(self, path: str) -> bool:
+        return _OWN_NAMES[path] in self._tensors
 
     def parameter(self, architecture: Architecture, key: MatrixKey, shape: Shape) -> Stored:
-        name, (layer, _) = self._name(key), key
-        module, suffix = ["", *name.split(".")][-2:]
-        if layer is None or module not in _QKV:
+        layer, path = key
+        if layer is None:
+            return self._find(_OWN_NAMES[path], shape)
+        name = f"blk.{layer}.{spellings(self._form.names, architecture.layers[layer], path)[0]}"
+        module, suffix = name.split(".")[-2:]
+        if module not in _QKV:
             return self._find(name, shape)
         attention, fused = architecture.layers[layer].mixer, f"blk.{layer}.attn_qkv.{suffix}"
         assert isinstance(attention, AttentionSpec)
@@ -66,10 +69,6 @@ class Gguf(Contents):
             for name, shape in matrices
         ]
         return [[matrix for stack in stacks for matrix in stack[expert]] for expert in range(count)]
-
-    def _name(self, key: MatrixKey) -> str:
-        layer, path = key
-        return _OWN_NAMES[path] if layer is None else f"blk.{layer}.{spellings(self._form.names, path)[0]}"
 
     def _find(self, name: str, shape: Shape) -> Stored:
         if (tensor := self._tensors.get(name)) is None:

@@ -52,6 +52,8 @@ _BYTE_LEVEL = {
     # Granite's. llama.cpp splits digits off first, as Refact does; Granite's tokenizer.json does not.
     "refact": _Pipeline(_bytes(True)),
     "starcoder": _Pipeline(_DIGITS),
+    "smollm": _Pipeline(_DIGITS),
+    "glm4": _Pipeline(_words(r"\p{L}", r"\p{N}{1,3}"), model={"ignore_merges": True}),
     "qwen2": _Pipeline(_words(r"\p{L}", r"\p{N}"), {"type": "NFC"}),
     "qwen35": _Pipeline(_words(r"\p{L}\p{M}", r"\p{N}"), {"type": "NFC"}),
     "llama-bpe": _Pipeline(_words(r"\p{L}", r"\p{N}{1,3}"), model={"ignore_merges": True}, adds_bos=True),

@@ -3,7 +3,8 @@
 from ..vocabulary import Vocabulary
 from .base import Call, Schemas, ToolFormat
 from .gemma import GemmaFormat
-from .json_calls import JsonFormat, JsonListFormat
+from .glm import GlmFormat
+from .json_calls import JsonFormat, JsonListFormat, LlamaFormat
 from .qwen_xml import QwenXmlFormat
 
 __all__ = ["TOOL_FORMATS", "Call", "Schemas", "ToolFormat", "find_tool_format"]
@@ -14,7 +15,10 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
     "granite": JsonListFormat(openers=("<|tool_call|>", "<tool_call>")),
     "mistral": JsonListFormat(openers=("[TOOL_CALLS]",), padding=" "),
     "qwen_xml": QwenXmlFormat(),
+    "glm4.5": GlmFormat(gap="\n"),
+    "glm4.7": GlmFormat(gap=""),
     "hermes": JsonFormat(openers=("<tool_call>",), closer="</tool_call>", padding="\n"),
+    "llama3": LlamaFormat(),
 }
 
 

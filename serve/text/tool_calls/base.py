@@ -31,13 +31,15 @@ class ToolFormat(abc.ABC):
 
     Attributes:
       openers: The first is the family's own token, and any others are what its models also write.
-      padding: Follows the opener, precedes the closer, and stands between calls.
+      padding: Follows the opener, and precedes the closer.
+      between: Stands between calls, if that is not the padding.
       ends_thought: Its models may go from a thought straight to a call, without closing the thought.
     """
 
     openers: tuple[str, ...]
     closer: str = ""
     padding: str = ""
+    between: str | None = None
     ends_thought: bool = False
 
     @property
@@ -68,7 +70,8 @@ class ToolFormat(abc.ABC):
         """For each opener, the term for all that follows it. A function with no schema may have any arguments."""
         padding = lark.literal(self.padding)
         one = f"{padding} {self.any_call(lark, schemas)} {padding} {lark.literal(self.closer)}"
-        calls = lark.rule(f"{one} ({padding} {lark.literal(self.openers[0])} {one})*" if parallel else one)
+        between = padding if self.between is None else lark.literal(self.between)
+        calls = lark.rule(f"{one} ({between} {lark.literal(self.openers[0])} {one})*" if parallel else one)
         return dict.fromkeys(self.openers, calls)
 
     def any_call(self, lark: Lark, schemas: Mapping[str, Schema | None]) -> str:

@@ -1,7 +1,7 @@
-"""Calls as JSON objects with `name` and `arguments`."""
+"""Calls as JSON objects with `name` and `arguments`, or `parameters`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from ..lark import Lark, Schema
 from .base import Call, Schemas, ToolFormat
@@ -34,3 +34,31 @@ class JsonListFormat(JsonFormat):
         call = self.any_call(lark, schemas)
         more = f'(", " {call})*' if parallel else ""
         return dict.fromkeys(self.openers, lark.rule(f'{lark.literal(self.padding)} "[" {call} {more} "]"'))
+
+
+class LlamaFormat(JsonFormat):
+    """One call with no marker around it, so an object that names none of the request's functions stays text."""
+
+    def __init__(self) -> None:
+        super().__init__(openers=('{"name": ', "<|python_tag|>"))
+
+    def recognises(self, known: Container[str]) -> bool:
+        return self.openers[1] in known
+
+    def read_after(self, opener: re.Match[str], schemas: Schemas) -> tuple[list[Call], int]:
+        if opener[0] == self.openers[1]:
+            return super().read_after(opener, schemas)
+        body, end = JSON.raw_decode(opener.string, opener.start())
+        call = Call.of(body["name"], body.get("parameters", body.get("arguments")))
+        if call.name not in schemas:
+            raise ValueError("not a call")
+        return [call], end
+
+    def grammar(self, lark: Lark, schemas: Mapping[str, Schema | None], parallel: bool) -> dict[str, str]:
+        """Its template takes only one call in a turn."""
+        (start, tag), call = self.openers, self.any_call(lark, schemas)
+        return {start: call, tag: f"{lark.literal(start)} {call}"}
+
+    def call_term(self, lark: Lark, name: str, schema: Schema | None) -> str:
+        head = lark.literal(f'"{name}", "parameters": ')
+        return f'{head} {lark.json(schema or {"type": "object"})} "}}"'
