@@ -121,9 +121,10 @@ class ServingStep:
         else:
             waves = min(copies, 1) if own <= quota else math.ceil(own / quota) + 1
         link = demand.layers * roofline.copy(copies * demand.expert_bytes)
-        if roofline.platform.coherent_host_link or (streams and overlaps_copies(backend)):
-            beside = costs[Part.EXPERTS] if roofline.platform.coherent_host_link else costs
-            link = hidden_behind(link, seconds(beside))
+        if streams and overlaps_copies(backend):
+            link = hidden_behind(link, seconds(costs))
+        elif roofline.platform.coherent_host_link:
+            link = hidden_behind(link, seconds(costs[Part.EXPERTS]))
         link[Column.COPIED] *= layers.mesh.devices * (
             1 if streams or not copies else misses / layers.expert_parts / copies
         )

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from ..chips import Chip
 from ..online_softmax import MASKED
 from .common import TILE_ROWS, WGMMA_ROWS, Index, Ref, count_stages, div, for_wgmma, smem_tile, span, unsupported_dtype
-from .compat import store, traced
+from .compat import store
 from .floats import small_floats
 from .inline import as_left_operand, copy_layout
 from .pipeline import (
@@ -185,7 +185,8 @@ def attend(
     def add_chunk(step: jax.Array, stage: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         keys, values = (tiles.at[stage] for tiles in staged)
         if fp8_tiles:
-            keys, values = _widen(keys, key_tiles.at[own]), _widen(values, value_tiles.at[traced(own)])
+            traced = lax.add(own, 0)  # Pallas cannot lower a `run_state` that reads a tile at a constant index.
+            keys, values = _widen(keys, key_tiles.at[own]), _widen(values, value_tiles.at[traced])
             publish_tiles(chip)
         old_peak, denominator, numerator = state
         scores = mask(step, times_transposed(chip, query_tile, keys) * (scale * LOG2_E))

@@ -12,6 +12,9 @@ _NEW = jax.__version_info__ >= (0, 12)
 # The type of a reference that `inline_mgpu` only reads.
 READ_ONLY = plgpu.RefType(write=False) if _NEW else plgpu.RefType()
 
+# JAX 0.11 finds no layout to store a shorter float32 result of `mma.sync`.
+LEAST_FLOAT_ROWS = 16 if _NEW else 32
+
 
 def store(ref: Any, value: jax.Array) -> None:
     """Stores in the value's own layout. From JAX 0.12 on, `ref[...] = value` refuses one that may meet a bank twice."""
@@ -19,11 +22,6 @@ def store(ref: Any, value: jax.Array) -> None:
         plgpu.store(ref, value, optimized=False)
     else:
         ref[...] = value
-
-
-def traced(index: Any) -> Any:
-    """JAX 0.11 cannot lower a `run_state` that reads a reference at a constant index."""
-    return index if _NEW else jax.lax.add(index, 0)
 
 
 def in_own_stream(function: Callable[..., Any]) -> Callable[..., Any]:

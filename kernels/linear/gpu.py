@@ -10,7 +10,8 @@ from ..chips import H100, Chip
 from ..formats.coded import CodedMatrix
 from ..formats.coded.tiles import unsupported_spans
 from ..gpu.common import unsupported_dtype
-from ..gpu.matmul import MULTIPLE, block_matmul
+from ..gpu.compat import LEAST_FLOAT_ROWS
+from ..gpu.matmul import block_matmul
 from . import launches
 from .launches import Blocking
 from .matrix import Dense
@@ -33,7 +34,7 @@ def product_back(d_out: jax.Array, matrix: Dense, chip: Chip = H100) -> jax.Arra
 
 def _blocking(tokens: int, matrix: Dense, chip: Chip) -> Blocking:
     """A few tokens give most matrices fewer panels than there are SMs, so their sums are cut as well."""
-    kind, rows, parts = matrix.coded[0], min(max(pl.next_power_of_2(tokens), MULTIPLE), _MOST_ROWS), 1
+    kind, rows, parts = matrix.coded[0], min(max(pl.next_power_of_2(tokens), LEAST_FLOAT_ROWS), _MOST_ROWS), 1
     while rows < _MOST_ROWS and parts * kind.panel_count <= chip.cores and kind.inputs % (2 * parts * _LEAST_PART) == 0:
         parts *= 2
     return Blocking(rows, kind.panel_count * kind.panels.columns, parts)

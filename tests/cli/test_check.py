@@ -156,11 +156,13 @@ def test_the_fastest_plan_is_saved_and_later_chosen(tmp_path, monkeypatch, no_ch
     monkeypatch.setattr(device, "kernel_cases", lambda *_: [])
     monkeypatch.setattr(device, "ON_CPU", device.ON_CPU._replace(buckets=(1,)))
     monkeypatch.setattr(device, "_PLANS_TRIED", 2)
-    monkeypatch.setattr(attempt, "seconds_per_call", lambda _, times=[1.0, 2.0]: times.pop())
+    monkeypatch.setattr(attempt, "seconds_per_call", lambda _, times=[1.0, 1.0, 2.0, 2.0]: times.pop())
     run = device.DeviceCheck("tiny", architecture, survey(), "bfloat16")
     with interpreted():
         results = list(run.kernels())
-    assert [(result.name, result.error) for result in results] == [("routed_ffn", None)] * 2 + [("pager", None)]
+    assert [(result.name, result.error) for result in results] == [("routed_ffn", None), ("packed_ffn", None)] * 2 + [
+        ("pager", None)
+    ]
     later = checked.Findings.read("cpu").apply(choose_backend("gpu", "9.0", architecture, "bfloat16"), "bfloat16")
     assert choose_plan(layer, "bfloat16", later) == second != first
 

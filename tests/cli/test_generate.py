@@ -99,7 +99,7 @@ def test_a_second_run_compiles_nothing(folder, tmp_path, monkeypatch):
     ]
     assert runs[0].stdout == runs[1].stdout != ""
     assert ["CACHE MISS" in run.stderr for run in runs] == [True, False]
-    assert "cache hit" in runs[1].stderr
+    assert "jit_step" in runs[0].stderr and "jit_step" not in runs[1].stderr  # It was not even traced.
 
 
 class RefusingHub(http.server.BaseHTTPRequestHandler):

@@ -32,7 +32,7 @@ def test_a_config_alone_is_enough(tmp_path, capsys):
 
 def test_a_trace_narrows_the_range_of_misses(tmp_path, capsys):
     flags = GRANITE, "--platform=gpu-h100-1", "--workload=single-stream", "--resident_experts=0.5"
-    flags += "--pack_experts=off", "--paging_policy=lru"
+    flags += "--pack_experts=off", "--paging_policy=lru", "--paging_mode=cache"
     (point,) = plan(capsys, *flags)["result"]["points"]
     low, high = point["intervals"]["expert_miss_rate"]
     assert 0.2 < low == point["expert_miss_rate"] < 0.3 and high == pytest.approx(0.5, abs=0.02)

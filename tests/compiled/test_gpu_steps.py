@@ -15,7 +15,7 @@ from support.gpu_addresses import copied_pieces
 pytestmark = pytest.mark.compiler
 
 KERNELS = {
-    "serving": ["paged_attention", "expert_ffn", "miss_copy"],
+    "serving": ["paged_attention", "expert_ffn", "place_heads"],
     "training": [
         "expert_forward",
         "expert_backward",

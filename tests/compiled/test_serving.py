@@ -11,7 +11,7 @@ from support.compiled_serving import compile_serving
 
 pytestmark = pytest.mark.compiler
 
-KERNELS = {"tpu": ("paged_attention", "expert_ffn"), "gpu": ("paged_attention", "expert_ffn", "miss_copy")}
+KERNELS = {"tpu": ("paged_attention", "expert_ffn"), "gpu": ("paged_attention", "expert_ffn", "place_heads")}
 
 
 def copies_in_flight(text):
@@ -37,8 +37,7 @@ def test_decode_and_prefill_fit_with_the_pool_on_the_host(name, device_memory, m
     assert list(result["steps"]) == [1, 2048]
     for step in result["steps"].values():
         assert all(f"pagedmoe_{kernel}" in " ".join(step.custom_calls) for kernel in KERNELS[platform.kind])
-        # The TPU's expert kernel unpacks by itself.
-        assert ("pagedmoe_unpack" in step.custom_calls) == (packed and platform.kind == "gpu")
+        assert "pagedmoe_unpack" not in step.custom_calls  # The expert kernels decode by themselves.
         assert (step.host_arguments, step.host_temporaries) == (plan.host_bytes, 0)
         assert step.device_temporaries < min(plan.slot_bytes, plan.demand.kv) / 2
         assert step.device <= plan.device_bytes <= device_memory

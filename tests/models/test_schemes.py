@@ -68,6 +68,8 @@ def test_a_scheme_has_its_librarys_values(case, tmp_path):
         ("granite", "ct_int4_asymmetric"),
         ("granite", "mxfp4"),
         ("mixtral", "awq"),
+        ("glm", "fp8_block"),
+        ("llama", "awq"),
         ("gemma4", "fp8_block"),
         ("gemma4", "modelopt_nvfp4"),
     ],

@@ -70,12 +70,16 @@ def test_training_that_computes_each_layer_again_reaches_two_thirds_of_the_peak_
 
 def test_streamed_training_copies_the_experts_twice():
     workload = Finetuning(steps=1, batch_size=1, max_length=256)
-    phase = ideal("mixtral-8x7b", H100, workload, resident_experts=1 / 8).phases["train"]
-    assert phase.waits["host link"] * phase.step_seconds == pytest.approx(2 * 256 * MIXTRAL_EXPERT / 63e9)
+    serial, overlapped = (
+        ideal("mixtral-8x7b", H100, workload, resident_experts=1 / 8, kernels=f"miss_copy={form}").phases["train"]
+        for form in ("loop", "kernel")
+    )
+    assert serial.waits["host link"] * serial.step_seconds == pytest.approx(2 * 256 * MIXTRAL_EXPERT / 63e9)
+    assert 0.95 * serial.step_seconds < overlapped.step_seconds < serial.step_seconds
 
 
 def test_a_coherent_link_hides_misses_behind_the_other_experts():
-    flags = {"resident_experts": 0.5, "pack_experts": False, "paging_mode": "stream"}
+    flags = {"resident_experts": 0.5, "pack_experts": False, "paging_mode": "stream", "kernels": "miss_copy=loop"}
     platform = read_platform("gpu-gh200-1")
     serial, coherent = (
         ideal("mixtral-8x7b", dataclasses.replace(platform, coherent_host_link=on), ALONE, **flags).phases["decode"]

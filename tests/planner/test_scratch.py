@@ -32,6 +32,7 @@ COMPILED = [
 
 @pytest.mark.parametrize(("model", "workload", "platform", "mesh", "sequences", "options", "compiled"), COMPILED)
 def test_scratch_is_a_near_bound(model, workload, platform, mesh, sequences, options, compiled):
-    settings = Settings(ModelOptions(**options), EngineOptions(max_num_seqs=sequences))
+    mode = "cache" if platform.startswith("gpu") else "auto"  # As they were compiled.
+    settings = Settings(ModelOptions(**options), EngineOptions(max_num_seqs=sequences, paging_mode=mode))
     job = open_model(model).architecture, read_platform(platform), read_workload(workload)
     assert compiled <= deploy(*job, settings, MeshShape.parse(mesh)).plan.demand.scratch / 2**20 <= 2.5 * compiled

@@ -24,6 +24,7 @@ from pagedmoe.models.machine.machine import Machine
 from pagedmoe.models.model import describe, tree_bytes
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.paging.pools.buffers import Piece, cut_piece
+from pagedmoe.serve.memory.paging_mode import bucket_modes
 from pagedmoe.serve.memory.task import ServingTask
 from pagedmoe.serve.step.executor import Executor
 from pagedmoe.serve.step.programs import Programs
@@ -64,8 +65,9 @@ def started(programs, size, monkeypatch):
 
 def step(executor):
     """The largest, while the one before is still in flight."""
-    inputs = executor.splits[0].blank_input(executor.splits[0].limits.max_step_tokens)
-    return [executor.step(inputs, "cache") for _ in range(2)]
+    first = executor.splits[0]
+    mode = bucket_modes(first.limits.paging_mode, first.limits.max_step_tokens, first.model.layout)[-1]
+    return [executor.step(first.blank_input(first.limits.max_step_tokens), mode) for _ in range(2)]
 
 
 def move(executor, split):

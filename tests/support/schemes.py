@@ -14,6 +14,7 @@ HIDDEN, WIDTH, EXPERTS = 64, 32, 3
 _SIZES = {"hidden_size": HIDDEN, "intermediate_size": WIDTH, "moe_intermediate_size": WIDTH, "head_dim": 16}
 _SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts": EXPERTS, "num_local_experts": EXPERTS}
 _SIZES |= {"global_head_dim": 16, "num_global_key_value_heads": 2}
+_SIZES |= {"n_routed_experts": EXPERTS, "n_shared_experts": 1, "n_group": 1, "topk_group": 1}
 _SHAPES = {
     r"(gate_up_proj|input_linear\.weight)$": (EXPERTS, 2 * WIDTH, HIDDEN),
     r"(down_proj|output_linear\.weight)$": (EXPERTS, HIDDEN, WIDTH),
@@ -22,7 +23,8 @@ _SHAPES = {
     r"\.(gate|proj|layer)\.weight": (EXPERTS, HIDDEN),
     r"embed_tokens|lm_head": (VOCABULARY, HIDDEN),
     r"\.[qk]_norm": (16,),
-    r"per_expert_scale": (EXPERTS,),
+    r"per_expert_scale|correction_bias": (EXPERTS,),
+    r"[qkv]_proj\.bias": (WIDTH,),
     r"layer_scalar": (1,),
     r"": (HIDDEN,),
 }
@@ -41,7 +43,7 @@ def quantised_model(family, choose, config):
     """
     settings, original = tiny_model(family)
     settings.get("text_config", settings).update(_SIZES)
-    names = [name for name in original if not re.search(rf"vision|experts\.[{EXPERTS}-9]", name)]
+    names = [name for name in original if not re.search(rf"vision|experts\.([{EXPERTS}-9]|\d\d)", name)]
     for name in [name for name in names if name.endswith("_proj") and not _fixture(choose(name), _shape(name))]:
         module, _, fused = name.rpartition(".")
         names.remove(name)
