@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from pagedmoe.common.errors import UserError
+from pagedmoe.kernels.norms import Heads
 from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.model import tree_bytes
 from pagedmoe.models.network.attention import AttentionSpec
@@ -162,8 +163,9 @@ def test_quantised_experts_stream_too(source):
 @dataclasses.dataclass(frozen=True)
 class RoundingAttention(AttentionSpec):
     def serve(self, inputs, *rest):
-        q, k, v = inputs
-        return super().serve((q, *(x.astype(jnp.float8_e4m3fn).astype(x.dtype) for x in (k, v))), *rest)
+        q, *kv = inputs.finished()
+        rounded = q, *(x.astype(jnp.float8_e4m3fn).astype(x.dtype) for x in kv)
+        return super().serve(Heads(rounded, (None,) * 3, jnp.ones_like(inputs.cos), jnp.zeros_like(inputs.sin)), *rest)
 
 
 @pytest.mark.slow
