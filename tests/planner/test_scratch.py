@@ -25,7 +25,7 @@ COMPILED = [
     (QWEN, "lora", "tpu-v6e-1", "data=1", 64, {}, 8576),
     (QWEN, "chat", "gpu-rtx3090", "data=1", 5, {"expert_dtype": "int4"}, 168),
     (QWEN, "chat", "gpu-h100-1", "data=1", 64, {"resident_experts": 0.5, "pack_experts": False}, 318),
-    (MIXTRAL, "chat", "gpu-h100-1", "data=1", 16, {"resident_experts": 0.5, "pack_experts": True}, 565),
+    (MIXTRAL, "chat", "gpu-h100-1", "data=1", 16, {"resident_experts": 0.5, "pack_experts": True}, 249),
     (GRANITE, "chat", "gpu-h100-1", "data=1", 4, {"dtype": "float32"}, 162),
 ]
 
