@@ -129,8 +129,10 @@ def block_matmul(
     blocks, block_rows, columns = outs[0].shape
     products, per_slot, gathers = len(terms[0].matrices), weights.shape[1], terms[0].picks is not None
     rows = tile_rows(chip, block_rows, columns)
-    tiling = _choose_tiling(chip, weights, terms, outs[0], rows, transposed)
-    tiling = _team_tiling(chip, weights, products, transposed) if warpgroups > 1 else tiling
+    if warpgroups > 1:
+        tiling = _team_tiling(chip, weights, products, transposed)
+    else:
+        tiling = _choose_tiling(chip, weights, terms, outs[0], rows, transposed)
     column_tiles, steps, across = columns // tiling.columns, depth // tiling.depth, min(tiling.columns, 128)
     thread_blocks = min(blocks // warpgroups * column_tiles, chip.cores * (2 if warpgroups == 1 else 1))
     parts = weights.shape[3] // depth if transposed and sums_inputs(weights, terms[0], transposed) else 1

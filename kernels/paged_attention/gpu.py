@@ -1,9 +1,9 @@
 """Paged attention on a GPU, prefill and decode in one launch.
 
 The query heads that share a key/value head become rows of one matrix, token by token, so that they read each page
-together. A thread block takes one key/value head and up to 64 rows of one sequence, or 192 in a long
-prefill on Hopper. When such tiles are too few to
-fill the GPU, their keys are split among several blocks and a second kernel merges the results.
+together. A thread block takes one key/value head and up to 64 rows of one sequence, or 192 in a long prefill on
+Hopper. When such tiles are too few to fill the GPU, their keys are split among several blocks and a second kernel
+merges the results.
 """
 
 import math

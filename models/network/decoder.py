@@ -102,18 +102,20 @@ class Decoder(nnx.Module):
             layer = self._take_layer(stack, turn)
             return layer(x, encoded[layer.mixer], runtime, state, turn.site)
 
+        def run_in_stack(stack: Stack, repeats: int, repeat: Any, carry: Any, in_run: Any, attached: Any) -> Any:
+            turn = self._turn(stack.layers, repeats, repeat, in_run, attached)
+            return wrap_layer(partial(run_layer, stack.module))(*carry, turn)
+
         def run_group(stacks: list[Stack], repeats: int, carry: Any, repeat: jax.Array, attached: list[Any]) -> Any:
-            for (stack, layers), arrays in zip(stacks, attached, strict=True):
-                run, turn = wrap_layer(partial(run_layer, stack)), partial(self._turn, layers, repeats, repeat)
-                step = partial(lambda run, turn, carry, *where: run(*carry, turn(*where)), run, turn)
-                carry = _count_through(step, carry, len(layers) // repeats, arrays)
+            for stack, arrays in zip(stacks, attached, strict=True):
+                step = partial(run_in_stack, stack, repeats, repeat)
+                carry = _count_through(step, carry, len(stack.layers) // repeats, arrays)
             return carry
 
         for segment, group in zip(architecture.segments, self.groups, strict=True):
-            stacks, attached = list(map(Stack, group, segment.runs)), [_attached(x, segment.repeats) for x in group]
-            x, state = _count_through(
-                partial(run_group, stacks, segment.repeats), (x, state), segment.repeats, attached
-            )
+            step = partial(run_group, list(map(Stack, group, segment.runs)), segment.repeats)
+            attached = [_attached(stack, segment.repeats) for stack in group]
+            x, state = _count_through(step, (x, state), segment.repeats, attached)
         return RmsNorm(self.norm.epsilon, self.norm.weight.get_value()[None])(x), state
 
     def _embed(self, tokens: jax.Array) -> jax.Array:

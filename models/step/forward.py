@@ -38,9 +38,7 @@ class Batch(NamedTuple):
     kv_lengths: Any  # [R]
     page_tables: tuple[Any, ...]  # [R, pages], for each of `Architecture.mixers`.
     adapters: Any = None  # [R] each sequence's index in the bank of adapters, if there is one.
-    unread: Any = (
-        None  # [T] the tokens whose final hidden states may be left wrong, as most of a prompt's are not used.
-    )
+    unread: Any = None  # [T] the tokens whose final hidden states may be left wrong, as nothing reads them.
 
 
 class Caches(NamedTuple):
