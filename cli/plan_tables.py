@@ -1,6 +1,5 @@
 """How `plan` prints one platform's prediction, and a ranking of several."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 from ..common.sizes import format_size
@@ -180,7 +179,7 @@ def _show_speed(prediction: Prediction, result: Result) -> None:
 
     def grows(point: Point) -> bool:
         limitless = isinstance(result.workload, Serving) and not result.workload.max_concurrency
-        return limitless and point.request_rate != math.inf and not point.keeps_up()
+        return limitless and result.is_overloaded(point)
 
     columns = {"output tokens/s": "output_throughput", "TTFT ms": "median_ttft_ms", "TPOT ms": "median_tpot_ms"}
     if result.points[0].request_goodput is not None:

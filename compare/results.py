@@ -198,6 +198,10 @@ class Result(Strict):
     samples: tuple[Sample, ...] = ()
     notes: tuple[str, ...] = ()
 
+    def is_overloaded(self, point: Point) -> bool:
+        """Whether the queue grows without end. Only a steady rate can: a burst's requests all end."""
+        return self.capacity is not None and point.request_rate != math.inf and not point.keeps_up()
+
     @pydantic.model_validator(mode="after")
     def _has_figures(self) -> Self:
         if isinstance(self.workload, Serving) and not self.points:

@@ -54,6 +54,12 @@ class Server:
             tried.append(self.at(rate, len(tried)))
         return min(tried, key=lambda one: (self._lasts(rate) and not one.point.keeps_up(), one.point.mean_e2el_ms or 0))
 
+    def is_full(self, served: Served, rate: float) -> bool:
+        """Whether the machine, and not the rate, sets the throughput."""
+        if self._lasts(rate):
+            return not served.point.keeps_up()
+        return rate == math.inf or served.run.short_of is not None
+
     def alone(self) -> Point:
         return self._load(0).alone
 

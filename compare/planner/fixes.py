@@ -75,9 +75,8 @@ def speed_fixes(source: ModelSource, prediction: Prediction, settings: Settings)
     if most and most.request_throughput and (rate := workload.request_rates[0]) < math.inf:
         found.append(f"share the load among {max(machines_for(rate, most.request_throughput), 2)} such machines")
     if result.resolved["disk_bytes"] and (needed := _host_needed(source.architecture, platform, workload, settings)):
-        found += [f"give the host {format_size(needed)}"] * works(
-            dataclasses.replace(platform, host_memory=2 * needed), settings
-        )
+        sizes = (x for x in (needed, 2 * needed) if works(dataclasses.replace(platform, host_memory=x), settings))
+        found += [f"give the host {format_size(size)}" for size in itertools.islice(sizes, 1)]
     free = _with_model(settings, device_memory=None, host_memory=None, resident_experts=None, mesh=None)
     others = sorted(_other_platforms(platform), key=lambda other: other.price_per_hour or math.inf)
     faster = (x for x in others if x.devices * x.memory_bandwidth > platform.devices * platform.memory_bandwidth)
@@ -94,7 +93,7 @@ def carries(result: Result) -> bool:
     """Whether the lightest load of a serving result keeps its target, with no queue that grows."""
     assert isinstance(result.workload, Serving)
     point = result.points[0]
-    return point.strain(result.workload.goodput) <= 1 and (point.request_rate == math.inf or point.keeps_up())
+    return point.strain(result.workload.goodput) <= 1 and not result.is_overloaded(point)
 
 
 def _lossy(

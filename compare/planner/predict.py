@@ -135,7 +135,7 @@ def _serving(
 
     served = {rate: server.at(rate) for rate in workload.request_rates}
     points = [
-        ranged(one, lambda other, split, rate=rate: other.at(rate, split), not one.point.keeps_up())
+        ranged(one, lambda other, split, rate=rate: other.at(rate, split), server.is_full(one, rate))
         for rate, one in served.items()
     ]
     capacity = None

@@ -37,6 +37,8 @@ def test_a_rate_goes_on_whatever_the_count_of_prompts(tmp_path, capsys):
     assert 5 < most["request_throughput"] < heavy["request_throughput"] < 26 and most["p90_ttft_ms"] <= 1000
     burst = plan(capsys, *flags, workload(tmp_path, 8, [26]), "--nosteady")["result"]
     assert burst["points"][0]["p90_ttft_ms"] < 1000 and "capacity" not in burst
+    assert main(["plan", *flags, workload(tmp_path, 8, [26]), "--nosteady"]) == 0
+    assert not {"grows", "slow"} & set(capsys.readouterr().out.split())
 
 
 def test_platforms_are_ranked_by_the_cost_of_the_machines_that_carry_the_load(capsys):
