@@ -66,17 +66,18 @@ def transformers_timer(python: str, subject: Subject, decodes: bool) -> Iterator
 
 
 def token_bytes(model: Model) -> int:
-    """The weights that one token reads. The embedding is also the head."""
+    """The weights that one token reads. Of an embedding that is not also the head, it reads next to nothing."""
     demand, format = model.plan.demand, model.deployment.format
     experts = demand.layers * demand.expert_bytes
     if isinstance(format, CodedFormat):  # A layer reads only its own encoding's part of a slot.
         experts = sum(4 * slot[-1].end_row * slot[-1].panels.columns for slot in format.layers)
-    return tree_bytes(model.decoder) + model.architecture.moe.top_k * experts
+    unread = 0 if model.architecture.tied_head else tree_bytes(model.decoder.embedding)
+    return tree_bytes(model.decoder) - unread + model.architecture.moe.top_k * experts
 
 
 def file_token_bytes(path: Path, model: Model) -> int:
     moe = model.architecture.moe
-    tensors = gguf.GGUFReader(path).tensors
+    tensors = [x for x in gguf.GGUFReader(path).tensors if model.architecture.tied_head or "token_embd" not in x.name]
     return sum(each.n_bytes * moe.top_k // moe.experts if "_exps" in each.name else each.n_bytes for each in tensors)
 
 

@@ -1,10 +1,12 @@
-"""Whether Qwen3-30B-A3B in 4 bits fits small GPUs, by `plan` and by the GPU compiler's report of the real steps.
+"""Whether a model in 4 bits fits small GPUs, by `plan` and by the GPU compiler's report of the real steps.
 
-    python benchmarks/small_gpus.py
+    python benchmarks/small_gpus.py qwen3-30b-a3b
+    python benchmarks/small_gpus.py qwen3.5-35b-a3b
 
 It needs no GPU. The cards are an RTX 3090's generation with less memory, as an RTX 3070 and an RTX 3060 are.
 """
 
+import sys
 from functools import partial
 from typing import Any
 
@@ -24,18 +26,24 @@ from pagedmoe.serve.step.programs import Programs
 from pagedmoe.train.lowering import lower_step
 from pagedmoe.train.task import TrainingTask
 
-MODEL = ["--model=qwen3-30b-a3b", "--weight_dtype=int4"]
-CASES = [
-    ("serve", "8GiB", ["--resident_experts=0.33", "--max_num_seqs=1", "--max_model_len=8192"]),
-    # Fine-tuning fills what it is given with experts, so this leaves the driver its part.
-    ("finetune", "12GiB", ["--device_memory=11GiB", "--max_length=2048", "--batch_size=1"]),
-]
+_TUNING = ["--max_length=2048", "--batch_size=1"]
+# Fine-tuning fills what it is given with experts, so its budgets leave the driver its part.
+CASES = {
+    "qwen3-30b-a3b": [
+        ("serve", "8GiB", ["--resident_experts=0.33", "--max_num_seqs=1", "--max_model_len=8192"]),
+        ("finetune", "12GiB", ["--device_memory=11GiB", *_TUNING]),
+    ],
+    "qwen3.5-35b-a3b": [
+        ("serve", "12GiB", ["--resident_experts=0.4", "--max_num_seqs=1", "--max_model_len=32768"]),
+        ("finetune", "16GiB", ["--device_memory=15GiB", *_TUNING]),
+    ],
+}
 
 
 def report(command: str, memory: str, flags: list[str]) -> str:
     """A row for each step: the least and the largest that `serve` compiles, or the training step."""
     values = serve.FLAGS if command == "serve" else finetune.FLAGS
-    parse_flags(values, [*MODEL, *flags])
+    parse_flags(values, flags)
     options, platform = read_options(values, ModelOptions), read_platform("gpu-rtx3090", {"device_memory": memory})
     architecture, task = open_model(options.model).architecture, _task(command, values, options)
     deployment = plan(architecture, platform.machine, task)
@@ -57,7 +65,7 @@ def report(command: str, memory: str, flags: list[str]) -> str:
         )
         names = sorted({kernel.name.removeprefix("pagedmoe_") for kernel in kernels})
         rows.append(f"  {', '.join(names)}; {sum(kernel.spill_bytes for kernel in kernels)} bytes of spills")
-    return "\n  ".join([f"{command} {' '.join([*MODEL, *flags])}, on {memory}", *rows])
+    return "\n  ".join([f"{command} {' '.join(flags)}, on {memory}", *rows])
 
 
 def _task(command: str, values: Any, options: ModelOptions) -> ServingTask | TrainingTask:
@@ -69,5 +77,6 @@ def _task(command: str, values: Any, options: ModelOptions) -> ServingTask | Tra
 if __name__ == "__main__":
     import small_gpus  # The compiler's process finds a function by its module's name.
 
-    for case in CASES:
-        print(with_compiler("gpu", small_gpus.report, *case), flush=True)
+    for command, memory, own in CASES[sys.argv[1]]:
+        flags = [f"--model={sys.argv[1]}", "--weight_dtype=int4", *own]
+        print(with_compiler("gpu", small_gpus.report, command, memory, flags), flush=True)

@@ -22,6 +22,7 @@ type MissCopy = Literal["kernel", "loop", "host"]
 COMPILER_OPTIONS = {"xla_allow_excess_precision": False}
 
 _MODULES = {"pallas-tpu": "tpu", "pallas-gpu": "gpu", "native": "native", "xla": "xla", "reference": "reference"}
+NOT_IN_PALLAS = frozenset({"delta_rule"})  # The ops that XLA computes on every accelerator.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +81,8 @@ class Backend:
 
     def family(self, op: str) -> BackendName:
         """Whose kernel computes the op in package `op`."""
-        return "xla" if op.rpartition(".")[2] in self.failed else self.name
+        name = op.rpartition(".")[2]
+        return "xla" if name in self.failed or (name in NOT_IN_PALLAS and "pallas" in self.name) else self.name
 
     def is_pallas(self, op: str) -> bool:
         return self.family(op).startswith("pallas")

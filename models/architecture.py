@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import jax
@@ -14,6 +14,7 @@ from ..kernels.formats.coded import Encoding
 from ..kernels.numerics import Activation
 from ..kernels.paged_attention.sequences import Sequences
 from ..kernels.routing import Choices, Softmax
+from .state import Blocks, Pages
 
 # A layer and the path of a parameter in it, or one of `EXPERT_MATRICES`; or None and `embedding` or `head`.
 type MatrixKey = tuple[int | None, str]
@@ -30,24 +31,6 @@ class Axis(NamedTuple):
     sections: int = 1  # It is so many matrices side by side, of `size` each, that are cut alike.
 
 
-class Pages(NamedTuple):
-    """A mixer's state, as rows for each token in pages that sequences take from a pool."""
-
-    rows: int
-    width: int
-    window: int | None  # Only so many of a sequence's latest tokens are needed.
-
-    def needed(self, tokens: int, sequences: int, step_tokens: int, page_size: int) -> int:
-        """The pages that hold `tokens` in any mix of `sequences`."""
-        whole = -(-tokens // page_size)
-        if self.window is None:
-            return whole
-        return min(whole, sequences * (-(-self.window // page_size) + 2) + step_tokens // page_size)
-
-    def describe(self, layers: int, count: int, page_size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((layers, count, self.rows, page_size, self.width), dtype)
-
-
 class MixerCost(NamedTuple):
     """Of one layer, apart from its matrices. A *pair* is a token and one of the keys that it reads."""
 
@@ -58,22 +41,19 @@ class MixerCost(NamedTuple):
     tasks: int  # ...tasks side by side, in each of which a token fills...
     rows: int  # ...so many rows of a product.
     reach: int | None  # The most keys that a token reads.
+    block_bytes: int = 0  # Of a recurrence's state, which stands for its one key, and is written as well as read.
 
     def pairs(self, start: float, end: float) -> float:
         """Of a sequence's tokens from `start` to `end`."""
         first, last = (min(position, self.reach or position) for position in (start, end))
         return last * (end - (last - 1) / 2) - first * (start - (first - 1) / 2)
 
-    def decoding_pairs(self, lengths: Sequence[int]) -> int:
-        """Of the last tokens of sequences."""
-        return sum(lengths if self.reach is None else [min(length, self.reach) for length in lengths])
-
 
 class Mixer(Protocol):
     """How a layer's tokens read earlier ones: a frozen value. Layers with equal ones share a cache and a page table."""
 
     @property
-    def state(self) -> Pages: ...
+    def state(self) -> Pages | Blocks: ...
 
     def cost(self, training: bool) -> MixerCost: ...
 
@@ -129,6 +109,7 @@ class LayerSpec:
     mixer: Mixer
     mlp_width: int | None  # Of the dense MLP, if there is one.
     has_experts: bool
+    gated_mlp: bool = False  # The MLP's output is scaled by a sigmoid of its input.
 
 
 class Segment(NamedTuple):
@@ -161,6 +142,7 @@ class Architecture:
     logit_divisor: float = 1.0
     logit_cap: float | None = None
     sandwich_norms: bool = False  # Every branch's output has a norm too, and every layer a learnt output scale.
+    norm_offset: float = 0.0  # Added to the learnt scale of each norm around the layers' branches, and of the last.
     encodings: tuple[tuple[MatrixKey, Encoding], ...] = ()  # Of the matrices that are quantised.
 
     @functools.cached_property

@@ -18,6 +18,7 @@ from ..models.machine.device import free_host_memory
 from ..models.model import Model
 from ..models.network.routing_script import RoutingScript
 from ..models.parallel import processes
+from ..models.state import Pages
 from ..models.step.forward import Activity
 from ..models.weights.source import ModelSource
 from ..paging.trace import TraceWriter
@@ -28,7 +29,7 @@ from .memory.split_costs import new_controller
 from .memory.task import ServingTask
 from .request import Constraint, Listener, SamplingParams, Token, Update
 from .schedule.kv import KvManager
-from .schedule.pages import PagePool
+from .schedule.pages import BlockPool, PagePool
 from .schedule.scheduler import Chunk, Job, Scheduler, least_burdened
 from .step.executor import Executor
 from .step.launch import Launch, launch_step, read_tokens
@@ -222,9 +223,10 @@ class Engine:
         self._in_flight = launch
 
     def _new_scheduler(self, rank: int) -> Scheduler:
-        limits, sizes = self.limits, zip(self.executor.splits[0].pages, self.model.architecture.mixers, strict=True)
-        pools = [PagePool(size, mixer.state.window) for size, mixer in sizes]
-        kv = KvManager(pools, page_size(self.model.backend), limits.prefix_caching)
+        limits, states = self.limits, (mixer.state for mixer in self.model.architecture.mixers)
+        sizes = zip(self.executor.splits[0].pages, states, strict=True)
+        pools = [PagePool(size, x.window) if isinstance(x, Pages) else BlockPool(size) for size, x in sizes]
+        kv = KvManager(pools, page_size(self.model.backend), limits.prefix_caching, self.tokenizer.stop_ids)
         return Scheduler(kv, limits.max_num_seqs, limits.max_step_tokens, rank)
 
     def _rank_tokens(self, parts: Sequence[tuple[Chunk, Answer]]) -> list[int]:

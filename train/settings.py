@@ -16,7 +16,8 @@ MICRO_BATCH_TOKENS = 2048
 _MOST_WARMUP_STEPS = 100
 
 _LATENT = "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"
-_ATTENTION = {name: (f"attention.{name}",) for name in ("q_proj", "k_proj", "v_proj", "o_proj", *_LATENT)}
+_RECURRENT = "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"
+_ATTENTION = {name: (f"attention.{name}",) for name in ("q_proj", "k_proj", "v_proj", "o_proj", *_LATENT, *_RECURRENT)}
 _MLP = {f"{name}_proj": (f"mlp.{name}_proj",) for name in ("gate", "up", "down")}
 # What each word of --lora_targets stands for.
 TARGET_WORDS: dict[str, tuple[str, ...]] = {

@@ -35,14 +35,18 @@ class RmsNorm:
     epsilon: float = dataclasses.field(metadata={"static": True})
     stack: jax.Array | None = None  # [L, n] in the storage type.
     index: Any = 0
+    offset: float = dataclasses.field(default=0.0, metadata={"static": True})
 
     def __call__(self, x: jax.Array) -> jax.Array:
         normed = normalise(x, self.epsilon)
         if self.stack is not None:
-            normed *= from_storage(
-                lax.dynamic_index_in_dim(self.stack, self.index, 0, False, allow_negative_indices=False)
-            )
+            stored = lax.dynamic_index_in_dim(self.stack, self.index, 0, False, allow_negative_indices=False)
+            normed *= self.scale(from_storage(stored))
         return normed.astype(x.dtype)
+
+    def scale(self, learnt: jax.Array) -> jax.Array:
+        """In float32, as bfloat16 would round away most of a small number that is added to one."""
+        return learnt.astype(jnp.float32) + self.offset if self.offset else learnt.astype(jnp.float32)
 
 
 class Heads(NamedTuple):

@@ -31,7 +31,7 @@ def _scaled(norm: RmsNorm, value: jax.Array, squares: jax.Array, size: int, plac
     """Value `place` of a row of `size`, whose `squares` have that sum. `norm` holds references."""
     normed = value.astype(jnp.float32) * lax.rsqrt(squares / size + norm.epsilon)
     if norm.stack is not None:
-        normed *= norm.stack[norm.index[0], place].astype(jnp.float32)
+        normed *= norm.scale(norm.stack[norm.index[0], place])
     return normed.astype(value.dtype)
 
 

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 
 from ...common.errors import UserError
 from ..hf.config import Config
-from . import deepseek_v3, gemma4, glm4_moe, gpt_oss, granite, llama, mixtral, qwen3, qwen3_moe
+from . import deepseek_v3, gemma4, glm4_moe, gpt_oss, granite, llama, mixtral, qwen3, qwen3_5, qwen3_moe
 from .common import Family
 from .gguf import GgufForm, Header
 
 __all__: list[str] = []
 
-_MODULES = deepseek_v3, gemma4, glm4_moe, gpt_oss, granite, llama, mixtral, qwen3, qwen3_moe
-_FAMILIES = {kind: module.FAMILY for module in _MODULES for kind in module.FAMILY.model_types}
+_MODULES = deepseek_v3, gemma4, glm4_moe, gpt_oss, granite, llama, mixtral, qwen3, qwen3_5, qwen3_moe
+_FAMILIES = {kind: each for each in (*(x.FAMILY for x in _MODULES), qwen3_5.DENSE) for kind in each.model_types}
 
 
 def family_of(config: Config) -> Family:

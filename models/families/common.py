@@ -107,13 +107,15 @@ def read_attention(
     )
 
 
-def by_layer_type[T](config: Config, slides: Callable[[int], object], sliding: T, full: T) -> list[T]:
-    """One of the two for each layer. `slides` decides if the config does not."""
+def by_layer_type[T](
+    config: Config, is_other: Callable[[int], object], other: T, full: T, name: str = SLIDING
+) -> list[T]:
+    """Full attention or the `other` kind, of that `name`, for each layer. `is_other` decides if the config does not."""
     count = config.count("num_hidden_layers")
-    kinds = config.get("layer_types", list, [SLIDING if slides(layer) else FULL for layer in range(count)])
-    if len(kinds) != count or any(kind not in (SLIDING, FULL) for kind in kinds):
-        raise UserError(f"layer_types in {config.origin} must be {count} of {SLIDING} and {FULL}")
-    return [sliding if kind == SLIDING else full for kind in kinds]
+    kinds = config.get("layer_types", list, [name if is_other(layer) else FULL for layer in range(count)])
+    if len(kinds) != count or any(kind not in (name, FULL) for kind in kinds):
+        raise UserError(f"layer_types in {config.origin} must be {count} of {name} and {FULL}")
+    return [other if kind == name else full for kind in kinds]
 
 
 def read_moe(config: Config, width_key: str, router: Router, top_k_key: str = "num_experts_per_tok") -> MoeSpec:

@@ -57,6 +57,8 @@ def layer_targets(architecture: Architecture, layer: int) -> dict[str, Target]:
         width = Axis("width", spec.mlp_width)
         targets["mlp.gate_proj"] = targets["mlp.up_proj"] = Target(hidden, width)
         targets["mlp.down_proj"] = Target(width, hidden)
+    if spec.gated_mlp:
+        targets["mlp.output_gate"] = Target(hidden, Axis(None, 1))
     if moe and spec.has_experts:
         width = Axis("width", moe.width)
         targets["moe.router"] = Target(hidden, Axis(None, moe.experts))

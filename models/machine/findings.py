@@ -28,6 +28,7 @@ OPS = {
     "paged_attention": "paged_attention",
     "fp8_attention": "paged_attention",
     "flash_attention": "flash_attention",
+    "delta_rule": "delta_rule",
     "routed_ffn": "expert_ffn",
     "expert_ffn": "expert_ffn",
     "packed_ffn": "expert_ffn",

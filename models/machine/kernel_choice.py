@@ -10,6 +10,7 @@ _OURS_OR_XLA = ("kernel", "xla")
 FORMS = {
     "paged_attention": _OURS_OR_XLA,
     "flash_attention": _OURS_OR_XLA,
+    "delta_rule": _OURS_OR_XLA,
     "expert_ffn": ("kernel", "fused", "split", "dispatched", "xla"),
     "expert_train": _OURS_OR_XLA,
     "grouped_matmul": _OURS_OR_XLA,
@@ -51,7 +52,11 @@ class KernelChoice:
         if self.xla:
             backend = dataclasses.replace(backend.fall_back("--kernels asks for it"), miss_copy="loop")
         for op, form in self.forms:
-            has_form = backend.miss_copy == "kernel" if op == "miss_copy" else backend.name != "xla"
+            has_form = (
+                backend.miss_copy == "kernel"
+                if op == "miss_copy"
+                else backend.family(op) != "xla" or op in backend.failed
+            )
             if _is_ours(form) and not has_form:
                 raise UserError(f"--kernels asks for {op}={form}, but {backend} has no such kernel; leave it out")
             if (form == "fused" and backend.platform == "cpu") or (form == "split" and backend.platform != "gpu"):

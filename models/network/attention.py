@@ -13,7 +13,8 @@ from ...kernels import flash_attention, paged_attention
 from ...kernels.backend import Backend
 from ...kernels.norms import Heads, RmsNorm
 from ...kernels.paged_attention.sequences import Sequences
-from ..architecture import Axis, MixerCost, Pages
+from ..architecture import Axis, MixerCost
+from ..state import Pages
 from .layers import Norm, Runtime
 from .linear import Declare, Linear, read
 from .rope import Rope, rotation
@@ -35,6 +36,8 @@ class AttentionSpec:
     v_norm: bool = False  # Without a learnt scale.
     values_from_keys: bool = False  # No value projection: values are the keys before their norm and RoPE.
     sinks: bool = False  # Each head has a learnt score that takes a share of the softmax, and has no value.
+    gated: bool = False  # Each query is followed by a gate, whose sigmoid scales the head's output.
+    norm_offset: float = 0.0  # As `Architecture`'s, for `qk_norm`.
 
     @property
     def state(self) -> Pages:
@@ -48,7 +51,8 @@ class AttentionSpec:
         size = self.head_size
         queries, keys = Axis("heads", self.heads * size, size), Axis("kv_heads", self.kv_heads * size, size)
         values = {} if self.values_from_keys else {"v_proj": (hidden, keys)}
-        return {"q_proj": (hidden, queries), "k_proj": (hidden, keys), **values, "o_proj": (queries, hidden)}
+        with_gates = Axis("heads", 2 * queries.size, 2 * size) if self.gated else queries
+        return {"q_proj": (hidden, with_gates), "k_proj": (hidden, keys), **values, "o_proj": (queries, hidden)}
 
     def build(self, declare: Declare, hidden: Axis, epsilon: float) -> "Attention":
         return Attention(declare, hidden, self, epsilon)
@@ -94,7 +98,9 @@ class Attention(nnx.Module):
         }
         self.q_proj, self.k_proj, self.o_proj = own["q_proj"], own["k_proj"], own["o_proj"]
         self.v_proj = own.get("v_proj")
-        self.q_norm, self.k_norm = (Norm(declare, spec.head_size, epsilon) if spec.qk_norm else None for _ in "qk")
+        self.q_norm, self.k_norm = (
+            Norm(declare, spec.head_size, epsilon, spec.norm_offset) if spec.qk_norm else None for _ in "qk"
+        )
         self.sinks = declare(Axis("heads", spec.heads), own_dtype=jnp.float32) if spec.sinks else None
         self.spec, self.epsilon = spec, epsilon
 
@@ -103,10 +109,13 @@ class Attention(nnx.Module):
     ) -> tuple[jax.Array, S]:
         _, projected = norm.project(x, *filter(None, (self.q_proj, self.k_proj, self.v_proj)), dtype=x.dtype)
         q, k, v = (projected[index].reshape(len(x), -1, self.spec.head_size) for index in (0, 1, -1))
+        q, gate = (q[:, ::2], q[:, 1::2]) if self.spec.gated else (q, None)
         norms = (
             *(each and each.op for each in (self.q_norm, self.k_norm)),
             RmsNorm(self.epsilon) if self.spec.v_norm else None,
         )
         inputs = Heads((q, k, v), norms, *encoded), None if self.sinks is None else read(self.sinks)
         attended, state = runtime.mix(state, self.spec, layer, inputs)
+        if gate is not None:
+            attended = (attended * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)
         return self.o_proj(attended.reshape(len(x), -1)), state

@@ -64,7 +64,7 @@ class Decoder(nnx.Module):
         self.architecture, self.dtype, self.backend = architecture, np.dtype(dtype), backend
         self.embedding = declare(*table)
         self.groups = nnx.List(nnx.List(map(stack, segment.runs)) for segment in architecture.segments)
-        self.norm = Norm(declare, architecture.hidden, architecture.norm_epsilon)
+        self.norm = Norm(declare, architecture.hidden, architecture.norm_epsilon, architecture.norm_offset)
         self.head = None if architecture.tied_head else declare(*table)
         for layers, path, parameter in self.parameters() if architecture.encodings else ():
             describe_coded(parameter, [(layer, path) for layer in layers], layout, dtype, backend, sharding)
@@ -116,7 +116,7 @@ class Decoder(nnx.Module):
             step = partial(run_group, list(map(Stack, group, segment.runs)), segment.repeats)
             attached = [_attached(stack, segment.repeats) for stack in group]
             x, state = _count_through(step, (x, state), segment.repeats, attached)
-        return RmsNorm(self.norm.epsilon, self.norm.weight.get_value()[None])(x), state
+        return RmsNorm(self.norm.epsilon, self.norm.weight.get_value()[None], 0, self.norm.offset)(x), state
 
     def _embed(self, tokens: jax.Array) -> jax.Array:
         table = self._dense(self.embedding)

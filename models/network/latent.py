@@ -18,7 +18,8 @@ from ...kernels.backend import Backend
 from ...kernels.norms import rotate
 from ...kernels.numerics import einsum
 from ...kernels.paged_attention.sequences import Sequences
-from ..architecture import Axis, MixerCost, Pages
+from ..architecture import Axis, MixerCost
+from ..state import Pages
 from .layers import Norm, Runtime
 from .linear import Declare, Linear, read
 from .rope import Rope, rotation

@@ -48,13 +48,13 @@ class Runtime[S](Protocol):
 
 
 class Norm(nnx.Module):
-    def __init__(self, declare: Declare, size: int, epsilon: float) -> None:
+    def __init__(self, declare: Declare, size: int, epsilon: float, offset: float = 0.0) -> None:
         self.weight = declare(size)
-        self.epsilon = epsilon
+        self.epsilon, self.offset = epsilon, offset
 
     def bind(self, stack: jax.Array, index: Any) -> None:
         """Before a call, the decoder says where in the stack of `weight` this layer's scale is."""
-        self.op = nnx.data(RmsNorm(self.epsilon, stack, index))
+        self.op = nnx.data(RmsNorm(self.epsilon, stack, index, self.offset))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.op(x)
@@ -67,16 +67,20 @@ class Norm(nnx.Module):
 
 
 class Mlp(nnx.Module):
-    def __init__(self, declare: Declare, hidden: int, width: int, activation: Activation) -> None:
+    def __init__(self, declare: Declare, hidden: int, width: int, activation: Activation, gated: bool) -> None:
         outer, inner = Axis("hidden", hidden), Axis("width", width)
         self.gate_proj = Linear(declare, outer, inner)
         self.up_proj = Linear(declare, outer, inner)
         self.down_proj = Linear(declare, inner, outer)
+        self.output_gate = Linear(declare, outer, Axis(None, 1)) if gated else None
+        if self.output_gate:
+            self.output_gate.weight.set_metadata(never_coded=True)
         self.activation = activation
 
     def __call__(self, x: jax.Array, norm: Norm) -> jax.Array:
-        _, (gate, up) = norm.project(x, self.gate_proj, self.up_proj)
-        return self.down_proj(self.activation(gate, up).astype(x.dtype))
+        _, (gate, up, *scale) = norm.project(x, *filter(None, (self.gate_proj, self.up_proj, self.output_gate)))
+        out = self.down_proj(self.activation(gate, up).astype(x.dtype))
+        return (out * jax.nn.sigmoid(scale[0])).astype(x.dtype) if scale else out
 
 
 class Moe(nnx.Module):
@@ -120,13 +124,15 @@ class Layer(nnx.Module):
         moe = architecture.moe if spec.has_experts else None
 
         def norm(present: object = True) -> Norm | None:
-            return Norm(declare, hidden, epsilon) if present else None
+            return Norm(declare, hidden, epsilon, architecture.norm_offset) if present else None
 
         self.attention_norm = norm()
         self.attention = spec.mixer.build(declare, Axis("hidden", hidden), epsilon)
         self.attention_out_norm = norm(sandwich)
         self.mlp_norm = norm(spec.mlp_width)
-        self.mlp = Mlp(declare, hidden, spec.mlp_width, architecture.activation) if spec.mlp_width else None
+        self.mlp = (
+            Mlp(declare, hidden, spec.mlp_width, architecture.activation, spec.gated_mlp) if spec.mlp_width else None
+        )
         self.mlp_out_norm = norm(sandwich and spec.mlp_width and moe)
         self.moe_norm = norm(moe)
         self.moe = Moe(declare, hidden, moe, epsilon) if moe else None

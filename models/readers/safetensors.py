@@ -15,7 +15,7 @@ from .schemes.common import HEAD, Matrix, Quantisation
 from .stored import Contents, Shape, Stored, expert_shapes
 
 _PREFIX = re.compile(r"^(model\.language_model\.|language_model\.model\.|language_model\.|model\.)")
-_NOT_TEXT = re.compile(r"^(vision_tower|embed_vision|audio_tower|embed_audio)\.|\.rotary_emb\.inv_freq$")
+_NOT_TEXT = re.compile(r"^(vision_tower|visual|embed_vision|audio_tower|embed_audio|mtp)\.|\.rotary_emb\.inv_freq$")
 # Activations and the KV cache stay in the model's type.
 _NOT_OF_WEIGHTS = re.compile(
     r"[._](input|input_global|output|activation|[qkv]|kv|prob)_(scale|zero_point)$"
@@ -65,6 +65,8 @@ class Safetensors(Contents):
         names = [f"layers.{layer}.{name}" for name in names]
         if self._family.alternating and path in _BIASES:
             return self._find(names, (shape[0], 2 * shape[1])).viewed(shape, lambda x: x[:, _BIASES.index(path) :: 2])
+        if path == "attention.convolution":  # torch gives it an axis for the one channel that each output reads.
+            return self._find(names, (shape[0], 1, shape[1])).viewed(shape, lambda x: x.reshape(shape))
         return self._find(names, shape)
 
     def experts(self, layer: int, count: int, width: int, hidden: int) -> list[list[Stored]]:

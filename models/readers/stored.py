@@ -57,6 +57,19 @@ class Stored(NamedTuple):
 
         return Stored(self.name, (count, *self.shape[1:]), self.encoding, read)
 
+    def with_inputs_from(self, places: np.ndarray, size: int) -> "Stored":
+        """A matrix whose run i of `size` inputs is this one's run `places[i]`."""
+        encoding = self.encoding and self.encoding.cut(size)
+
+        def read(rows: slice) -> Rows:
+            if isinstance(values := self.read(rows), np.ndarray):
+                return values.reshape(len(values), -1, size)[:, places].reshape(values.shape)
+            runs = [values.part(place * size, len(values.codes), size) for place in places.tolist()]
+            factors = zip(*(run.factors for run in runs), strict=True)
+            return Encoded(runs[0].encoding, np.hstack([run.codes for run in runs]), tuple(map(np.hstack, factors)))
+
+        return Stored(self.name, self.shape, encoding, read)
+
     def viewed(self, shape: Shape, view: Callable[[np.ndarray], np.ndarray] = lambda values: values) -> "Stored":
         """`view` of all its values, which are not quantised any more. It is read whole for any of its rows."""
         return Stored(self.name, shape, None, lambda rows: view(values_of(self.read()))[rows])

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 
 from ...kernels import packing
 from ...kernels.backend import Backend
-from ...kernels.paged_attention import cache_width, page_size
 from ...kernels.paged_attention.sequences import Sequences, locate_tokens
 from ...paging.policies.static import Static
 from ...paging.slots import SlotCache
@@ -68,13 +67,11 @@ class _Carry(NamedTuple):
 
 def describe_kv(outline: Outline, pages: Sequence[int]) -> tuple[jax.ShapeDtypeStruct, ...]:
     """One device's cache for each mixer, of so many `pages`. Every count of the KV cache's bytes comes from here."""
-    own, size, dtype = outline.layout.local, page_size(outline.backend), outline.backend.storage_dtype(outline.kv_dtype)
-
-    def describe(mixer: Mixer, count: int) -> jax.ShapeDtypeStruct:
-        state = mixer.state._replace(width=cache_width(*mixer.state[:2], outline.backend))
-        return state.describe(len(own.layers_of(mixer)), count, size, dtype)
-
-    return tuple(describe(*each) for each in zip(own.mixers, pages, strict=True))
+    own = outline.layout.local
+    return tuple(
+        mixer.state.describe(len(own.layers_of(mixer)), count, outline.kv_dtype, outline.backend)
+        for mixer, count in zip(own.mixers, pages, strict=True)
+    )
 
 
 def cache_specs(layout: Layout) -> Caches:

@@ -5,15 +5,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from ...kernels import delta_rule
 from ...kernels.backend import Backend
+from ...kernels.delta_rule.inputs import Inputs
 from ...kernels.flash_attention import flash_attention
 from ...kernels.paged_attention import cache_width, page_size, paged_attention
 from ...kernels.paged_attention.sequences import Sequences
-from ..architecture import Pages
 from ..network.attention import AttentionSpec
 from ..network.latent import LatentSpec
+from ..network.recurrence import DeltaSpec
+from ..state import Pages
 from .arrays import STREAMS, Case, Random, beside_reference
 
 
@@ -34,7 +38,34 @@ def _latent_cases(kind: LatentSpec, backend: Backend, tokens: int) -> Iterator[C
     yield _training_case(f"{kind.heads} heads of {kind.expanded_size}", sizes, backend, tokens, window=None)
 
 
-MIXER_CASES: dict[type, Callable[..., Iterator[Case]]] = {AttentionSpec: _attention_cases, LatentSpec: _latent_cases}
+def _delta_cases(kind: DeltaSpec, backend: Backend, tokens: int) -> Iterator[Case]:
+    """Each back end orders a block in its own way, so a case checks one by going on from it."""
+    sizes = kind.sizes
+
+    def two_steps(channels: jax.Array, rest: Any, steps: list[Sequences], backend: Backend) -> list[jax.Array]:
+        weights, a, b = (x.astype(jnp.float32) for x in rest)
+        inputs, outs = Inputs(channels, weights, -jnp.exp(2 * a - 3), jax.nn.sigmoid(b)), []
+        cache = jnp.zeros((2, len(steps[0].kv_lengths), *sizes.block_shape))
+        for sequences in steps:
+            out, cache = delta_rule.step(inputs, cache, jnp.int32(1), sequences, sizes, backend)
+            outs.append(out)
+        return outs
+
+    for step, queries in {f"{STREAMS} streams": [1] * STREAMS, f"prefill of {tokens}": [1, tokens - 1]}.items():
+        starts, blocks = np.cumsum([0, *queries], dtype=np.int32), np.arange(len(queries), dtype=np.int32)
+        ends = (count * np.diff(starts) for count in (1, 2))
+        steps = [Sequences._make((starts, end, np.stack([blocks, end, blocks], 1))) for end in ends]
+        rest = Random((sizes.taps, sizes.channels), 0.5), *[Random((sum(queries), sizes.value_heads))] * 2
+        about = f"{step} twice, {sizes.value_heads}/{sizes.key_heads} heads of {sizes.key_size} x {sizes.value_size}"
+        arguments = Random((sum(queries), sizes.channels)), rest, steps
+        yield Case("delta_rule", about, *beside_reference(two_steps, backend), arguments)
+
+
+MIXER_CASES: dict[type, Callable[..., Iterator[Case]]] = {
+    AttentionSpec: _attention_cases,
+    LatentSpec: _latent_cases,
+    DeltaSpec: _delta_cases,
+}
 
 
 def _serving_cases(

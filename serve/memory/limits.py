@@ -13,6 +13,7 @@ from ...kernels.paged_attention import page_size
 from ...models.architecture import Architecture
 from ...models.deployment import Outline
 from ...models.model import tree_bytes
+from ...models.state import Blocks, Load
 from ...models.step.forward import describe_kv
 from ...models.step.scratch import serving_scratch
 from ...paging.budget import Demand, Limits
@@ -98,10 +99,18 @@ class EngineLimits:
     def sequences(self, bucket: int) -> int:
         return min(bucket, self.max_num_seqs)
 
+    def load(self, backend: Backend) -> Load:
+        sizes = self.kv_tokens, self.max_num_seqs, self.max_model_len, self.max_step_tokens, self.speculative_tokens
+        return Load(*sizes, page_size(backend))
+
     def pages(self, outline: Outline) -> list[int]:
-        """For each mixer."""
-        sizes = self.kv_tokens, self.max_num_seqs, self.max_step_tokens, page_size(outline.backend)
-        return [mixer.state.needed(*sizes) for mixer in outline.architecture.mixers]
+        """Or blocks, for each mixer."""
+        return [mixer.state.needed(self.load(outline.backend)) for mixer in outline.architecture.mixers]
+
+    def lanes(self, outline: Outline) -> int:
+        """The most sequences that can run at once, as each needs a block of any recurrence."""
+        states, load = (mixer.state for mixer in outline.architecture.mixers), self.load(outline.backend)
+        return min([self.max_num_seqs, *(state.needed(load) for state in states if isinstance(state, Blocks))])
 
     def kv_bytes(self, outline: Outline) -> int:
         return tree_bytes(describe_kv(outline, self.pages(outline)))

@@ -1,32 +1,31 @@
-"""Which KV pages each sequence holds, across every kind of attention. Plain Python."""
+"""What each sequence holds in the pools of all the mixers, and the prefix cache across them. Plain Python."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
-from .pages import PagePool, chain_hash
+from .pages import BlockPool, PagePool, chain_hash
+from .tables import Table, new_table
 
-
-@dataclasses.dataclass
-class PageTable:
-    """One sequence's pages of one kind. It no longer holds those before `first`, which left its window."""
-
-    pages: list[int] = dataclasses.field(default_factory=list)
-    first: int = 0
+_LONGEST_OPENING = 32  # Tokens that a chat template puts between a prompt's last message and the answer.
 
 
 @dataclasses.dataclass
 class Holding:
-    tables: list[PageTable]
+    tables: list[Table]
     root: bytes = b""  # Begins the names of its pages. Only sequences with the same root share pages.
     names: list[bytes] = dataclasses.field(default_factory=list)  # Of its full pages, as far as they were needed.
     published: int = 0  # Pages offered to the prefix cache.
 
 
 class KvManager:
-    def __init__(self, pools: Sequence[PagePool], page_size: int, prefix_caching: bool = True) -> None:
+    def __init__(
+        self, pools: Sequence[PagePool], page_size: int, prefix_caching: bool = True, turn_ends: Container[int] = ()
+    ) -> None:
+        """`turn_ends` are the tokens that end a message."""
         self.pools = pools
         self.page_size = page_size
         self.prefix_caching = prefix_caching
+        self._turn_ends = turn_ends
 
     @property
     def usage(self) -> float:
@@ -34,65 +33,60 @@ class KvManager:
         return max(1 - pool.free / pool.size for pool in self.pools)
 
     def new_holding(self, root: bytes = b"") -> Holding:
-        return Holding([PageTable() for _ in self.pools], root)
+        return Holding([new_table(pool, self.page_size) for pool in self.pools], root)
 
     def cached_length(self, holding: Holding, tokens: Sequence[int]) -> int:
         """That of the prefix which `admit` would find."""
-        return self._match(holding, tokens, (len(tokens) - 1) // self.page_size) * self.page_size
+        return self._match(holding, holding.tables, tokens)
 
     def admit(self, holding: Holding, tokens: Sequence[int], chunk: int, reuse: bool) -> int | None:
         """Gives an empty holding the longest cached prefix of `tokens`, and returns its length.
 
         Returns None, and gives nothing, if the rest could not be computed `chunk` tokens at a time in the free pages.
         """
-        # The last token is always computed, since its logits are needed.
-        found = self._match(holding, tokens, (len(tokens) - 1) // self.page_size if reuse else 0)
-        tables = []
-        for pool in self.pools:
-            first = self._first_visible(pool, found * self.page_size)
-            table = PageTable([pool.find(name) or 0 for name in holding.names[:found]], first)
-            needed = self._pages(len(tokens)) - found
-            if pool.window is not None:
-                needed = min(needed, self._pages(pool.window - 1 + chunk) + 1)
-            if needed + sum(map(pool.is_free, table.pages[first:])) > pool.free:
+        found = self.cached_length(holding, tokens) if reuse else 0
+        names = holding.names[: found // self.page_size]
+        for table in holding.tables:
+            pool, own = table.pool, names[table.first_needed(found) :]
+            if (
+                table.most_new(found, len(tokens), chunk) + sum(pool.is_free(pool.find(x) or 0) for x in own)
+                > pool.free
+            ):
                 return None
-            tables.append(table)
-        for pool, table in zip(self.pools, tables, strict=True):
-            for page in table.pages[table.first :]:
-                pool.share(page)
-        holding.tables, holding.published = tables, found
-        return found * self.page_size
+        marks = self._marks(holding, tokens)
+        for table in holding.tables:
+            table.adopt(names, marks)
+        holding.published = len(names)
+        return found
 
-    def reserve(self, holding: Holding, start: int, end: int) -> bool:
-        """Readies the pages to compute positions `start` to `end`, or returns False if too few are free."""
-        pairs = list(zip(self.pools, holding.tables, strict=True))
-        for pool, table in pairs:
-            while table.first < self._first_visible(pool, start):
-                pool.release(table.pages[table.first])
-                table.first += 1
-        if any(self._pages(end) - len(table.pages) > pool.free for pool, table in pairs):
+    def settle(self, holding: Holding, start: int, drafts: int) -> int:
+        """Frees what a step from `start` does not need. Returns how many of so many drafts that step may have."""
+        for table in holding.tables:
+            table.settle(start, holding.names)
+            drafts = drafts and table.most_drafts(drafts)
+        return drafts
+
+    def reserve(self, holding: Holding, start: int, end: int, drafts: int) -> bool:
+        """After `settle`, readies the pages to compute positions `start` to `end`. False if too few are free."""
+        if not all(table.can_grow(start, end) for table in holding.tables):
             return False
-        for pool, table in pairs:
-            table.pages.extend([pool.take() for _ in range(self._pages(end) - len(table.pages))])
+        for table in holding.tables:
+            table.grow(start, end, drafts, holding.names)
         return True
 
     def publish(self, holding: Holding, tokens: Sequence[int], computed: int) -> None:
-        """Offers the full pages among the first `computed` positions to the prefix cache.
-
-        They may be offered as soon as their step is scheduled: steps run in order, and write KV before they read it.
-        """
+        """Offers the full pages among the first `computed` positions to the prefix cache."""
         full = min(computed, len(tokens)) // self.page_size if self.prefix_caching else 0
-        self._name_pages(holding, tokens, full)
-        for pool, table in zip(self.pools, holding.tables, strict=True):
-            for index in range(max(holding.published, table.first), full):
-                pool.publish(table.pages[index], holding.names[index])
-        holding.published = max(holding.published, full)
+        if full > holding.published:
+            self._name_pages(holding, tokens, full)
+            for table in holding.tables:
+                table.publish(holding.names, holding.published, full)
+            holding.published = full
 
     def release(self, holding: Holding) -> None:
-        for pool, table in zip(self.pools, holding.tables, strict=True):
-            for page in reversed(table.pages[table.first :]):  # A prefix outlives its tail.
-                pool.release(page)
-        holding.tables, holding.published = [PageTable() for _ in self.pools], 0
+        for table in holding.tables:
+            table.release(holding.names)
+        holding.tables, holding.published = self.new_holding().tables, 0
 
     def could_shrink_to(self, sizes: Sequence[int]) -> bool:
         return all(pool.size - pool.free <= size for pool, size in zip(self.pools, sizes, strict=True))
@@ -102,8 +96,8 @@ class KvManager:
         kept = [pool.resize(size) for pool, size in zip(self.pools, sizes, strict=True)]
         for index, old_numbers in enumerate(kept):
             numbers = {old: new for new, old in enumerate(old_numbers)}
-            for table in (holding.tables[index] for holding in holdings):
-                table.pages = [0] * table.first + [numbers[page] for page in table.pages[table.first :]]
+            for holding in holdings:
+                holding.tables[index].renumber(numbers)
         return kept
 
     def page_names(self, holding: Holding, tokens: Sequence[int]) -> list[bytes]:
@@ -111,28 +105,35 @@ class KvManager:
         self._name_pages(holding, tokens, len(tokens) // self.page_size)
         return holding.names
 
-    def _match(self, holding: Holding, tokens: Sequence[int], limit: int) -> int:
-        """The most pages, up to `limit`, after which every pool still has all that the next token sees."""
-        if not self.prefix_caching:
-            return 0
+    def _match(self, holding: Holding, tables: Sequence[Table], tokens: Sequence[int]) -> int:
+        """The last position at which the pools of these tables have all that the next token needs.
+
+        The last token is always computed, since its logits are needed.
+        """
+        limit = (len(tokens) - 1) // self.page_size if self.prefix_caching else 0
         self._name_pages(holding, tokens, limit)
-        best, after_gap = 0, [0] * len(self.pools)
+        best, after_gap = 0, [0] * len(tables)
         for count, name in enumerate(holding.names[:limit], 1):
-            after_gap = [
-                count if pool.find(name) is None else gap for pool, gap in zip(self.pools, after_gap, strict=True)
-            ]
-            visible = (self._first_visible(pool, count * self.page_size) for pool in self.pools)
-            if all(gap <= first for gap, first in zip(after_gap, visible, strict=True)):
+            after_gap = [count if x.pool.find(name) is None else gap for x, gap in zip(tables, after_gap, strict=True)]
+            if all(gap <= x.first_needed(count * self.page_size) for x, gap in zip(tables, after_gap, strict=True)):
                 best = count
-        return best
+        return best * self.page_size
+
+    def _marks(self, holding: Holding, tokens: Sequence[int]) -> set[int]:
+        """The ends of pages where a later prompt is likely to part from this one, if a recurrence needs to know.
+
+        A new chat parts after the first message, an edit before the last, and the next turn after the last, as
+        templates drop the thinking. The fourth is where this prompt parted from those before it.
+        """
+        paged = [table for table in holding.tables if not isinstance(table.pool, BlockPool)]
+        if len(paged) == len(holding.tables) or not self.prefix_caching:
+            return set()
+        ends = [position for position, token in enumerate(tokens, 1) if token in self._turn_ends]
+        last = ends.pop() if ends and len(tokens) - ends[-1] <= _LONGEST_OPENING else len(tokens)
+        places = *ends[:1], *ends[-1:], min(last, len(tokens) - 1), self._match(holding, paged, tokens)
+        return {place // self.page_size * self.page_size for place in places} - {0}
 
     def _name_pages(self, holding: Holding, tokens: Sequence[int], count: int) -> None:
         for index in range(len(holding.names), count):
             page_tokens = tokens[index * self.page_size : (index + 1) * self.page_size]
             holding.names.append(chain_hash(holding.names[-1] if index else holding.root, page_tokens))
-
-    def _first_visible(self, pool: PagePool, position: int) -> int:
-        return 0 if pool.window is None else max(position - pool.window + 1, 0) // self.page_size
-
-    def _pages(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)

@@ -29,6 +29,9 @@ class PagePool:
     def is_free(self, page: int) -> bool:
         return page in self._free
 
+    def is_named(self, page: int) -> bool:
+        return page in self._name_of
+
     def resize(self, size: int) -> list[int]:
         """Renumbers the pages for a pool of `size`, which must hold those in use. Returns each kept page's old number.
 
@@ -73,9 +76,19 @@ class PagePool:
         if name not in self._page_of:
             self._page_of[name], self._name_of[page] = page, name
 
+    def withdraw(self, name: bytes) -> None:
+        """The page of that name, if it is free, can no longer be found, and is the next to be taken."""
+        if (page := self._page_of.get(name)) is not None and self.is_free(page):
+            del self._page_of[self._name_of.pop(page)]
+            self._free.move_to_end(page, last=False)
+
     def release(self, page: int) -> None:
         assert self._references[page] > 0, f"page {page} is released twice"
         self._references[page] -= 1
         if self._references[page] == 0:
             self._free[page] = None
             self._free.move_to_end(page, last=page in self._name_of)  # Pages that nobody can find go first.
+
+
+class BlockPool(PagePool):
+    """The blocks of one kind of recurrence. A block is a whole state, and stands for every token before it."""

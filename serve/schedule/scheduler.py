@@ -129,9 +129,10 @@ class Scheduler:
 
     def _reserve(self, job: Job, budget: int, admitted: bool) -> Chunk | None:
         start, length = job.computed, len(job.tokens) + job.pending
-        drafts = job.drafts[: max(min(start + budget, job.max_length - 1) - length, 0)]
+        wanted = min(len(job.drafts), max(min(start + budget, job.max_length - 1) - length, 0))
+        drafts = job.drafts[: self.kv.settle(job.holding, start, wanted)]
         end = min(length + len(drafts), start + budget)
-        if not self.kv.reserve(job.holding, start, end):
+        if not self.kv.reserve(job.holding, start, end, len(drafts)):
             return None
         job.computed, job.drafts = end, ()
         job.pending += end >= length

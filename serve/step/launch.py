@@ -104,7 +104,7 @@ def _fill_tokens(inputs: StepInput, row: int, chunk: Chunk, answer: Answer) -> N
     batch.kv_lengths[row] = chunk.end
     batch.adapters[row] = job.adapter
     for pages, table in zip(batch.page_tables, job.holding.tables, strict=True):
-        pages[row, : len(table.pages)] = table.pages
+        pages[row, : len(table.row)] = table.row
 
 
 def _fill_settings(inputs: StepInput, row: int, chunk: Chunk, answer: Answer) -> None:

@@ -11,7 +11,6 @@ import numpy as np
 from jax import lax
 
 from ...kernels.backend import COMPILER_OPTIONS
-from ...kernels.paged_attention import page_size
 from ...models.lora.bank import BASE, Bank, bank_specs
 from ...models.machine.device import compile_program
 from ...models.model import Model, tree_bytes
@@ -90,12 +89,12 @@ class Programs:
     def blank_input(self, bucket: int) -> StepInput:
         """The input of a step that is all padding, for the caller to fill in. The ranks' parts lie in turn."""
         architecture, limits, ranks = self.model.architecture, self.limits, self.model.mesh.ranks
-        sequences, table_width = limits.sequences(bucket), -(-limits.max_model_len // page_size(self.model.backend))
+        sequences, load = limits.sequences(bucket), limits.load(self.model.backend)
 
         def rows(*shape: int, value: float = 0, dtype: Any = np.int32) -> np.ndarray:
             return np.full((ranks * sequences, *shape), value, dtype)
 
-        tables = tuple(rows(table_width) for _ in architecture.mixers)
+        tables = tuple(rows(mixer.state.table_width(load)) for mixer in architecture.mixers)
         settings = SamplerSettings(
             lanes=rows(value=limits.max_num_seqs),
             seeds=rows(2, dtype=np.uint32),

@@ -23,6 +23,8 @@ BILLIONS = {
     "mixtral-8x7b": 46.7,
     "qwen3-30b-a3b": 30.5,
     "qwen3-8b": 8.2,
+    "qwen3.5-27b": 26.9,
+    "qwen3.5-35b-a3b": 34.7,
 }
 
 

@@ -1,12 +1,18 @@
 """What only some families have. `test_logits.py` compares them all with transformers."""
 
+import json
+
 import ml_dtypes
 import numpy as np
 import pytest
 
+from pagedmoe.kernels.delta_rule.inputs import Sizes
+from pagedmoe.models.readers.gguf.blocks import BLOCK_TYPES
+from pagedmoe.models.readers.gguf.recurrence import restored
+from pagedmoe.models.readers.stored import Stored
 from pagedmoe.models.weights.source import open_model
 from support.checkpoints import all_weights, refusal
-from support.gguf_files import contents, converted, write
+from support.gguf_files import contents, converted, random_blocks, write
 from support.stepping import Stepper, load
 from support.tiny import PROMPT, seeded_tensor, tiny_model, write_checkpoint, write_tiny_model
 
@@ -89,6 +95,39 @@ def test_deepseek_in_fp8_is_its_dequantised_twin(tmp_path):
     assert source.open_checkpoint().architecture == source.architecture
 
 
+def test_qwens_layer_for_multi_token_prediction_is_skipped(tmp_path):
+    config, tensors = tiny_model("qwen3_5")
+    ahead = write_checkpoint(tmp_path / "ahead", config, tensors | {"mtp.fc.weight": np.ones((32, 64))})
+    np.testing.assert_equal(all_weights(ahead), all_weights(write_tiny_model(tmp_path / "plain", "qwen3_5")))
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "Q8_0"])
+def test_a_ggufs_value_heads_are_put_in_order_within_its_blocks(kind):
+    """A block of the first two holds the inputs of two heads."""
+    block, sizes = BLOCK_TYPES[kind], Sizes(2, 6, 128, 128, 4)
+    encoded = block.decode(random_blocks(kind, (5, 768), 0))
+    found = Stored("out", (5, 768), block.encoding, lambda _: encoded)
+    stored = restored(lambda *_: found, (), "blk.0.ssm_out.weight", found.shape, sizes)
+    expected = encoded.values().reshape(5, 3, 2, 128).swapaxes(1, 2).reshape(5, 768)
+    np.testing.assert_array_equal(stored.read().values(), expected)
+    assert stored.read().encoding == stored.encoding
+
+
+@pytest.mark.slow
+def test_a_quantised_hybrid_keeps_its_bits_when_paged_and_agrees_with_xla(tmp_path, optimised):
+    sizes = dict.fromkeys(["head_dim", "linear_key_head_dim", "linear_value_head_dim", "moe_intermediate_size"], 32)
+    config = tiny_model("qwen3_5")[0]["text_config"] | sizes | {"shared_expert_intermediate_size": 32}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "qwen3_5_moe_text"}))
+
+    def logits(**options):
+        stepper = Stepper(load(tmp_path, dtype="bfloat16", weight_dtype="int8", random_weights=True, **options))
+        return np.concatenate([stepper.feed(PROMPT[:9], 16), stepper.feed(PROMPT[9:25])])
+
+    resident = logits()
+    np.testing.assert_array_equal(logits(resident_experts=0.34), resident)
+    assert np.median(abs(logits(kernels="xla") - resident)) < 0.02 * resident.std()
+
+
 @pytest.mark.parametrize(
     ("name", "change", "words"),
     [
@@ -102,6 +141,8 @@ def test_deepseek_in_fp8_is_its_dequantised_twin(tmp_path):
         ("glm_flash", {"mlp_layer_types": ["dense"]}, "mlp_layer_types"),
         ("llama", {"mlp_bias": True}, "mlp_bias"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
+        ("qwen3_5_dense", {"linear_num_value_heads": 5}, "5 linear value heads"),
+        ("qwen3_5_dense", {"attn_output_gate": False}, "attn_output_gate"),
         ("qwen3_dense", {"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
     ],
 )

@@ -54,6 +54,8 @@ def test_blocks_have_exactly_the_librarys_values(kind, rows, blocks, seed):
         "qwen3_dense",
         "gpt_oss",
         "deepseek",
+        "qwen3_5",
+        "qwen3_5_dense",
     ],
 )
 def test_the_converters_file_is_the_model_that_it_was_made_from(name, tmp_path):
@@ -66,10 +68,14 @@ def test_the_converters_file_is_the_model_that_it_was_made_from(name, tmp_path):
     file, folder = converted(tmp_path, name), write_checkpoint(tmp_path / "original", config, tensors)
     ours, original = open_model(str(file)), open_model(str(folder))
     assert ours.architecture == original.architecture
-    np.testing.assert_equal(all_weights(file), all_weights(folder))
+    read, expected = all_weights(file), all_weights(folder)
+    for key in [key for key in expected if key[0][1].endswith("log_rate")]:  # The file has its exponential.
+        np.testing.assert_allclose(read.pop(key), expected.pop(key), rtol=0, atol=2**-23)
+    np.testing.assert_equal(read, expected)
     chat = [{"role": "user", "content": "Grüße, 12 <end>"}]
     assert ours.tokenizer.encode_chat(chat) == original.tokenizer.encode_chat(chat)
-    assert (ours.tokenizer.encode("a"), ours.tokenizer.size) == ([256, 97], 260)
+    # The converter reads that one with Qwen's tokenizer class, which adds a token of its own.
+    assert (ours.tokenizer.encode("a"), ours.tokenizer.size) == ([256, 97], 260 + (name == "qwen3_5"))
 
 
 def test_llama_3s_scaling_is_read_from_its_factors(tmp_path):

@@ -44,7 +44,7 @@ def test_an_all_reduce_moves_twice_the_others_share():
 def test_visible_pairs(window):
     cost = AttentionSpec(4, 2, 8, 1.0, Rope(()), window).cost(training=False)
     seen = sum(min(position + 1, window or 99) for position in range(3, 20))
-    assert cost.pairs(3, 20) == cost.decoding_pairs(range(4, 21)) == seen
+    assert cost.pairs(3, 20) == seen
 
 
 def test_one_stream_of_a_dense_model_reads_its_weights_for_each_token():

@@ -44,7 +44,11 @@ def logits_by_adapter(folder, name, adapters, tokens=40, backend=None, dtype="fl
 
 
 @pytest.mark.parametrize(
-    "name", ["gemma4", *(pytest.param(name, marks=slow) for name in ("qwen3_mixed", "granite", "gpt_oss", "deepseek"))]
+    "name",
+    [
+        "gemma4",
+        *(pytest.param(name, marks=slow) for name in ("qwen3_mixed", "granite", "gpt_oss", "deepseek", "qwen3_5")),
+    ],
 )
 def test_one_adapter_among_others_gives_the_logits_of_peft(name, tmp_path):
     adapted, base = logits_by_adapter(tmp_path, name, [1, BASE])

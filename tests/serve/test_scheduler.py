@@ -5,12 +5,14 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pagedmoe.models.state import MARKS, Blocks, Load, Pages
 from pagedmoe.serve.schedule.kv import KvManager
-from pagedmoe.serve.schedule.pages import PagePool
+from pagedmoe.serve.schedule.pages import BlockPool, PagePool
 from pagedmoe.serve.schedule.scheduler import Scheduler
 from pagedmoe.serve.schedule.speculation import PromptLookup
+from pagedmoe.serve.schedule.tables import BlockTable, PageTable
 
-PAGE, LONGEST = 4, 32
+PAGE, LONGEST, BLOCKS = 4, 32, 0  # The last stands for a recurrence among the windows.
 
 
 def next_token(tokens):
@@ -25,10 +27,10 @@ def answer_alone(prompt, length):
 
 
 class Device:
-    """The KV at a position is the whole prefix that it was computed from."""
+    """The KV at a position is the whole prefix that it was computed from, and so is a block."""
 
-    def __init__(self, pools):
-        self.pools, self.kv, self.last_tokens = pools, {}, {}
+    def __init__(self):
+        self.kv, self.last_tokens = {}, {}
 
     def move(self, kept):
         places = (
@@ -39,18 +41,37 @@ class Device:
         )
         self.kv = {(kind, new, at): self.kv.get((kind, old, at)) for kind, new, old, at in places}
 
+    @staticmethod
+    def tables(job, sort):
+        return [(kind, table) for kind, table in enumerate(job.holding.tables) if isinstance(table, sort)]
+
+    def recur(self, chunks, fed):
+        """The sequences may run in any order, so none may touch a block that another writes."""
+        writers, readers = {}, {}
+        for (job, start, end, *_), tokens in zip(chunks, fed, strict=True):
+            for kind, table in self.tables(job, BlockTable):
+                source, ends, blocks = table.row[0], table.row[1::2], table.row[2::2]
+                assert not start or self.kv[kind, source, 0] == tokens[:start]
+                assert ends == sorted(set(ends)) and start < ends[0] and ends[-1] == end and len(ends) <= 1 + MARKS
+                readers |= {job: source} if start else {}
+                for position, block in zip(ends, blocks, strict=True):
+                    assert block not in writers
+                    self.kv[kind, block, 0], writers[block] = tokens[:position], job
+        assert all(writers.get(block, job) is job for job, block in readers.items())
+
     def run(self, chunks):
         fed, results = [], []
         for job, start, end, drafts, _, _ in chunks:
             tokens = [*job.tokens, *drafts] if start < len(job.tokens) else [*job.tokens, self.last_tokens[job.lane]]
             fed.append(tokens[:end])
-            for kind, table in enumerate(job.holding.tables):
+            for kind, table in self.tables(job, PageTable):
                 for at in range(start, end):
-                    self.kv[kind, table.pages[at // PAGE], at % PAGE] = tokens[: at + 1]
+                    self.kv[kind, table.row[at // PAGE], at % PAGE] = tokens[: at + 1]
+        self.recur(chunks, fed)
         for (job, start, end, drafts, samples, _), tokens in zip(chunks, fed, strict=True):
-            for kind, (pool, table) in enumerate(zip(self.pools, job.holding.tables, strict=True)):
-                for at in range(max(start - (pool.window or LONGEST) + 1, 0), end):
-                    assert self.kv[kind, table.pages[at // PAGE], at % PAGE] == tokens[: at + 1]
+            for kind, table in self.tables(job, PageTable):
+                for at in range(max(start - (table.pool.window or LONGEST) + 1, 0), end):
+                    assert self.kv[kind, table.row[at // PAGE], at % PAGE] == tokens[: at + 1]
             sampled = [next_token(tokens[: end - len(drafts)])]
             while len(sampled) <= len(drafts) and sampled[-1] == drafts[len(sampled) - 1]:
                 sampled.append(next_token(tokens[: end - len(drafts) + len(sampled)]))
@@ -63,11 +84,11 @@ class Device:
 def assert_accounted_for(scheduler):
     for kind, pool in enumerate(scheduler.kv.pools):
         tables = [job.holding.tables[kind] for job in scheduler.running]
-        held = Counter(page for table in tables for page in table.pages[table.first :])
+        held = Counter(page for table in tables for page in table.held)
         assert [pool.is_free(page) for page in range(pool.size)] == [page not in held for page in range(pool.size)]
         if pool.window:
             most = (pool.window + scheduler.max_step_tokens) // PAGE + 2
-            assert all(len(table.pages) - table.first <= most for table in tables)
+            assert all(len(table.held) <= most for table in tables)
 
 
 requests = st.tuples(
@@ -78,10 +99,10 @@ requests = st.tuples(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=500)
 @given(
     requests=st.lists(requests, min_size=1, max_size=10),
-    windows=st.sampled_from([[None], [5], [None, 3], [8, None]]),
+    windows=st.sampled_from([[None], [5], [None, 3], [8, None], [BLOCKS], [BLOCKS, None], [None, BLOCKS]]),
     pages=st.integers(LONGEST // PAGE, 14),
     lanes=st.integers(1, 5),
     step_tokens=st.integers(1, 20),
@@ -91,10 +112,11 @@ requests = st.tuples(
 )
 def test_every_job_reads_its_own_kv_and_ends(requests, windows, pages, lanes, step_tokens, drafts, caching, resizes):
     def sizes(pages):
-        return [min(pages, lanes * (-(-w // PAGE) + 2) + step_tokens // PAGE) if w else pages for w in windows]
+        load = Load(pages * PAGE, lanes, LONGEST, step_tokens, drafts, PAGE)
+        return [pages - 6 if window == BLOCKS else Pages(1, 1, window).needed(load) for window in windows]
 
-    pools = [PagePool(size, window) for size, window in zip(sizes(pages), windows, strict=True)]
-    scheduler, device = Scheduler(KvManager(pools, PAGE, caching), lanes, step_tokens), Device(pools)
+    pools = [BlockPool(n) if w == BLOCKS else PagePool(n, w) for n, w in zip(sizes(pages), windows, strict=True)]
+    scheduler, device = Scheduler(KvManager(pools, PAGE, caching, {1}), lanes, step_tokens), Device()
     live, in_flight = {}, []
 
     def collect():
@@ -132,6 +154,37 @@ def test_every_job_reads_its_own_kv_and_ends(requests, windows, pages, lanes, st
         if step > 12 and not live:
             break
     assert not live and scheduler.kv.usage == 0
+
+
+def test_a_recurrence_goes_on_from_where_conversations_part():
+    """With the fewest blocks that an engine has. 1 ends a message, and the 9s are thinking that a template drops."""
+    blocks = Blocks((1, 1, 1)).needed(Load(0, 1, 4096, 512, 0, 16))
+    scheduler = Scheduler(KvManager([BlockPool(blocks), PagePool(1000)], 16, True, {1}), 1, 512)
+
+    def computed(prompt, answer=(8,) * 200):
+        job = scheduler.add(prompt, len(prompt) + len(answer))
+        while len(job.tokens) < job.max_length:
+            for chunk in filter(lambda chunk: chunk.samples, scheduler.schedule()):
+                scheduler.complete(chunk, [answer[len(job.tokens) - len(prompt)]])
+        scheduler.remove(job)
+        return len(prompt) - job.cached_tokens
+
+    def said(token, count):
+        return [token] * (count - 1) + [1]
+
+    system, thinking = said(2, 700), [9] * 5
+    history = system + said(3, 1300)
+    assert computed(history + thinking) == 2005
+    for turn in range(10, 14):
+        history += said(8, 100) + said(turn, 300)
+        assert computed(history + thinking) < 405 + 16
+    assert computed([*history, *thinking, *[8] * 200, *said(4, 50)]) < 50 + 16  # A tool's result keeps the thinking.
+    assert computed(system + said(5, 40)) < 40 + 16
+    history = system + said(5, 40) + said(8, 90)
+    computed(history + said(6, 500))
+    assert computed(history + said(7, 500)) < 500 + 16
+    document = [20] * 900
+    assert [computed(document + [question] * 30) < 30 + 16 for question in (21, 22, 23)] == [False, False, True]
 
 
 def test_a_pool_gives_up_unnamed_pages_first_and_then_the_longest_unused():

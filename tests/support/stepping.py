@@ -13,6 +13,7 @@ from pagedmoe.models.loading.task import Task
 from pagedmoe.models.lora.bank import bank_specs
 from pagedmoe.models.machine.hardware import survey
 from pagedmoe.models.machine.machine import Machine
+from pagedmoe.models.state import Blocks
 from pagedmoe.models.step.forward import (
     Batch,
     Caches,
@@ -57,7 +58,7 @@ class Stepper:
         slots = slot_maker(model)(model.experts, None) if model.plan.paged else None
         kv = describe_caches(model, [pages] * kinds).kv
         self.caches = Caches(tuple(jnp.zeros(x.shape, x.dtype, device=x.sharding) for x in kv), slots)
-        self.tables = (np.tile(np.arange(pages, dtype=np.int32)[::-1], (self.ranks, 1)),) * kinds
+        self.pages = np.arange(pages, dtype=np.int32)[::-1]
 
     def feed(self, tokens, bucket=None):
         """The logits of `tokens`, [T] or [ranks, T], from one step padded to `bucket` tokens."""
@@ -66,7 +67,11 @@ class Stepper:
         self.length += count
         padded = np.pad(tokens.reshape(self.ranks, -1), ((0, 0), (0, (bucket or count) - count))).ravel()
         starts, lengths = np.tile(np.int32([0, count]), self.ranks), np.full(self.ranks, self.length, np.int32)
-        batch = Batch(padded, starts, lengths, self.tables, self.adapters)
+        rows = (
+            np.int32([0, self.length, 0]) if isinstance(x.state, Blocks) else self.pages
+            for x in model.architecture.mixers
+        )
+        batch = Batch(padded, starts, lengths, tuple(np.tile(row, (self.ranks, 1)) for row in rows), self.adapters)
         logits, self.caches, traffic = _step(model.decoder, model.experts, self.caches, batch, model.backend, self.bank)
         self.traffic.append(jax.device_get(traffic))
         return np.asarray(logits).reshape(*tokens.shape[:-1], -1, logits.shape[1])[..., :count, :]

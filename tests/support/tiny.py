@@ -4,6 +4,7 @@
 """
 
 import json
+import re
 import zlib
 from pathlib import Path
 
@@ -31,10 +32,18 @@ def seeded_tensor(name, shape):
     return np.asarray(np.clip(np.round(values * 128), -255, 255) / 128, np.float32)
 
 
+def seeded_tensors(config, shapes):
+    """Qwen3.5 stores its norms' scales less one, but for those of its recurrences, whose states must last a while."""
+    tensors = {key: seeded_tensor(key, shape) for key, shape in shapes.items()}
+    for key in tensors if "qwen3_5" in config["model_type"] else ():
+        tensors[key] -= 3 if key.endswith("A_log") else bool(re.search(r"(?<!attn\.)norm\.weight", key))
+    return tensors
+
+
 def tiny_model(name):
     """The config and tensors of a model in the fixtures."""
     entry = json.loads((FIXTURES / "models.json").read_text())[name]
-    return entry["config"], {key: seeded_tensor(key, shape) for key, shape in entry["tensors"].items()}
+    return entry["config"], seeded_tensors(entry["config"], entry["tensors"])
 
 
 def write_checkpoint(folder, config, tensors, shards=1):

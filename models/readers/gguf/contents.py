@@ -10,7 +10,9 @@ from ...families.gguf import ROPE_FACTORS, GgufForm
 from ...hf.tensor_files import TensorFiles, TensorInfo
 from ...network.attention import AttentionSpec
 from ...network.latent import LatentSpec
+from ...network.recurrence import DeltaSpec
 from ..stored import Contents, Shape, Stored, expert_shapes, values_of
+from . import recurrence
 from .blocks import BLOCK_TYPES
 from .description import Description
 from .places import Shards
@@ -40,6 +42,11 @@ class Gguf(Contents):
         return _OWN_NAMES[path] in self._tensors
 
     def parameter(self, architecture: Architecture, key: MatrixKey, shape: Shape) -> Stored:
+        if architecture.norm_offset and key[1].endswith("norm.weight"):  # The converter has added it.
+            return self._stored(architecture, key, shape).viewed(shape, lambda x: x - architecture.norm_offset)
+        return self._stored(architecture, key, shape)
+
+    def _stored(self, architecture: Architecture, key: MatrixKey, shape: Shape) -> Stored:
         layer, path = key
         if layer is None:
             return self._find(_OWN_NAMES[path], shape)
@@ -48,10 +55,13 @@ class Gguf(Contents):
         attention, fused = architecture.layers[layer].mixer, f"blk.{layer}.attn_qkv.{suffix}"
         if isinstance(attention, LatentSpec) and module == "attn_kv_b" and name not in self._tensors:
             return self._expansion(layer, attention, shape)
+        if isinstance(attention, DeltaSpec) and path.startswith("attention."):
+            return recurrence.restored(self._find, self._tensors, name, shape, attention.sizes)
         if module not in _QKV or not isinstance(attention, AttentionSpec):
             return self._find(name, shape)
         if fused in self._tensors:
-            sizes = [heads * attention.head_size for heads in (attention.heads, attention.kv_heads, attention.kv_heads)]
+            queries = attention.heads * (1 + attention.gated)
+            sizes = [heads * attention.head_size for heads in (queries, attention.kv_heads, attention.kv_heads)]
             stored = self._find(fused, (sum(sizes), *shape[1:])).part(sum(sizes[: _QKV.index(module)]), shape[0])
         else:
             stored = self._find(name, shape)
@@ -87,6 +97,8 @@ class Gguf(Contents):
     def _find(self, name: str, shape: Shape) -> Stored:
         if (tensor := self._tensors.get(name)) is None:
             raise self.lacking([name])
+        if (1, *tensor.shape) == shape:  # The converter and the quantiser may each drop an axis of one row.
+            return self._find(name, tensor.shape).viewed(shape, np.atleast_2d)
         if tensor.shape != shape:
             raise self.misshapen(name, tensor.shape, shape)
         self.used.add(name)

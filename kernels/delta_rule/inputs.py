@@ -1,0 +1,57 @@
+"""The delta rule's arguments, and the heads that it makes of them."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+EPSILON = 1e-6  # Added to the squared length of a query or a key.
+
+
+class Sizes(NamedTuple):
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # The tokens that the convolution reads.
+
+    @property
+    def sections(self) -> tuple[int, int, int]:
+        """The channels of the queries, the keys and the values, which lie in that order."""
+        keys = self.key_heads * self.key_size
+        return keys, keys, self.value_heads * self.value_size
+
+    @property
+    def channels(self) -> int:
+        return sum(self.sections)
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return self.value_heads, self.key_size, self.value_size
+
+    @property
+    def block_shape(self) -> tuple[int, int, int]:
+        past_rows = -(-(self.taps - 1) * self.channels // self.value_size)
+        return 1, self.value_heads * self.key_size + past_rows, self.value_size
+
+
+class Inputs(NamedTuple):
+    channels: jax.Array  # [T, C] in the model's type. The others are float32.
+    weights: jax.Array  # [taps, C] of the convolution, for the oldest token first.
+    log_decay: jax.Array  # [T, value heads]
+    strength: jax.Array  # [T, value heads]
+
+
+def heads(convolved: jax.Array, sizes: Sizes) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The queries, keys and values [..., value heads, size] from [..., C]."""
+    keys, _, _ = sizes.sections
+    q, k, v = jnp.split(jax.nn.silu(convolved), [keys, 2 * keys], -1)
+
+    def of_unit_length(x: jax.Array) -> jax.Array:
+        x = x.reshape(*x.shape[:-1], sizes.key_heads, sizes.key_size)
+        x *= lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + EPSILON)
+        return x.repeat(sizes.value_heads // sizes.key_heads, -2)
+
+    values = v.reshape(*v.shape[:-1], sizes.value_heads, sizes.value_size)
+    return of_unit_length(q) * sizes.key_size**-0.5, of_unit_length(k), values

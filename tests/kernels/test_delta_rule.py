@@ -1,0 +1,67 @@
+"""The delta rule's chunked, one-step and native forms, against a token after another."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pagedmoe.kernels import delta_rule
+from pagedmoe.kernels.backend import Backend
+from pagedmoe.kernels.delta_rule.inputs import Inputs, Sizes
+from pagedmoe.kernels.paged_attention.sequences import Sequences
+from pagedmoe.models.machine.backends import load_host_functions
+
+SIZES, TOKENS = Sizes(2, 4, 32, 64, 4), 160
+# For each step, each sequence's tokens and its row of the table. Later steps go on from the states kept on the way.
+STEPS = [
+    [(150, [9, 2, 1, 70, 2, 150, 3]), (1, [9, 1, 4]), (0, []), (5, [9, 5, 5])],
+    [(1, [3, 151, 3]), (66, [2, 136, 6]), (2, [1, 3, 7, 4, 8]), (1, [4, 2, 0])],
+    [(3, [2, 73, 2]), (1, [7, 4, 7]), (2, [0, 4, 0]), (1, [3, 152, 3])],
+]
+
+
+def random_inputs(dtype, seed):
+    """Neighbouring tokens are alike and hardly decay, which is what makes a chunk's equations hard to solve."""
+    normal = np.random.default_rng(seed).standard_normal
+    channels = normal((TOKENS, SIZES.channels)) * 0.3 + normal(SIZES.channels)
+    rest = normal((4, SIZES.channels)), -np.exp(3 * normal((TOKENS, 4)) - 4), 1 / (1 + np.exp(normal((TOKENS, 4)) - 2))
+    return Inputs(jnp.asarray(channels, dtype), *(jnp.float32(x) for x in rest))
+
+
+def sequences_of(step):
+    table = np.int32([np.pad(row, (0, 7 - len(row))) for _, row in step])
+    return Sequences(np.cumsum([0, *(count for count, _ in step)], dtype=np.int32), table[:, 1::2].max(1), table)
+
+
+def outputs(name, dtype, steps=STEPS):
+    step = jax.jit(partial(delta_rule.step, sizes=SIZES, backend=Backend(name, "cpu")))
+    cache, outs = jnp.full((2, 10, *SIZES.block_shape), np.nan), []
+    for seed, sequences in enumerate(steps):
+        out, cache = step(random_inputs(dtype, seed), cache, np.int32(1), sequences_of(sequences))
+        outs.append(np.float32(out))
+    assert np.isnan(cache[0]).all() and np.isnan(cache[1, 9]).all()
+    return np.stack(outs)
+
+
+def test_xla_goes_on_from_every_kept_state():
+    expected = outputs("reference", jnp.float32)
+    assert np.isfinite(expected).all()
+    np.testing.assert_allclose(outputs("xla", jnp.float32), expected, atol=1e-5, rtol=0)
+
+
+def test_the_native_kernel_differs_by_a_rounding_of_its_output():
+    if why := load_host_functions():
+        pytest.skip(why)
+    np.testing.assert_allclose(outputs("native", jnp.bfloat16), outputs("reference", jnp.bfloat16), 2**-7, 1e-5)
+
+
+def test_packed_examples_share_no_state_and_no_gradient():
+    lengths, inputs = [70, 1, 2, 87], random_inputs(jnp.float32, 0)
+    over = partial(delta_rule.over_segments, segments=np.repeat(range(4), lengths), sizes=SIZES)
+    alone = outputs("reference", jnp.float32, [[(count, [9, count, block]) for block, count in enumerate(lengths)]])
+    np.testing.assert_allclose(jax.jit(over)(inputs), alone[0], atol=1e-5, rtol=0)
+    slopes = jax.jit(jax.grad(lambda inputs: over(inputs)[73:].sum()))(inputs)
+    for slope in (slopes.channels, slopes.log_decay, slopes.strength):
+        assert not slope[:73].any() and np.isfinite(slope).all() and slope[74:].any()
