@@ -30,7 +30,8 @@ _TRAINING |= {"elementwise": (0.6, 0.4), "interconnect": (0.7, 0.4)}
 _KERNELS = _TRAINING | {"bandwidth": (0.85, 0.1), "kv_reading": (1, 0.3), "launch_seconds": (2.5e-6, 0.5)}
 _KERNELS |= {"collective_seconds": (3e-6, 0.7), "hop_seconds": (3e-7, 0.7)}
 _KERNELS |= {"unpacking": (2, 0.5)}  # As vLLM's int4 experts in aiconfigurator's times of single layers.
-_HOST = {"request_seconds": 0.01, "sequence_seconds": 1e-5, "eager_seconds": 5e-4}
+_KERNELS |= {"score_flops": (256, 0.5)}  # A multiprocessor of an H100 does 4,096 of those, or 16 exponentials, a cycle.
+_HOST = {"request_seconds": 0.01, "tokenising_seconds": 2e-6, "sequence_seconds": 1e-5, "eager_seconds": 4e-5}
 _FIGURES = {"tpot": ("tpot", "itl"), "throughput": ("throughput", "tokens_per_s"), "ttft": ("ttft",)}
 _LABELS = {"tpot": "TPOT, ms", "throughput": "tokens/s", "ttft": "TTFT, ms"}
 
@@ -107,6 +108,8 @@ def main() -> None:
         problem = Problem(runs, DEFAULT_EFFICIENCY[kind], priors)
         logs, groups[title] = problem.solve()
         _report(title, groups[title])
+        if len(plain := [x for x in groups[title] if not x.run.model.startswith("qwen3.5")]) < len(groups[title]):
+            _report(f"{title}, without the hybrid", plain)
         for engine in problem.engines:
             own = [run for run in runs if run.engine == engine]
             devices = ", ".join(sorted({run.platform.split("-")[1] for run in own}))

@@ -105,7 +105,7 @@ def predicted(run: ServingRun | TrainingRun, efficiency: Efficiency) -> Quick:
     """
     if isinstance(run, TrainingRun):
         return functools.partial(_trained, run)
-    simulated, sums = _simulated(run, efficiency), []
+    simulated, prompt, sums = _simulated(run, efficiency), run.input_len * (1 + run.shortest) / 2, []
     for figure, _ in run.measured:
         (whole, weights), kinds = _time(simulated, figure), defaultdict[tuple, list[tuple[float, Batch]]](list)
         for launch, weight in zip(simulated.launches, weights.tolist(), strict=True):
@@ -113,14 +113,14 @@ def predicted(run: ServingRun | TrainingRun, efficiency: Efficiency) -> Quick:
         parts = [(sum(time for time, _ in kind), max(kind)[1]) for kind in kinds.values()]
         total, largest = sum(time for time, _ in parts), max(parts)[0]
         kept = [(time, batch) for time, batch in parts if time >= min(_LEAST_WEIGHT * total, largest)]
-        scale = (whole - efficiency.request_seconds * ("ttft" in figure)) / sum(time for time, _ in kept)
+        scale = (whole - efficiency.arriving(prompt) * ("ttft" in figure)) / sum(time for time, _ in kept)
         sums.append([(scale * time / simulated.step.seconds(batch), batch) for time, batch in kept])
 
     def quick(other: Efficiency) -> list[float]:
         step, figures = _step(_setup(run), other), []
         for (figure, _), terms in zip(run.measured, sums, strict=True):
             time = sum(count * step.seconds(batch) for count, batch in terms)
-            time += other.request_seconds * ("ttft" in figure)
+            time += other.arriving(prompt) * ("ttft" in figure)
             if run.polls_every and "ttft" in figure:  # The figure before it is the TPOT.
                 time += run.polls_every / 2 * figures[-1] / 1000
             streams = run.concurrency if figure == "stream_throughput" else 1

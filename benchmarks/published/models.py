@@ -14,8 +14,8 @@ _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attentio
 _LONG = {"max_position_embeddings": 131072}
 _QUANTISATION = {
     "fp8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
-    # NVIDIA's DeepSeek leaves attention in bfloat16.
-    "fp4": {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["*self_attn*", "*mlp.gate", "lm_head"]},
+    # NVIDIA's releases leave the mixers in bfloat16.
+    "fp4": {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["*_attn*", "*mlp.gate", "lm_head"]},
 }
 
 
@@ -26,6 +26,11 @@ def _sized(*sizes: int, **more: Any) -> dict[str, Any]:
 _SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3-32b": ("qwen3-8b", _sized(5120, 25600, 64, 64)),
     "qwen3-235b-a22b": ("qwen3-30b-a3b", _sized(4096, 12288, 94, 64, moe_intermediate_size=1536)),
+    "qwen3.5-397b-a17b": (
+        "qwen3.5-35b-a3b",
+        _sized(4096, 1024, 60, 32, linear_num_value_heads=64, num_experts=512, num_experts_per_tok=10)
+        | {"moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024},
+    ),
     "mistral-7b": ("llama-3.1-8b", {"vocab_size": 32000}),
     "llama-2-70b": ("llama-3.1-8b", _sized(8192, 28672, 80, 64, vocab_size=32000)),
     "llama-3.1-70b": ("llama-3.1-8b", _sized(8192, 28672, 80, 64)),

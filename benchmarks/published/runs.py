@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 _MODELS = {
     "qwen3-235b": "qwen3-235b-a22b",
+    "qwen3.5-397b": "qwen3.5-397b-a17b",
     "deepseek": "deepseek-v3",  # R1 has its shapes, and most of its rows stand under both names.
     "gemma4-26b": "gemma4-26b-a4b",
     "llama3.1-8b": "llama-3.1-8b",
@@ -69,7 +70,7 @@ def gpu_runs(path: Path, left_out: Counter[str]) -> Iterator[ServingRun]:
     for row in csv.DictReader(path.read_text().splitlines()):
         tensor, moe_tensor, moe_expert = (max(int(row[f"{x}_size"]), 1) for x in ("tp", "moe_tp", "moe_ep"))
         devices, model = max(tensor, moe_tensor * moe_expert), _model(row["model"])
-        key = model, *(value for name, value in row.items() if name != "model")
+        key = model, *(value for name, value in row.items() if name not in ("model", "engine_version"))
         reasons = {
             "a duplicate": key in seen,
             "another engine": row["engine"] not in ("vllm", "sglang"),
@@ -88,21 +89,18 @@ def gpu_runs(path: Path, left_out: Counter[str]) -> Iterator[ServingRun]:
         throughput = 1000 * concurrency * mean_answer / (ttft + (mean_answer - 1) * tpot)
         measured = ("mean_tpot_ms", tpot), ("mean_ttft_ms", ttft), ("stream_throughput", throughput)
         flags: dict[str, Any] = {"kv_dtype": "fp8"} if gpu == "b200" else {}
-        if row["engine"] == "vllm" and not inferencex:  # By aiconfigurator's rule, to the next 512.
-            flags["max_num_batched_tokens"] = -(-(concurrency + prompt + 1500) // 512) * 512
-        polls_every = 0
-        if inferencex and (row["engine"], gpu) == ("sglang", "b200"):  # As in its scripts for DeepSeek.
-            polls_every, flags["max_num_seqs"] = (
-                30 if concurrency >= 16 else 10,
-                256 if row["precision"] == "fp4" else 128,
-            )
+        if row["engine"] == "vllm" and not inferencex:  # One prompt in a step, as aiconfigurator models these runs.
+            flags["max_num_batched_tokens"] = -(-(concurrency + prompt) // 128) * 128
+        polls = inferencex and (row["engine"], gpu) == ("sglang", "b200")  # As in its scripts for DeepSeek.
+        if polls and model == "deepseek-v3":
+            flags["max_num_seqs"] = 256 if row["precision"] == "fp4" else 128
         yield ServingRun(
             *(str(model), row["precision"], row["engine"], f"gpu-{gpu}-1", devices),
             *(f"tensor={tensor},expert={devices // tensor}", tuple(flags.items())),
             *(prompt, answer, concurrency, 10, shortest, measured),
             mixed=row["engine_version"] == "0.5.6.post2",  # aiconfigurator's own runs have --enable-mixed-chunk.
             runs_ahead=not row["engine_version"].startswith(("0.11", "0.12")),
-            polls_every=polls_every,
+            polls_every=polls * (30 if concurrency >= 16 else 10),
         )
 
 

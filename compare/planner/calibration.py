@@ -36,7 +36,14 @@ _ROUNDS = 8
 _MOST_CACHED_SHARE = 0.1
 _SHARES_OF_A_PEAK = ("products", "experts", "attention", "bandwidth", "elementwise", "host_link", "interconnect")
 _NAMES = [*(field.name for field in dataclasses.fields(Efficiency) if field.default is dataclasses.MISSING), "training"]
-_OF_OTHER_ENGINES = ("kv_reading", "request_seconds", "sequence_seconds", "eager_seconds")
+_OF_OTHER_ENGINES = (
+    "kv_reading",
+    "score_flops",
+    "request_seconds",
+    "tokenising_seconds",
+    "sequence_seconds",
+    "eager_seconds",
+)
 
 
 @dataclasses.dataclass(frozen=True)

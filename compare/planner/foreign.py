@@ -2,10 +2,12 @@
 
 import math
 
+import numpy as np
+
 from ...models.deployment import Deployment
 from .coded import Reading, reading
 from .layers import Layers, Matrix
-from .roofline import Cost, Roofline, cost, hidden_behind, seconds
+from .roofline import Column, Cost, Roofline, cost, hidden_behind, seconds
 from .serving_step import ServingStep
 
 # By a device's generation, the codes that it multiplies as they are, with their peak as a multiple of bfloat16's.
@@ -72,10 +74,11 @@ class VllmStep(ServingStep):
     def _sampled_rows(self, bucket: int, sequences: int) -> int:
         return sequences
 
-    def _host(self, tokens: int, sequences: int, device_seconds: float) -> float:
-        efficiency, layers = self._roofline.efficiency, len(self._layers.whole.layers)
-        launching = layers * efficiency.eager_seconds if tokens > 2 * sequences else 0
-        return efficiency.sequence_seconds * sequences + max(launching - device_seconds, 0)
+    def _host(self, tokens: int, sequences: int, device: np.ndarray) -> float:
+        efficiency = self._roofline.efficiency
+        kernels = device[:, Column.LAUNCHES].sum() / efficiency.launch_seconds
+        launching = kernels * efficiency.eager_seconds if tokens > 2 * sequences else 0
+        return efficiency.sequence_seconds * sequences + max(launching - seconds(device), 0)
 
 
 class SglangStep(VllmStep):

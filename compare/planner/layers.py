@@ -147,9 +147,12 @@ class Layers:
     def mixing(self, mixer: MixerCost, pairs: float, keys: float, rows: float) -> Cost:
         """One layer's. `pairs` of a query and a key are scored, in tiles of `rows` tokens that read `keys` in all."""
         roofline, flops, group = self.roofline, pairs * mixer.pair_flops, rows * mixer.rows
-        issued = flops * -(-group // roofline.rows) * roofline.rows / group
+        softmax = pairs * mixer.tasks * mixer.rows * roofline.efficiency.score_flops * (not mixer.block_bytes)
+        issued = softmax + flops * -(-group // roofline.rows) * roofline.rows / group
         values, chunks = keys * mixer.key_values, keys / 128
-        traffic = values * self.deployment.kv_dtype.itemsize / roofline.efficiency.kv_reading
+        traffic = (
+            values * self.deployment.kv_dtype.itemsize + 2 * keys * mixer.block_bytes
+        ) / roofline.efficiency.kv_reading
         tasks = math.ceil(chunks) * mixer.tasks
         if not self.looped:
             return roofline.kernel(flops, issued, tasks, traffic, roofline.efficiency.attention)

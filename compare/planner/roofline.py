@@ -67,11 +67,17 @@ class Efficiency:
     unpacking: float  # Of memory bandwidth: how fast packed or quantised experts come out as bfloat16.
     training: float = 1.0  # Scales the speed of a training step's kernels.
     kv_reading: float = 1.0  # Scales `bandwidth` in attention.
+    score_flops: float = 0.0  # The softmax's work for each score, as the matrix arithmetic that takes as long.
     collective_seconds: float = 0.0  # To start one...
     hop_seconds: float = 0.0  # ...and for each further device.
-    request_seconds: float = 0.0  # From the client to the scheduler.
+    request_seconds: float = 0.0  # From the client to the scheduler...
+    tokenising_seconds: float = 0.0  # ...and for each token of its prompt.
     sequence_seconds: float = 0.0  # The host's work for each answer in a step, which the device waits for.
-    eager_seconds: float = 0.0  # The host's work for each layer of a prefill that it launches kernel by kernel.
+    eager_seconds: float = 0.0  # The host's work for each kernel of a prefill, which has no graph to replay.
+
+    def arriving(self, prompt: float) -> float:
+        """The seconds until the scheduler has a request with so many tokens."""
+        return self.request_seconds + prompt * self.tokenising_seconds
 
 
 # Assumed. Calibration starts from these, and stays near one that its results say little about.

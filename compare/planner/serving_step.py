@@ -1,5 +1,6 @@
 """What a step of the serving engine costs."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -65,11 +66,12 @@ class ServingStep:
 
     def __init__(self, deployment: Deployment, roofline: Roofline, routing: RoutingModel, replay: bool = True) -> None:
         assert deployment.limits is not None
-        self.deployment, self.limits, self._roofline = deployment, deployment.limits, roofline
+        self.deployment, self._roofline = deployment, roofline
+        self.limits = dataclasses.replace(deployment.limits, max_num_seqs=deployment.limits.lanes(deployment))
         self.ranks, self.page_size = deployment.mesh.ranks, page_size(deployment.backend)
         # The host's work for a step, which an accelerator waits for only if it has nothing else to do.
         self.host_seconds = 0 if roofline.platform.kind == "cpu" else roofline.efficiency.step_seconds
-        self.request_seconds = roofline.efficiency.request_seconds
+        self.arriving = roofline.efficiency.arriving
         self._layers = layers = self.layers_type(deployment, roofline)
         self._padded = functools.cache(self._bucket_costs)
         self._fixed, self._attention = _with_seconds(self._fixed_costs), _with_seconds(self._attention_costs)
@@ -116,8 +118,8 @@ class ServingStep:
     def _sampled_rows(self, bucket: int, sequences: int) -> int:
         return self.limits.sequences(bucket)
 
-    def _host(self, tokens: int, sequences: int, device_seconds: float) -> float:
-        """The seconds that it adds to a step. On a CPU its work takes the same cores."""
+    def _host(self, tokens: int, sequences: int, device: np.ndarray) -> float:
+        """The seconds that it adds to a step with those costs. On a CPU its work takes the same cores."""
         on_cpu = self._roofline.platform.kind == "cpu"
         return on_cpu * self._roofline.efficiency.step_seconds * (1 + sequences / 4)
 
@@ -153,7 +155,7 @@ class ServingStep:
             costs[Part.COLLECTIVES] += layers.exchanges(tokens, chunks, seconds(costs[Part.EXPERTS]))
             if self.deployment.plan.paged:
                 costs[Part.COPIES] = self._paging(bucket, needed, own, costs)
-        costs[Part.HOST, Column.HOST] = self._host(tokens, sequences, seconds(costs))
+        costs[Part.HOST, Column.HOST] = self._host(tokens, sequences, costs)
         return costs
 
     def _paging(self, bucket: int, needed: float, own: float, costs: np.ndarray) -> Cost:

@@ -252,7 +252,8 @@ class _Simulator:
     def _next_arrival(self) -> float:
         if not (self._unsent and self._free_since):
             return math.inf
-        return max(self._unsent[0][0], self._free_since[0]) + self._step.request_seconds
+        arrival, prompt, _ = self._unsent[0]
+        return max(arrival, self._free_since[0]) + self._step.arriving(prompt)
 
     def _submit(self) -> None:
         while self._next_arrival() <= self._now:

@@ -26,7 +26,8 @@ SETTINGS = Settings(ModelOptions(dtype="float32"), OPTIONS)
 
 
 class OneSecondSteps:
-    prefill_first, runs_ahead, host_seconds, request_seconds = False, True, 0, 0
+    prefill_first, runs_ahead, host_seconds = False, True, 0
+    arriving = staticmethod(lambda prompt: 0)
 
     def __init__(self, deployment, ranks=1, **limits):
         self.limits, self.ranks = dataclasses.replace(deployment.limits, **limits), ranks
