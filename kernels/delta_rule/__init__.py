@@ -13,7 +13,6 @@ A *block* holds all that a sequence needs to go on in one layer: every S, and th
 import jax
 from jax.typing import DTypeLike
 
-from .. import native
 from ..backend import Backend
 from ..paged_attention.sequences import Sequences
 from . import chunks
@@ -24,8 +23,7 @@ __all__: list[str] = []
 
 def unsupported(sizes: Sizes, dtype: DTypeLike, backend: Backend) -> str | None:
     """Why the back end cannot run heads of these sizes, or None if it can."""
-    is_native = backend.family(__name__) == "native"
-    return native.unsupported(dtype, sizes.key_size, sizes.value_size) if is_native else None
+    return backend.module(__name__).unsupported(sizes, dtype) if backend.family(__name__) == "native" else None
 
 
 def step(

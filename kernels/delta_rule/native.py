@@ -2,10 +2,15 @@
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from .. import native
 from ..paged_attention.sequences import Sequences
 from .inputs import EPSILON, Inputs, Sizes
+
+
+def unsupported(sizes: Sizes, dtype: DTypeLike) -> str | None:
+    return native.unsupported(dtype, sizes.key_size, sizes.value_size)
 
 
 def step(
