@@ -20,6 +20,11 @@ COMMANDS = {
         '--prompt="Name three primes." --resident_experts=0.5',
         "prompt model adapter max_tokens temperature device_memory resident_experts",
     ),
+    "chat": Command(
+        "Talk with a model in the terminal.",
+        '--system_prompt="Answer briefly."',
+        "model adapter base_url system_prompt temperature device_memory",
+    ),
     "serve": Command(
         "Run an OpenAI-compatible server.",
         "--port=8000 --device_memory=8GiB",
