@@ -1,130 +1,167 @@
-"""`pagedmoe generate`: one prompt, streamed."""
+"""`pagedmoe generate`: one prompt, streamed, or a file of them as one batch."""
 
 import dataclasses
 import json
 import sys
 import time
+from collections.abc import Sequence
+from typing import Any
 
 from absl import flags
 
 from ..common.errors import UserError
-from ..common.sizes import format_size
 from ..models.loading.options import ModelOptions
 from ..models.parallel import processes
 from ..serve.engine import Engine
 from ..serve.memory.limits import EngineOptions
-from ..serve.request import SamplingParams, Token, Update
+from ..serve.questions import Completion, Question, ReplyRules, answer_all, new_question, stream
+from ..serve.request import SamplingParams
+from ..serve.text.dialect import Dialect
+from . import answer_flags
 from .adapter_flags import adapter_tokenizer, with_base_model
+from .answer_figures import paging_line, paging_since
 from .memory_table import memory_table
 from .options import define_options, read_options
 from .parsing import command_flags
 from .progress import ProgressBars
+from .terminal import shown
 
 FLAGS = command_flags()
 define_options(FLAGS, ModelOptions, processes.ProcessOptions)
-define_options(FLAGS, EngineOptions, only=["kv_dtype", "paging_mode", "routing_trace"])
-flags.DEFINE_string("adapter", None, "A finetune run's folder, or a PEFT adapter.", flag_values=FLAGS)
+define_options(FLAGS, EngineOptions, only=["kv_dtype", "max_num_seqs", "paging_mode", "routing_trace"])
+answer_flags.define_answer_flags(FLAGS, max_tokens=256)
 flags.DEFINE_string("prompt", None, "The user's message. `-` reads it from standard input.", flag_values=FLAGS)
+flags.DEFINE_string(
+    "prompts_file", None, "Prompts to answer as one batch: lines of text, JSON Lines or CSV.", flag_values=FLAGS
+)
+flags.DEFINE_string("prompt_column", "prompt", "The column of --prompts_file that has the prompts.", flag_values=FLAGS)
 flags.DEFINE_bool("raw", False, "Continue the prompt as it is, with no chat template.", flag_values=FLAGS)
-flags.DEFINE_integer("max_tokens", 256, "The most tokens to generate.", lower_bound=1, flag_values=FLAGS)
-flags.DEFINE_float("temperature", 0.0, "0 takes the likeliest token.", flag_values=FLAGS)
-flags.DEFINE_integer("top_k", 0, "Sample from this many of the likeliest tokens; 0 for all.", flag_values=FLAGS)
-flags.DEFINE_float("top_p", 1.0, "Sample from the likeliest tokens with this much probability.", flag_values=FLAGS)
-flags.DEFINE_integer("seed", None, "Makes sampling repeatable.", flag_values=FLAGS)
 flags.DEFINE_bool("ignore_eos", False, "Go on past the model's stop tokens.", flag_values=FLAGS)
-flags.DEFINE_bool("json", False, "Print one JSON object at the end instead of streaming.", flag_values=FLAGS)
+flags.DEFINE_bool("json", False, "Print JSON at the end, with each token, instead of streaming.", flag_values=FLAGS)
+
+type Given = tuple[str, str | list[Any]]  # Where a prompt is from, and the prompt.
 
 
 def main() -> None:
-    if FLAGS.prompt is None:
-        raise UserError('There is no prompt; add --prompt="..."')
-    names = ("max_tokens", "temperature", "top_k", "top_p", "seed", "ignore_eos")
-    params = SamplingParams(**{name: getattr(FLAGS, name) for name in names}, starts_text=not FLAGS.raw)
+    if (FLAGS.prompt is None) == (FLAGS.prompts_file is None):
+        both = FLAGS.prompt is not None
+        raise UserError(
+            "Give only one of --prompt and --prompts_file" if both else 'There is no prompt; add --prompt="..."'
+        )
+    if FLAGS.raw and (FLAGS.system_prompt or FLAGS.chat_template_kwargs):
+        raise UserError("--system_prompt and --chat_template_kwargs need the chat template; leave out --raw")
+    params = SamplingParams(**answer_flags.sampling(FLAGS), ignore_eos=FLAGS.ignore_eos)
+    rules = ReplyRules(chat_template_kwargs=answer_flags.variables(FLAGS))
     processes.join(read_options(FLAGS, processes.ProcessOptions))
     adapters = {} if FLAGS.adapter is None else {FLAGS.adapter: FLAGS.adapter}
     options, progress = with_base_model(read_options(FLAGS, ModelOptions), FLAGS, list(adapters)), ProgressBars()
     source = options.open()
-    tokenizer = adapter_tokenizer(FLAGS.adapter, source)
-    text = processes.gather(sys.stdin.read() if FLAGS.prompt == "-" and processes.is_first() else FLAGS.prompt)[0]
-    prompt = tokenizer.encode(text) if FLAGS.raw else tokenizer.encode_chat([{"role": "user", "content": text}])
-    positions = source.architecture.max_positions
-    if not 0 < len(prompt) < positions:
-        raise UserError(f"The prompt has {len(prompt)} tokens, but this model takes from 1 to {positions - 1}")
-    length = min(len(prompt) + FLAGS.max_tokens, positions)
+    dialect = Dialect(adapter_tokenizer(FLAGS.adapter, source), source.architecture.vocabulary)
+    given, positions = processes.gather(_given() if processes.is_first() else [])[0], source.architecture.max_positions
+    questions = [_question(dialect, where, prompt, params, rules, positions) for where, prompt in given]
 
-    # Rounding the length up lets runs with similar prompts share compiled programs.
-    rounded = min(1 << (length - 1).bit_length(), positions)
-    engine_options = read_options(
-        FLAGS, EngineOptions, max_model_len=rounded, kv_cache_tokens=rounded, max_num_seqs=1, prefix_caching=False
-    )
-    engine = Engine.load(source, options, engine_options, progress, adapters)
+    engine = Engine.load(source, options, _sizes(questions, positions), progress, adapters)
     if not processes.is_first():
         return engine.executor.follow()
     print(memory_table([engine.model], engine.limits), end="\n\n", file=sys.stderr)
-    chunk = engine.limits.max_step_tokens
     engine.executor.keeps_programs = True
-    # On a CPU a first run is hardly slower than the next, so a blank one would only delay the answer.
-    steps = [1, min(len(prompt), chunk), len(prompt) % chunk or chunk]
-    engine.executor.warm_up(progress, steps, rehearse=engine.model.backend.platform != "cpu")
-    result = _run(engine, prompt, dataclasses.replace(params, max_tokens=length - len(prompt)))
-    engine.executor.dismiss()
-    if FLAGS.json:
-        print(json.dumps(result))
+    if FLAGS.prompts_file is None:
+        length, chunk = len(questions[0].prompt), engine.limits.max_step_tokens
+        # On a CPU a first run is hardly slower than the next, so a blank one would only delay the answer.
+        steps = [1, min(length, chunk), length % chunk or chunk]
+        engine.executor.warm_up(progress, steps, rehearse=engine.model.backend.platform != "cpu")
+        _answer_one(engine, questions[0])
     else:
-        print(flush=True)
-        print(_summary(engine, len(prompt), result), file=sys.stderr)
+        _answer_batch(engine, given, questions)
+    engine.executor.dismiss()
 
 
-def _run(engine: Engine, prompt: list[int], params: SamplingParams) -> dict:
-    updates: list[Update] = []
-    marks = []  # The time and the counters at each update.
+def _given() -> Sequence[Given]:
+    if FLAGS.prompts_file is None:
+        return [("", sys.stdin.read() if FLAGS.prompt == "-" else FLAGS.prompt)]
+    from .prompt_file import read_prompts  # It imports what training does.
 
-    def listen(update: Update) -> None:
-        updates.append(update)
+    return read_prompts(FLAGS.prompts_file, FLAGS.prompt_column)
+
+
+def _question(
+    dialect: Dialect, where: str, given: str | list[Any], params: SamplingParams, rules: ReplyRules, positions: int
+) -> Question:
+    try:
+        if FLAGS.raw and not isinstance(given, str):
+            raise UserError("A conversation needs the chat template; leave out --raw")
+        messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        opening = [] if messages[0].get("role") in ("system", "developer") else answer_flags.opening(FLAGS)
+        question = new_question(dialect, given if FLAGS.raw else opening + messages, params, FLAGS.adapter, rules)
+        if not 0 < (length := len(question.prompt)) < positions:
+            raise UserError(f"The prompt has {length} tokens, but this model takes from 1 to {positions - 1}")
+    except UserError as error:
+        raise UserError(f"{where}: {error}" if where else error) from error
+    most = min(FLAGS.max_tokens, positions - length)
+    return question._replace(params=dataclasses.replace(question.params, max_tokens=most))
+
+
+def _sizes(questions: Sequence[Question], positions: int) -> EngineOptions:
+    """Rounding them up lets runs with similar prompts share compiled programs."""
+
+    def rounded(count: int) -> int:
+        return 1 << (count - 1).bit_length()
+
+    length = min(rounded(max(len(question.prompt) for question in questions) + FLAGS.max_tokens), positions)
+    if len(questions) == 1:
+        alone = {"kv_cache_tokens": length, "max_num_seqs": 1, "prefix_caching": False}
+        return read_options(FLAGS, EngineOptions, max_model_len=length, **alone)
+    together = min(rounded(len(questions)), FLAGS.max_num_seqs)
+    return read_options(FLAGS, EngineOptions, max_model_len=length, max_num_seqs=together, memory_splits=1)
+
+
+def _answer_one(engine: Engine, question: Question) -> None:
+    pieces: list[Completion] = []
+    marks = []  # The time and the counters at each piece.
+    start = time.perf_counter()
+    for piece in stream(engine, question):
+        pieces.append(piece)
         marks.append((time.perf_counter(), dataclasses.replace(engine.counters)))
         if not FLAGS.json:
-            print(update.text, end="", flush=True)
-
-    start = time.perf_counter()
-    engine.submit(prompt, params, listen, adapter=FLAGS.adapter)
-    while engine.busy:
-        engine.step()
-    if updates[-1].error:
-        raise UserError(updates[-1].error)
-    tokens: list[Token] = [token for update in updates for token in update.tokens]
+            print(shown(piece.text), end="", flush=True)
     (first_time, before), (last_time, after) = marks[0], marks[-1]
-    return {
-        "text": "".join(update.text for update in updates),
-        "token_ids": [token.id for token in tokens],
-        "logprobs": [token.logprob for token in tokens],
-        "finish_reason": updates[-1].finish_reason,
-        "prefill_tokens_per_s": len(prompt) / (first_time - start),
-        "decode_tokens_per_s": (len(tokens) - 1) / (last_time - first_time) if len(tokens) > 1 else 0.0,
-        "backend": str(engine.model.backend),
-        "paging": {
-            "hits": after.expert_hits - before.expert_hits,
-            "misses": after.expert_misses - before.expert_misses,
-            "bytes_copied": after.expert_bytes_copied - before.expert_bytes_copied,
-            **({"bytes_read": after.expert_bytes_read - before.expert_bytes_read} if engine.model.plan.on_disk else {}),
-        },
-    }
+    count, paging = sum(len(piece.tokens) for piece in pieces), paging_since(engine, before, after)
+    prefill = len(question.prompt) / (first_time - start)
+    decode = (count - 1) / (last_time - first_time) if count > 1 else 0.0
+    if FLAGS.json:
+        speeds = {"prefill_tokens_per_s": prefill, "decode_tokens_per_s": decode}
+        return print(json.dumps(_record(pieces) | speeds | {"backend": str(engine.model.backend), "paging": paging}))
+    print(flush=True)
+    speed = (
+        f"prefill {prefill:.1f} tokens/s ({len(question.prompt)} tokens), decode {decode:.1f} tokens/s ({count} tokens)"
+    )
+    _summarise(engine, speed, paging_line(engine, paging, "in decode, "))
+    if pieces[-1].finish_reason == "length":
+        print("The answer was cut at --max_tokens.", file=sys.stderr)
 
 
-def _summary(engine: Engine, prompt_tokens: int, result: dict) -> str:
-    plan, paging = engine.model.plan, result["paging"]
-    lines = [
-        f"\nspeed     prefill {result['prefill_tokens_per_s']:.1f} tokens/s ({prompt_tokens} tokens), "
-        f"decode {result['decode_tokens_per_s']:.1f} tokens/s ({len(result['token_ids'])} tokens), measured",
-        f"back end  {result['backend']}",
-    ]
-    if uses := paging["hits"] + paging["misses"]:
-        where = " on each device" * (engine.model.mesh.devices > 1)
-        lines.insert(
-            1,
-            f"paging    {plan.slots} of {plan.demand.count} experts resident{where}; in decode, "
-            f"hit rate {paging['hits'] / uses:.1%} and {format_size(paging['bytes_copied'])} copied"
-            + (f", with {format_size(paging['bytes_read'])} read from disk" if plan.on_disk else ""),
-        )
-    if result["finish_reason"] == "length":
-        lines.append("The answer was cut at --max_tokens.")
-    return "\n".join(lines)
+def _answer_batch(engine: Engine, given: Sequence[Given], questions: Sequence[Question]) -> None:
+    start, before, cut = time.perf_counter(), dataclasses.replace(engine.counters), 0
+    for (_, prompt), answer in zip(given, answer_all(engine, questions), strict=True):
+        print(json.dumps({"prompt" if isinstance(prompt, str) else "messages": prompt} | _record([answer])), flush=True)
+        cut += answer.finish_reason == "length"
+    seconds, counters = time.perf_counter() - start, engine.counters
+    speed = f"{len(given)} answers of {counters.generated_tokens} tokens in {seconds:.1f} s with any compiling"
+    _summarise(engine, speed, paging_line(engine, paging_since(engine, before, counters)))
+    if cut:
+        print(f"{cut} of the answers were cut at --max_tokens.", file=sys.stderr)
+
+
+def _record(pieces: Sequence[Completion]) -> dict[str, Any]:
+    tokens = [token for piece in pieces for token in piece.tokens]
+    record: dict[str, Any] = {"text": "".join(piece.text for piece in pieces)}
+    if reasoning := "".join(piece.reasoning for piece in pieces):
+        record |= {"reasoning": reasoning, "content": "".join(piece.content for piece in pieces)}
+    if FLAGS.json:
+        record |= {"token_ids": [token.id for token in tokens], "logprobs": [token.logprob for token in tokens]}
+    return record | {"finish_reason": pieces[-1].finish_reason}
+
+
+def _summarise(engine: Engine, speed: str, paging: str) -> None:
+    lines = f"\nspeed     {speed}, measured", paging and f"paging    {paging}", f"back end  {engine.model.backend}"
+    print("\n".join(filter(None, lines)), file=sys.stderr)

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from ..common.errors import UserError
+from ..common.version import version
 from .help import COMMANDS, command_help, overview
 from .parsing import parse_flags
 
@@ -51,6 +52,9 @@ def _job() -> ModuleType | None:
 def _run(name: str, *arguments: str) -> int:
     if name in _HELP:
         print(overview())
+        return 0
+    if "--version" in (name, *arguments[:1]):
+        print(f"pagedmoe {version()}")
         return 0
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model writes characters that the locale may lack.
         sys.stdout.reconfigure(errors="backslashreplace")

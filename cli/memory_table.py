@@ -9,7 +9,8 @@ from ..models.deployment import Deployment
 from ..models.model import Model
 from ..models.parallel import processes
 from ..models.weights.weight_formats import encoding_names
-from ..serve.memory.limits import KV_DTYPES, EngineLimits
+from ..serve.engine import Engine
+from ..serve.memory.limits import KV_DTYPES, EngineLimits, EngineOptions
 
 _COLUMNS = ("weights", "slots", "KV", "scratch", "device", "host pool", "experts", "KV tokens")
 
@@ -38,6 +39,21 @@ def memory_table(splits: Sequence[Model], limits: EngineLimits) -> str:
         stored += f", {format_size(plan.demand.all_experts)} on disk" * plan.on_disk
         lines.append(f"experts   {stored}, " + (f"paging mode {limits.paging_mode}" if plan.paged else "all resident"))
     return "\n".join([*mesh_lines(splits[0]), *lines])
+
+
+def length_line(engine: Engine, options: EngineOptions) -> str:
+    """The length limit, and why if it is below the model's."""
+    limits, positions = engine.limits, engine.model.architecture.max_positions
+    length = min(limits.max_model_len, limits.kv_tokens)
+    if length == positions:
+        return f"length    {length} tokens, the model's own limit"
+    if length == options.max_model_len:
+        reason = "as --max_model_len says"
+    elif options.kv_cache_tokens:
+        reason = "as the KV cache holds no more (--kv_cache_tokens)"
+    else:
+        reason = "as the KV cache that fits by default holds no more; --max_model_len asks for a larger one"
+    return f"length    {length} of the model's {positions} tokens, {reason}"
 
 
 def format_names(deployment: Deployment) -> str:

@@ -1,7 +1,8 @@
 """Flag values from the command line and from `--config`."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ class ConfigFlag(flags.Flag):
 def parse_flags(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     values.unparse_flags()
     try:
-        _, *stray = values(["pagedmoe", *arguments])
+        _, *stray = values(["pagedmoe", *_underscored(values, arguments)])
         if stray:
             raise UserError(f"Unexpected argument {stray[0]!r}; write flags as --name=value, and quote spaces")
         if values.config:
@@ -56,6 +57,19 @@ def parse_flags(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         raise UserError(f"{error}; see --help") from error
 
 
+def _underscored(values: flags.FlagValues, arguments: Sequence[str]) -> Iterator[str]:
+    """vLLM writes `--max-model-len`, and `--no-NAME` for `--noNAME`. A flag's value is left as it is."""
+    is_value = False
+    for argument in arguments:
+        if is_value or not (flag := re.fullmatch(r"(--?)(\w[\w-]*)(=.*)?", argument, re.DOTALL)):
+            is_value = False
+            yield argument
+            continue
+        name = flag[2].replace("-", "_")
+        is_value = name in values and not values[name].boolean and flag[3] is None
+        yield flag[1] + (name if name in values else re.sub("^no_", "no", name)) + (flag[3] or "")
+
+
 def _apply_config(values: flags.FlagValues, path: Path) -> None:
     try:
         # Scalars stay text for the flag's own parser: YAML would read the prompt `no` as false, and 1:30 as 90.
@@ -64,15 +78,16 @@ def _apply_config(values: flags.FlagValues, path: Path) -> None:
         raise UserError(f"Cannot read --config={path}: {' '.join(str(error).split())}") from error
     if not isinstance(settings, dict):
         raise UserError(f"{path} must hold lines of the form `flag_name: value`")
-    names = [key.value for key, _ in yaml.compose(content, yaml.BaseLoader).value] if settings else []
-    if twice := [name for name in settings if names.count(name) > 1]:
+    names = [key.value.replace("-", "_") for key, _ in yaml.compose(content, yaml.BaseLoader).value] if settings else []
+    if twice := [name for name in names if names.count(name) > 1]:
         raise UserError(f"{path} sets {twice[0]} twice; keep one, or write a list if the flag takes several values")
     apply_settings(values, settings, path)
 
 
 def apply_settings(values: flags.FlagValues, settings: Mapping[str, Any], path: object) -> None:
     """Sets the flags that are not set yet."""
-    for name, value in settings.items():
+    for key, value in settings.items():
+        name = key.replace("-", "_")
         if name not in values or name == "config":
             raise UserError(f"{path} sets {name}, which is no flag of this command; {_suggestion(name, values)}")
         takes_list = isinstance(values[name].parser, flags.ListParser) or isinstance(values[name], flags.MultiFlag)

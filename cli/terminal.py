@@ -1,4 +1,4 @@
-"""Tables on stdout, in which names from users' files are only ever text."""
+"""Tables and answers on stdout, in which what users and models wrote is only ever text."""
 
 import re
 import shutil
@@ -21,6 +21,11 @@ def width() -> int:
 def plain(text: str) -> str:
     """Without the control characters that would drive the terminal."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+
+
+def shown(text: str) -> str:
+    """A model's text, which only a pipe or a file gets exactly as it is."""
+    return "\t".join(map(plain, text.replace("\r", "").split("\t"))) if sys.stdout.isatty() else text
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> None:

@@ -22,7 +22,9 @@ class Answer:
         vocabulary: Vocabulary,
         listener: Listener,
         constraint: Constraint | None,
+        adapter_place: int,
     ) -> None:
+        self.adapter_place = adapter_place
         self.job = job
         self.params = params
         self.listener = listener

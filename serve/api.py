@@ -1,43 +1,21 @@
 """The Python API: load a model, and generate for a list of prompts."""
 
-import dataclasses
-import operator
+import gc
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 from ..common.errors import UserError
 from ..common.options import declared
 from ..common.sizes import parse_size
 from ..models.loading.options import ModelOptions
 from ..models.weights.source import DEFAULT_MODEL
+from .adapters import AdapterOptions
 from .engine import Engine
 from .memory.limits import EngineOptions
-from .request import SamplingParams, Token, Update
-
-# Raw text, token ids, or a conversation for the model's chat template.
-type Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Completion:
-    """The answer to one prompt.
-
-    Attributes:
-      tokens: The generated tokens, a final stop token included.
-      prompt_tokens: With `SamplingParams.prompt_logprobs`, each token of the prompt but the first.
-      finish_reason: `stop` or `length`.
-    """
-
-    text: str
-    tokens: Sequence[Token]
-    prompt_token_ids: Sequence[int]
-    prompt_tokens: Sequence[Token] | None
-    finish_reason: str
-
-    @property
-    def token_ids(self) -> list[int]:
-        return [token.id for token in self.tokens]
+from .questions import Completion, Prompt, Question, ReplyRules, answer_all, new_question, stream
+from .request import SamplingParams
+from .text.dialect import Dialect
 
 
 class LLM:
@@ -52,11 +30,15 @@ class LLM:
     ) -> None:
         given = {"model": model, **options}
         model_options, engine_options = _take(ModelOptions, given), _take(EngineOptions, given)
+        later = _take(AdapterOptions, given)
         if given:
             raise TypeError(f"LLM() got an unexpected keyword argument {next(iter(given))!r}")
         paths = {name: os.fspath(path) for name, path in (adapters or {}).items()}
-        source = model_options.open()
-        self._engine = Engine.load(source, model_options, engine_options, adapters=paths)
+        self._source = model_options.open()
+        self._loaded: Engine | None = Engine.load(
+            self._source, model_options, engine_options, adapters=paths, later=later
+        )
+        self._dialects: dict[str | None, Dialect] = {}
 
     @property
     def backend(self) -> str:
@@ -69,34 +51,67 @@ class LLM:
         params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         adapter: str | Sequence[str | None] | None = None,
+        **rules: Any,
     ) -> list[Completion]:
-        """Answers the prompts in one continuous batch. `params` and `adapter` are for all of them, or one for each."""
-        given = [prompts] if isinstance(prompts, str) else list(prompts)
+        """Answers the prompts in one continuous batch. `params` and `adapter` are for all of them, or one for each.
+
+        The other arguments are for all:
+          chat_template_kwargs: Variables for the chat template, such as `enable_thinking`.
+          schema: A JSON schema that each answer must fit.
+          tools: Functions that the model may call, as OpenAI's chat API takes them.
+          tool_choice: `auto`, `required`, `none`, or the name of the function to call.
+        """
+        given, kept = [prompts] if isinstance(prompts, str) else list(prompts), ReplyRules(**rules)
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(given)
         if len(each) != len(given):
             raise UserError(f"There are {len(given)} prompts but {len(each)} SamplingParams; give one, or one for each")
         adapters = [adapter] * len(given) if adapter is None or isinstance(adapter, str) else adapter
         if len(adapters) != len(given):
             raise UserError(f"There are {len(given)} prompts but {len(adapters)} adapters; give one, or one for each")
-        encoded = [self._encode(prompt, its) for prompt, its in zip(given, adapters, strict=True)]
-        each = [
-            dataclasses.replace(its, starts_text=True) if _is_chat(prompt) else its
-            for prompt, its in zip(given, each, strict=True)
-        ]
-        return complete_all(self._engine, encoded, each, adapters)
+        return list(
+            answer_all(self._engine, [self._question(*x, kept) for x in zip(given, each, adapters, strict=True)])
+        )
 
-    def _encode(self, prompt: Any, adapter: str | None) -> list[int]:
-        tokenizer = self._engine.vocabulary_of(adapter).tokenizer
-        if isinstance(prompt, str):
-            return tokenizer.encode(prompt)
-        try:
-            if _is_chat(prompt):
-                return tokenizer.encode_chat(prompt)
-            return [operator.index(token) for token in prompt]
-        except (TypeError, KeyError) as error:
-            raise UserError(
-                "Give a list of prompts, each a string, a list of token ids or a list of messages"
-            ) from error
+    def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None, *, adapter: str | None = None, **rules: Any
+    ) -> Iterator[Completion]:
+        """As `generate` for one prompt, but gives what each step adds. Closing the iterator ends the answer."""
+        question = self._question(prompt, params or SamplingParams(), adapter, ReplyRules(**rules))
+        self._engine.check(question.prompt, question.params)
+        return stream(self._engine, question)
+
+    def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Into the room that `max_loras` and `max_lora_rank` made."""
+        self._engine.load_adapter(name, self._engine.read_adapter(name, os.fspath(path), self._source))
+
+    def unload_adapter(self, name: str) -> None:
+        self._engine.adapters.remove(name)
+        self._dialects.pop(name, None)
+
+    def close(self) -> None:
+        """Frees the model's memory."""
+        if self._loaded:
+            self._loaded.close()
+        self._loaded = None
+        gc.collect()  # The model's modules refer to each other.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    @property
+    def _engine(self) -> Engine:
+        if self._loaded is None:
+            raise UserError("This LLM has been closed; make a new one")
+        return self._loaded
+
+    def _question(self, prompt: Prompt, params: SamplingParams, adapter: str | None, rules: ReplyRules) -> Question:
+        if adapter not in self._dialects:
+            tokenizer = self._engine.vocabulary_of(adapter).tokenizer
+            self._dialects[adapter] = Dialect(tokenizer, self._engine.model.architecture.vocabulary)
+        return new_question(self._dialects[adapter], prompt, params, adapter, rules)
 
 
 def complete_all(
@@ -105,34 +120,9 @@ def complete_all(
     params: Sequence[SamplingParams],
     adapters: Sequence[str | None] | None = None,
 ) -> list[Completion]:
-    updates: list[list[Update]] = [[] for _ in prompts]
-    answers = []
-    try:
-        for prompt, its_params, its_updates, adapter in zip(
-            prompts, params, updates, adapters or [None] * len(prompts), strict=True
-        ):
-            answers.append(engine.submit(prompt, its_params, its_updates.append, adapter=adapter))
-        while engine.busy:
-            engine.step()
-    finally:  # After a refused prompt or Ctrl-C, the next call starts with an empty queue.
-        for answer in answers:
-            engine.abort(answer)
-    if error := next((steps[-1].error for steps in updates if steps[-1].error), None):
-        raise UserError(error)
-    return [
-        Completion(
-            text="".join(update.text for update in steps),
-            tokens=[token for update in steps for token in update.tokens],
-            prompt_token_ids=prompt,
-            prompt_tokens=steps[0].prompt_logprobs,
-            finish_reason=str(steps[-1].finish_reason),
-        )
-        for prompt, steps in zip(prompts, updates, strict=True)
-    ]
-
-
-def _is_chat(prompt: Any) -> bool:
-    return len(prompt) > 0 and isinstance(prompt[0], Mapping)
+    """For prompts that are token ids."""
+    given = zip(prompts, params, adapters or [None] * len(prompts), strict=True)
+    return list(answer_all(engine, [Question(*each) for each in given]))
 
 
 def _take[T](options: Callable[..., T], given: dict[str, Any]) -> T:

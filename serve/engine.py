@@ -1,8 +1,10 @@
 """The generation engine: one thread's loop of scheduling, launching and collecting steps."""
 
 import dataclasses
+import functools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,14 +15,17 @@ from ..kernels.paged_attention import page_size
 from ..models.hf.tokenizer import Tokenizer
 from ..models.loading.load import load, plan_here
 from ..models.loading.options import ModelOptions
-from ..models.lora.bank import BASE, Bank, place_bank
+from ..models.lora.adapter import Adapter
+from ..models.lora.bank import BASE, NO_ROOM, Bank, Room, count_places, place_bank, stack_for
 from ..models.machine.device import free_host_memory
 from ..models.model import Model
 from ..models.network.routing_script import RoutingScript
 from ..models.parallel import processes
 from ..models.step.forward import Activity
 from ..models.weights.source import ModelSource
+from ..models.weights.weight_formats import WeightFormats
 from ..paging.trace import TraceWriter
+from .adapters import AdapterOptions, AdapterPlaces
 from .answer import Answer, waiting_for_masks
 from .memory.limits import EngineLimits, EngineOptions
 from .memory.paging_mode import ModeSwitch
@@ -56,25 +61,28 @@ class Counters:
     split_moves: int = 0
 
 
+class ReadAdapter(NamedTuple):
+    """On the host, in the form of one engine's bank."""
+
+    factors: Bank
+    vocabulary: Vocabulary
+
+
 class Engine:
-    """Only `check` may be called from another thread than the one that calls `step`."""
+    """Only `check` and the methods that say so may be called from another thread than the one that calls `step`."""
 
     def __init__(
         self,
         model: Model,
         tokenizer: Tokenizer,
-        adapters: Sequence[str] = (),
         bank: Bank | None = None,
         record_routing: bool = False,
-        adapter_tokenizers: Mapping[str, Tokenizer] | None = None,
         script: RoutingScript | None = None,
     ) -> None:
-        """`adapters` names those in the `bank`. Some have their own template and end tokens."""
-        self.adapters = list(adapters)
+        self.adapters = AdapterPlaces(count_places(bank))
         self.model = model
         self.tokenizer = tokenizer
         self.vocabulary = Vocabulary(tokenizer)
-        self._vocabularies = {name: Vocabulary(own) for name, own in (adapter_tokenizers or {}).items()}
         self.limits: EngineLimits = model.deployment.limits
         self.counters = Counters()
         architecture = model.architecture
@@ -84,6 +92,7 @@ class Engine:
         self.modes = ModeSwitch(self.limits.paging_mode, model.layout)
         self.controller = new_controller(model.deployment, self.scheduler)
         self._trace: TraceWriter | None = None
+        self._formats: Callable[[], WeightFormats] | None = None
         if self.limits.paging_mode != "cache":
             self._count_copies(model.plan.slots * model.mesh.devices)
         self._answers: dict[Job, Answer] = {}
@@ -98,8 +107,15 @@ class Engine:
         options: EngineOptions,
         progress: Progress = no_progress,
         adapters: Mapping[str, str] | None = None,
+        later: AdapterOptions | None = None,
     ) -> "Engine":
-        """`adapters` are paths by name."""
+        """`adapters` are paths by name, and `later` makes room for others."""
+        adapters, room = (
+            adapters or {},
+            Room(later.max_loras, later.max_lora_rank) if later and later.max_loras else NO_ROOM,
+        )
+        if 0 < room.places < len(adapters):
+            raise UserError(f"There are {len(adapters)} adapters, but --max_loras is {room.places}; raise it")
         tokenizer, architecture, moe, read = source.tokenizer, source.architecture, source.architecture.moe, []
         tracing = options.routing_trace is not None
         if tracing and moe is None:
@@ -112,22 +128,19 @@ class Engine:
             read = [read_adapter(path, source) for path in adapters.values()]
         for adapter in read:
             adapter.warn_of_other_format(model_options.formats(source))
-        given = {"adapters": list(adapters or ()), "a routing trace": tracing}
+        given = {"adapters": list(adapters), "room for adapters": list(room), "a routing trace": tracing}
         given |= {
             f"--{name}": value for name, value in (vars(model_options) | vars(options)).items() if name not in _PATHS
         }
         processes.require_same(given, "give them all the same flags")
 
-        task = ServingTask(model_options, options, tuple(read))
+        task = ServingTask(model_options, options, tuple(read), room)
         model = load(plan_here(architecture, task), source, model_options.random_weights, progress)
-        engine = cls(
-            model,
-            tokenizer,
-            list(adapters or ()),
-            place_bank(task.bank(model.deployment), model.layout, model.memories.device),
-            tracing,
-            {name: one.chat.applied_to(tokenizer) for name, one in zip(adapters or (), read, strict=True) if one.chat},
-        )
+        bank = place_bank(task.bank(model.deployment), model.layout, model.memories.device)
+        engine = cls(model, tokenizer, bank, tracing)
+        engine._formats = functools.partial(model_options.formats, source)
+        for name, adapter in zip(adapters, read, strict=True):
+            engine.adapters.add(name, engine._own_vocabulary(adapter))
         if options.routing_trace is not None and moe and processes.is_first():  # Only now is an earlier trace replaced.
             engine._trace = TraceWriter(options.routing_trace, source.name, moe.experts)
         return engine
@@ -144,11 +157,27 @@ class Engine:
 
     def vocabulary_of(self, adapter: str | None) -> Vocabulary:
         """With the tokenizer that prompts and stops that adapter. Any thread may call this."""
-        if adapter is not None and adapter not in self.adapters:
-            raise UserError(
-                f"There is no adapter {adapter!r}; the loaded ones are {', '.join(self.adapters) or 'none'}"
-            )
-        return self._vocabularies.get(adapter or "", self.vocabulary)
+        return self.vocabulary if adapter is None else self.adapters[adapter].vocabulary
+
+    def read_adapter(self, name: str, path: str, source: ModelSource) -> ReadAdapter:
+        """The slow half of loading one. Any thread may call this."""
+        from ..models.lora.files import read_adapter
+
+        self.adapters.free_place(name)
+        adapter, model = read_adapter(path, source), self.model
+        if self._formats:
+            adapter.warn_of_other_format(self._formats())
+        factors = stack_for(self.executor.programs.bank or [], adapter, model.layout, model.dtype, model.backend)
+        return ReadAdapter(factors, self._own_vocabulary(adapter))
+
+    def load_adapter(self, name: str, adapter: ReadAdapter) -> None:
+        """`adapters.remove` undoes it, and lets the adapter's answers go on to their end."""
+        place = self.adapters.add(name, adapter.vocabulary, {answer.adapter_place for answer in self._answers.values()})
+        self.executor.load_adapter(place, adapter.factors)
+
+    def close(self) -> None:
+        if self._trace:
+            self._trace.close()
 
     def check(self, prompt: Sequence[int], params: SamplingParams) -> int:
         """Refuses a request that could never finish. Returns the most tokens of its prompt and answer together."""
@@ -184,11 +213,11 @@ class Engine:
     ) -> Answer:
         """Queues a request. `step` calls `listener` with each update."""
         vocabulary = self.vocabulary_of(adapter)
-        index = BASE if adapter is None else self.adapters.index(adapter)
+        place, number = (BASE, BASE) if adapter is None else self.adapters[adapter][:2]
         # A cached prefix has no logits, so a prompt that is to be scored is computed whole.
-        length, scheduler = self.check(prompt, params), least_burdened(self.schedulers, prompt, index)
-        job = scheduler.add(prompt, length, params.prompt_logprobs is None, index)
-        self._answers[job] = answer = Answer(job, params, vocabulary, listener, constraint)
+        length, scheduler = self.check(prompt, params), least_burdened(self.schedulers, prompt, number)
+        job = scheduler.add(prompt, length, params.prompt_logprobs is None, number)
+        self._answers[job] = answer = Answer(job, params, vocabulary, listener, constraint, place)
         if self.controller:
             self.controller.arrived(job)
         return answer
@@ -201,10 +230,11 @@ class Engine:
                 self.controller.ended(answer.job)
 
     @from_callbacks()
-    def step(self) -> None:
+    def step(self) -> int:
         """Launches the next step, then collects the one before, so that the device never waits for the host.
 
         A grammar's mask and a draft depend on the last token, so with those the order is the other way round.
+        Returns the tokens in the step that it launched.
         """
         running = (job for scheduler in self.schedulers for job in scheduler.running)
         if self.limits.speculative_tokens or any(self._answers[job].constraint for job in running):
@@ -220,6 +250,10 @@ class Engine:
         launch = launch_step(self.executor, parts, bucket, self.modes.choose(bucket)) if parts else None
         self._collect()
         self._in_flight = launch
+        return sum(chunk.end - chunk.start for chunk in chunks)
+
+    def _own_vocabulary(self, adapter: Adapter) -> Vocabulary:
+        return Vocabulary(adapter.chat.applied_to(self.tokenizer)) if adapter.chat else self.vocabulary
 
     def _new_scheduler(self, rank: int) -> Scheduler:
         limits, sizes = self.limits, zip(self.executor.splits[0].pages, self.model.architecture.mixers, strict=True)

@@ -142,26 +142,27 @@ class _Expansion:
     def __init__(self, linear: Linear, spec: LatentSpec, outputs: slice) -> None:
         by_head = -1, spec.plain_size + spec.value_size
         self._weight = read(linear.weight).reshape(*by_head, spec.rank)[:, outputs]
-        self._factors = None
-        if linear.adapter is not None:
-            a, b, used = linear.adapter.factors()
-            self._factors = a, b.reshape(len(b), *by_head)[..., outputs], used[:, None]
+        self._adapter = linear.adapter
+        self._own = lambda b: b.reshape(len(b), *by_head)[..., outputs]
 
     def absorb(self, queries: jax.Array) -> jax.Array:
         """[T, Q, outputs] to [T, Q, rank]."""
-        out = einsum("tqo,qoc->tqc", queries, self._weight)
-        if self._factors:
-            a, b, used = self._factors
-            out += einsum("tqr,rc->tqc", jnp.where(used, einsum("tqo,rqo->tqr", queries, b), 0).astype(a.dtype), a)
-        return out.astype(queries.dtype)
+
+        def added(a: jax.Array, b: jax.Array) -> jax.Array:
+            return einsum("tqr,rc->tqc", einsum("tqo,rqo->tqr", queries, self._own(b)).astype(a.dtype), a)
+
+        return self._adapted(einsum("tqo,qoc->tqc", queries, self._weight), added).astype(queries.dtype)
 
     def apply(self, latents: jax.Array) -> jax.Array:
         """[T, Q, rank] to [T, Q, outputs]."""
-        out = einsum("tqc,qoc->tqo", latents, self._weight)
-        if self._factors:
-            a, b, used = self._factors
-            out += einsum("tqr,rqo->tqo", jnp.where(used, einsum("tqc,rc->tqr", latents, a), 0).astype(b.dtype), b)
-        return out.astype(latents.dtype)
+
+        def added(a: jax.Array, b: jax.Array) -> jax.Array:
+            return einsum("tqr,rqo->tqo", einsum("tqc,rc->tqr", latents, a).astype(b.dtype), self._own(b))
+
+        return self._adapted(einsum("tqc,qoc->tqo", latents, self._weight), added).astype(latents.dtype)
+
+    def _adapted(self, out: jax.Array, added: Any) -> jax.Array:
+        return out if self._adapter is None else out + self._adapter.each(added, jnp.zeros_like(out))
 
 
 class LatentAttention(nnx.Module):

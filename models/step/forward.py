@@ -38,7 +38,7 @@ class Batch(NamedTuple):
     query_starts: Any  # [R + 1]
     kv_lengths: Any  # [R]
     page_tables: tuple[Any, ...]  # [R, pages], for each of `Architecture.mixers`.
-    adapters: Any = None  # [R] each sequence's index in the bank of adapters, if there is one.
+    adapters: Any = None  # [R] each sequence's place in the bank of adapters, if there is one.
     unread: Any = None  # [T] the tokens whose final hidden states may be left wrong, as nothing reads them.
 
 

@@ -1,42 +1,50 @@
-"""`/v1/chat/completions`."""
+"""`/v1/chat/completions`. The two other chat APIs translate their requests into this one's."""
 
 import dataclasses
-import uuid
+from collections.abc import Callable
 from typing import Any
 
 from ...common.errors import UserError
 from ..request import Update
-from ..text.grammar import CallRules, Grammar
-from ..text.lark import Schema
-from ..text.reply_forms import ReplyForm
-from ..text.thinking import Stage
-from ..text.tool_calls import Schemas
+from ..text.dialect import Offered, Reading, Splitter, Wanted
+from ..text.tool_calls import joined
 from ..text.vocabulary import Vocabulary
+from .choices import Choices
 from .conversation import render
 from .formats import requested_format
 from .logprobs import LogprobWriter
-from .order import ChoiceWriter, Order
-from .protocol import ChatRequest, Function, Tool
-from .reader import Dialect, Reader
-
-_NO_ARGUMENTS = {"additionalProperties": False}
+from .order import Order, Reply, Style
+from .protocol import ChatRequest, Tool
+from .reader import Reader
 
 
-def prepare_chat(reader: Reader, request: ChatRequest) -> Order:
-    dialect = reader.dialect(request.model)
+@dataclasses.dataclass(frozen=True)
+class _ChatStyle:
+    reading: Reading
+
+    def reply(self, order: Order, vocabulary: Vocabulary) -> Reply:
+        name = "chat.completion.chunk" if order.options.stream else "chat.completion"
+        return Choices(order, "chatcmpl", name, lambda _: _ChatChoice(order, self.reading, vocabulary).write)
+
+
+def prepare_chat(reader: Reader, request: ChatRequest, style: Callable[[Reading], Style] = _ChatStyle) -> Order:
+    dialect, choice = reader.dialect(request.model), request.tool_choice
     if request.top_logprobs and not request.logprobs:
         raise UserError("top_logprobs needs logprobs to be true")
-    tools = [] if request.tool_choice == "none" else request.tools
-    text = render(request, tools, dialect.tokenizer, dialect.replies)
-    stage = dialect.replies.stage_after(text)
-    if stage == "start" and request.continue_final_message:
-        stage = "answer"
-
-    grammar = _grammar(dialect, request, [tool.function for tool in tools], stage)
+    text = chat_prompt(reader, request)
+    wanted = Wanted(
+        form=requested_format(request),
+        functions=[Offered(x.function.name, x.function.parameters, x.function.strict) for x in _offered(request)],
+        calls="required" if choice == "required" else "auto",
+        only=choice.function.name if isinstance(choice, Tool) else None,
+        parallel=request.parallel_tool_calls,
+        continued=request.continue_final_message,
+    )
+    grammar, reading = dialect.expect(text, wanted)
     params = request.sampling_params(
         reader.sampling_defaults,
         logprobs=request.top_logprobs if request.logprobs else None,
-        keep_special_tokens=list(dialect.replies.markers(bool(tools))),
+        keep_special_tokens=reading.markers,
         starts_text=not request.continue_final_message and grammar is None,  # A space that a grammar asks for stays.
         **({} if request.max_completion_tokens is None else {"max_tokens": request.max_completion_tokens}),
     )
@@ -46,69 +54,42 @@ def prepare_chat(reader: Reader, request: ChatRequest) -> Order:
         params=params,
         grammar=grammar,
         options=request.reply_options(),
-        style=_ChatStyle(
-            object_name="chat.completion.chunk" if request.stream else "chat.completion",
-            replies=dialect.replies,
-            # A model may think although its prompt tells it not to.
-            stage="start" if stage == "answer" and not request.continue_final_message else stage,
-            schemas={tool.function.name: _schema(tool.function) for tool in tools},
-            parallel_calls=request.parallel_tool_calls,
-        ),
+        style=style(reading),
     )
 
 
-def _grammar(dialect: Dialect, request: ChatRequest, functions: list[Function], stage: Stage) -> Grammar | None:
-    form, choice, parallel = requested_format(request), request.tool_choice, request.parallel_tool_calls
-    if isinstance(choice, Tool):
-        functions, parallel = [function for function in functions if function.name == choice.function.name], False
-    required, strict = choice not in ("none", "auto"), any(function.strict for function in functions)
-    if required and not functions:
-        raise UserError("tool_choice asks for a function that is not in tools; add it there")
-    if isinstance(form, str) and (required or strict):
-        raise UserError("A regex, choice or grammar cannot be combined with a forced or strict tool; leave one out")
-    if not functions or isinstance(form, str) or not (required or strict or form is not None):
-        return None if form is None else dialect.replies.grammar(dialect.grammars, stage, form, None)
-    enforce_all = required or form is not None
-    schemas = {function.name: _schema(function) if enforce_all or function.strict else None for function in functions}
-    return dialect.replies.grammar(dialect.grammars, stage, form, CallRules(schemas, parallel, required))
+def chat_prompt(reader: Reader, request: ChatRequest) -> str:
+    dialect = reader.dialect(request.model)
+    return render(request, _offered(request), dialect.tokenizer, dialect.replies, reader.template_defaults)
 
 
-def _schema(function: Function) -> Schema:
-    return {"type": "object", **(function.parameters or _NO_ARGUMENTS)}
+def up_to_the_limit(reader: Reader, order: Order) -> Order:
+    """Agents ask for more tokens than a small context holds. Their vendors take that as a bound, and so do we."""
+    if len(order.prompts[0]) + (order.params.max_tokens or 0) <= reader.max_model_len:
+        return order
+    return dataclasses.replace(order, params=dataclasses.replace(order.params, max_tokens=None))
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _ChatStyle:
-    id_prefix: str = "chatcmpl"
-    object_name: str
-    replies: ReplyForm
-    stage: Stage
-    schemas: Schemas
-    parallel_calls: bool
-
-    def writer(self, order: Order, index: int, vocabulary: Vocabulary) -> ChoiceWriter:
-        return _ChatChoice(order, self, vocabulary).write
+def _offered(request: ChatRequest) -> list[Tool]:
+    return [] if request.tool_choice == "none" else request.tools
 
 
 class _ChatChoice:
-    def __init__(self, order: Order, style: _ChatStyle, vocabulary: Vocabulary) -> None:
+    def __init__(self, order: Order, reading: Reading, vocabulary: Vocabulary) -> None:
         self._streams = order.options.stream
-        self._most_calls = None if style.parallel_calls else 1
-        self._parser = style.replies.parser(style.stage, style.schemas)
+        self._splitter = Splitter(reading)
         self._logprobs = LogprobWriter(vocabulary, order.options.return_tokens_as_token_ids)
         self._has_logprobs = order.params.logprobs is not None
         self._started = False
 
     def write(self, update: Update) -> dict[str, Any]:
-        parts = self._parser.add(update.text, last=update.finish_reason is not None)
-        calls = [
-            {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": call._asdict()}
-            for call in parts.calls[: self._most_calls]
-        ]
+        index = self._splitter.calls - 1
+        parts = self._splitter.add(update.text, last=update.finish_reason is not None)
         fields: dict[str, Any] = {"logprobs": self._logprobs.for_chat(update.tokens) if self._has_logprobs else None}
-        if calls and update.finish_reason == "stop":
+        if self._splitter.calls and update.finish_reason == "stop":
             fields["finish_reason"] = "tool_calls"
         if not self._streams:
+            calls = [call.as_tool_call() for call in joined(parts.calls)]
             content = parts.content or (None if calls or parts.reasoning else "")
             message = {"role": "assistant", "content": content, "reasoning": parts.reasoning or None}
             return fields | {"message": message | ({"tool_calls": calls} if calls else {})}
@@ -116,8 +97,9 @@ class _ChatChoice:
         self._started = True
         if parts.reasoning:
             delta["reasoning"] = parts.reasoning
-        if calls:
-            delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(calls)]
-        if parts.content or not (parts.reasoning or calls):
+        for call in parts.calls:
+            index += bool(call.name)
+            delta.setdefault("tool_calls", []).append({"index": index, **call.as_tool_call()})
+        if parts.content or not (parts.reasoning or self._splitter.calls):
             delta["content"] = parts.content
         return fields | {"delta": delta}

@@ -9,9 +9,10 @@ from ..request_limits import MAX_REPEATED_LENGTH, check_count
 from ..text.grammar import Grammar, as_grammar
 from ..text.stream import Characters
 from ..text.vocabulary import Vocabulary
+from .choices import Choices, ChoiceWriter
 from .formats import requested_format
 from .logprobs import LogprobWriter
-from .order import ChoiceWriter, Order
+from .order import Order, Reply
 from .protocol import CompletionRequest
 from .reader import Reader
 
@@ -45,11 +46,12 @@ def prepare_completion(reader: Reader, request: CompletionRequest) -> Order:
 @dataclasses.dataclass(frozen=True)
 class _CompletionStyle:
     echoes: Sequence[str]  # For each prompt.
-    id_prefix: str = "cmpl"
-    object_name: str = "text_completion"
 
-    def writer(self, order: Order, index: int, vocabulary: Vocabulary) -> ChoiceWriter:
-        return _TextChoice(order, index, self.echoes[index // order.options.n], vocabulary).write
+    def reply(self, order: Order, vocabulary: Vocabulary) -> Reply:
+        def writer(index: int) -> ChoiceWriter:
+            return _TextChoice(order, index, self.echoes[index // order.options.n], vocabulary).write
+
+        return Choices(order, "cmpl", "text_completion", writer)
 
 
 class _TextChoice:

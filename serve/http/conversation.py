@@ -1,24 +1,33 @@
 """From a request's messages to the text of a prompt. `models.hf.conversation` reads them, as it does for training."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ...common.errors import UserError
 from ...models.hf.tokenizer import Tokenizer
+from ..text.dialect import check_takes_tools
 from ..text.reply_forms import ReplyForm
 from .protocol import ConversationRequest, Tool
 
 
-def render(request: ConversationRequest, tools: Sequence[Tool], tokenizer: Tokenizer, form: ReplyForm) -> str:
+def render(
+    request: ConversationRequest,
+    tools: Sequence[Tool],
+    tokenizer: Tokenizer,
+    form: ReplyForm,
+    defaults: Mapping[str, Any] | None = None,
+) -> str:
+    """`defaults` are the template's variables that the request need not set."""
     if not request.messages:
         raise UserError("messages is missing or empty; give at least one")
     if request.continue_final_message and request.add_generation_prompt:
         raise UserError("continue_final_message and add_generation_prompt exclude each other; set one")
-    if tools and not form.takes_tools:
-        raise UserError("This model's chat template has no tool calls in a known format; leave tools out")
+    if tools:
+        check_takes_tools(form)
     given = {"tools": [tool.model_dump(exclude_none=True) for tool in tools], "documents": request.documents}
     conversation = tokenizer.conversation(
         [message.model_dump(exclude_none=True) for message in request.messages],
-        request.chat_template_kwargs | {name: value for name, value in given.items() if value},
+        {**(defaults or {}), **request.chat_template_kwargs, **{name: value for name, value in given.items() if value}},
     )
     if request.documents and not conversation.template.mentions("documents"):
         raise UserError("This model's chat template takes no documents; put them in a message")

@@ -2,13 +2,17 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import logging
 import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
 
+from ...common.errors import UserError
 from ..answer import Answer
 from ..engine import Engine
 from ..request import Update
@@ -23,6 +27,17 @@ _DEAD = "The engine has failed; see the server's log, and restart it"
 _ADJUSTED_PER_STEP = 4  # Of one request. An answer with a bias or penalties starts by loading a row for every token id.
 
 
+@dataclasses.dataclass
+class Tally:
+    """Of all a request's answers so far."""
+
+    cached: int = 0
+    generated: int = 0
+    queued_seconds: float = 0.0
+    first_token_at: float | None = None
+    endings: set[str] = dataclasses.field(default_factory=set)
+
+
 class Generation:
     """The updates of one request's answers, each with the index of its answer, in the order they were made."""
 
@@ -32,6 +47,8 @@ class Generation:
         self.opened_at = time.monotonic()
         lengths = (len(prompt) for prompt in order.prompts for _ in range(order.options.n))
         self.unfinished = {index: metrics.timer(length) for index, length in enumerate(lengths)}
+        self.tally = Tally()
+        self._metrics, self._longest = metrics, 0
         self.at_end = contextlib.ExitStack()  # Unwound when no answer is left, even if the client is slow to read.
         # Once it is submitted, only the engine's thread changes these.
         self.masks: Masks | None = None
@@ -41,14 +58,27 @@ class Generation:
 
     def put(self, index: int, update: Update) -> None:
         if index in self.unfinished:
-            (self.unfinished.pop(index) if update.finish_reason else self.unfinished[index]).observe(update)
+            timer = self.unfinished.pop(index) if update.finish_reason else self.unfinished[index]
+            self._count(update, begins_prompt=not timer.generated and index % self.order.options.n == 0)
+            timer.observe(update)
+            self._longest = max(self._longest, timer.generated)
             failure = update.error and ApiError(400 if update.constraint_failed else 500, update.error)
             self._updates.put_nowait(failure or (index, update))
             if not self.unfinished:
+                self._metrics.record(request_max_num_generation_tokens=self._longest)
                 self.at_end.close()
 
     def fail(self, error: ApiError) -> None:
+        self.tally.endings.add("error")
         self._updates.put_nowait(error)
+
+    def _count(self, update: Update, begins_prompt: bool) -> None:
+        tally = self.tally
+        if tally.first_token_at is None:
+            tally.first_token_at, tally.queued_seconds = time.monotonic(), update.queued_seconds
+        tally.cached += update.cached_tokens * begins_prompt
+        tally.generated += len(update.tokens)
+        tally.endings.update(filter(None, [update.finish_reason]))
 
     def __aiter__(self) -> "Generation":
         return self
@@ -109,9 +139,33 @@ class EngineThread:
         """Ends the answers that have not ended, before the engine's next step."""
         self._open.remove(generation)
         while generation.unfinished:
-            generation.unfinished.popitem()[1].finish("error" if self.failed else "abort")
+            generation.unfinished.popitem()[1].finish(reason := "error" if self.failed else "abort")
+            generation.tally.endings.add(reason)
         generation.at_end.close()
         self._commands.put(functools.partial(self._abort, generation))
+
+    async def call(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Runs it between two steps. A `UserError` is the caller's, and any other the engine's end."""
+        done: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                done.set_result(function(*arguments))
+            except UserError as error:
+                done.set_exception(error)
+
+        self._commands.put(run)
+        await self._until(done.done)
+        done.result()
+
+    async def drained(self, adapter: str) -> None:
+        """Waits until no request for the adapter has an answer left."""
+        await self._until(lambda: not any(one.adapter == adapter and one.unfinished for one in self._open))
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self.check_health()
+            await asyncio.sleep(0.01)
 
     def fail_all(self, error: ApiError) -> None:
         for generation in self._open:
@@ -123,7 +177,8 @@ class EngineThread:
                 while not (self._engine.busy and self._commands.empty()):
                     if not self._obey():
                         return
-                self._engine.step()
+                if tokens := self._engine.step():
+                    self._metrics.record(iteration_tokens_total=tokens)
                 for generation in list(self._feeding):
                     self._feed(generation)
                 if self._made:  # One wake-up of the loop serves the whole step.

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ...common.sizes import format_size
 from .errors import ApiError
 
-_OPEN_PATHS = ("/health", "/metrics")
+OPEN_PATHS = ("/health", "/metrics", "/ping")
 
 
 class Gate:
@@ -27,11 +27,11 @@ class Gate:
             return await self._app(scope, receive, send)
         request = Request(scope, receive)
         try:
-            if scope["path"] not in _OPEN_PATHS:
+            if scope["path"] not in OPEN_PATHS:
                 self._check_key(request.headers)
             request.state.body = await self._read_body(request)
         except ApiError as error:
-            return await error.response()(scope, receive, send)
+            return await error.response(scope["path"])(scope, receive, send)
         except ClientDisconnect:
             return
         with contextlib.ExitStack() as request.state.cleanup:
@@ -49,8 +49,9 @@ class Gate:
         if self._api_key is None:
             return
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not secrets.compare_digest(key.encode("latin-1"), self._api_key.encode()):
-            message = "The API key is missing or wrong; send the header `Authorization: Bearer KEY`"
+        given = key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        if not any(secrets.compare_digest(each.encode("latin-1"), self._api_key.encode()) for each in given if each):
+            message = "The API key is missing or wrong; send the header `Authorization: Bearer KEY` or `x-api-key: KEY`"
             raise ApiError(401, message, code="invalid_api_key")
 
     async def _read_body(self, request: Request) -> bytearray:

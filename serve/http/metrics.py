@@ -24,6 +24,8 @@ _HISTOGRAMS = {
     "request_decode_time_seconds": "From the first token to the last.",
     "request_prompt_tokens": "The length of a prompt.",
     "request_generation_tokens": "The length of an answer.",
+    "request_max_num_generation_tokens": "The length of a request's longest answer.",
+    "iteration_tokens_total": "The tokens in a step.",
 }
 
 
@@ -48,29 +50,34 @@ class Metrics:
         }
 
     def timer(self, prompt_tokens: int) -> "AnswerTimer":
-        return AnswerTimer(self._histograms, self._ended, prompt_tokens)
+        return AnswerTimer(self.record, self._ended, prompt_tokens)
+
+    def record(self, **values: float) -> None:
+        """By the name of a histogram."""
+        for name, value in values.items():
+            self._histograms[name].observe(value)
 
     def render(self) -> bytes:
         return prometheus.generate_latest(self._registry)
 
 
 class AnswerTimer:
-    def __init__(self, histograms: Mapping[str, Any], ended: Mapping[str, Any], prompt_tokens: int) -> None:
-        self._histograms = histograms
+    def __init__(self, record: Callable[..., None], ended: Mapping[str, Any], prompt_tokens: int) -> None:
+        self._record = record
         self._ended = ended
         self._prompt_tokens = prompt_tokens
-        self._generated = 0
+        self.generated = 0
         self._start = self._first = self._last = time.monotonic()
 
     def observe(self, update: Update) -> None:
         now = time.monotonic()
-        if self._generated:
+        if self.generated:
             self._record(inter_token_latency_seconds=now - self._last)
         else:
             self._first = now
             self._record(time_to_first_token_seconds=now - self._start)
         self._last = now
-        self._generated += len(update.tokens)
+        self.generated += len(update.tokens)
         if not update.finish_reason:
             return
         started = self._start + update.queued_seconds
@@ -81,18 +88,14 @@ class AnswerTimer:
             request_prefill_time_seconds=self._first - started,
             request_decode_time_seconds=now - self._first,
             request_prompt_tokens=self._prompt_tokens,
-            request_generation_tokens=self._generated,
+            request_generation_tokens=self.generated,
         )
-        if self._generated > 1:
-            self._record(request_time_per_output_token_seconds=(now - self._first) / (self._generated - 1))
+        if self.generated > 1:
+            self._record(request_time_per_output_token_seconds=(now - self._first) / (self.generated - 1))
         self.finish(update.finish_reason)
 
     def finish(self, reason: str) -> None:
         self._ended[reason].inc()
-
-    def _record(self, **values: float) -> None:
-        for name, value in values.items():
-            self._histograms[name].observe(value)
 
 
 class _EngineCollector(Collector):

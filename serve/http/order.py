@@ -2,29 +2,37 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol
 
 from ..request import SamplingParams, Update
 from ..text.grammar import Grammar
 from ..text.vocabulary import Vocabulary
+from .errors import ApiError
 from .protocol import ReplyOptions
 from .reader import TokenIds
 
-# Turns each update of one answer into the fields of a choice that are its endpoint's own.
-type ChoiceWriter = Callable[[Update], dict[str, Any]]
+
+class Reply(Protocol):
+    """Writes the response to one order: either `whole`, or as the server-sent events of the other methods."""
+
+    def whole(self, updates: Sequence[Sequence[Update]]) -> bytes:
+        """From the updates of each answer."""
+        ...
+
+    def events(self, index: int, update: Update) -> Iterable[bytes]: ...
+
+    def ending(self) -> Iterable[bytes]: ...
+
+    def failure(self, error: ApiError) -> Iterable[bytes]:
+        """In place of the `ending`."""
+        ...
 
 
 class Style(Protocol):
-    """How an endpoint writes its reply."""
+    """What an endpoint keeps of the request to write its reply."""
 
-    @property
-    def id_prefix(self) -> str: ...
-
-    @property
-    def object_name(self) -> str: ...
-
-    def writer(self, order: "Order", index: int, vocabulary: Vocabulary) -> ChoiceWriter: ...
+    def reply(self, order: "Order", vocabulary: Vocabulary) -> Reply: ...
 
 
 class Submission(NamedTuple):

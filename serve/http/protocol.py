@@ -17,6 +17,12 @@ from .errors import ApiError
 # Otherwise a list with a million wrong items gets a million errors.
 type Items[T] = Annotated[list[T], Field(fail_fast=True)]
 type Choices = Annotated[list[str], Field(min_length=1, max_length=limits.MAX_CHOICES, fail_fast=True)]
+type FunctionName = Annotated[str, Field(pattern=r"^[\w.:-]+$", max_length=128)]
+type Stops = Annotated[
+    list[Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]],
+    Field(max_length=limits.MAX_STOPS, fail_fast=True),
+    pydantic.BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
+]
 
 
 class Body(pydantic.BaseModel):
@@ -38,6 +44,14 @@ class Body(pydantic.BaseModel):
             if info.context is not None and fields.is_worth_logging(name) and len(info.context) < fields.MAX_LOGGED:
                 info.context[name[: fields.MAX_LOGGED_LENGTH]] = None
         return given
+
+    @classmethod
+    def checked(cls, values: Any, where: str = "", ignored: dict[str, None] | None = None) -> Self:
+        """`where` is the place of `values` in the body."""
+        try:
+            return cls.model_validate(values, context=ignored)
+        except pydantic.ValidationError as error:
+            raise _explain(max(error.errors(include_input=False), key=_reach), where) from error
 
 
 class Echoed(pydantic.BaseModel):
@@ -76,7 +90,7 @@ class ChatMessage(Echoed):
 
 
 class Function(Body):
-    name: Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
+    name: FunctionName
     description: str | None = None
     parameters: Schema | None = None
     strict: bool = False
@@ -126,10 +140,7 @@ class RequestBody(Body):
         except ValueError as error:
             raise ApiError(400, f"The request body: Invalid JSON: {error}") from error
         ignored: dict[str, None] = {}
-        try:
-            return cls.model_validate(values, context=ignored), list(ignored)
-        except pydantic.ValidationError as error:
-            raise _explain(max(error.errors(include_input=False), key=_reach)) from error
+        return cls.checked(values, ignored=ignored), list(ignored)
 
 
 class ReplyOptions(Body):
@@ -162,11 +173,7 @@ class GenerationRequest(RequestBody, ReplyOptions):
     repetition_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
     seed: int | None = None
-    stop: Annotated[
-        list[Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]],
-        Field(max_length=limits.MAX_STOPS, fail_fast=True),
-        pydantic.BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
-    ] = []
+    stop: Stops = []
     include_stop_str_in_output: bool | None = None
     stop_token_ids: Annotated[list[int], Field(max_length=limits.MAX_STOP_TOKENS, fail_fast=True)] = []
     ignore_eos: bool | None = None
@@ -225,6 +232,29 @@ class ChatRequest(GenerationRequest, ConversationRequest):
     echo: Literal[False] = False
 
 
+class TranslatedRequest(RequestBody):
+    """A request of another chat API. These fields mean there what they do in a `ChatRequest`."""
+
+    stream: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    structured_outputs: StructuredOutputs | None = None
+
+    def as_chat(self, variables: Mapping[str, Any], **translated: Any) -> ChatRequest:
+        """`variables` are for the template, unless the request sets them itself."""
+        shared = self.model_dump(include=set(TranslatedRequest.model_fields), by_alias=True)
+        return ChatRequest.checked(
+            shared | translated | {"chat_template_kwargs": {**variables, **self.chat_template_kwargs}}
+        )
+
+
 class TokenizeRequest(RequestBody, ConversationRequest):
     prompt: str | None = None
     return_token_strs: bool = False
@@ -239,9 +269,9 @@ def _reach(fault: Any) -> tuple[int, list[int]]:
     return len(fault["loc"]), [part for part in fault["loc"] if isinstance(part, int)]
 
 
-def _explain(fault: Any) -> ApiError:
+def _explain(fault: Any, where: str) -> ApiError:
     # A location also names the member of each union that was tried, such as `list[str]` or `Tool`.
-    name = ".".join(filter(_is_field, map(str, fault["loc"])))
+    name = ".".join(filter(None, [where, *filter(_is_field, map(str, fault["loc"]))]))
     return ApiError(400, f"{name or 'The request body'}: {fault['msg']}", param=name or None)
 
 

@@ -8,23 +8,12 @@ from typing import Any
 from ...common.errors import UserError
 from ...models.hf.tokenizer import Tokenizer
 from ..request_limits import MAX_PROMPTS, MAX_REPEATED_LENGTH, MAX_TOKENS, check_count
-from ..text.grammar import Grammars
-from ..text.reply_forms import find_reply_form
-from ..text.vocabulary import Vocabulary
+from ..text.dialect import Dialect
+from .errors import ApiError
 from .protocol import GenerationRequest, RequestBody
 from .served_models import ServedModels
 
 type TokenIds = array.array[int]  # Passes between processes as one block.
-
-
-class Dialect:
-    """All that follows from a chat template and its end tokens. An adapter may have its own."""
-
-    def __init__(self, tokenizer: Tokenizer, model_ids: int) -> None:
-        self.tokenizer = tokenizer
-        self.vocabulary = Vocabulary(tokenizer)
-        self.replies = find_reply_form(self.vocabulary)
-        self.grammars = Grammars(self.vocabulary, min(tokenizer.size, model_ids))
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -32,6 +21,7 @@ class Reader:
     models: ServedModels
     tokenizers: Mapping[str | None, Tokenizer]  # By the name of an adapter, or None for the model itself.
     sampling_defaults: Mapping[str, Any]
+    template_defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     model_ids: int  # The size of the model's vocabulary.
     max_model_len: int
     capacity: int  # The answers that the batch and the queue hold.
@@ -76,11 +66,10 @@ class Reader:
                 raise self._too_long("more than twice as many")
             length *= 2
 
-    def _too_long(self, count: str) -> UserError:
-        return UserError(
-            f"This model's maximum context length is {self.max_model_len} tokens, but the prompt has {count}; "
-            "shorten it"
-        )
+    def _too_long(self, count: str) -> ApiError:
+        """Agents shorten their history when they see this code, or these first words."""
+        message = f"This model's maximum context length is {self.max_model_len} tokens, but the prompt has {count}"
+        return ApiError(400, f"{message}; shorten it", code="context_length_exceeded")
 
 
 def read[R: RequestBody, T](

@@ -15,6 +15,7 @@ import uvicorn
 from ...common.errors import UserError
 from .app import create_app
 from .errors import ApiError
+from .request_log import RequestLog
 from .service import Service
 
 _log = logging.getLogger(__name__)
@@ -75,7 +76,7 @@ def serve(service: Service, listener: socket.socket) -> None:
     """Serves until SIGTERM or Ctrl-C, and then until the open requests have ended or their time is up."""
     host, port = listener.getsockname()[:2]
     config = uvicorn.Config(
-        create_app(service),
+        RequestLog(create_app(service)),
         lifespan="off",
         ws="none",
         log_config=None,
@@ -95,12 +96,9 @@ def serve(service: Service, listener: socket.socket) -> None:
     async def run() -> None:
         service.thread.start()
         try:
-            _log.info(
-                "Serving %s at http://%s:%d",
-                ", ".join(service.models.names),
-                f"[{host}]" if ":" in host else host,
-                port,
-            )
+            url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+            _log.info("base URL  %s/v1 for OpenAI's clients, %s for Anthropic's", url, url)
+            _log.info("Serving %s at %s", ", ".join(service.models.names), url)
             await server.serve([listener])
         finally:
             service.thread.stop()

@@ -5,7 +5,7 @@ import functools
 from ...common.errors import UserError
 from ..request_limits import MAX_TOKENS, check_count
 from .conversation import render
-from .errors import to_json
+from .encoding import to_json
 from .protocol import DetokenizeRequest, TokenizeRequest
 from .reader import Reader, check_ids
 
@@ -15,7 +15,8 @@ def tokenize(reader: Reader, request: TokenizeRequest) -> bytes:
     tokenizer = dialect.tokenizer
     if (request.prompt is None) != bool(request.messages):
         raise UserError("Give either prompt or messages")
-    text = render(request, request.tools, tokenizer, dialect.replies) if request.prompt is None else request.prompt
+    if (text := request.prompt) is None:
+        text = render(request, request.tools, tokenizer, dialect.replies, reader.template_defaults)
     special = not request.messages if request.add_special_tokens is None else request.add_special_tokens
     ids = tokenizer.encode(text, add_special_tokens=special)
     check_count("tokens", len(ids), MAX_TOKENS)

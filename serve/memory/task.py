@@ -8,7 +8,7 @@ from ...models.architecture import Architecture
 from ...models.deployment import Outline
 from ...models.loading.task import Task, missing_lora_kernel
 from ...models.lora.adapter import Adapter
-from ...models.lora.bank import Bank, bank_specs, ranks_on_experts, stack_adapters
+from ...models.lora.bank import NO_ROOM, Bank, Room, bank_specs, ranks_on_experts, stack_adapters
 from ...models.parallel.spreading import device_bytes
 from ...models.trials.first_run import Work
 from ...paging.budget import Demand
@@ -19,10 +19,11 @@ from .limits import KV_DTYPES, EngineLimits, EngineOptions, resolve_limits
 class ServingTask(Task):
     engine: EngineOptions = dataclasses.field(default_factory=EngineOptions)
     adapters: tuple[Adapter, ...] = ()
+    room: Room = NO_ROOM
     _banks: dict = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     def work(self, architecture: Architecture) -> Work:
-        return "shifted" if ranks_on_experts(self.adapters) else super().work(architecture)
+        return "shifted" if self._expert_rank(architecture) else super().work(architecture)
 
     @property
     def sequences(self) -> int:
@@ -37,7 +38,7 @@ class ServingTask(Task):
         return {f"--kv_dtype={engine.kv_dtype}": dataclasses.replace(self, engine=engine) for engine in engines}
 
     def missing_kernel(self, outline: Outline) -> str | None:
-        ranks = ranks_on_experts(self.adapters)
+        ranks = self._expert_rank(outline.architecture)
         reason = self.work(outline.architecture) == "shifted" and missing_lora_kernel(outline, filter(None, [ranks]))
         return f"no {'adapter' if ranks else 'expert'} kernel: {reason}" if reason else None
 
@@ -54,7 +55,10 @@ class ServingTask(Task):
     def bank(self, outline: Outline) -> Bank | None:
         """The adapters on the host, stacked for the outline's mesh. Only the last stacking is kept."""
         key = outline.layout, outline.backend.storage_dtype(outline.dtype)
-        if self.adapters and key not in self._banks:
+        if (self.adapters or self.room.places) and key not in self._banks:
             self._banks.clear()
-            self._banks[key] = stack_adapters(self.adapters, outline.layout, outline.dtype, outline.backend)
+            self._banks[key] = stack_adapters(self.adapters, outline.layout, outline.dtype, outline.backend, self.room)
         return self._banks.get(key)
+
+    def _expert_rank(self, architecture: Architecture) -> int:
+        return max(ranks_on_experts(self.adapters), self.room.rank) if architecture.moe else 0

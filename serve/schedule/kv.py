@@ -37,7 +37,7 @@ class KvManager:
         return Holding([PageTable() for _ in self.pools], root)
 
     def cached_length(self, holding: Holding, tokens: Sequence[int]) -> int:
-        """That of the prefix which `admit` would find."""
+        """That of the full pages which `admit` would find."""
         return self._match(holding, tokens, (len(tokens) - 1) // self.page_size) * self.page_size
 
     def admit(self, holding: Holding, tokens: Sequence[int], chunk: int, reuse: bool) -> int | None:
@@ -61,7 +61,7 @@ class KvManager:
             for page in table.pages[table.first :]:
                 pool.share(page)
         holding.tables, holding.published = tables, found
-        return found * self.page_size
+        return found * self.page_size + (self._resume(holding, tokens) if reuse and self.prefix_caching else 0)
 
     def reserve(self, holding: Holding, start: int, end: int) -> bool:
         """Readies the pages to compute positions `start` to `end`, or returns False if too few are free."""
@@ -87,6 +87,14 @@ class KvManager:
             for index in range(max(holding.published, table.first), full):
                 pool.publish(table.pages[index], holding.names[index])
         holding.published = max(holding.published, full)
+
+    def leave(self, holding: Holding, tokens: Sequence[int], computed: int) -> None:
+        """Offers an ending sequence's last page, though it is not full, to one that goes on from there."""
+        self.publish(holding, tokens, computed)
+        index, length = divmod(min(computed, len(tokens)), self.page_size)
+        if self.prefix_caching and length and index == holding.published:
+            for pool, table in zip(self.pools, holding.tables, strict=True):
+                pool.publish(table.pages[index], self._page_name(holding, tokens, index, length))
 
     def release(self, holding: Holding) -> None:
         for pool, table in zip(self.pools, holding.tables, strict=True):
@@ -126,10 +134,24 @@ class KvManager:
                 best = count
         return best
 
+    def _resume(self, holding: Holding, tokens: Sequence[int]) -> int:
+        """Takes over the next page if a sequence has left it, and returns its tokens. It is never shared."""
+        index = holding.published
+        for length in range(min(len(tokens) - index * self.page_size, self.page_size) - 1, 0, -1):
+            name = self._page_name(holding, tokens, index, length)
+            if len(pages := [page for pool in self.pools if (page := pool.find(name)) is not None]) == len(self.pools):
+                for pool, table, page in zip(self.pools, holding.tables, pages, strict=True):
+                    table.pages.append(pool.claim(page))
+                return length
+        return 0
+
+    def _page_name(self, holding: Holding, tokens: Sequence[int], index: int, length: int) -> bytes:
+        start = index * self.page_size
+        return chain_hash(holding.names[index - 1] if index else holding.root, tokens[start : start + length])
+
     def _name_pages(self, holding: Holding, tokens: Sequence[int], count: int) -> None:
         for index in range(len(holding.names), count):
-            page_tokens = tokens[index * self.page_size : (index + 1) * self.page_size]
-            holding.names.append(chain_hash(holding.names[-1] if index else holding.root, page_tokens))
+            holding.names.append(self._page_name(holding, tokens, index, self.page_size))
 
     def _first_visible(self, pool: PagePool, position: int) -> int:
         return 0 if pool.window is None else max(position - pool.window + 1, 0) // self.page_size

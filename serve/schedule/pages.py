@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 
 def chain_hash(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a full page by its tokens and all before them. A collision would serve another user's KV, hence SHA-256."""
+    """Names a page by its tokens and all before them. A collision would serve another user's KV, hence SHA-256."""
     return hashlib.sha256(previous + array.array("i", tokens).tobytes()).digest()
 
 
@@ -55,7 +55,11 @@ class PagePool:
             del self._page_of[self._name_of.pop(page)]
 
     def take(self) -> int:
-        page, _ = self._free.popitem(last=False)
+        return self.claim(next(iter(self._free)))
+
+    def claim(self, page: int) -> int:
+        """Takes this free page, to write to it."""
+        del self._free[page]
         if page in self._name_of:
             del self._page_of[self._name_of.pop(page)]
         self._references[page] = 1
@@ -69,7 +73,7 @@ class PagePool:
         self._references[page] += 1
 
     def publish(self, page: int, name: bytes) -> None:
-        """Lets a full page be found. If another has the same contents, that one stays the one to find."""
+        """Lets a page be found. If another has the same contents, that one stays the one to find."""
         if name not in self._page_of:
             self._page_of[name], self._name_of[page] = page, name
 

@@ -16,7 +16,7 @@ class Job:
     max_length: int  # Of prompt and answer together.
     holding: Holding
     reuse_prefix: bool = True
-    adapter: int = -1  # Its index, or -1 for none.
+    adapter: int = -1  # Its number, or -1 for none.
     rank: int = 0  # That of its scheduler.
     drafts: Sequence[int] = ()  # Guesses at the next tokens, to verify in its next step.
     computed: int = 0  # Positions whose KV is written once the scheduled steps have run.
@@ -96,6 +96,7 @@ class Scheduler:
         if job.lane is None:
             self.waiting.remove(job)
         else:
+            self.kv.leave(job.holding, job.tokens, job.computed)
             self._stop(job)
 
     def preempt(self) -> None:

@@ -17,6 +17,7 @@ import numpy as np
 
 from ...common.errors import UserError
 from ...common.progress import Progress, no_progress
+from ...models.lora.bank import Bank, place_bank
 from ...models.machine.device import out_of_memory, return_freed_memory
 from ...models.model import Model, tree_bytes
 from ...models.parallel import processes
@@ -44,6 +45,9 @@ class Executor:
     """
 
     def __init__(self, programs: Programs) -> None:
+        self._bank = programs.bank
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), programs.bank)
+        programs = dataclasses.replace(programs, bank=shapes)  # Loading an adapter replaces the arrays.
         self.splits = [programs.at_split(kv_tokens) for kv_tokens in programs.limits.splits]
         self.split = 0
         self.keeps_programs = False
@@ -81,7 +85,7 @@ class Executor:
         program = self._program(self.split, Programs.compile_step, len(inputs.batch.tokens) // model.mesh.ranks, mode)
         if processes.count() > 1:
             inputs = jax.tree.map(partial(put, sharding=programs.input_sharding), inputs)
-        self._state, output, self._hidden = program(model.decoder, model.experts, programs.bank, self._state, inputs)
+        self._state, output, self._hidden = program(model.decoder, model.experts, self._bank, self._state, inputs)
         return output
 
     def score(self, rank: int, row: int, tokens: np.ndarray) -> Scores:
@@ -96,6 +100,12 @@ class Executor:
         program = self._program(0, Programs.compile_lane_loading)
         sampler = program(self._state.sampler, np.int32(rank), np.int32(lane), counts, bias)
         self._state = self._state._replace(sampler=sampler)
+
+    def load_adapter(self, place: int, one: Bank) -> None:
+        """`one` is from `stack_for`."""
+        self._tell("load_adapter", place, one)
+        placed = place_bank(one, self.model.layout, self.model.memories.device)
+        self._bank = self._program(0, Programs.compile_adapter_loading)(self._bank, np.int32(place), placed)
 
     def move(self, split: int, kept_pages: Sequence[Sequence[int]]) -> None:
         """Changes to another split, with `KvManager.resize`'s pages. If its KV cache cannot be made, `split` stays.
@@ -168,6 +178,7 @@ class Executor:
         tasks: list[tuple] = [(split, Programs.compile_step, *step) for split in splits for step in steps]
         if everything:
             tasks += [(0, Programs.compile_scoring), (0, Programs.compile_lane_loading)]
+            tasks += [(0, Programs.compile_adapter_loading)] if self._bank else []
         for split in splits if tasks and len(splits) > 1 else ():
             tasks += [(split, Programs.compile_new_kv), (split, Programs.compile_new_slots, False)]
             tasks += [(split, Programs.compile_page_reading, kind) for kind in kinds]

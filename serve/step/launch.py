@@ -102,7 +102,7 @@ def _fill_tokens(inputs: StepInput, row: int, chunk: Chunk, answer: Answer) -> N
     batch.query_starts[row + 1 :] = last
     batch.unread[first : last - 1 - len(chunk.drafts)] = answer.params.prompt_logprobs is None
     batch.kv_lengths[row] = chunk.end
-    batch.adapters[row] = job.adapter
+    batch.adapters[row] = answer.adapter_place
     for pages, table in zip(batch.page_tables, job.holding.tables, strict=True):
         pages[row, : len(table.pages)] = table.pages
 

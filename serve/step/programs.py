@@ -12,7 +12,7 @@ from jax import lax
 
 from ...kernels.backend import COMPILER_OPTIONS
 from ...kernels.paged_attention import page_size
-from ...models.lora.bank import BASE, Bank, bank_specs
+from ...models.lora.bank import BASE, Bank, bank_specs, with_place
 from ...models.machine.device import compile_program
 from ...models.model import Model, tree_bytes
 from ...models.network.decoder import Decoder
@@ -198,6 +198,13 @@ class Programs:
         inputs = self._described((np.int32(0), np.int32(0), row, row.astype(np.float32)))
         specs = self._by_rank, *[jax.P()] * len(inputs)
         return self._compile(load, (self.state_spec.sampler, *inputs), specs, self._by_rank, donated=(0,))
+
+    def compile_adapter_loading(self) -> jax.stages.Compiled:
+        """`with_place`."""
+        specs = bank_specs(self.bank, self.model.layout)
+        one = jax.tree.map(lambda x: jax.ShapeDtypeStruct((x.shape[0], 1, *x.shape[2:]), x.dtype), self.bank)
+        arguments = self._described(self.bank, specs), self._described(np.int32(0)), self._described(one, specs)
+        return self._compile(with_place, arguments, (specs, jax.P(), specs), specs, donated=(0,))
 
     @property
     def input_sharding(self) -> jax.NamedSharding:

@@ -36,7 +36,7 @@ class CallRules(NamedTuple):
 
 
 class Matcher:
-    """How far one answer is in its grammar. Only a worker may run one."""
+    """How far one answer is in its grammar. The server runs one only in a worker."""
 
     def __init__(self, matcher: llguidance.LLMatcher) -> None:
         self._matcher = matcher

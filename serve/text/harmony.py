@@ -9,7 +9,7 @@ from .lark import TEXT, Schema
 from .reply_parser import Parts
 from .stream import held_back
 from .thinking import Stage
-from .tool_calls import Call, Schemas
+from .tool_calls import Call, EnforcedSchemas, Schemas
 from .tool_calls.values import JSON
 
 START, CHANNEL, CONSTRAIN, MESSAGE, END = MARKERS = (
@@ -36,8 +36,8 @@ class Harmony:
     def markers(self, with_tools: bool) -> Iterable[str]:
         return *MARKERS, *_ENDS
 
-    def parser(self, stage: Stage, schemas: Schemas) -> "HarmonyParser":
-        return HarmonyParser(stage, schemas)
+    def parser(self, stage: Stage, schemas: Schemas, enforced: EnforcedSchemas | None = None) -> "HarmonyParser":
+        return HarmonyParser(stage, schemas, enforced or {})
 
     def grammar(
         self, grammars: Grammars, stage: Stage, answer: Schema | str | None, calls: CallRules | None
@@ -64,8 +64,9 @@ class Harmony:
 class HarmonyParser:
     """`analysis` is reasoning, and any other channel content. So is a message to a function that is no valid call."""
 
-    def __init__(self, stage: Stage, schemas: Schemas) -> None:
-        self._schemas, self._held = schemas, ""
+    def __init__(self, stage: Stage, schemas: Schemas, enforced: EnforcedSchemas) -> None:
+        self._schemas, self._enforced, self._held = schemas, enforced, ""
+        self._calling = False  # An enforced call has begun.
         self._header = "" if stage == "answer" else None  # None until a message's body begins.
 
     def add(self, text: str, last: bool) -> Parts:
@@ -76,10 +77,14 @@ class HarmonyParser:
             end, marker = min(
                 ((at, x) for x in _ENDS if (at := self._held.find(x)) >= 0), default=(len(self._held), "")
             )
+            streams = recipient and recipient[1] in self._enforced
             if not (marker or last):
-                end = 0 if recipient else end - held_back(self._held, _ENDS)
+                end = 0 if recipient and not streams else end - held_back(self._held, _ENDS)
             body, self._held = self._held[:end], self._held[end + len(marker) :]
-            if recipient and (call := self._call(recipient[1], body)):
+            if recipient and streams:
+                calls += [Call("" if self._calling else recipient[1], body)] if body else []
+                self._calling |= bool(body)
+            elif recipient and (call := self._call(recipient[1], body)):
                 calls.append(call)
             elif f"{CHANNEL}analysis" in header and not recipient:
                 reasoning += body
@@ -87,7 +92,7 @@ class HarmonyParser:
                 content += body
             if not marker:
                 break
-            self._header = None
+            self._header, self._calling = None, False
         return Parts(reasoning, content, calls)
 
     def _read_header(self) -> bool:

@@ -8,7 +8,7 @@ from .harmony import MARKERS, Harmony
 from .lark import Schema
 from .reply_parser import Parts, ReplyParser
 from .thinking import Stage, Thinking, find_thinking
-from .tool_calls import Schemas, ToolFormat, find_tool_format
+from .tool_calls import EnforcedSchemas, Schemas, ToolFormat, find_tool_format
 from .vocabulary import Vocabulary
 
 
@@ -26,8 +26,8 @@ class ReplyForm(Protocol):
         """What its parser must see, even if it is a special token."""
         ...
 
-    def parser(self, stage: Stage, schemas: Schemas) -> Parser:
-        """With no `schemas`, it finds no calls."""
+    def parser(self, stage: Stage, schemas: Schemas, enforced: EnforcedSchemas | None = None) -> Parser:
+        """With no `schemas`, it finds no calls. `enforced` are those of the `CallRules` that a grammar keeps."""
         ...
 
     def grammar(
@@ -54,8 +54,8 @@ class Marked(NamedTuple):
         thinking = (self.thinking.opener, self.thinking.closer) if self.thinking else ()
         return *(self.tools.markers if self.tools and with_tools else ()), *thinking
 
-    def parser(self, stage: Stage, schemas: Schemas) -> Parser:
-        return ReplyParser(self.thinking, stage, self.tools if schemas else None, schemas)
+    def parser(self, stage: Stage, schemas: Schemas, enforced: EnforcedSchemas | None = None) -> Parser:
+        return ReplyParser(self.thinking, stage, self.tools if schemas else None, schemas, enforced)
 
     def grammar(
         self, grammars: Grammars, stage: Stage, answer: Schema | str | None, calls: CallRules | None

@@ -5,19 +5,31 @@ from typing import NamedTuple
 
 from .stream import held_back
 from .thinking import Stage, Thinking
-from .tool_calls import Call, Schemas, ToolFormat
+from .tool_calls import Call, EnforcedSchemas, Schemas, ToolFormat
 
 
 class Parts(NamedTuple):
     reasoning: str
     content: str
-    calls: list[Call]
+    calls: list[Call]  # Or pieces of them.
 
 
 class ReplyParser:
-    """Calls come with the last of the text, since one that turns out malformed has to be content instead."""
+    """A call comes once it has parsed, since a malformed one has to be content instead.
 
-    def __init__(self, thinking: Thinking | None, stage: Stage, tools: ToolFormat | None, schemas: Schemas) -> None:
+    If a grammar has `enforced` the calls, none can be malformed, and their arguments come as they are written.
+    """
+
+    def __init__(
+        self,
+        thinking: Thinking | None,
+        stage: Stage,
+        tools: ToolFormat | None,
+        schemas: Schemas,
+        enforced: EnforcedSchemas | None = None,
+    ) -> None:
+        self._enforced = enforced
+        self._sent: list[Call] = []
         self._thinking = thinking
         self._stage: Stage = stage if thinking else "answer"
         self._tools = tools
@@ -40,12 +52,30 @@ class ReplyParser:
             else:
                 piece, moved = self._read_answer(last)
                 content += piece
-        if not (last and self._tools):
+        if not (self._tools and (last or self._calling)):
             return Parts(reasoning, content, [])
-        rest, calls = self._tools.read(self._held, self._schemas)
+        rest, calls = self._read_calls(self._tools, len(text), last)
         if self._stage == "thinking" and (rest.strip() or not calls):  # The thought only spoke of a call.
             return Parts(reasoning + self._held, content, [])
-        return Parts(reasoning, content + rest, calls)
+        return Parts(reasoning, content + rest, self._unsent(calls))
+
+    def _read_calls(self, tools: ToolFormat, added: int, last: bool) -> tuple[str, list[Call]]:
+        """All that are certain, and at the end the text beside them."""
+        calls, rest = [], self._held
+        if self._enforced and self._stage != "thinking":
+            calls, rest = tools.read_enforced(rest, self._enforced)
+        if last:
+            rest, others = tools.read(rest, self._schemas)
+            return rest, calls + others
+        if self._enforced:
+            return "", calls
+        has_closed = tools.closer and tools.closer in rest[-added - len(tools.closer) :]
+        return "", tools.read_closed(rest, self._schemas) if has_closed else self._sent
+
+    def _unsent(self, calls: list[Call]) -> list[Call]:
+        sent, self._sent = self._sent, calls
+        more = calls[len(sent) - 1].arguments[len(sent[-1].arguments) :] if sent else ""
+        return [*([Call("", more)] if more else []), *calls[len(sent) :]]
 
     def _read_start(self, thinking: Thinking, last: bool) -> None:
         start = self._held.lstrip()
@@ -65,9 +95,11 @@ class ReplyParser:
     def _read_thought(self, thinking: Thinking, last: bool) -> tuple[str, bool]:
         """The text from a call's opener on is held: if the thought is never closed, that was its end."""
         closed = thinking.closer in self._held
-        text, _ = self._take_until([thinking.closer, *(() if closed else self._openers)], last)
+        text, met = self._take_until([thinking.closer, *(() if closed else self._openers)], last)
         if closed:
             self._pass(thinking.closer)
+        elif met and self._enforced and self._tools and self._tools.ends_thought:
+            self._stage, self._calling = "answer", True
         return text, closed
 
     def _read_answer(self, last: bool) -> tuple[str, bool]:

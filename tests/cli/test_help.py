@@ -14,6 +14,7 @@ from pagedmoe.cli.options import read_options
 from pagedmoe.cli.parsing import parse_flags
 from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.serve import LLM, UserError, api
+from pagedmoe.serve.adapters import AdapterOptions
 from pagedmoe.serve.http.service import ServerOptions
 from pagedmoe.serve.memory.limits import EngineOptions
 
@@ -30,7 +31,7 @@ def test_help_has_an_example_that_parses_and_each_flag_once_with_the_common_ones
     assert sorted(flag for group in listed for flag in group) == sorted(values)
 
 
-@pytest.mark.parametrize("options", [ModelOptions, EngineOptions, ServerOptions])
+@pytest.mark.parametrize("options", [ModelOptions, EngineOptions, ServerOptions, AdapterOptions])
 def test_no_flags_give_the_python_defaults(options):
     parse_flags(serve.FLAGS, [])
     assert read_options(serve.FLAGS, options) == options()
@@ -49,7 +50,7 @@ def test_flags_a_file_and_python_arguments_say_the_same(tmp_path, monkeypatch):
         assert (read_options(serve.FLAGS, ModelOptions), read_options(serve.FLAGS, EngineOptions)) == expected
     loads = []
     monkeypatch.setattr("pagedmoe.models.loading.options.open_model", lambda *name: name)
-    monkeypatch.setattr(api.Engine, "load", lambda *arguments, adapters: loads.append(arguments))
+    monkeypatch.setattr(api.Engine, "load", lambda *arguments, **_: loads.append(arguments))
     LLM(**given)
     assert loads == [((model.model, "v2", None), *expected)]
 

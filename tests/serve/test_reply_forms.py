@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pagedmoe.models.hf.config import Config
 from pagedmoe.models.hf.tokenizer import Tokenizer
 from pagedmoe.serve import UserError
-from pagedmoe.serve.http.reader import Dialect
+from pagedmoe.serve.text.dialect import Dialect
 from pagedmoe.serve.text.grammar import CallRules
 from pagedmoe.serve.text.harmony import MARKERS, Harmony
 from support.data_files import load, trained_turns, write_jsonl

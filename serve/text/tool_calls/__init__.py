@@ -2,14 +2,14 @@
 
 from ....models.hf.deepseek import CALLS
 from ..vocabulary import Vocabulary
-from .base import Call, Schemas, ToolFormat
+from .base import Call, EnforcedSchemas, Schemas, ToolFormat, joined
 from .deepseek import DeepSeekFormat
 from .gemma import GemmaFormat
 from .glm import GlmFormat
 from .json_calls import JsonFormat, JsonListFormat, LlamaFormat
 from .qwen_xml import QwenXmlFormat
 
-__all__ = ["TOOL_FORMATS", "Call", "Schemas", "ToolFormat", "find_tool_format"]
+__all__ = ["TOOL_FORMATS", "Call", "EnforcedSchemas", "Schemas", "ToolFormat", "find_tool_format", "joined"]
 
 # The first to recognise a template has it, so a format that shares its opener comes before the plainer one.
 TOOL_FORMATS: dict[str, ToolFormat] = {

@@ -13,6 +13,9 @@ _TAIL = re.compile(rf"\s*(?:```\s*)?{CALL_END}")
 
 
 class DeepSeekFormat(ToolFormat):
+    head = rf"{CALL}(?:function{SEPARATOR})?([^\s<]+)(?:{SEPARATOR}|\n{FENCE}\n)(?=\{{)"
+    tail = rf"[\s`]*(?:{CALL_END})?"
+
     def __init__(self, fenced: bool) -> None:
         super().__init__(openers=(CALLS,), closer=CALLS_END, between="\n" * fenced)
 

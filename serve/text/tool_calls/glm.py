@@ -19,6 +19,8 @@ _TAGS = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
 class GlmFormat(ToolFormat):
     """`gap` follows the name, each key and each value. It is a line break until GLM-4.6, and nothing after."""
 
+    head = r"([^\s<>]+)(?=[\s<])"
+
     def __init__(self, gap: str) -> None:
         super().__init__(openers=("<tool_call>",), closer="</tool_call>", between=gap)
 
@@ -35,7 +37,13 @@ class GlmFormat(ToolFormat):
         arguments, end = read_arguments(name, _ARGUMENT, _TAIL, schemas)
         return [Call.of(name[1], arguments)], end
 
+    def arguments_so_far(self, text: str, start: int, schema: Schema | None) -> tuple[str, int | None]:
+        return self._tags.arguments_so_far(text, start, _ARGUMENT, _TAIL, schema or {})
+
     def call_term(self, lark: Lark, name: str, schema: Schema | None) -> str:
+        return f"{lark.literal(name + self._tags.gap)} {self._tags.arguments_term(lark, name, schema or {})}"
+
+    @property
+    def _tags(self) -> Tags:
         gap = self.between or ""
-        tags = Tags("<arg_key>", ("</arg_key>", gap, "<arg_value>"), "", "</arg_value>", gap)
-        return f"{lark.literal(name + gap)} {tags.arguments_term(lark, name, schema or {})}"
+        return Tags("<arg_key>", ("</arg_key>", gap, "<arg_value>"), "", "</arg_value>", gap)

@@ -11,6 +11,9 @@ from .values import JSON, after_space
 class JsonFormat(ToolFormat):
     """Each call between an opener and a closer."""
 
+    head = r'\[?\{"name": "([^"]+)", "(?:arguments|parameters)": (?=\{)'
+    tail = r"\}[,\]]?"
+
     def read_after(self, opener: re.Match[str], schemas: Schemas) -> tuple[list[Call], int]:
         value, end = JSON.raw_decode(opener.string, after_space(opener.string, opener.end()))
         bodies = value if isinstance(value, list) else [value]

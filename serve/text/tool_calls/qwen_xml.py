@@ -16,6 +16,8 @@ _TAIL = re.compile(r"\s*</function>")
 
 
 class QwenXmlFormat(ToolFormat):
+    head = _HEAD.pattern
+
     def __init__(self) -> None:
         super().__init__(openers=("<tool_call>", _FUNCTION), closer="</tool_call>", padding="\n")
 
@@ -28,6 +30,9 @@ class QwenXmlFormat(ToolFormat):
             raise ValueError("no name")
         arguments, end = read_arguments(head, _PARAMETER, _TAIL, schemas)
         return [Call.of(head[1], arguments)], end
+
+    def arguments_so_far(self, text: str, start: int, schema: Schema | None) -> tuple[str, int | None]:
+        return _TAGS.arguments_so_far(text, start, _PARAMETER, _TAIL, schema or {})
 
     def grammar(self, lark: Lark, schemas: Mapping[str, Schema | None], parallel: bool) -> dict[str, str]:
         call = f"{self.any_call(lark, schemas)} {lark.literal('\n')} {lark.literal(self.closer)}"

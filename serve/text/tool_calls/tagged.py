@@ -11,6 +11,7 @@ import llguidance
 
 from ....common.errors import UserError
 from ..lark import TEXT, Lark, Schema
+from ..stream import held_back
 from .base import Schemas
 from .schemas import alternatives, json_type, listed_values, part_of, types_of
 from .values import LooseReader
@@ -31,6 +32,10 @@ def read_arguments(
     if not (end := tail.match(text, position)):
         raise ValueError("no end")
     return arguments, end.end()
+
+
+def _to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _options(root: Schema, key: str) -> list[Schema]:
@@ -65,6 +70,28 @@ class Tags(NamedTuple):
     padding: str  # After the value.
     closer: str
     gap: str
+
+    def arguments_so_far(
+        self, text: str, position: int, argument: re.Pattern[str], tail: re.Pattern[str], root: Schema
+    ) -> tuple[str, int | None]:
+        """As `ToolFormat`'s. Only a value that must be text is certain before its end."""
+        opening = re.compile(rf"\s*{re.escape(self.before_key)}([^\n<>]+){re.escape(''.join(self.after_key))}")
+        written = "{"
+        while key := opening.match(text, position):
+            written += f"{', ' * (written != '{')}{_to_json(key[1])}: "
+            options = _options(root, key[1])
+            if options and all(types_of(option) == {"string"} and "format" not in option for option in options):
+                value, closer, _ = text[key.end() :].partition(self.closer)
+                if not closer:
+                    certain = len(value) - held_back(value, [self.padding + self.closer, self.closer])
+                    return written + _to_json(value[:certain]).removesuffix('"'), None
+                written += _to_json(value.removesuffix(self.padding))
+                position = key.end() + len(value + closer)
+            elif found := argument.match(text, position):
+                written, position = written + _to_json(_typed(found[2], options)), found.end()
+            else:
+                return written, None
+        return (written + "}", end.end()) if (end := tail.match(text, position)) else (written, None)
 
     def arguments_term(self, lark: Lark, name: str, root: Schema) -> str:
         def argument(key: str, schema: Any) -> str:

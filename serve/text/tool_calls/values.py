@@ -11,12 +11,23 @@ _SPACE = re.compile(r"\s*")
 _BARE_KEY = re.compile(r"[^:=,{}\[\]]+")
 _SINGLE_QUOTED = re.compile(r"'((?:[^'\\]|\\.)*)'", re.DOTALL)
 _ESCAPE_OR_QUOTE = re.compile(r'\\.|"', re.DOTALL)
+_STRING_OR_BRACE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[{}]', re.DOTALL)
 _PYTHON_WORDS = {"None": None, "True": True, "False": False}
 
 
 def after_space(text: str, position: int) -> int:
     space = _SPACE.match(text, position)
     return space.end() if space else position
+
+
+def object_end(text: str, start: int) -> int | None:
+    """Of the JSON object that begins at `start` and is valid so far. None if it has not ended."""
+    depth = 0
+    for sign in _STRING_OR_BRACE.finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(text[sign.start()], 0)
+        if not depth:
+            return sign.end()
+    return None
 
 
 class LooseReader:

@@ -1,0 +1,72 @@
+"""`generate --prompts_file`: a prompt on each line of a text, or in each row of a file that `finetune` could read."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..common.errors import UserError
+from ..common.files import text_of
+from ..models.hf.messages import as_text, from_json
+from ..train.data.files import read_rows
+from ..train.data.findings import DataFindings
+from ..train.data.options import DataOptions
+from ..train.data.rows import Row, column_key, listed
+
+_log = logging.getLogger(__name__)
+
+_MESSAGES = "messages"
+
+
+class FilePrompt(NamedTuple):
+    where: str
+    given: str | list[Any]  # A user's message, or a conversation.
+
+
+def read_prompts(path: str, column: str) -> list[FilePrompt]:
+    findings, column = DataFindings(), column_key(column)
+    is_text = Path(path).suffix.lower() in ("", ".txt")
+    rows = _lines(path) if is_text else read_rows(path, DataOptions(text_column=column), findings)
+    prompts = []
+    for row in rows:
+        findings.where = row.where
+        try:
+            prompts.append(FilePrompt(row.where, _prompt(row, column, findings)))
+        except UserError as error:
+            raise UserError(f"{row.where}: {error}") from error
+    for sentence in findings.sentences(path, column):
+        _log.warning(sentence)
+    if not prompts:
+        raise UserError(f"{path} has no prompts; write one on each line")
+    return prompts
+
+
+def _lines(path: str) -> list[Row]:
+    try:
+        text = text_of(Path(path).expanduser().read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from error
+    lines = (line.replace("\ufeff", "").strip() for line in re.split(r"\r*\n|\r", text))
+    return [Row(f"{path}, line {number}", line) for number, line in enumerate(lines, 1) if line]
+
+
+def _prompt(row: Row, column: str, findings: DataFindings) -> str | list[Any]:
+    if row.problem:
+        raise UserError(row.problem)
+    given = row.value
+    if isinstance(given, dict):
+        cells = {column_key(key): value for key, value in given.items() if value not in (None, "")}
+        if not (key := next((key for key in (column, _MESSAGES) if key in cells), None)):
+            raise UserError(f"the row has {listed(cells)}, but no {column!r} or messages; see --prompt_column")
+        findings.not_read("file", (f"the column {other[:60]!r}" for other in cells if other != key))
+        given = from_json(cells[key], key) if key == _MESSAGES else cells[key]
+    if not isinstance(given, list):
+        return as_text(given, "the prompt")
+    if given and isinstance(given[-1], dict) and given[-1].get("role") == "assistant":
+        findings.not_read("file", ["the assistant's message that ends a conversation"])
+        given = given[:-1]
+    if not given or not all(isinstance(message, dict) for message in given):
+        raise UserError("a conversation must be a list of messages, each with a role and content")
+    return given

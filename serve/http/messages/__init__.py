@@ -1,0 +1,3 @@
+"""Anthropic's Messages API, as a translation onto the chat endpoint."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""OpenAI's Responses API, as a translation onto the chat endpoint."""
+
+__all__: list[str] = []
