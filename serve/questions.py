@@ -66,6 +66,12 @@ class ReplyRules:
     tools: Sequence[Mapping[str, Any]] | None = None
     tool_choice: str = "auto"
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.schema, dict | None):
+            raise UserError("schema must be a JSON schema as a dict, such as a pydantic model's model_json_schema()")
+        if not isinstance(self.tool_choice, str):
+            raise UserError("tool_choice must be auto, required, none or a function's name")
+
 
 class Question(NamedTuple):
     """A prompt that is ready for the engine."""
@@ -81,8 +87,6 @@ class Question(NamedTuple):
 def new_question(
     dialect: Dialect, prompt: Any, params: SamplingParams, adapter: str | None, rules: ReplyRules
 ) -> Question:
-    if rules.schema is not None and not isinstance(rules.schema, dict):
-        raise UserError("schema must be a JSON schema as a dict, such as a pydantic model's model_json_schema()")
     try:
         if not (len(prompt) > 0 and isinstance(prompt[0], Mapping)):
             return _plain_question(dialect, prompt, params, adapter, rules)

@@ -3,9 +3,12 @@
 import abc
 import dataclasses
 import itertools
+import json
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
+
+import pydantic_core
 
 from ..request import Update
 from ..text.dialect import Reading, Splitter
@@ -34,6 +37,14 @@ def as_messages(blocks: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
 def past_call(identity: str, name: str, arguments: Any) -> dict[str, Any]:
     """A block for `as_messages`."""
     return {"role": "assistant", "call": {"id": identity, "function": {"name": name, "arguments": arguments}}}
+
+
+def whole_arguments(text: str) -> Any:
+    """Of a call that was cut short, those that had ended, as Anthropic's client makes of a stream."""
+    try:
+        return json.loads(text or "{}")
+    except ValueError:
+        return pydantic_core.from_json(text, allow_partial=True)
 
 
 def new_id() -> str:

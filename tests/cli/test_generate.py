@@ -9,6 +9,9 @@ import numpy as np
 import pytest
 
 from pagedmoe.cli.main import main
+from pagedmoe.cli.prompt_file import read_prompts
+from pagedmoe.serve import UserError
+from support.serving import THINK, write_chat_model
 from support.stepping import Stepper, load
 from support.tiny import write_tiny_model
 
@@ -47,6 +50,66 @@ def test_json_holds_the_greedy_tokens_and_the_traffic_of_decoding(folder, capsys
     assert all(words in streamed.err for words in ("tokens/s", "hit rate", "copied", "xla on cpu"))
 
 
+def test_a_file_of_prompts_gets_the_answers_of_single_runs_in_order(folder, capsys, tmp_path):
+    (file := tmp_path / "prompts.txt").write_text("Ho\nHi\nHu\n")
+    flags = f"--model={folder}", "--dtype=float32", "--raw", "--max_tokens=6", "--resident_experts=0.5", "--json"
+    assert main(["generate", f"--prompts_file={file}", *flags]) == 0
+    rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [row["prompt"] for row in rows] == ["Ho", "Hi", "Hu"]
+    assert rows[1]["token_ids"] == generate(capsys, folder, "--resident_experts=0.5")["token_ids"]
+
+
+def test_the_system_prompt_and_the_variables_reach_the_template(tmp_path, monkeypatch):
+    rows = [{"prompt": "Hi"}, {"messages": [{"role": "system", "content": "Own"}, {"role": "user", "content": "Ho"}]}]
+    (file := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = f"--model={write_chat_model(tmp_path)}", f"--prompts_file={file}", "--system_prompt=Be brief"
+    prompts = []
+    monkeypatch.setattr(
+        "pagedmoe.cli.generate._answer_batch", lambda *given: prompts.extend(x.prompt for x in given[2])
+    )
+    assert main(["generate", *flags, "--dtype=float32", '--chat_template_kwargs={"enable_thinking": true}']) == 0
+    ending = [259, 10, 258, *b"assistant\n", THINK, 10]
+    assert prompts == [
+        [256, 258, *b"system\n", *system, 259, 10, 258, *b"user\n", *user, *ending]
+        for system, user in [(b"Be brief", b"Hi"), (b"Own", b"Ho")]
+    ]
+
+
+PROMPTS = ["Why, é?", "42"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "\ufeffWhy, é?\r\n\r\n42 \r\n".encode()),
+        ("a.TXT", "Why, é?\n42".encode("utf-16")),
+        ("a.csv", 'id;Prompt\r\n1;"Why, é?"\r\n2;42\r\n'.encode("utf-8-sig")),
+        ("a.jsonl", '{"prompt": "Why, é?"}\n\n{"prompt": 42}'.encode()),
+        ("a.json", json.dumps(PROMPTS).encode()),
+    ],
+)
+def test_prompts_are_read_as_people_save_them(tmp_path, name, content):
+    (file := tmp_path / name).write_bytes(content)
+    assert [prompt.given for prompt in read_prompts(str(file), "prompt")] == PROMPTS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.txt", b" \n", "no prompts"),
+        ("a.txt", "é".encode("cp1252"), "save it as UTF-8"),
+        ("a.jsonl", b'{"prompt": "a"}\n{"question": "b"}', "line 2: the row has 'question'.*--prompt_column"),
+        ("a.jsonl", b'{"prompt": "a"}\n{"prompt": ', "line 2: .*not valid JSON"),
+        ("a.jsonl", b'{"messages": []}', "line 1: a conversation"),
+        ("a.csv", b"question\nWhy?", "--prompt_column"),
+    ],
+)
+def test_a_bad_file_of_prompts_is_refused_by_its_line(tmp_path, name, content, words):
+    (file := tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=words):
+        read_prompts(str(file), "prompt")
+
+
 def test_every_end_token_stops(folder, capsys, tmp_path):
     tokens = generate(capsys, folder, "--resident_experts=0.5")["token_ids"]
     (write_tiny_model(tmp_path, "mixtral") / "generation_config.json").write_text(
@@ -71,6 +134,8 @@ def test_the_command_line_wins_over_a_config_file(folder, capsys, tmp_path):
         ("--device_memory=lots", "24GiB"),
         ("--max_token=3", "did you mean max_tokens"),
         ("--temperature=-1", "temperature"),
+        ("--system_prompt=Be brief", "leave out --raw"),
+        ("--prompts_file=a.txt", "only one"),
         ("--dtype=int4", "bfloat16"),
         ("--kv_dtype=int8", "<fp8>"),
         ("--config=missing.yaml", "missing.yaml"),

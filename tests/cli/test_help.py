@@ -55,6 +55,39 @@ def test_flags_a_file_and_python_arguments_say_the_same(tmp_path, monkeypatch):
     assert loads == [((model.model, "v2", None), *expected)]
 
 
+def test_flags_take_vllms_dashed_spelling(tmp_path):
+    (file := tmp_path / "flags.yaml").write_text("max-num-seqs: 3\n")
+    arguments = [
+        "--max-model-len",
+        "64",
+        "--no-prefix-caching",
+        "--kv-dtype=fp8",
+        "--api-key",
+        "--a-b",
+        "--config",
+        str(file),
+    ]
+    parse_flags(serve.FLAGS, arguments)
+    expected = EngineOptions(max_model_len=64, prefix_caching=False, kv_dtype="fp8", max_num_seqs=3)
+    assert (read_options(serve.FLAGS, EngineOptions), serve.FLAGS.api_key) == (expected, "--a-b")
+    file.write_text("max-num-seqs: 3\nmax_num_seqs: 4\n")
+    with pytest.raises(UserError, match="max_num_seqs twice"):
+        parse_flags(serve.FLAGS, arguments)
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--default-chat-template-kwargs=[]", "JSON object"),
+        ("--adapter_dir=missing", "not a folder"),
+        ("--max-loras=2", "--adapter_dir"),
+    ],
+)
+def test_a_servers_flags_are_checked_before_its_model(flag, words, capsys):
+    assert main(["serve", "--model=/missing", flag]) == 1
+    assert words in capsys.readouterr().err
+
+
 def test_bad_values_and_names_are_refused():
     parse_flags(serve.FLAGS, ["--request_memory=much"])
     with pytest.raises(UserError, match="--request_memory: 'much' is not a size"):

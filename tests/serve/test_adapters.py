@@ -3,9 +3,13 @@
 import contextlib
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import openai
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pagedmoe.cli.adapter_flags import named_adapters
 from pagedmoe.cli.main import main
@@ -13,6 +17,7 @@ from pagedmoe.models.lora.bank import BASE, stack_adapters
 from pagedmoe.models.lora.files import read_adapter
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.serve import LLM, SamplingParams, UserError
+from pagedmoe.serve.adapters import AdapterPlaces
 from support import gpu, tpu
 from support.adapters import peft_logits, tiny_adapter, write_peft, write_tiny_adapter
 from support.serving import running_server
@@ -110,6 +115,97 @@ def test_a_request_chooses_its_adapter_by_name(tuned, tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["logprobs"] == pytest.approx(scores[0], abs=1e-5)
 
 
+def test_an_adapter_that_is_loaded_later_has_pefts_logits_and_no_prefix_of_the_one_before(tuned):
+    model, first, other = tuned
+    llm, params = LLM(model, max_loras=2, max_lora_rank=4, **SETTINGS), SamplingParams(max_tokens=1, logprobs=20)
+    llm._engine.executor.bucket = lambda tokens: 16
+    llm.load_adapter("a", other)
+    llm.load_adapter("b", other)
+    with pytest.raises(UserError, match="room for 2 adapters"):
+        llm.load_adapter("c", first)
+    running = llm.stream(PROMPT, SamplingParams(max_tokens=8, ignore_eos=True), adapter="b")
+    next(running)
+    llm.unload_adapter("b")
+    with pytest.raises(UserError, match="room for 2 adapters"):  # Its answer still has the place.
+        llm.load_adapter("b", first)
+    assert len(list(running)) == 7
+    llm.load_adapter("b", first)
+    adapted, base = llm.generate([PROMPT] * 2, params, adapter=["b", None])
+    assert adapted.cached_tokens == 0
+    for answer, logits in (adapted, peft_logits("mixtral")), (base, np.load(FIXTURES / "logits.npz")["mixtral"]):
+        known = [(token // LOGIT_STRIDE, x) for token, x in answer.tokens[0].alternatives if token % LOGIT_STRIDE == 0]
+        offsets = [logits[-1, index] - logprob for index, logprob in known]
+        assert len(offsets) > 1 and np.ptp(offsets) < 1e-4
+    with pytest.raises(UserError, match="loaded already"):
+        llm.load_adapter("b", first)
+
+
+def test_an_adapter_past_the_room_is_refused_with_the_fix(tuned):
+    for room, words in ({}, "max_loras"), ({"max_loras": 1, "max_lora_rank": 2}, "max_lora_rank=3"):
+        with pytest.raises(UserError, match=words):
+            LLM(tuned[0], **room, **SETTINGS).load_adapter("a", tuned[1])
+
+
+@given(
+    st.lists(st.tuples(st.booleans(), st.sampled_from("abcde"), st.sets(st.integers(0, 2), max_size=1)), max_size=20)
+)
+def test_no_two_adapters_share_a_place_or_ever_a_number(changes):
+    places, held, numbers = AdapterPlaces(3), {}, []
+    for adds, name, in_use in changes:
+        free = set(range(3)) - set(held.values()) - in_use
+        if (name in held or not free) if adds else name not in held:
+            with pytest.raises(UserError):
+                places.add(name, None, in_use) if adds else places.remove(name)
+        elif adds:
+            held[name] = places.add(name, None, in_use)
+            numbers.append(places[name].number)
+            assert held[name] in free
+        else:
+            places.remove(name)
+            del held[name]
+        assert {name: places[name].place for name in places} == held and len(set(numbers)) == len(numbers)
+
+
+@slow
+def test_a_server_loads_and_unloads_adapters_from_its_folder_and_compiles_nothing(tuned, tmp_path):
+    (model, first, other), folder = tuned, tmp_path / "adapters"
+    (shutil.copytree(first, folder / "own") / "chat_template.jinja").write_text(OWN_TEMPLATE)
+    shutil.copytree(other, folder / "other")
+    (folder / "link").symlink_to(first)
+    (folder / "empty").mkdir()
+    flags = ONE_PROGRAM | {"adapter": first, "adapter_dir": folder, "max_loras": 2, "max_model_len": 1024}
+    with running_server(tmp_path / "log", **flags) as server:
+
+        def change(verb, name, path=None):
+            return server.http.post(f"/v1/{verb}_lora_adapter", json={"lora_name": name, "lora_path": path})
+
+        def scores(name):
+            options = {"prompt": PROMPT[:20], "max_tokens": 2, "temperature": 0, "logprobs": 0}
+            return server.client.completions.create(model=name, **options).choices[0].logprobs.token_logprobs
+
+        compiled, expected = server.compilations(), scores("first")
+        refused = {"../..": 403, str(first): 403, "link": 403, "owner/name": 404, "empty": 400, "a\0": 400}
+        assert {path: change("load", "new", path).status_code for path in refused} == refused
+        assert [change("load", "first", "own").status_code, change("unload", str(model)).status_code] == [400, 404]
+        assert change("load", "new", "other").status_code == 200 and scores("new") != expected
+        assert [entry.id for entry in server.client.models.list()] == ["first", str(model), "new"]
+        assert "room for 2" in change("load", "third", "own").text
+
+        long = {"prompt": "a", "n": 12, "max_tokens": 100, "logit_bias": {97: 100}}
+        with ThreadPoolExecutor(1) as client:
+            running = client.submit(server.client.completions.create, model="new", **long)
+            server.wait_for(running=True)
+            assert change("unload", "new").status_code == 200
+            assert [choice.text for choice in running.result().choices] == ["a" * 100] * 12
+        with pytest.raises(openai.NotFoundError):
+            scores("new")
+        assert change("load", "new", str(folder / "own")).status_code == 200 and scores("new") == expected
+        assert (
+            bytes(server.http.post("/tokenize", json={"model": "new", "messages": HI}).json()["tokens"]) == b"Q: Hi A:"
+        )
+        assert server.compilations() == compiled and "Traceback" not in server.log.read_text()
+
+
 OWN_TEMPLATE = "Q: {{ messages[0].content }} A:"
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -159,7 +255,7 @@ def test_the_server_uses_an_adapters_template_and_end_token(tuned, tmp_path):
 
 
 def test_names():
-    given = ["runs/first/", "b=runs/first", "runs/lr=0.1", "gs://bucket/c"]
-    assert named_adapters(given) == {"first": given[0], "b": "runs/first", "lr=0.1": given[2], "c": given[3]}
+    values = ["runs/first/", "b=runs/first", "runs/lr=0.1", "gs://bucket/c"]
+    assert named_adapters(values) == {"first": values[0], "b": "runs/first", "lr=0.1": values[2], "c": values[3]}
     with pytest.raises(UserError, match="NAME="):
         named_adapters(["a/first", "b/first"])

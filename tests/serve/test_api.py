@@ -1,10 +1,13 @@
 """The public Python API."""
 
+import json
+import weakref
+
 import numpy as np
 import pytest
 
 from pagedmoe.serve import LLM, SamplingParams, UserError
-from support.serving import VALID_IDS
+from support.serving import END_THINK, SETTINGS, THINK, VALID_IDS
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=2, prompt_logprobs=0)
 
@@ -22,6 +25,73 @@ def test_text_ids_and_messages_are_answered_in_order(llm, reference):
         np.testing.assert_allclose(logprobs, expected[range(len(expected)), ids[1:]], atol=1e-4, rtol=0)
         likeliest = [[other for other, _ in token.alternatives] for token in completion.tokens]
         assert likeliest == np.argsort(-expected[-8:])[:, :2].tolist()
+
+
+HI = [{"role": "user", "content": "Hi"}]
+PLAIN = {"chat_template_kwargs": {"enable_thinking": False}}
+CITY = {
+    "type": "object",
+    "properties": {"city": {"const": "Oslo"}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": CITY}} for name in ("weather", "clock")]
+
+
+def test_a_stream_adds_up_to_the_answer_with_its_thinking_apart(llm):
+    bias = {THINK: -100, ord("a"): 100, END_THINK: 80}
+    params = SamplingParams(temperature=0, frequency_penalty=2, logit_bias=bias)
+    options = {"schema": CITY, "chat_template_kwargs": {"enable_thinking": True}}
+    (whole,), pieces = llm.generate([HI], params, **options), list(llm.stream(HI, params, **options))
+    assert (set(whole.reasoning), json.loads(whole.content)) == ({"a"}, {"city": "Oslo"})
+    assert whole.text == whole.reasoning + whole.content
+    for name in ("text", "content", "reasoning"):
+        assert "".join(getattr(piece, name) for piece in pieces) == getattr(whole, name)
+    assert [piece.finish_reason for piece in pieces] == [None] * (len(whole.tokens) - 1) + ["stop"]
+    assert json.loads(llm.generate("Raw", schema=CITY)[0].text) == {"city": "Oslo"}
+
+
+def test_a_call_can_be_forced_and_sent_back(llm, engine):
+    (answer,) = llm.generate([HI], tools=TOOLS, tool_choice="clock", **PLAIN)
+    *_, last = llm.stream(HI, tools=TOOLS, tool_choice="clock", **PLAIN)
+    (call,), (streamed,) = answer.tool_calls, last.tool_calls
+    assert call["function"] == streamed["function"] == {"name": "clock", "arguments": '{"city": "Oslo"}'}
+    messages = [*HI, answer.message, {"role": "tool", "tool_call_id": call["id"], "content": "Noon"}]
+    prompt = engine.tokenizer.decode(llm.generate([messages], GREEDY, tools=TOOLS)[0].prompt_token_ids)
+    assert '"arguments": {"city": "Oslo"}}\ntool\nNoon' in prompt
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "cause"),
+    [
+        ("Hi", {"tools": TOOLS}, "list of messages"),
+        (HI, {"tools": ["f"]}, "Each of tools"),
+        (HI, {"tools": TOOLS, "tool_choice": "other"}, "not in tools"),
+        (HI, {"tools": TOOLS, "tool_choice": {"type": "function"}}, "function's name"),
+        (HI, {"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        (HI, {"schema": "{}"}, "as a dict"),
+        ([999], {}, "999"),
+    ],
+)
+def test_a_bad_stream_is_refused_before_it_is_read(llm, prompt, options, cause):
+    with pytest.raises(UserError, match=cause):
+        llm.stream(prompt, **options)
+
+
+def test_a_stream_that_is_left_ends_its_answer(llm, engine):
+    for _ in llm.stream("Hi", SamplingParams(ignore_eos=True)):
+        break
+    assert not engine.scheduler.running and engine.scheduler.kv.usage == 0
+    assert len(llm.generate("Hi", GREEDY)[0].tokens) == 8 and not engine.busy
+
+
+def test_closing_frees_the_model(chat_model):
+    with LLM(chat_model, **SETTINGS) as llm:
+        weights = weakref.ref(llm._engine.model.decoder.embedding.get_value())
+    assert weights() is None
+    llm.close()
+    with pytest.raises(UserError, match="closed"):
+        llm.generate("Hi")
 
 
 def test_each_prompt_may_have_its_own_params(llm):

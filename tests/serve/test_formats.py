@@ -17,7 +17,7 @@ from pagedmoe.serve.text.grammar import AfterThinking, Grammars
 from pagedmoe.serve.text.reply_forms import find_reply_form
 from pagedmoe.serve.text.reply_parser import ReplyParser
 from pagedmoe.serve.text.thinking import THINKING_FORMATS, find_thinking
-from pagedmoe.serve.text.tool_calls import TOOL_FORMATS, find_tool_format
+from pagedmoe.serve.text.tool_calls import TOOL_FORMATS, find_tool_format, joined
 from pagedmoe.serve.text.vocabulary import Vocabulary
 from support.grammars import allows, random_walk
 from support.real_templates import GLM_WORDS, write_real_tokenizer
@@ -278,6 +278,52 @@ MIXED = {
 }
 
 
+def streamed(family, pieces, enforced, stage="answer"):
+    parser = ReplyParser(THINKING.get(family), stage, TOOL_FORMATS[family], SCHEMAS, enforced)
+    parts = [parser.add(piece, last=index == len(pieces) - 1) for index, piece in enumerate(pieces)]
+    return "".join(part.content for part in parts), [call for part in parts for call in part.calls]
+
+
+@pytest.mark.parametrize("family", TOKENS)
+def test_enforced_calls_stream_as_what_the_whole_text_means_wherever_it_is_cut(tmp_path, family):
+    vocabulary, schemas = vocabulary_of(tmp_path, family), {"f": MIXED, **SCHEMAS}
+    matcher = tool_matcher(vocabulary, schemas, required=True)
+    for seed in range(6):
+        text = random_walk(matcher, vocabulary, seed)
+        content, pieces = streamed(family, [*text, ""], schemas)
+        calls = joined(pieces)
+        assert (content, calls) == streamed(family, [text], schemas)
+        assert ("", content, [(x.name, json.loads(x.arguments)) for x in calls]) == parse(
+            family, [text], schemas=schemas
+        )
+        for end in range(0, len(text), 7):
+            begun = streamed(family, [text[:end]], schemas)[1]
+            assert all(whole.arguments.startswith(x.arguments) for whole, x in zip(calls, begun, strict=False))
+
+
+@pytest.mark.parametrize("family", TOKENS)
+def test_an_enforced_string_comes_before_it_has_ended(family):
+    code, schemas = 'say("}")\n</p> é and so on', {"f": {"properties": {"code": {"type": "string"}}}}
+    text = as_the_model_writes(family, [("f", {"code": code})])
+    text = f"<|tool_call>call:f{json.dumps({'code': code})}<tool_call|>" if family == "gemma4" else text
+    ((name, begun),) = joined(streamed(family, text[: text.index(" so on")], schemas)[1])
+    assert (name, json.loads(begun + '"}')) == ("f", {"code": code.removesuffix(" so on")})
+
+
+def test_gemmas_free_call_waits_beside_an_enforced_one_that_ends_the_thought():
+    text, schemas = 'Hm<|tool_call>call:f{"a": 1}<tool_call|><|tool_call>call:g{b:2}<tool_call|>', {"f": {}, "g": None}
+    content, pieces = streamed("gemma4", [*text, ""], schemas, "thinking")
+    assert (content, len(pieces), pieces[-1]) == ("", 9, ("g", '{"b": 2}'))
+    assert streamed("gemma4", text[:-14], schemas, "thinking")[0] == "<|tool_call>call:g{b:"
+
+
+@pytest.mark.parametrize("family", ["hermes", "qwen_xml", "gemma4", *GLM_GAPS])
+def test_a_free_call_comes_whole_once_it_has_closed(family):
+    parser, text = ReplyParser(None, "answer", TOOL_FORMATS[family], SCHEMAS), as_the_model_writes(family, [("f", {})])
+    assert [parser.add(piece, last=False).calls for piece in text] == [[]] * (len(text) - 1) + [[("f", "{}")]]
+    assert parser.add(text[:15], last=True) == ("", text[:15].rstrip(), [])
+
+
 @pytest.mark.parametrize("family", ["qwen_xml", "glm4.5"])
 def test_forced_xml_values_fit_their_schemas(tmp_path, family):
     vocabulary = vocabulary_of(tmp_path, family)
@@ -333,6 +379,8 @@ def test_llamas_one_call_is_read_and_forced_as_its_template_writes_it(tmp_path):
         _, content, ((name, arguments),) = parse("llama3", [random_walk(forced, vocabulary, seed)])
         jsonschema.validate(arguments, SCHEMAS[name])
         assert not content
+    content, pieces = streamed("llama3", written, SCHEMAS)
+    assert len(pieces) > 9 and (content, joined(pieces)) == ("", [(call[0], json.dumps(call[1]))])
 
 
 @pytest.mark.parametrize("text", ['{"name": "Ada", "parameters": {}}', 'So: {"name": "clock"}', '{"name": 5', "{"])

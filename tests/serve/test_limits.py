@@ -22,8 +22,10 @@ from pagedmoe.serve.http.chat import prepare_chat
 from pagedmoe.serve.http.completions import prepare_completion
 from pagedmoe.serve.http.errors import ApiError
 from pagedmoe.serve.http.masks import Masks, RemoteConstraint
+from pagedmoe.serve.http.messages.request import CountRequest, MessagesRequest, count_tokens, prepare_message
 from pagedmoe.serve.http.protocol import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from pagedmoe.serve.http.reader import Reader, read
+from pagedmoe.serve.http.responses.request import ResponsesRequest, prepare_response
 from pagedmoe.serve.http.served_models import ServedModels
 from pagedmoe.serve.http.token_routes import detokenize, tokenize
 from pagedmoe.serve.http.warming import warm_up
@@ -36,6 +38,9 @@ HELLO = [{"role": "user", "content": "Hi"}]
 ROUTES = {
     "chat": (ChatRequest, prepare_chat, {"messages": HELLO}),
     "text": (CompletionRequest, prepare_completion, {"prompt": "Hi"}),
+    "messages": (MessagesRequest, prepare_message, {"messages": HELLO, "max_tokens": 1}),
+    "count": (CountRequest, count_tokens, {"messages": HELLO}),
+    "responses": (ResponsesRequest, prepare_response, {"input": HELLO}),
     "tokenize": (TokenizeRequest, tokenize, {"messages": HELLO}),
     "detokenize": (DetokenizeRequest, detokenize, {"tokens": [1]}),
 }
@@ -102,7 +107,46 @@ def test_any_value_in_any_field_is_served_or_refused_in_one_short_line(reader, r
         assert answer(reader, route, given)[0]
     except (ApiError, UserError) as refusal:
         error = ApiError.of(refusal)
-        assert error.status in (400, 404) and len(error.response().body) < 2000
+        assert error.status in (400, 404) and len(error.response("/").body) < 2000
+
+
+KINDS = ["message", "text", "thinking", "tool_use", "tool_result", "reasoning", "function_call", "custom_tool_call"]
+KINDS += ["function_call_output", "function", "custom", "namespace", "allowed_tools", "tool", "incomplete", "assistant"]
+KEYS = ["role", "content", "name", "arguments", "input", "output", "tools", "format", "status", "definition", "summary"]
+items = st.recursive(
+    scalars | st.sampled_from(KINDS),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.fixed_dictionaries({"type": st.sampled_from(KINDS)}, optional=dict.fromkeys(KEYS, inner))
+    ),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=150)
+@given(item=items)
+def test_any_item_block_or_tool_is_served_or_refused(reader, item):
+    blocks = [{"messages": [{"role": role, "content": [item]}]} for role in ("user", "assistant")]
+    others = [{"tools": [item]}, {"tool_choice": item}]
+    for route, cases in {"messages": blocks + others, "responses": [{"input": [item]}, *others]}.items():
+        for case in cases:
+            try:
+                assert answer(reader, route, case)[0].prompts
+            except (ApiError, UserError) as refusal:
+                assert ApiError.of(refusal).status == 400
+
+
+def test_a_request_overrides_the_servers_template_variables(reader):
+    reader = dataclasses.replace(reader, template_defaults={"enable_thinking": True})
+
+    def ending(route, **given):
+        return reader.tokenizers[None].decode(
+            answer(reader, route, given)[0].prompts[0][-2:], skip_special_tokens=False
+        )
+
+    assert [ending(route) for route in ("chat", "messages", "responses")] == ["<think>\n"] * 3
+    assert ending("chat", chat_template_kwargs={"enable_thinking": False}) == "</think>\n"
+    assert ending("messages", thinking={"type": "disabled"}) == "</think>\n"
 
 
 KEYWORDS = ["type", "properties", "required", "enum", "const", "anyOf", "$ref", "pattern", "maxLength", "minimum", "a"]

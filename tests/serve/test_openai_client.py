@@ -43,8 +43,12 @@ def chat(client, messages=HELLO, **options):
     assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + [choice.finish_reason]
     assert "".join(delta.content or "" for delta in deltas) == (message.content or "")
     assert "".join(getattr(delta, "reasoning", "") for delta in deltas) == (message.reasoning or "")
-    streamed = [(call.index, call.function.to_dict()) for delta in deltas for call in delta.tool_calls or ()]
-    assert streamed == list(enumerate(call.function.to_dict() for call in message.tool_calls or ()))
+    streamed = {}
+    for call in (call for delta in deltas for call in delta.tool_calls or ()):
+        assert bool(call.id) == bool(call.function.name) == (call.index not in streamed)
+        function = streamed.setdefault(call.index, {"name": call.function.name, "arguments": ""})
+        function["arguments"] += call.function.arguments
+    assert streamed == dict(enumerate(call.function.to_dict() for call in message.tool_calls or ()))
     return choice
 
 
@@ -275,6 +279,18 @@ def test_a_forced_call_fits_its_schema_and_can_be_sent_back(server):
     bias = {ord("c"): 100, EOS: 100}
     required = chat(server.client, tools=TOOLS, tool_choice="required", logit_bias=bias, extra_body=NO_THINKING)
     assert [call.function.to_dict() for call in required.message.tool_calls] == [{"name": "clock", "arguments": "{}"}]
+
+
+def test_a_forced_call_streams_its_arguments_and_may_be_cut_short(client):
+    options = {"model": "tiny", "messages": HELLO, "tools": TOOLS, "seed": 1, "extra_body": NO_THINKING}
+    options["tool_choice"] = {"type": "function", "function": {"name": "weather"}}
+    with client.chat.completions.stream(**options) as stream:
+        pieces = [event.arguments_delta for event in stream if event.type == "tool_calls.function.arguments.delta"]
+        (call,) = stream.get_final_completion().choices[0].message.tool_calls
+    assert len(pieces) > 10 and "".join(pieces) == call.function.arguments
+    cut = chat(client, **options, max_tokens=42)
+    assert (cut.finish_reason, cut.message.content) == ("length", None)
+    assert cut.message.tool_calls[0].function.arguments == call.function.arguments[:6]
 
 
 def test_models_go_by_their_served_names(client):

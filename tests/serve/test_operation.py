@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 import signal
 import socket
 import time
@@ -183,6 +184,44 @@ def test_the_key_guards_all_but_health_and_metrics(server):
             assert keyless.options(CHAT, headers=headers).status_code == status
 
 
+def test_probes_and_the_version(server, capsys):
+    with httpx2.Client(base_url=server.url) as keyless:
+        assert [keyless.request(method, "/ping").status_code for method in ("GET", "POST")] == [200, 200]
+        for path in ("responses", "messages", "messages/count_tokens", "load_lora_adapter", "unload_lora_adapter"):
+            assert keyless.post(f"/v1/{path}", headers={"x-api-key": "wrong"}).status_code == 401
+            assert server.http.post(f"/v1/{path}", content=" " * 2**20 + "{}").status_code == 413
+        assert [keyless.request(method, "/v1/responses/a").status_code for method in ("GET", "DELETE")] == [401, 401]
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out == f"pagedmoe {server.http.get('/version').json()['version']}\n"
+    for path in ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"):
+        status, message = refusal(post(server, path, {"lora_name": "a", "lora_path": "a"}))
+        assert status == 403 and "--adapter_dir" in message
+
+
+def test_the_log_has_a_line_for_each_request_and_none_of_its_text(server):
+    assert f"{server.url}/v1 " in server.log.read_text()
+    assert "2080 of the model's 4096 tokens, as --max_model_len says" in server.log.read_text()
+    server.wait_for(running=False)
+    start, fields = (
+        len(server.log.read_text()),
+        {"prompt": "A private matter, told", "max_tokens": 3, "ignore_eos": True},
+    )
+    for _ in range(2):
+        post(server, TEXT, fields)
+    post(server, TEXT, fields | {"temperature": "private"})
+    server.http.get("/health")
+    with send_and_hold(server, ENDLESS):
+        server.wait_for(running=True)
+    server.wait_for(running=False)
+    server.http.get("/a%0A%1Bb?private")
+    while " 404 " not in (log := server.log.read_text()[start:]):
+        time.sleep(0.02)
+    done = rf"POST {TEXT} 200 model=tiny prompt=23 cached=%d generated=3 finish=length queued=\S+s first_token=\S+s"
+    expected = done % 0, done % 16, f"POST {TEXT} 400", f"POST {TEXT} 499 .* finish=abort.*", "GET /a%0A%1Bb 404"
+    for line, pattern in zip(log.splitlines(), expected, strict=True):
+        assert re.fullmatch(rf"[\d-]+ [\d:]+ {pattern} total=\d+\.\d+s", line)
+
+
 def test_metrics_count_what_the_client_saw(server):
     before = server.wait_for(running=False)
     usages = [post(server, TEXT, {"prompt": "m" * 40, "logit_bias": {97: 100}}).json()["usage"] for _ in range(2)]
@@ -198,6 +237,8 @@ def test_metrics_count_what_the_client_saw(server):
         "vllm:inter_token_latency_seconds_count": 30,
         "vllm:e2e_request_latency_seconds_count": 2,
         "vllm:request_prompt_tokens_sum": 82,
+        "vllm:request_max_num_generation_tokens_sum": 32,
+        "vllm:iteration_tokens_total_sum": 82 - 32 + 30,
     }
     assert {name: added[name] for name in expected} == expected
     assert added["pagedmoe:expert_hits_total"] > 0

@@ -13,6 +13,7 @@ from pagedmoe.serve import UserError
 from pagedmoe.serve.text.dialect import Dialect
 from pagedmoe.serve.text.grammar import CallRules
 from pagedmoe.serve.text.harmony import MARKERS, Harmony
+from pagedmoe.serve.text.tool_calls import joined
 from support.data_files import load, trained_turns, write_jsonl
 from support.grammars import allows, random_walk
 from support.real_templates import write_real_tokenizer
@@ -27,10 +28,10 @@ TEMPLATES = [pytest.param(f"deepseekv3{x}", marks=pytest.mark.slow) for x in (""
 TEMPLATES += [pytest.param("gptoss", marks=pytest.mark.slow)]
 
 
-def parse(form, pieces, stage="start", schemas=SCHEMAS):
-    parser = form.parser(stage, schemas)
+def parse(form, pieces, stage="start", schemas=SCHEMAS, enforced=None):
+    parser = form.parser(stage, schemas, enforced)
     parts = [parser.add(piece, last=index == len(pieces) - 1) for index, piece in enumerate(pieces)]
-    calls = [(call.name, json.loads(call.arguments)) for part in parts for call in part.calls]
+    calls = [(call.name, json.loads(call.arguments)) for call in joined(x for part in parts for x in part.calls)]
     return "".join(part.reasoning for part in parts), "".join(part.content for part in parts), calls
 
 
@@ -81,9 +82,12 @@ def test_a_call_as_the_template_writes_it_is_read_and_can_be_forced(tmp_path, na
     stage = "answer" if name != "gptoss" else stage
     forced = dialect.grammars.start(form.grammar(dialect.grammars, stage, None, CallRules(SCHEMAS, True, True)))
     assert allows(forced, vocabulary, written) and not allows(forced, vocabulary, written.replace('"C"', '"K"'))
+    begun = form.parser(stage, SCHEMAS, SCHEMAS).add(written[: written.index('"C"')], last=False)
+    assert begun.calls == [("weather", '{"unit": ')]
     for seed in range(8):
-        _, content, calls = parse(form, [random_walk(forced, vocabulary, seed)], stage)
+        _, content, calls = parse(form, [text := random_walk(forced, vocabulary, seed)], stage)
         assert calls and not content
+        assert parse(form, list(text), stage, enforced=SCHEMAS)[1:] == ("", calls)
         for function, arguments in calls:
             jsonschema.validate(arguments, SCHEMAS[function])
 

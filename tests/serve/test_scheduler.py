@@ -134,6 +134,17 @@ def test_every_job_reads_its_own_kv_and_ends(requests, windows, pages, lanes, st
     assert not live and scheduler.kv.usage == 0
 
 
+def test_one_job_goes_on_from_the_last_page_of_one_that_has_ended():
+    scheduler = Scheduler(KvManager([PagePool(12), PagePool(12, 3)], PAGE), 3, 32)
+    first = scheduler.add(range(6), 7)
+    scheduler.complete(*scheduler.schedule(), [6])
+    scheduler.remove(first)
+    for prompt in [*range(5), 9, 9], range(9), range(9):
+        scheduler.add(prompt, 10)
+    assert [chunk.start for chunk in scheduler.schedule()] == [4, 6, 8]
+    assert_accounted_for(scheduler)
+
+
 def test_a_pool_gives_up_unnamed_pages_first_and_then_the_longest_unused():
     pool = PagePool(3)
     old, new, unnamed = (pool.take() for _ in range(3))

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 
+import anthropic
 import httpx2
 import openai
 from prometheus_client.parser import text_string_to_metric_families
@@ -36,6 +37,20 @@ TEMPLATE = (
 )
 
 
+def scripted(text):
+    """Fields that make the model write `text`, at any chat endpoint."""
+    return {"structured_outputs": {"choice": [text]}, "chat_template_kwargs": {"enable_thinking": False}}
+
+
+def without_ids(value):
+    """A client's objects as plain values, less what is random and what its stream helpers add."""
+    value = value.model_dump(exclude_none=True, warnings=False) if hasattr(value, "model_dump") else value
+    if isinstance(value, dict):
+        own = ("id", "call_id", "signature", "parsed_arguments")
+        return {key: without_ids(item) for key, item in value.items() if key not in own}
+    return list(map(without_ids, value)) if isinstance(value, list) else value
+
+
 def write_chat_tokenizer(folder, template, markers, special):
     """The tiny tokenizer with `markers` as its ids from 260 on."""
     write_tokenizer(folder, template)
@@ -59,6 +74,7 @@ class Server:
             time.sleep(0.05)
         self.url = found[1]
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=API_KEY, max_retries=0)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=API_KEY, max_retries=0, timeout=600)
         self.http = httpx2.Client(base_url=self.url, headers={"Authorization": f"Bearer {API_KEY}"}, timeout=600)
 
     def metrics(self):
@@ -92,7 +108,7 @@ def running_server(log, **flags):
         process = subprocess.Popen(command, stderr=file, env=environment)
     try:
         server = Server(process, log)
-        with server.client, server.http:
+        with server.client, server.anthropic, server.http:
             yield server
     finally:
         process.kill()

@@ -1,15 +1,12 @@
 """An answer as a message, or as its events."""
 
 import dataclasses
-import json
 from collections.abc import Iterator
 from typing import Any
 
-import pydantic_core
-
 from ...text.dialect import Reading
 from ...text.vocabulary import Vocabulary
-from ..blocks import Block, BlockReply, Event, new_id
+from ..blocks import Block, BlockReply, Event, new_id, whole_arguments
 from ..errors import ApiError
 from ..order import Order, Reply
 
@@ -85,12 +82,4 @@ def _content(block: Block) -> dict[str, Any]:
         return {"type": "thinking", "thinking": block.text, "signature": block.id if block.text else ""}
     if block.kind == "text":
         return {"type": "text", "text": block.text}
-    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": _input(block.text or "{}")}
-
-
-def _input(arguments: str) -> Any:
-    """Of a call that was cut short, the arguments that are whole, as the vendor's client makes of the stream."""
-    try:
-        return json.loads(arguments)
-    except ValueError:
-        return pydantic_core.from_json(arguments, allow_partial=True)
+    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": whole_arguments(block.text)}

@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF012 (pydantic copies a default for each request)
 
+import contextlib
 import functools
 import json
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from pydantic import BeforeValidator, Field
 
 from ... import request_limits as limits
 from ...text.lark import Schema
-from ..blocks import as_messages, past_call
+from ..blocks import as_messages, past_call, whole_arguments
 from ..chat import prepare_chat, up_to_the_limit
 from ..encoding import to_json
 from ..errors import ApiError, unsupported
@@ -40,6 +41,7 @@ class Item(Echoed):
     role: Literal["user", "assistant", "system", "developer"] | None = None
     content: str | Items[Part] | None = None
     summary: Items[Part] | None = None
+    status: str | None = None
     call_id: str | None = None
     namespace: str | None = None
     name: str | None = None
@@ -173,7 +175,11 @@ def _block(item: Item, where: str) -> dict[str, Any]:
         case "reasoning":
             return {"role": "assistant", "reasoning": _text(item.content or item.summary, f"{where}.content")}
         case "function_call":
-            return past_call(item.call_id or "", _full_name(item.namespace, item.name), item.arguments)
+            arguments = item.arguments
+            if item.status == "incomplete" and isinstance(arguments, str):
+                with contextlib.suppress(ValueError):  # The chat endpoint says what is wrong with them.
+                    arguments = whole_arguments(arguments)
+            return past_call(item.call_id or "", _full_name(item.namespace, item.name), arguments)
         case "custom_tool_call":
             return past_call(item.call_id or "", _full_name(item.namespace, item.name), {CUSTOM_ARGUMENT: item.input})
         case "function_call_output" | "custom_tool_call_output":
