@@ -53,8 +53,7 @@ def one_round(engine: Engine, question: str) -> tuple[float, float, int, int, in
 def main() -> bool:
     options = ModelOptions()
     engine = Engine.load(options.open(), options, EngineOptions(max_num_seqs=1))
-    engine.executor.keeps_programs = True
-    engine.executor.warm_up(no_progress, engine.limits.buckets)
+    engine.executor.prepare(no_progress, engine.limits.buckets)
     print(engine.model.backend)
     worst = 0.0
     for name, question in THIRD.items():

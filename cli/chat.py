@@ -64,8 +64,7 @@ def _local(params: SamplingParams, variables: dict[str, Any]) -> ChatModel:
     engine = Engine.load(source, options, sizes, progress, adapters)
     lines = f"back end  {engine.model.backend}", memory_table([x.model for x in engine.executor.splits], engine.limits)
     print(*lines, length_line(engine, sizes), sep="\n", end="\n\n", file=sys.stderr)
-    engine.executor.keeps_programs = True
-    engine.executor.warm_up(progress, engine.limits.buckets)
+    engine.executor.prepare(progress, engine.limits.buckets)
     return LocalModel(engine, FLAGS.adapter, params, variables)
 
 

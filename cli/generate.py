@@ -64,14 +64,13 @@ def main() -> None:
     if not processes.is_first():
         return engine.executor.follow()
     print(memory_table([engine.model], engine.limits), end="\n\n", file=sys.stderr)
-    engine.executor.keeps_programs = True
     if FLAGS.prompts_file is None:
         length, chunk = len(questions[0].prompt), engine.limits.max_step_tokens
-        # On a CPU a first run is hardly slower than the next, so a blank one would only delay the answer.
-        steps = [1, min(length, chunk), length % chunk or chunk]
-        engine.executor.warm_up(progress, steps, rehearse=engine.model.backend.platform != "cpu")
+        engine.executor.prepare(progress, [1, min(length, chunk), length % chunk or chunk])
         _answer_one(engine, questions[0])
     else:
+        most = min(sum(len(question.prompt) for question in questions), engine.limits.max_step_tokens)
+        engine.executor.prepare(progress, [most, *(size for size in engine.limits.buckets if size < most)])
         _answer_batch(engine, given, questions)
     engine.executor.dismiss()
 
@@ -146,7 +145,7 @@ def _answer_batch(engine: Engine, given: Sequence[Given], questions: Sequence[Qu
         print(json.dumps({"prompt" if isinstance(prompt, str) else "messages": prompt} | _record([answer])), flush=True)
         cut += answer.finish_reason == "length"
     seconds, counters = time.perf_counter() - start, engine.counters
-    speed = f"{len(given)} answers of {counters.generated_tokens} tokens in {seconds:.1f} s with any compiling"
+    speed = f"{len(given)} answers of {counters.generated_tokens} tokens in {seconds:.1f} s"
     _summarise(engine, speed, paging_line(engine, paging_since(engine, before, counters)))
     if cut:
         print(f"{cut} of the answers were cut at --max_tokens.", file=sys.stderr)

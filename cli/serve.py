@@ -60,8 +60,7 @@ def main() -> int:
         source, progress = options.open(), stage_progress()
         engine = Engine.load(source, options, sizes, progress, adapters, later)
         service = Service(engine, source, server_options)
-        engine.executor.keeps_programs = True
-        engine.executor.warm_up(progress)
+        engine.executor.prepare(progress)
         _log.info(_summary(service, sizes, later))
         serve(service, listener)
     if service.thread.failed:

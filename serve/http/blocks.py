@@ -42,9 +42,10 @@ def past_call(identity: str, name: str, arguments: Any) -> dict[str, Any]:
 def whole_arguments(text: str) -> Any:
     """Of a call that was cut short, those that had ended, as Anthropic's client makes of a stream."""
     try:
-        return json.loads(text or "{}")
+        arguments = json.loads(text or "{}")
     except ValueError:
-        return pydantic_core.from_json(text, allow_partial=True)
+        arguments = pydantic_core.from_json(text, allow_partial=True)
+    return json.loads(json.dumps(arguments), parse_constant=str)  # A grammar allows 1e999, which no float holds.
 
 
 def new_id() -> str:

@@ -131,17 +131,21 @@ class Service:
             models = self.models.with_adapter(name)
             adapter = await asyncio.to_thread(self.engine.read_adapter, name, path, self._source)
             await self.thread.call(self.engine.load_adapter, name, adapter)
-            self._workers, self.models = await asyncio.to_thread(self._new_workers, models), models
+            await self._renew_workers(models)
             _log.info("Loaded the adapter %s", name)
 
     async def unload_adapter(self, name: str) -> None:
         """New requests for it are refused at once, and the open ones end first."""
         async with self._changing:
             self.models = self.models.without_adapter(name)
-            self._workers = await asyncio.to_thread(self._new_workers, self.models)
+            await self._renew_workers(self.models)
             await self.thread.drained(name)
             await self.thread.call(self.engine.adapters.remove, name)
             _log.info("Unloaded the adapter %s", name)
+
+    async def _renew_workers(self, models: ServedModels) -> None:
+        self._workers = await asyncio.to_thread(lambda: self._new_workers(models).ready())
+        self.models = models
 
     def _new_workers(self, models: ServedModels) -> Workers:
         """Each has a copy of the models and their templates. Those that are at work on an earlier copy finish."""

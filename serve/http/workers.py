@@ -19,8 +19,9 @@ import time
 import traceback
 import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import psutil
 
@@ -92,9 +93,17 @@ class Workers:
         self._setup = pickle.dumps((context, warm_up, allowance))
         self._idle: list[Worker] = []
         self._lock = threading.Lock()
-        self._start_parent()
+        starter = ThreadPoolExecutor(1)
+        self._started = starter.submit(self._start_parent)
+        starter.shutdown(wait=False)
+
+    def ready(self) -> Self:
+        """Waits for the parent, which starts while the caller does other things."""
+        self._started.result()
+        return self
 
     def take(self) -> Worker:
+        self.ready()
         with self._lock:
             while self._idle:
                 if not (worker := self._idle.pop()).connection.poll():  # Only its death would be there to read.

@@ -74,6 +74,11 @@ class Executor:
         for bucket, mode in steps if rehearse else ():  # A program's first run loads its kernels.
             jax.block_until_ready(self.step(self.programs.blank_input(bucket), mode))
 
+    def prepare(self, progress: Progress, step_tokens: Sequence[int] | None = None) -> None:
+        """`warm_up` for a user who waits. On a CPU a first run is hardly slower, so a blank one would only delay."""
+        self.keeps_programs = True
+        self.warm_up(progress, step_tokens, rehearse=self.model.backend.platform != "cpu")
+
     def step(self, inputs: StepInput, mode: Mode) -> StepOutput:
         if self._leads:  # The masks are most of the bytes, and few of them forbid any token.
             allowed = inputs.settings.allowed

@@ -94,7 +94,7 @@ def test_the_next_turn_reuses_the_pages_of_the_answer(engine):
     (answer,) = token_ids(engine, [prompt], [params])
     cached = engine.counters.cached_tokens
     token_ids(engine, [prompt + answer + [1, 2]], [params])
-    assert engine.counters.cached_tokens - cached == 64
+    assert engine.counters.cached_tokens - cached == 69  # Also from the last page, which is not full.
 
 
 def test_a_request_larger_than_the_kv_cache_is_refused_at_once(engine):

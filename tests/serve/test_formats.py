@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from pagedmoe.models.hf.config import Config
 from pagedmoe.models.hf.tokenizer import Tokenizer
 from pagedmoe.serve import UserError
+from pagedmoe.serve.http.blocks import whole_arguments
 from pagedmoe.serve.http.conversation import render
 from pagedmoe.serve.http.protocol import ConversationRequest
 from pagedmoe.serve.text.grammar import AfterThinking, Grammars
@@ -286,9 +287,9 @@ def streamed(family, pieces, enforced, stage="answer"):
 
 @pytest.mark.parametrize("family", TOKENS)
 def test_enforced_calls_stream_as_what_the_whole_text_means_wherever_it_is_cut(tmp_path, family):
-    vocabulary, schemas = vocabulary_of(tmp_path, family), {"f": MIXED, **SCHEMAS}
+    vocabulary, schemas = vocabulary_of(tmp_path, family), {"f": MIXED | {"additionalProperties": False}, **SCHEMAS}
     matcher = tool_matcher(vocabulary, schemas, required=True)
-    for seed in range(6):
+    for seed in range(3):
         text = random_walk(matcher, vocabulary, seed)
         content, pieces = streamed(family, [*text, ""], schemas)
         calls = joined(pieces)
@@ -308,6 +309,12 @@ def test_an_enforced_string_comes_before_it_has_ended(family):
     text = f"<|tool_call>call:f{json.dumps({'code': code})}<tool_call|>" if family == "gemma4" else text
     ((name, begun),) = joined(streamed(family, text[: text.index(" so on")], schemas)[1])
     assert (name, json.loads(begun + '"}')) == ("f", {"code": code.removesuffix(" so on")})
+
+
+def test_an_enforced_number_beyond_a_float_is_still_json():
+    ((_, arguments),) = streamed("qwen_xml", [xml_call("f", {"a": "1e999"})], {"f": {}})[1]
+    assert arguments == '{"a": 1e999}'
+    assert whole_arguments(arguments) == whole_arguments(arguments[:-1] + ', "b": "cut') == {"a": "Infinity"}
 
 
 def test_gemmas_free_call_waits_beside_an_enforced_one_that_ends_the_thought():

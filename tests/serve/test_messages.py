@@ -61,7 +61,7 @@ def test_a_forced_call_streams_and_may_be_cut_short(server):
         ({}, ("one two", "end_turn", None)),
         ({"stop_sequences": ["two"]}, ("one ", "stop_sequence", "two")),
         ({"max_tokens": 2}, ("on", "max_tokens", None)),
-        ({"system": "s" * 2043, "max_tokens": 32000}, ("one", "model_context_window_exceeded", None)),
+        ({"system": "s" * 2039, "max_tokens": 32000}, ("one", "model_context_window_exceeded", None)),
     ],
 )
 def test_each_ending_has_its_reason(server, options, expected):

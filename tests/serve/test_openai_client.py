@@ -290,7 +290,7 @@ def test_a_forced_call_streams_its_arguments_and_may_be_cut_short(client):
     assert len(pieces) > 10 and "".join(pieces) == call.function.arguments
     cut = chat(client, **options, max_tokens=42)
     assert (cut.finish_reason, cut.message.content) == ("length", None)
-    assert cut.message.tool_calls[0].function.arguments == call.function.arguments[:6]
+    assert cut.message.tool_calls[0].function.arguments == call.function.arguments[:7]
 
 
 def test_models_go_by_their_served_names(client):

@@ -74,7 +74,7 @@ def test_a_forced_call_streams_and_one_that_is_cut_short_can_be_followed(client)
     assert sum(event.type == "response.function_call_arguments.delta" for event in events) == 16
     cut, _ = respond(client, max_output_tokens=42, **options)
     assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
-    assert (cut.output[0].status, cut.output[0].arguments) == ("incomplete", '{"city')
+    assert (cut.output[0].status, cut.output[0].arguments) == ("incomplete", '{"city"')
     assert client.responses.create(input="Go on", previous_response_id=cut.id, max_output_tokens=1).usage.input_tokens
 
 
@@ -106,8 +106,9 @@ def test_a_previous_response_stands_for_the_conversation_but_not_its_instruction
     messages = [{"role": role, "content": text, "tool_calls": [call] * (not text)} for role, text in turns]
     assert third.usage.input_tokens == prompt_tokens(server, messages)
     for gone in first, third:
-        with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+        with pytest.raises(openai.BadRequestError, match="not stored") as refusal:
             client.responses.create(input="Hi", previous_response_id=gone.id)
+        assert refusal.value.code == "previous_response_not_found"
         with pytest.raises(openai.NotFoundError):
             client.responses.retrieve(gone.id)
 

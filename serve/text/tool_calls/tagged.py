@@ -35,7 +35,7 @@ def read_arguments(
 
 
 def _to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)
 
 
 def _options(root: Schema, key: str) -> list[Schema]:
@@ -88,7 +88,11 @@ class Tags(NamedTuple):
                 written += _to_json(value.removesuffix(self.padding))
                 position = key.end() + len(value + closer)
             elif found := argument.match(text, position):
-                written, position = written + _to_json(_typed(found[2], options)), found.end()
+                try:
+                    written += _to_json(_typed(found[2], options))
+                except ValueError:  # It has a number such as 1e999, which is JSON as it stands.
+                    written += found[2]
+                position = found.end()
             else:
                 return written, None
         return (written + "}", end.end()) if (end := tail.match(text, position)) else (written, None)
