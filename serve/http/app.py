@@ -32,6 +32,7 @@ from .token_routes import detokenize, tokenize
 
 
 def create_app(service: Service) -> FastAPI:
+    service.wait_for_workers()
     app, options = FastAPI(openapi_url=None), service.options
     app.add_middleware(Gate, api_key=options.api_key, max_body_bytes=options.max_body_size)
     if options.allowed_origins:

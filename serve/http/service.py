@@ -86,6 +86,9 @@ class Service:
         self._grammar_places = asyncio.Semaphore(2 * self.thread.lanes)  # Each is a process.
         self._ignored = IgnoredFields()
 
+    def wait_for_workers(self) -> None:
+        self._workers.ready()
+
     async def read[R: RequestBody, T](
         self, kind: type[R], handle: Callable[[Reader, R], T], body: bytes
     ) -> tuple[T, float]:

@@ -89,10 +89,13 @@ class KvManager:
         holding.published = max(holding.published, full)
 
     def leave(self, holding: Holding, tokens: Sequence[int], computed: int) -> None:
-        """Offers an ending sequence's last page, though it is not full, to one that goes on from there."""
+        """Offers an ending sequence's last page, though it is not full, to one that goes on from there.
+
+        A first page is not offered: any prompt that began with the same few tokens would take it.
+        """
         self.publish(holding, tokens, computed)
         index, length = divmod(min(computed, len(tokens)), self.page_size)
-        if self.prefix_caching and length and index == holding.published:
+        if self.prefix_caching and length and 0 < index == holding.published:
             for pool, table in zip(self.pools, holding.tables, strict=True):
                 pool.publish(table.pages[index], self._page_name(holding, tokens, index, length))
 

@@ -189,6 +189,7 @@ def test_a_coding_agents_request_reaches_the_model_whole(server, client):
         ({"input": [{"role": "user"}] * 10_001}, "at most 10000"),
         ({"input": "a" * 3000}, "context_length_exceeded"),
         ({"tools": [{"type": "namespace", "name": "n", "tools": [{"type": "function", "name": "f"}] * 1025}]}, "1024"),
+        ({"temperature": float("inf")}, "infinite"),
         ({"background": True}, "background is not supported"),
         ({"conversation": "conv_1"}, "conversation is not supported"),
         ({"include": ["message.output_text.logprobs"]}, "logprobs"),
@@ -197,7 +198,7 @@ def test_a_coding_agents_request_reaches_the_model_whole(server, client):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_cannot_be_done_is_refused_by_name(server, fields, cause):
-    reply = server.http.post("/v1/responses", json={"input": "Hi"} | fields)
+    reply = server.http.post("/v1/responses", content=json.dumps({"input": "Hi"} | fields))
     assert reply.status_code == 400 and cause in json.dumps(reply.json()["error"])
 
 

@@ -148,12 +148,11 @@ def prepare_response(reader: Reader, request: ResponsesRequest, previous: Stored
         },
         max_tokens=request.max_output_tokens,
     )
-    style = functools.partial(
-        ResponseStyle,
-        callees={function["name"]: callee for function, callee in offered},
-        settings=to_json(_settings(request)),
-        conversation=to_json(blocks) if request.store else None,
-    )
+    try:
+        kept = {"settings": to_json(_settings(request)), "conversation": to_json(blocks) if request.store else None}
+    except ValueError as error:
+        raise ApiError(400, "The request has NaN or an infinite number, which is not JSON; remove it") from error
+    style = functools.partial(ResponseStyle, callees={function["name"]: callee for function, callee in offered}, **kept)
     return up_to_the_limit(reader, prepare_chat(reader, chat, style))
 
 
