@@ -26,7 +26,7 @@ class FilePrompt(NamedTuple):
 def read_prompts(path: str, column: str) -> list[FilePrompt]:
     findings, column = DataFindings(), column_key(column)
     is_text = Path(path).suffix.lower() in ("", ".txt")
-    rows = _lines(path) if is_text else read_rows(path, DataOptions(text_column=column), findings)
+    rows = _lines(path) if is_text else _rows(path, column, findings)
     prompts = []
     for row in rows:
         findings.where = row.where
@@ -39,6 +39,15 @@ def read_prompts(path: str, column: str) -> list[FilePrompt]:
     if not prompts:
         raise UserError(f"{path} has no prompts; write one on each line")
     return prompts
+
+
+def _rows(path: str, column: str, findings: DataFindings) -> list[Row]:
+    """Its errors name the flags of `finetune`."""
+    try:
+        return list(read_rows(path, DataOptions(text_column=column), findings))
+    except UserError as error:
+        message = str(error).replace("--text_column", "--prompt_column").partition(", or name its encoding")[0]
+        raise UserError(message) from error
 
 
 def _lines(path: str) -> list[Row]:

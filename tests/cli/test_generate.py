@@ -64,10 +64,13 @@ def test_the_system_prompt_and_the_variables_reach_the_template(tmp_path, monkey
     (file := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
     flags = f"--model={write_chat_model(tmp_path)}", f"--prompts_file={file}", "--system_prompt=Be brief"
     prompts = []
-    monkeypatch.setattr(
-        "pagedmoe.cli.generate._answer_batch", lambda *given: prompts.extend(x.prompt for x in given[2])
-    )
-    assert main(["generate", *flags, "--dtype=float32", '--chat_template_kwargs={"enable_thinking": true}']) == 0
+
+    def stop_before_loading(questions, _):
+        prompts.extend(question.prompt for question in questions)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("pagedmoe.cli.generate._sizes", stop_before_loading)
+    assert main(["generate", *flags, '--chat_template_kwargs={"enable_thinking": true}']) == 130
     ending = [259, 10, 258, *b"assistant\n", THINK, 10]
     assert prompts == [
         [256, 258, *b"system\n", *system, 259, 10, 258, *b"user\n", *user, *ending]

@@ -167,6 +167,7 @@ def test_no_two_adapters_share_a_place_or_ever_a_number(changes):
 
 
 @slow
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 def test_a_server_loads_and_unloads_adapters_from_its_folder_and_compiles_nothing(tuned, tmp_path):
     (model, first, other), folder = tuned, tmp_path / "adapters"
     (shutil.copytree(first, folder / "own") / "chat_template.jinja").write_text(OWN_TEMPLATE)
