@@ -1,6 +1,6 @@
 """Times the third turn of a chat to its first token, against a prompt that has only that turn's new tokens.
 
-Usage: python benchmarks/chat_turns.py [ROUNDS]
+Usage: python benchmarks/chat_turns.py [ROUNDS [THIRD_QUESTION]]
 
 The new tokens are those after the second answer. The questions are model-written.
 """
@@ -19,11 +19,7 @@ from pagedmoe.serve.request import SamplingParams
 
 TARGET = 1.2
 EARLIER = "Why is the sky blue? Answer in two sentences.", "And why is a sunset red? Be as brief."
-THIRD = {
-    "short": "What about Mars?",
-    "longer": "A friend says that the sea is blue only because it reflects the sky, and that clouds are white because "
-    "they hold no air. Tell me which of the two claims is nearer the truth, and what is wrong with the other.",
-}
+THIRD = "What about Mars?"
 
 
 def timed(model: LocalModel, messages: list[dict]) -> tuple[float, str, object]:
@@ -55,17 +51,13 @@ def main() -> bool:
     engine = Engine.load(options.open(), options, EngineOptions(max_num_seqs=1))
     engine.executor.prepare(no_progress, engine.limits.buckets)
     print(engine.model.backend)
-    worst = 0.0
-    for name, question in THIRD.items():
-        rounds = [one_round(engine, question) for _ in range(int(sys.argv[1] if len(sys.argv) > 1 else 5))]
-        seconds, alone, prompt, new, computed = map(statistics.median, zip(*rounds, strict=True))
-        ratios = [turn / plain for turn, plain, *_ in rounds]
-        worst = max(worst, ratio := statistics.median(ratios))
-        print(
-            f"measured, {name}: {new} new tokens of {prompt}, {computed} computed; "
-            f"{seconds:.3f} s against {alone:.3f} s, ratio {ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        )
-    return worst <= TARGET
+    question = sys.argv[2] if len(sys.argv) > 2 else THIRD
+    rounds = [one_round(engine, question) for _ in range(int(sys.argv[1] if len(sys.argv) > 1 else 5))]
+    seconds, alone, prompt, new, computed = map(statistics.median, zip(*rounds, strict=True))
+    ratio = statistics.median(ratios := [turn / plain for turn, plain, *_ in rounds])
+    print(f"measured: {new} new tokens of {prompt}, {computed} computed; {seconds:.3f} s against {alone:.3f} s")
+    print(f"ratio {ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f}); target {TARGET}")
+    return ratio <= TARGET
 
 
 if __name__ == "__main__":

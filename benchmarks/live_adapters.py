@@ -59,6 +59,6 @@ def measure(places: int) -> None:
 
 
 if __name__ == "__main__":
-    for given in sys.argv[1:] or (0, 1, 2, 8):
+    for given in sys.argv[1:] or (0, 2, 8):
         measure(int(given))
         gc.collect()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..common.errors import UserError
 from ..common.options import Group
+from ..models.lora.bank import NO_ROOM, Room
 from .text.vocabulary import Vocabulary
 
 ADAPTERS = Group("Adapters")
@@ -25,6 +26,10 @@ class AdapterOptions:
         for name, value in vars(self).items():
             if value is not None and value < 1:
                 raise UserError(f"--{name} is {value}, but must be at least 1")
+
+    @property
+    def room(self) -> Room:
+        return Room(self.max_loras, self.max_lora_rank) if self.max_loras else NO_ROOM
 
 
 class Loaded(NamedTuple):

@@ -16,7 +16,7 @@ from ..models.hf.tokenizer import Tokenizer
 from ..models.loading.load import load, plan_here
 from ..models.loading.options import ModelOptions
 from ..models.lora.adapter import Adapter
-from ..models.lora.bank import BASE, NO_ROOM, Bank, Room, count_places, place_bank, stack_for
+from ..models.lora.bank import BASE, NO_ROOM, Bank, count_places, place_bank, stack_for
 from ..models.machine.device import free_host_memory
 from ..models.model import Model
 from ..models.network.routing_script import RoutingScript
@@ -110,10 +110,7 @@ class Engine:
         later: AdapterOptions | None = None,
     ) -> "Engine":
         """`adapters` are paths by name, and `later` makes room for others."""
-        adapters, room = (
-            adapters or {},
-            Room(later.max_loras, later.max_lora_rank) if later and later.max_loras else NO_ROOM,
-        )
+        adapters, room = adapters or {}, later.room if later else NO_ROOM
         if 0 < room.places < len(adapters):
             raise UserError(f"There are {len(adapters)} adapters, but --max_loras is {room.places}; raise it")
         tokenizer, architecture, moe, read = source.tokenizer, source.architecture, source.architecture.moe, []
