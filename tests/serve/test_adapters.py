@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +16,7 @@ from pagedmoe.cli.adapter_flags import named_adapters
 from pagedmoe.cli.main import main
 from pagedmoe.models.lora.bank import BASE, stack_adapters
 from pagedmoe.models.lora.files import read_adapter
+from pagedmoe.models.model import tree_bytes
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.serve import LLM, SamplingParams, UserError
 from pagedmoe.serve.adapters import AdapterPlaces
@@ -138,6 +140,16 @@ def test_an_adapter_that_is_loaded_later_has_pefts_logits_and_no_prefix_of_the_o
         assert len(offsets) > 1 and np.ptp(offsets) < 1e-4
     with pytest.raises(UserError, match="loaded already"):
         llm.load_adapter("b", first)
+
+
+@slow
+def test_a_step_neither_copies_nor_multiplies_the_places_that_it_does_not_use(tuned):
+    engines = [LLM(tuned[0], max_loras=places, **ONE_PROGRAM)._engine for places in (2, 16)]
+    few, many = (engine.executor.programs.compile_step(1) for engine in engines)
+    one_place = tree_bytes(engines[0].executor.programs.bank) // 2
+    assert many.memory_analysis().temp_size_in_bytes - few.memory_analysis().temp_size_in_bytes < one_place / 10
+    dots = [sorted(re.findall(r"= (\w+\[[\d,]*\])\S* dot\(", step.as_text())) for step in (few, many)]
+    assert dots[0] == dots[1] != []
 
 
 def test_an_adapter_past_the_room_is_refused_with_the_fix(tuned):
