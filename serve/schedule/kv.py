@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Container, Sequence
 
-from .pages import BlockPool, PagePool, chain_hash
-from .tables import Table, new_table
+from .pages import PagePool, chain_hash
+from .tables import PageTable, Table, new_table
 
 _LONGEST_OPENING = 32  # Tokens that a chat template puts between a prompt's last message and the answer.
 
@@ -36,7 +36,7 @@ class KvManager:
         return Holding([new_table(pool, self.page_size) for pool in self.pools], root)
 
     def cached_length(self, holding: Holding, tokens: Sequence[int]) -> int:
-        """That of the prefix which `admit` would find."""
+        """That of the full pages which `admit` would find."""
         return self._match(holding, holding.tables, tokens)
 
     def admit(self, holding: Holding, tokens: Sequence[int], chunk: int, reuse: bool) -> int | None:
@@ -57,7 +57,7 @@ class KvManager:
         for table in holding.tables:
             table.adopt(names, marks)
         holding.published = len(names)
-        return found
+        return found + (self._resume(holding, tokens) if reuse else 0)
 
     def settle(self, holding: Holding, start: int, drafts: int) -> int:
         """Frees what a step from `start` does not need. Returns how many of so many drafts that step may have."""
@@ -82,6 +82,16 @@ class KvManager:
             for table in holding.tables:
                 table.publish(holding.names, holding.published, full)
             holding.published = full
+
+    def leave(self, holding: Holding, tokens: Sequence[int], computed: int) -> None:
+        """Offers an ending sequence's last page, though it is not full, to one that goes on from there.
+
+        A first page is not offered: any prompt that began with the same few tokens would take it.
+        """
+        self.publish(holding, tokens, computed)
+        index, length = divmod(min(computed, len(tokens)), self.page_size)
+        for table in self._resumable(holding) if length and 0 < index == holding.published else ():
+            table.pool.publish(table.row[index], self._page_name(holding, tokens, index, length))
 
     def release(self, holding: Holding) -> None:
         for table in holding.tables:
@@ -119,13 +129,29 @@ class KvManager:
                 best = count
         return best * self.page_size
 
+    def _resume(self, holding: Holding, tokens: Sequence[int]) -> int:
+        """Takes over the next page if a sequence has left it, and returns its tokens. It is never shared."""
+        index, tables = holding.published, self._resumable(holding)
+        for length in range(min(len(tokens) - index * self.page_size, self.page_size) - 1, 0, -1) if tables else ():
+            name = self._page_name(holding, tokens, index, length)
+            if len(pages := [page for table in tables if (page := table.pool.find(name)) is not None]) == len(tables):
+                for table, page in zip(tables, pages, strict=True):
+                    table.row.append(table.pool.claim(page))
+                return length
+        return 0
+
+    def _resumable(self, holding: Holding) -> list[PageTable]:
+        """All its tables, or none: a recurrence's state is kept only at the end of a page."""
+        paged = _paged(holding)
+        return paged if self.prefix_caching and len(paged) == len(holding.tables) else []
+
     def _marks(self, holding: Holding, tokens: Sequence[int]) -> set[int]:
         """The ends of pages where a later prompt is likely to part from this one, if a recurrence needs to know.
 
         A new chat parts after the first message, an edit before the last, and the next turn after the last, as
         templates drop the thinking. The fourth is where this prompt parted from those before it.
         """
-        paged = [table for table in holding.tables if not isinstance(table.pool, BlockPool)]
+        paged = _paged(holding)
         if len(paged) == len(holding.tables) or not self.prefix_caching:
             return set()
         ends = [position for position, token in enumerate(tokens, 1) if token in self._turn_ends]
@@ -133,7 +159,14 @@ class KvManager:
         places = *ends[:1], *ends[-1:], min(last, len(tokens) - 1), self._match(holding, paged, tokens)
         return {place // self.page_size * self.page_size for place in places} - {0}
 
+    def _page_name(self, holding: Holding, tokens: Sequence[int], index: int, length: int) -> bytes:
+        start = index * self.page_size
+        return chain_hash(holding.names[index - 1] if index else holding.root, tokens[start : start + length])
+
     def _name_pages(self, holding: Holding, tokens: Sequence[int], count: int) -> None:
         for index in range(len(holding.names), count):
-            page_tokens = tokens[index * self.page_size : (index + 1) * self.page_size]
-            holding.names.append(chain_hash(holding.names[-1] if index else holding.root, page_tokens))
+            holding.names.append(self._page_name(holding, tokens, index, self.page_size))
+
+
+def _paged(holding: Holding) -> list[PageTable]:
+    return [table for table in holding.tables if isinstance(table, PageTable)]

@@ -14,6 +14,7 @@ from pagedmoe.cli.options import read_options
 from pagedmoe.cli.parsing import parse_flags
 from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.serve import LLM, UserError, api
+from pagedmoe.serve.adapters import AdapterOptions
 from pagedmoe.serve.http.service import ServerOptions
 from pagedmoe.serve.memory.limits import EngineOptions
 
@@ -30,7 +31,7 @@ def test_help_has_an_example_that_parses_and_each_flag_once_with_the_common_ones
     assert sorted(flag for group in listed for flag in group) == sorted(values)
 
 
-@pytest.mark.parametrize("options", [ModelOptions, EngineOptions, ServerOptions])
+@pytest.mark.parametrize("options", [ModelOptions, EngineOptions, ServerOptions, AdapterOptions])
 def test_no_flags_give_the_python_defaults(options):
     parse_flags(serve.FLAGS, [])
     assert read_options(serve.FLAGS, options) == options()
@@ -49,9 +50,42 @@ def test_flags_a_file_and_python_arguments_say_the_same(tmp_path, monkeypatch):
         assert (read_options(serve.FLAGS, ModelOptions), read_options(serve.FLAGS, EngineOptions)) == expected
     loads = []
     monkeypatch.setattr("pagedmoe.models.loading.options.open_model", lambda *name: name)
-    monkeypatch.setattr(api.Engine, "load", lambda *arguments, adapters: loads.append(arguments))
+    monkeypatch.setattr(api.Engine, "load", lambda *arguments, **_: loads.append(arguments))
     LLM(**given)
     assert loads == [((model.model, "v2", None), *expected)]
+
+
+def test_flags_take_vllms_dashed_spelling(tmp_path):
+    (file := tmp_path / "flags.yaml").write_text("max-num-seqs: 3\n")
+    arguments = [
+        "--max-model-len",
+        "64",
+        "--no-prefix-caching",
+        "--kv-dtype=fp8",
+        "--api-key",
+        "--a-b",
+        "--config",
+        str(file),
+    ]
+    parse_flags(serve.FLAGS, arguments)
+    expected = EngineOptions(max_model_len=64, prefix_caching=False, kv_dtype="fp8", max_num_seqs=3)
+    assert (read_options(serve.FLAGS, EngineOptions), serve.FLAGS.api_key) == (expected, "--a-b")
+    file.write_text("max-num-seqs: 3\nmax_num_seqs: 4\n")
+    with pytest.raises(UserError, match="max_num_seqs twice"):
+        parse_flags(serve.FLAGS, arguments)
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--default-chat-template-kwargs=[]", "JSON object"),
+        ("--adapter_dir=missing", "not a folder"),
+        ("--max-loras=2", "--adapter_dir"),
+    ],
+)
+def test_a_servers_flags_are_checked_before_its_model(flag, words, capsys):
+    assert main(["serve", "--model=/missing", flag]) == 1
+    assert words in capsys.readouterr().err
 
 
 def test_bad_values_and_names_are_refused():
