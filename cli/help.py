@@ -30,6 +30,11 @@ COMMANDS = {
         "--data=examples/chat.jsonl --output_dir=runs/first",
         "data output_dir model eval_data dry_run epochs steps batch_size max_length learning_rate lora_rank",
     ),
+    "eval": Command(
+        "Score the base model and adapters on held-out rows.",
+        "--data=held-out.jsonl --adapter=runs/first",
+        "data adapter model max_tokens json",
+    ),
     "export": Command(
         "Write a run as a PEFT adapter or a merged model.",
         "--checkpoint=runs/first --output_dir=adapters/first",
