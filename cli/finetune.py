@@ -4,7 +4,7 @@ import contextlib
 import logging
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from absl import flags
@@ -16,6 +16,8 @@ from ..models.lora import run_folder
 from ..models.model import tree_bytes
 from ..models.parallel import processes
 from ..train.data import DataOptions, preview
+from ..train.evaluation.scoring import Scoring
+from ..train.evaluation.tally import SHARES
 from ..train.factors import describe_factors
 from ..train.job import TrainingJob, prepare
 from ..train.settings import LoraSettings, Recipe, RunOptions
@@ -23,12 +25,13 @@ from .memory_table import format_names, mesh_lines
 from .options import define_options, read_options
 from .parsing import command_flags
 from .progress import ProgressBars
+from .terminal import plain
 
 if TYPE_CHECKING:
     from ..train.trainer import Trainer
 
 FLAGS = command_flags()
-define_options(FLAGS, DataOptions, LoraSettings, Recipe, RunOptions, ModelOptions, processes.ProcessOptions)
+define_options(FLAGS, DataOptions, LoraSettings, Recipe, RunOptions, Scoring, ModelOptions, processes.ProcessOptions)
 flags.DEFINE_bool("dry_run", False, "Show an example with its loss mask, and counts. Train nothing.", flag_values=FLAGS)
 
 
@@ -40,8 +43,7 @@ def main() -> int:
     if FLAGS.dry_run:
         print(preview(job.examples, job.tokenizer, job.data_options), *_overview(job)[1:], sep="\n")
         return 0
-    if job.checkpoint and job.first_step >= job.last_step:
-        run_folder.read_arrays(job.checkpoint, run_folder.ADAPTER)  # A damaged run is not a finished one.
+    if job.is_finished():
         flag = "--steps" if job.first_step >= job.recipe.steps else "--stop_after"
         print(f"{job.options.output_dir} is already at step {job.first_step}. Raise {flag} to train it further.")
         return 0
@@ -57,7 +59,7 @@ def job_from_flags() -> TrainingJob:
     options = read_options(FLAGS, RunOptions, output_dir="" if FLAGS.dry_run else FLAGS.output_dir)
     model, data = read_options(FLAGS, ModelOptions), read_options(FLAGS, DataOptions)
     with tqdm(desc="Reading data", unit=" rows", leave=False, disable=None, delay=1) as bar:
-        return prepare(model, data, recipe, options, bar.update, ProgressBars())
+        return prepare(model, data, recipe, options, bar.update, ProgressBars(), scoring=read_options(FLAGS, Scoring))
 
 
 def recipe_from_flags() -> Recipe:
@@ -67,12 +69,12 @@ def recipe_from_flags() -> Recipe:
 
 
 def _overview(job: TrainingJob) -> list[str]:
-    recipe, architecture = job.recipe, job.source.architecture
+    recipe, architecture, exam = job.recipe, job.source.architecture, job.exam
     names = dict.fromkeys(name for _, name in recipe.lora.all_adapted(architecture))
     parameters = tree_bytes(describe_factors(architecture, recipe.lora)) // 4
     return [
         f"data      {job.examples.summary}",
-        *([f"eval      {job.eval_examples.summary}"] if job.eval_examples else []),
+        *([f"eval      {exam.examples.summary}; {len(exam.questions):,} rows are answered"] if exam else []),
         f"adapter   {parameters:,} parameters in {', '.join(names)}",
         f"steps     {recipe.steps:,} of {recipe.batch_size} x {job.data_options.max_length:,} tokens, "
         f"{recipe.steps * recipe.batch_size / len(job.examples.sequences):.3g} epochs",
@@ -112,6 +114,9 @@ def _train(job: TrainingJob) -> int:
         print(f"Trained to step {trainer.step}: {figures}.")
         same_weights = "".join(f" {flag}={value}" for flag, value in job.formats.flags.items() if value)
         print(f"Give --adapter={where}{same_weights} to generate or serve, or --checkpoint={where} to export.")
+    if best := trainer.best and trainer.best.record:
+        print(f"The best by {job.best_by} is step {best.step}: {_listed(best.evaluation or {})}.")
+        print(f"Give --adapter={where}/{run_folder.BEST} to use it, or --best to export it.")
     return 128 + caught[0] if caught and trainer.step < job.last_step else 0
 
 
@@ -122,17 +127,30 @@ def _follow(trainer: "Trainer", caught: list[int]) -> str:
     with tqdm(total=job.last_step, initial=trainer.step, bar_format=layout, disable=None) as bar:
         for entry in trainer.train(lambda: bool(caught)):
             if "eval_loss" in entry:
-                figures["eval"] = f"evaluation loss {entry['eval_loss']:.4f}"
-                tqdm.write(f"step {trainer.step}/{job.last_step}, {figures['eval']}", file=sys.stderr)
+                own = {name.removeprefix("eval_"): x for name, x in entry.items() if name.startswith("eval_")}
+                samples = [_sample(**sample) for sample in own.pop("samples", ())]
+                figures["eval"] = f"evaluation {_listed(own)}"
+                tqdm.write("\n".join([f"step {trainer.step}/{job.last_step}, {figures['eval']}", *samples]), sys.stderr)
                 continue
             tokens, seconds = tokens + entry["tokens"], seconds + entry["tokens"] / entry["tokens_per_s"]
-            figures["train"] = f"loss {entry['loss']:.4f}, {tokens / seconds:,.0f} tokens/s"
+            own = {name: entry[name] for name in job.recipe.goal.names}
+            figures["train"] = f"{_listed(own)}, {tokens / seconds:,.0f} tokens/s"
             bar.set_postfix_str(figures["train"], refresh=False)
             bar.update()
             if bar.disable:
                 left = tqdm.format_interval(seconds / (trainer.step - job.first_step) * (job.last_step - trainer.step))
                 print(f"step {trainer.step}/{job.last_step}, {figures['train']}, {left} left", file=sys.stderr)
-    return ", ".join(filter(None, [figures.get("eval"), f"{figures.get('train')} (measured)"]))
+    return "; ".join(filter(None, [figures.get("eval"), f"{figures.get('train')} (measured)"]))
+
+
+def _listed(figures: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:{'.1%' if name in SHARES else '.4f'}}" for name, value in figures.items())
+
+
+def _sample(prompt: str, expected: str, answer: str) -> str:
+    """On one line. A prompt's end says most."""
+    prompt, expected, answer = (" ".join(text.split()) for text in (prompt, expected, answer))
+    return plain(f"  ...{prompt[-60:]} -> {answer[:80]!r}" + f", expected {expected[:80]!r}" * (answer != expected))
 
 
 @contextlib.contextmanager

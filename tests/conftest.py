@@ -53,6 +53,7 @@ def private_caches(tmp_path_factory):
         patch.setattr("pagedmoe.models.weights.disk_experts.cache_folder", lambda: folder)
         patch.setattr("pagedmoe.models.weights.identity.cache_folder", lambda: folder)
         patch.setattr("pagedmoe.models.readers.gguf.description.cache_folder", lambda: folder)
+        patch.setattr("pagedmoe.train.data.cache.cache_folder", lambda: folder)
         yield
 
 

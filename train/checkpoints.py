@@ -16,7 +16,7 @@ from .factors import ByLayer, Pair
 class Saver:
     """At most one save is under way. A checkpoint counts only once it is whole, and only then is an old one deleted."""
 
-    def __init__(self, folder: epath.Path, keep: int) -> None:
+    def __init__(self, folder: epath.Path, keep: int | None) -> None:
         drop_late_callbacks()
         self._folder = folder
         # One process writes whole arrays, so a checkpoint does not depend on the mesh.
@@ -28,7 +28,7 @@ class Saver:
             max_to_keep=keep, cleanup_tmp_directories=True, create=False, multiprocessing_options=alone
         )
         with self._explained():
-            (folder / run_folder.CHECKPOINTS).mkdir(exist_ok=True)
+            (folder / run_folder.CHECKPOINTS).mkdir(parents=True, exist_ok=True)
             self._manager = ocp.CheckpointManager(folder / run_folder.CHECKPOINTS, options=options)
 
     def save(self, record: run_folder.Record, factors: ByLayer, mean: ByLayer, square: ByLayer) -> None:
@@ -40,6 +40,16 @@ class Saver:
         items[run_folder.RECORD] = ocp.args.JsonSave(record.stored_with(trees))
         with self._explained():
             self._manager.save(record.step, args=ocp.args.Composite(**items), force=True)
+
+    def replace_all(self, record: run_folder.Record, *arrays: ByLayer) -> None:
+        """Saves, waits, and then deletes every other step, be it earlier or later."""
+        with self._explained():
+            if record.step in self._manager.all_steps():
+                self._manager.delete(record.step)
+            self.save(record, *arrays)
+            self.wait()
+            for step in set(self._manager.all_steps()) - {record.step}:
+                self._manager.delete(step)
 
     def check(self) -> None:
         """Raises if a save has failed, so that a run does not go on for hours unsaved."""

@@ -8,29 +8,35 @@ from typing import Any
 
 from etils import epath
 
+from ..common import checksums
 from ..common.errors import UserError
 from ..common.progress import Progress, no_progress
 from ..models.hf.adapter_chat import AdapterChat
 from ..models.hf.tokenizer import Tokenizer
 from ..models.loading.options import ModelOptions
 from ..models.lora import run_folder
+from ..models.lora.adapter import Adapter, Factors
 from ..models.lora.files import adapter_base_model, read_adapter, read_adapter_chat
 from ..models.parallel import processes
 from ..models.weights.identity import Identity
 from ..models.weights.source import ModelSource, open_model
 from ..models.weights.weight_formats import WeightFormats
-from .data import DataOptions, Examples, load_examples
+from .data import DataOptions, Examples, Purpose, Reading, is_first_reading, open_sources
+from .evaluation.exam import Exam
+from .evaluation.scoring import Scoring
 from .factors import ByLayer, adopt_factors, new_factors
+from .reporting.trackers import require_trackers
 from .settings import Recipe, RunOptions
 
-# A resumed run may change these, all of `RunOptions`, and of `ModelOptions` all but `_WEIGHTS`.
+# A resumed run may change these, all of `Scoring` and `RunOptions`, and of `ModelOptions` all but `_WEIGHTS`.
 _MAY_CHANGE = {"steps", "micro_batch_size"}
 _WEIGHTS = {"dtype", "expert_dtype", "weight_dtype", "random_weights"}
 # These may differ between hosts.
-_PATHS = {"model", "revision", "tokenizer", "expert_placement", "data", "eval_data", "adapter", "output_dir"}
+_PATHS = {"model", "revision", "tokenizer", "expert_placement", "data", "eval_data", "adapter", "output_dir", "metric"}
 # The data's fingerprint covers what these change.
 _IN_FINGERPRINT = {"messages_column", "prompt_column", "completion_column", "text_column", "data_encoding"}
-_IN_FINGERPRINT |= {"context_columns", "message_keys"}
+_IN_FINGERPRINT |= {"context_columns", "message_keys", "chosen_column", "rejected_column"}
+_USUAL_ANSWERS = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,16 +45,32 @@ class TrainingJob:
     model_options: ModelOptions
     data_options: DataOptions
     recipe: Recipe  # With `steps` set.
-    options: RunOptions
+    options: RunOptions  # With its data as pinned names.
+    scoring: Scoring
     tokenizer: Tokenizer  # With the template and end tokens of the adapter that the run began from.
     examples: Examples
-    eval_examples: Examples | None
+    exam: Exam | None  # Of the held-out rows.
     checkpoint: epath.Path | None  # To resume from.
     saved: run_folder.Record | None  # Its record.
 
     @property
     def folder(self) -> epath.Path:
         return run_folder.run_path(self.options.output_dir)
+
+    @property
+    def eval_examples(self) -> Examples | None:
+        return self.exam and self.exam.examples
+
+    @property
+    def best_by(self) -> str:
+        """The figure that picks the best checkpoint."""
+        assert self.exam
+        return self.options.best_by or self.exam.main_figure
+
+    @property
+    def judged_by(self) -> str | None:
+        """Figures can be compared for as long as this stays the same."""
+        return self.exam and checksums.of_json([self.exam.examples.fingerprint, self.scoring.settings(), self.best_by])
 
     @property
     def first_step(self) -> int:
@@ -63,19 +85,31 @@ class TrainingJob:
     def formats(self) -> WeightFormats:
         return self.model_options.formats(self.source)
 
+    def is_finished(self) -> bool:
+        """Whether no step is left. A damaged run is not a finished one, and is refused."""
+        if self.checkpoint is None or self.first_step < self.last_step:
+            return False
+        run_folder.read_arrays(self.checkpoint, run_folder.ADAPTER)
+        return True
+
     def settings(self) -> dict[str, Any]:
         """By flag, so that `--config` can read them."""
         parts = self.model_options, self.data_options, self.recipe, self.recipe.lora, self.options
         values = {field.name: getattr(part, field.name) for part in parts for field in dataclasses.fields(part)}
         del values["lora"], values["epochs"]
         lora = self.recipe.lora
-        return values | {
-            "model": self.source.location,
-            "revision": self.source.commit,
-            "tokenizer": self.source.other_tokenizer and self.source.other_tokenizer[0],
-            "lora_targets": lora.lora_targets and sorted(set(lora.lora_targets)),
-            "expert_rank": lora.expert_rank or lora.lora_rank,
-        }
+        return (
+            values
+            | self.scoring.settings()
+            | {
+                "model": self.source.location,
+                "revision": self.source.commit,
+                "tokenizer": self.source.other_tokenizer and self.source.other_tokenizer[0],
+                "lora_targets": lora.lora_targets and sorted(set(lora.lora_targets)),
+                "expert_rank": lora.expert_rank or lora.lora_rank,
+                "report_to": list(self.options.report_to),
+            }
+        )
 
     def record(self, step: int, model: Identity | None = None) -> run_folder.Record:
         adapted, settings = self.recipe.lora.all_adapted(self.source.architecture), self.settings()
@@ -96,6 +130,10 @@ class TrainingJob:
             {"a last checkpoint at step": self.first_step}, "give an --output_dir that all hosts share, or a gs:// URL"
         )
 
+    def adapter(self, factors: ByLayer) -> Adapter:
+        adapted = self.recipe.lora.all_adapted(self.source.architecture)
+        return Adapter({key: Factors(*pair, adapted[key].scale) for key, pair in factors.items()}, "the run")
+
     def first_factors(self) -> ByLayer:
         start = self.source.architecture, self.recipe.lora, self.recipe.seed
         if not self.options.adapter:
@@ -113,8 +151,11 @@ def prepare(
     on_row: Callable[[], object] = lambda: None,
     progress: Progress = no_progress,
     source: ModelSource | None = None,
+    scoring: Scoring | None = None,
 ) -> TrainingJob:
-    """Writes nothing. With no `output_dir`, as in a dry run, there is nothing to resume."""
+    """Writes only to the cache. With no `output_dir`, as in a dry run, there is nothing to resume."""
+    require_trackers(options.report_to)
+    scoring = scoring or Scoring()
     checkpoint = run_folder.last_checkpoint(run_folder.run_path(options.output_dir)) if options.output_dir else None
     saved = run_folder.read_record(checkpoint) if checkpoint else None
     source = source or _open_model(model_options, options, saved)
@@ -123,25 +164,47 @@ def prepare(
         raise UserError(
             f"--max_length={data_options.max_length} is more than this model takes; use at most {positions}"
         )
-    date = datetime.date.fromisoformat(saved.date) if saved else None
-    resumes = saved.data_fingerprint if saved else None
     chat = saved.chat if saved else read_adapter_chat(options.adapter, source) if options.adapter else AdapterChat()
     tokenizer = chat.applied_to(source.tokenizer)
-    examples = load_examples(options.data, tokenizer, data_options, date, on_row, resumes)
-    eval_examples = None
-    if options.eval_data:
-        eval_examples = load_examples(options.eval_data, tokenizer, data_options, examples.date, on_row, resumes)
+    date = datetime.date.fromisoformat(saved.date) if saved else datetime.date.today()
+    reading = Reading(tokenizer, data_options, date, on_row, is_first_reading(saved and saved.data_fingerprint))
+    if saved and (was := saved.settings.get("objective", "sft")) != recipe.objective:
+        raise _conflict(options.output_dir, f"--objective={was}", f"--objective={recipe.objective}")
+    examples, held_out, options = _read_data(reading, recipe, options, saved)
+    exam = Exam(held_out, tokenizer, recipe.goal, scoring, positions, _USUAL_ANSWERS) if held_out else None
+    _check_evaluation(exam, scoring, options.best_by)
     if not recipe.steps:
         recipe = dataclasses.replace(
             recipe, steps=math.ceil(recipe.epochs * len(examples.sequences) / recipe.batch_size)
         )
     job = TrainingJob(
-        source, model_options, data_options, recipe, options, tokenizer, examples, eval_examples, checkpoint, saved
+        source, model_options, data_options, recipe, options, scoring, tokenizer, examples, exam, checkpoint, saved
     )
     if saved:
         _refuse_conflicts(saved, job)
         _refuse_other_model(saved, job, progress)
     return job
+
+
+def _read_data(
+    reading: Reading, recipe: Recipe, options: RunOptions, saved: run_folder.Record | None
+) -> tuple[Examples, Examples | None, RunOptions]:
+    """The rows to train on, those held out, and `options` with their sources pinned."""
+    earlier, sides = saved.settings if saved else {}, recipe.goal.sides
+    sources = open_sources(options.data, earlier=earlier.get("data"))
+    others = [] if options.eval_data is None else open_sources(options.eval_data, True, earlier.get("eval_data"))
+    examples = reading.cached(sources, Purpose(sides, options.eval_fraction))
+    held_out = reading.cached(others, Purpose(sides, evaluated=True)) if others else examples.held_out
+    data, eval_data = ([source.pinned for source in each] for each in (sources, others))
+    return examples, held_out, dataclasses.replace(options, data=data, eval_data=eval_data or None)
+
+
+def _check_evaluation(exam: Exam | None, scoring: Scoring, best_by: str | None) -> None:
+    given = {"best_by": best_by, "pattern": scoring.pattern, "metric": scoring.metric}
+    if exam is None and (flags := [name for name, value in given.items() if value]):
+        raise UserError(f"--{flags[0]} needs held-out rows; add --eval_fraction=0.1 or --eval_data")
+    if exam and best_by and best_by not in exam.names:
+        raise UserError(f"--best_by={best_by} is not measured in this run; use {', '.join(exam.names)}")
 
 
 def _open_model(model_options: ModelOptions, options: RunOptions, saved: run_folder.Record | None) -> ModelSource:
@@ -167,7 +230,8 @@ def _refuse_other_model(saved: run_folder.Record, job: TrainingJob, progress: Pr
 
 def _refuse_conflicts(saved: run_folder.Record, job: TrainingJob) -> None:
     now, where = job.record(saved.step), job.options.output_dir
-    free = {field.name for options in (ModelOptions, RunOptions) for field in dataclasses.fields(options)} - _WEIGHTS
+    free = {field.name for options in (ModelOptions, RunOptions, Scoring) for field in dataclasses.fields(options)}
+    free -= {*_WEIGHTS, "eval_fraction"}
     free |= _MAY_CHANGE | _IN_FINGERPRINT
     if saved.model is None:  # A run of the first release knows its model only by name.
         free.remove("model")
@@ -178,10 +242,7 @@ def _refuse_conflicts(saved: run_folder.Record, job: TrainingJob) -> None:
     changed = [name for name, was in saved.settings.items() if name not in free and now.settings.get(name, was) != was]
     if changed:
         was, asked = (" ".join(_flag(name, run.settings[name]) for name in changed) for run in (saved, now))
-        raise UserError(
-            f"{where} holds a run with {was}, but this command has {asked}; "
-            f"use the run's values to resume it, or another --output_dir (with --adapter={where} to start from it)"
-        )
+        raise _conflict(where, was, asked)
     if saved.data_fingerprint != now.data_fingerprint:
         paths = saved.settings["data"]
         was = " ".join(f"--data={path}" for path in ([paths] if isinstance(paths, str) else paths))
@@ -189,6 +250,13 @@ def _refuse_conflicts(saved: run_folder.Record, job: TrainingJob) -> None:
             f"{where} holds a run on other examples than those in {job.examples.path}, or with another chat "
             f"template; give its data ({was}, as it was) to resume it, or another --output_dir"
         )
+
+
+def _conflict(where: str, was: str, asked: str) -> UserError:
+    return UserError(
+        f"{where} holds a run with {was}, but this command has {asked}; "
+        f"use the run's values to resume it, or another --output_dir (with --adapter={where} to start from it)"
+    )
 
 
 def _flag(name: str, value: Any) -> str:

@@ -65,13 +65,15 @@ class ExpertLora(nnx.Module):
         self.down = nnx.data(down)
 
 
-def with_lora(decoder: Decoder, factors: Stacked, lora: LoraSettings, row_keys: jax.Array | None) -> Decoder:
-    """A copy of `decoder` that shares its arrays. Dropout is on if there are `row_keys`."""
+def with_lora(decoder: Decoder, factors: Stacked | None, lora: LoraSettings, row_keys: jax.Array | None) -> Decoder:
+    """A copy of `decoder` that shares its arrays. No `factors` give the base model. `row_keys` turn dropout on."""
     decoder, architecture = nnx.clone(decoder), decoder.architecture
     row_keys = row_keys if lora.lora_dropout else None
-    for (module, layers), pairs in zip(decoder.stacks(), factors, strict=True):
+    for (module, layers), pairs in zip(
+        decoder.stacks(), factors or [{}] * len(architecture.stacked_layers), strict=True
+    ):
         adapters = {}
-        for name, adapted in lora.adapted(architecture, layers[0]).items():
+        for name, adapted in lora.adapted(architecture, layers[0]).items() if pairs else ():
             keys = None if row_keys is None else _target_keys(row_keys, layers, name)
             adapters[name] = Lora(pairs[name], adapted, decoder.layout, lora.lora_dropout, keys)
         if module.moe is not None:

@@ -10,9 +10,11 @@ import filelock
 from ..common.errors import UserError
 from ..common.files import write_whole
 from ..models.lora.peft_config import CONFIG_FILE
-from ..models.lora.run_folder import CHECKPOINTS, SETTINGS_FILE, explained, is_url, last_checkpoint
+from ..models.lora.run_folder import BEST, CHECKPOINTS, SETTINGS_FILE, explained, is_url, last_checkpoint
 from .job import TrainingJob
-from .log import LOG_FILE
+from .reporting.log import LOG_FILE
+
+HELD_OUT_FILE = "held_out.jsonl"
 
 
 @contextlib.contextmanager
@@ -34,6 +36,7 @@ def claimed(job: TrainingJob) -> Iterator[None]:
             if last_checkpoint(folder) != job.checkpoint:
                 raise UserError(f"Another run has just saved a checkpoint in {where}; run this command again")
             _write_settings(job)
+            _write_held_out(job)
         yield
 
 
@@ -45,11 +48,20 @@ def _write_settings(job: TrainingJob) -> None:
         write_whole(Path(file), content)
 
 
+def _write_held_out(job: TrainingJob) -> None:
+    """A resumed run holds out the same rows, so it has the file."""
+    rows, file = job.examples.held_out, job.folder / HELD_OUT_FILE
+    if rows and not (job.checkpoint and file.exists()):
+        with file.open("wb") as opened:
+            for row in range(len(rows.lengths)):
+                opened.write(rows.line(row))
+
+
 def _refuse_other_files(job: TrainingJob) -> None:
     settings = job.folder / SETTINGS_FILE
     written = settings.read_bytes() if settings.exists() else b""
     if b'"keep_checkpoints"' in written:
         return  # A run that ended before its first checkpoint.
-    for name in (SETTINGS_FILE, CHECKPOINTS, LOG_FILE, CONFIG_FILE):
+    for name in (SETTINGS_FILE, CHECKPOINTS, LOG_FILE, CONFIG_FILE, BEST, HELD_OUT_FILE):
         if (job.folder / name).exists() and not (name == SETTINGS_FILE and written == b""):  # Left by a full disk.
             raise UserError(f"{job.options.output_dir} holds {name}, but no finetune run; use another --output_dir")

@@ -10,7 +10,10 @@ from ..common.errors import UserError
 from ..common.options import DATA, LORA, RUN, TRAINING
 from ..models.architecture import Architecture
 from ..models.lora.adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, Target, layer_targets
+from .data import Data
+from .objectives import OBJECTIVES, Objective, objective_named
 
+TRACKERS = ("wandb", "mlflow")
 SCHEDULES = ("cosine", "linear", "constant")
 MICRO_BATCH_TOKENS = 2048
 _MOST_WARMUP_STEPS = 100
@@ -103,12 +106,15 @@ class Recipe:
     max_grad_norm: float = TRAINING.option(1.0, "Gradients are clipped to this norm; 0 for never.")
     router_loss: float = TRAINING.option(0.0, "The weight of the router's balance loss.")
     seed: int = TRAINING.option(0, "For the first factors, the order of the data, and dropout.")
+    objective: str = TRAINING.option("sft", "sft learns answers, and dpo preferences.", choices=tuple(OBJECTIVES))
+    dpo_beta: float = TRAINING.option(0.1, "How firmly DPO holds the adapter to the model without it.")
 
     def __post_init__(self) -> None:
         _require(self, "at least 1", ["batch_size", "micro_batch_size"], least=1)
-        _require(self, "above 0", ["epochs", "learning_rate"], least=math.ulp(0))
+        _require(self, "above 0", ["epochs", "learning_rate", "dpo_beta"], least=math.ulp(0))
         _require(self, "at least 0", ["steps", "warmup_steps", "weight_decay", "max_grad_norm", "router_loss"], least=0)
         _require(self, "at least 0 and below 2**32", ["seed"], least=0, below=2**32)
+        _ = self.goal  # Making it checks its name.
         if self.schedule not in SCHEDULES:
             raise UserError(f"There is no schedule {self.schedule!r}; use {', '.join(SCHEDULES)}")
         if self.batch_size % (self.micro_batch_size or 1):
@@ -116,6 +122,10 @@ class Recipe:
                 f"--micro_batch_size={self.micro_batch_size} does not divide --batch_size={self.batch_size}; "
                 f"use one of {', '.join(map(str, _divisors(self.batch_size)))}"
             )
+
+    @property
+    def goal(self) -> Objective:
+        return objective_named(self.objective, self)
 
     @property
     def warmup(self) -> int:
@@ -134,21 +144,32 @@ class Recipe:
 class RunOptions:
     """Where a run reads and writes, and how often."""
 
-    data: str | Sequence[str] = DATA.option(
+    data: Data = DATA.option(  # noqa: RUF009 - it makes a field
         dataclasses.MISSING,
-        "A JSON Lines, JSON, CSV, Parquet or text file, a gs:// URL, or a quoted pattern with *.",
+        "A JSON Lines, JSON, CSV, Parquet or text file, a gs:// URL, a quoted pattern with *, or a hub dataset such as "
+        "owner/name,config=C,split=S,revision=R. Of several, each may end with its share, as in a.jsonl,weight=3.",
         repeated=True,
     )
     output_dir: str = RUN.option("", "The run's folder or gs:// URL. A run that is there is resumed.")
-    eval_data: str | Sequence[str] | None = DATA.option(None, "Like --data, but only to measure loss.", repeated=True)
+    eval_data: Data | None = DATA.option(None, "Like --data, but only to evaluate on.", repeated=True)  # noqa: RUF009
     adapter: str | None = LORA.option(None, "A run or a PEFT adapter to start from.")
-    eval_every: int = RUN.option(100, "Steps between passes over --eval_data; 0 for only the first and last.")
+    eval_every: int = RUN.option(100, "Steps between evaluations; 0 for only the first and last.")
     checkpoint_every: int = RUN.option(100, "Steps between checkpoints; 0 for none by steps.")
     checkpoint_minutes: float = RUN.option(10.0, "The longest time between checkpoints; 0 for no limit.")
     keep_checkpoints: int = RUN.option(3, "Older ones are deleted.")
     stop_after: int | None = RUN.option(None, "Save and stop after this step, on the schedule of the whole run.")
+    eval_fraction: float = DATA.option(0.0, "The share of --data's rows to hold out and evaluate on.")
+    best_by: str | None = RUN.option(
+        None, "The figure that picks the best checkpoint. Default: score, pattern_match, accuracy or exact_match."
+    )
+    report_to: tuple[str, ...] = RUN.option((), f"Also send the figures to {' or '.join(TRACKERS)}.")
 
     def __post_init__(self) -> None:
+        _require(self, "at least 0 and below 1", ["eval_fraction"], least=0, below=1)
+        if self.eval_fraction and self.eval_data is not None:
+            raise UserError("--eval_fraction holds rows out, but --eval_data gives some already; keep one")
+        if unknown := [name for name in self.report_to if name not in TRACKERS]:
+            raise UserError(f"There is no tracker {unknown[0]!r}; --report_to takes {' and '.join(TRACKERS)}")
         _require(self, "at least 0", ["eval_every", "checkpoint_every", "checkpoint_minutes"], least=0)
         _require(self, "at least 1", ["keep_checkpoints", "stop_after"], least=1)
 

@@ -30,10 +30,11 @@ class State(NamedTuple):
 
 
 class StepMetrics(NamedTuple):
-    loss: jax.Array  # Cross-entropy for each target token.
+    loss: jax.Array  # The objective's.
     router_loss: jax.Array  # Before its weight. It is K when the experts are evenly used.
     grad_norm: jax.Array  # Before clipping.
     finite: jax.Array  # Whether these and the new factors are.
+    figures: dict[str, jax.Array]  # The objective's others.
 
 
 def learning_rate(recipe: Recipe, step: int) -> float:
@@ -50,7 +51,7 @@ def learning_rate(recipe: Recipe, step: int) -> float:
 
 
 def _losses(
-    factors: Stacked,
+    factors: Stacked | None,
     frozen: Frozen,
     batch: TrainingBatch,
     row_keys: jax.Array | None,
@@ -85,24 +86,30 @@ def _for_ranks[T](rows: T, layout: Layout) -> T:
 
 def gradients(
     factors: Stacked, frozen: Frozen, batch: TrainingBatch, step: jax.Array, recipe: Recipe, backend: Backend
-) -> tuple[Stacked, tuple[jax.Array, jax.Array]]:
-    """Also the two losses. Each is a mean over the whole batch, however that is split."""
+) -> tuple[Stacked, tuple[dict[str, jax.Array], jax.Array]]:
+    """Also the objective's figures and the balance loss: means over the whole batch, however that is split."""
     layout, rows = frozen.decoder.layout, recipe.micro_rows(batch.tokens.shape[1], frozen.decoder.layout.shape.ranks)
-    counts = jnp.maximum(batch.weights.sum(), 1), jnp.maximum((batch.segment_ids != 0).sum(), 1)
+    objective = recipe.goal
+    counts = jnp.maximum(objective.units(batch).sum(), 1), jnp.maximum((batch.segment_ids != 0).sum(), 1)
     row_keys = jax.random.split(jax.random.fold_in(jax.random.key(recipe.seed), step), len(batch.tokens))
     factor_specs, frozen_specs, row_spec = _specs(frozen, recipe.lora)
 
     def on_device(factors: Stacked, frozen: Frozen, own: tuple[TrainingBatch, jax.Array], counts: Any) -> Any:
         # What is differentiated is the sum over all devices, of which those along `tensor` have the same losses.
         @partial(jax.grad, has_aux=True)
-        def of_part(
-            factors: Stacked, part: tuple[TrainingBatch, jax.Array]
-        ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-            keys = jax.random.wrap_key_data(part[1])
-            losses, imbalance = _losses(factors, frozen, part[0], keys, recipe.lora, backend)
-            loss, imbalance = losses.sum() / counts[0], imbalance / counts[1]
+        def of_rows(factors: Stacked, batch: TrainingBatch, keys: jax.Array, reference: Any) -> tuple[jax.Array, Any]:
+            losses, imbalance = _losses(factors, frozen, batch, jax.random.wrap_key_data(keys), recipe.lora, backend)
+            figures = {name: x.sum() / counts[0] for name, x in objective.figures(losses, reference, batch).items()}
+            loss, imbalance = figures["loss"], imbalance / counts[1]
             total = loss + recipe.router_loss * imbalance if recipe.router_loss else loss
-            return total / layout.shape.tensor, (loss, imbalance)
+            return total / layout.shape.tensor, (figures, imbalance)
+
+        def of_part(factors: Stacked, part: tuple[TrainingBatch, jax.Array]) -> Any:
+            reference = None
+            if objective.uses_reference:  # The barrier keeps its buffers from living beside those of the trained pass.
+                reference = _losses(None, frozen, part[0], None, recipe.lora, backend)[0]
+                part, reference = lax.optimization_barrier((part, reference))
+            return of_rows(factors, *part, reference)
 
         def accumulate(sums: Any, part: tuple[TrainingBatch, jax.Array]) -> tuple[Any, None]:
             return jax.tree.map(jnp.add, sums, of_part(factors, part)), None
@@ -111,7 +118,8 @@ def gradients(
             grads, losses = of_part(factors, own)
         else:
             parts = jax.tree.map(lambda array: array.reshape(-1, rows, *array.shape[1:]), own)
-            (grads, losses), _ = lax.scan(accumulate, jax.tree.map(jnp.zeros_like, (factors, (0.0, 0.0))), parts)
+            zeros = jax.tree.map(jnp.zeros_like, (factors, (dict.fromkeys(objective.names, 0.0), 0.0)))
+            (grads, losses), _ = lax.scan(accumulate, zeros, parts)
         return jax.tree.map(layout.sum_copies, grads, factor_specs), layout.sum(losses, "tokens")
 
     run = layout.run(on_device, (factor_specs, frozen_specs, row_spec, jax.P()), (factor_specs, jax.P()))
@@ -125,8 +133,8 @@ def train_step(
     state: State, frozen: Frozen, batch: TrainingBatch, rate: float, recipe: Recipe, backend: Backend
 ) -> tuple[State, StepMetrics]:
     grads: Any
-    grads, (loss, router_loss) = gradients(state.factors, frozen, batch, state.step, recipe, backend)
-    grad_norm = optax.tree.norm(grads)
+    grads, (figures, router_loss) = gradients(state.factors, frozen, batch, state.step, recipe, backend)
+    loss, grad_norm = figures.pop("loss"), optax.tree.norm(grads)
     if recipe.max_grad_norm:
         grads = optax.tree.scale(jnp.minimum(1, recipe.max_grad_norm / grad_norm), grads)
     adamw = optax.adamw(rate, weight_decay=recipe.weight_decay)
@@ -138,7 +146,7 @@ def train_step(
     if layout.shape.devices > 1:  # The next step takes them as this one did.
         shardings = jax.tree.map(partial(jax.NamedSharding, layout.mesh), stored_specs(layout, recipe.lora))
         kept = lax.with_sharding_constraint(kept, (shardings,) * 3)
-    return State(state.step + 1, *kept), StepMetrics(loss, router_loss, grad_norm, finite)
+    return State(state.step + 1, *kept), StepMetrics(loss, router_loss, grad_norm, finite, figures)
 
 
 @jax.jit(static_argnames=("lora", "backend"), compiler_options=COMPILER_OPTIONS)

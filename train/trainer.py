@@ -1,9 +1,10 @@
 """The training loop: steps, evaluation, the log and checkpoints."""
 
 import contextlib
+import gc
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -17,14 +18,20 @@ from ..models.model import Model
 from ..models.parallel import processes
 from ..models.parallel.spreading import put
 from ..models.weights.identity import Identity
+from .best import Best
 from .checkpoints import Saver, restore
 from .data import batches
-from .factors import describe_factors, stack, unstack
+from .evaluation.exam import Answer
+from .evaluation.tally import Tally
+from .examiner import Examiner, engine_options
+from .factors import ByLayer, describe_factors, stack, unstack
 from .frozen import freeze
 from .job import TrainingJob
-from .log import Entry, Log
-from .lowering import lower_evaluation, lower_step
+from .lowering import lower_step
 from .output_folder import claimed
+from .reporting.curves import Curves
+from .reporting.log import Entry, Log, Reporter
+from .reporting.trackers import open_tracker
 from .step import State, learning_rate
 from .task import TrainingTask
 
@@ -34,6 +41,7 @@ class _Files(NamedTuple):
 
     saver: Saver
     log: Log
+    reporters: Sequence[Reporter]
 
 
 class Trainer:
@@ -42,6 +50,7 @@ class Trainer:
     Attributes:
       step: The steps done.
       saved_step: That of the last checkpoint, which may still be being written.
+      best: The best checkpoint so far, if rows are held out.
     """
 
     def __init__(
@@ -49,24 +58,25 @@ class Trainer:
     ) -> None:
         self._identity, length = identity, job.data_options.max_length
         self.job, self.model, self.step, self.saved_step = job, model, job.first_step, job.first_step
-        self._state, self._files, self._progress = state, files, progress
+        self._state, self._files = state, files
         self._batches: Any = batches(job.examples, job.data_options, job.recipe.batch_size, job.recipe.seed)
+        self.best = Best(job) if job.exam and files else None
         progress("Compiling", 0, 1)
         self._step = compile_program(lower_step(model, job.recipe, length))
-        if job.eval_examples is not None:
-            self._evaluate = compile_program(lower_evaluation(model, job.recipe, self._evaluated_rows, length))
+        self._examiner = job.exam and Examiner(job, job.exam, model, progress)
         progress("Compiling", 1, 1)
-        self._frozen = freeze(model)  # Only now do experts fill the device: a GPU's compiler needs room too.
+        self._frozen: Any = freeze(model)  # Only now do experts fill the device: a GPU's compiler needs room too.
 
     @classmethod
     @contextlib.contextmanager
     def open(cls, job: TrainingJob, progress: Progress = no_progress) -> Iterator[Self]:
         """Loads the model last, when nothing else can be refused. On the way out it waits for the last save."""
         try:
-            task = TrainingTask(job.model_options, job.recipe, job.data_options.max_length)
+            task = TrainingTask(job.model_options, job.recipe, job.data_options.max_length, engine_options(job))
             deployment = plan_here(job.source.architecture, task)
         except DoesNotFit as error:
             hint = "A lower --expert_rank, --lora_rank, --micro_batch_size or --max_length needs less"
+            hint += ", as may --eval_answers=0" * bool(engine_options(job))
             raise DoesNotFit(f"{error}. {hint}") from error
         state = _first_state(job, describe_here(deployment))
         with contextlib.ExitStack() as stack:
@@ -75,7 +85,11 @@ class Trainer:
                 stack.enter_context(claimed(job))
                 saver = stack.enter_context(contextlib.closing(Saver(job.folder, job.options.keep_checkpoints)))
                 log = stack.enter_context(contextlib.closing(Log(job.folder, job.first_step)))
-                files = _Files(saver, log)
+                reporters: list[Reporter] = [stack.enter_context(contextlib.closing(Curves(job.folder, log.earlier)))]
+                for name in job.options.report_to:
+                    tracker = open_tracker(name, job.folder, job.settings(), job.first_step)
+                    reporters.append(stack.enter_context(contextlib.closing(tracker)))
+                files = _Files(saver, log, reporters)
             identity = Identity.of(job.source, job.model_options.random_weights, progress)
             processes.require_same({"weights with the checksum": identity.weights}, "give them all the same model")
             model = load(deployment, job.source, job.model_options.random_weights, progress)
@@ -106,11 +120,6 @@ class Trainer:
             files.saver.wait()
         processes.gather(None)  # No process reports success before the last checkpoint is whole.
 
-    @property
-    def _evaluated_rows(self) -> int:
-        ranks = self.model.mesh.ranks
-        return ranks * self.job.recipe.micro_rows(self.job.data_options.max_length, ranks)
-
     def _is_due(self, every: int) -> bool:
         return self.step in (0, self.job.last_step) or (every > 0 and self.step % every == 0)
 
@@ -118,7 +127,7 @@ class Trainer:
     def _take_step(self) -> Entry:
         start, batch, rate = time.perf_counter(), self._batches[self.step], learning_rate(self.job.recipe, self.step)
         self._state, metrics = self._step(self._state, self._frozen, batch, np.float32(rate))
-        loss, router_loss, grad_norm, finite = (value.item() for value in jax.device_get(metrics))
+        loss, router_loss, grad_norm, finite, figures = jax.tree.map(np.ndarray.item, jax.device_get(metrics))
         if not finite:
             kept = f"the checkpoint of step {self.saved_step} is unharmed" if self.saved_step else "nothing was saved"
             raise UserError(
@@ -127,34 +136,47 @@ class Trainer:
             )
         self.step += 1
         tokens = int(np.count_nonzero(batch.segment_ids))
-        entry = {"step": self.step, "loss": loss, "learning_rate": rate, "grad_norm": grad_norm}
+        entry = {"step": self.step, "loss": loss, **figures, "learning_rate": rate, "grad_norm": grad_norm}
         entry |= {"router_loss": router_loss} if self.model.architecture.moe else {}
         entry |= {"tokens": tokens, "tokens_per_s": tokens / (time.perf_counter() - start)}
         return self._log(entry)
 
     def _evaluate_if_due(self, stopped: Callable[[], bool]) -> Iterator[Entry]:
-        job, examples = self.job, self.job.eval_examples
-        if examples is None or not self._is_due(job.options.eval_every):
+        if self._examiner is None or not self._is_due(self.job.options.eval_every):
             return
-        parts: Any = batches(examples, job.data_options, self._evaluated_rows, None)
-        total = 0.0
-        for index in range(len(parts)):
-            stops = stopped()
-            self._progress("Evaluating", len(parts) if stops else index, len(parts))
-            if stops:
-                return
-            losses = self._evaluate(self._state.factors, self._frozen, parts[index])
-            total += np.asarray(losses).sum(dtype=np.float64).item()
-        self._progress("Evaluating", len(parts), len(parts))
-        yield self._log({"step": self.step, "eval_loss": total / examples.trained_tokens})
+        with from_callbacks():
+            tally = self._examiner.losses(self._state.factors, self._frozen, stopped)
+        if tally is None:
+            return
+        answers = self._answer(tally)
+        # Only the first process has the answers. The best is saved before it is logged, since a resume trusts the log.
+        if self.step and processes.gather(self.best is not None and self.best.is_beaten_by(tally.means()))[0]:
+            arrays = self._arrays()
+            if self.best:
+                self.best.save(self.job.record(self.step, self._identity), tally.means(), arrays)
+        entry = {"step": self.step} | {f"eval_{name}": value for name, value in tally.means().items()}
+        yield self._log(entry | ({"eval_samples": self._examiner.exam.sample(answers)} if answers else {}))
+
+    def _answer(self, tally: Tally) -> list[Answer]:
+        if not (self._examiner and self._examiner.exam.questions):
+            return []
+        adapter = self.job.adapter(unstack(self._state.factors, self.model.architecture))
+        self._frozen = None  # The engine's slots take the place of the experts that steps keep on the device.
+        answers = self._examiner.answers(adapter, tally)
+        gc.collect()
+        self._frozen = freeze(self.model)
+        return answers
 
     def _log(self, entry: Entry) -> Entry:
-        if self._files:
-            self._files.log.add(entry)
+        for reporter in (self._files.log, *self._files.reporters) if self._files else ():
+            reporter.add(entry)
         return entry
 
+    def _arrays(self) -> list[ByLayer]:
+        return [unstack(stacked, self.model.architecture) for stacked in self._state[1:]]
+
     def _save(self) -> None:
-        arrays = [unstack(stacked, self.model.architecture) for stacked in self._state[1:]]
+        arrays = self._arrays()
         if self._files:
             self._files.saver.save(self.job.record(self.step, self._identity), *arrays)
         self.saved_step = self.step

@@ -1,4 +1,4 @@
-"""Model files from the Hugging Face Hub. Once they are cached, the network is not asked again."""
+"""Model and dataset files from the Hugging Face Hub. Once they are cached, the network is not asked again."""
 
 import contextlib
 import functools
@@ -20,6 +20,7 @@ from .tensor_files import INDEX_FILE, SINGLE_FILE, refuse_other_formats, shard_n
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _TOKENIZER_FILES = ["tokenizer.json", *CHAT_FILES]
 _SMALL_FILES = ["config.json", "hf_quant_config.json", *_TOKENIZER_FILES, INDEX_FILE]
+_DATA = "--data"
 _PROCESSOR_FILES = ["processor_config.json", "preprocessor_config.json"]
 
 
@@ -46,15 +47,33 @@ def fetch_tokenizer(repository: str) -> Path:
 def list_files(repository: str, revision: str | None) -> tuple[Path, dict[str, int]]:
     """The commit's folder, as `fetch_description` chooses it, and the size of every file. It downloads none."""
     with _explained(repository, revision):
-        if revision is None:
-            with contextlib.suppress(errors.LocalEntryNotFoundError):
-                cached = huggingface_hub.snapshot_download(repository, allow_patterns=[], local_files_only=True)
-                revision = Path(cast(str, cached)).name
-        folder = _fetch(repository, revision, [])
-        folder.mkdir(parents=True, exist_ok=True)  # The library finds a cached commit only by its folder.
-        return folder, {
-            file.path: file.size for file in huggingface_hub.get_cached_repo_tree(repository, revision=folder.name)
-        }
+        return _list_files(repository, revision)
+
+
+def fetch_dataset_card(repository: str, revision: str | None) -> tuple[Path, list[str]]:
+    """As `list_files`, for a dataset. The folder has its README.md, if there is one."""
+    with _explained(repository, revision, _DATA):
+        folder, sizes = _list_files(repository, revision, "dataset")
+        return _fetch(repository, folder.name, ["README.md"], "dataset"), list(sizes)
+
+
+def fetch_dataset_files(repository: str, folder: Path, names: list[str]) -> None:
+    with _explained(repository, folder.name, _DATA):
+        if not _holds(folder, names):
+            _fetch(repository, folder.name, names, "dataset")
+
+
+def _list_files(repository: str, revision: str | None, kind: str = "model") -> tuple[Path, dict[str, int]]:
+    if revision is None:
+        with contextlib.suppress(errors.LocalEntryNotFoundError):
+            cached = huggingface_hub.snapshot_download(
+                repository, repo_type=kind, allow_patterns=[], local_files_only=True
+            )
+            revision = Path(cast(str, cached)).name
+    folder = _fetch(repository, revision, [], kind)
+    folder.mkdir(parents=True, exist_ok=True)  # The library finds a cached commit only by its folder.
+    tree = huggingface_hub.get_cached_repo_tree(repository, repo_type=kind, revision=folder.name)
+    return folder, {file.path: file.size for file in tree}
 
 
 def fetch_range(repository: str, folder: Path, name: str, start: int, stop: int) -> bytes:
@@ -112,21 +131,26 @@ def _fetch_small(repository: str, revision: str | None, names: list[str]) -> Pat
     return folder
 
 
-def _fetch(repository: str, revision: str | None, names: list[str]) -> Path:
+def _fetch(repository: str, revision: str | None, names: list[str], kind: str = "model") -> Path:
     """Many files are optional, so only the hub's list of a commit's files can show that a download is whole."""
     download = functools.partial(
-        huggingface_hub.snapshot_download, repository, revision=revision, allow_patterns=[*map(glob.escape, names)]
+        huggingface_hub.snapshot_download,
+        repository,
+        repo_type=kind,
+        revision=revision,
+        allow_patterns=[*map(glob.escape, names)],
     )
-    if revision and _COMMIT.fullmatch(revision) and _listed_sizes(repository, revision):
+    if revision and _COMMIT.fullmatch(revision) and _listed_sizes(repository, revision, kind):
         with contextlib.suppress(errors.LocalEntryNotFoundError):
             return Path(cast(str, download(local_files_only=True)))
     return Path(cast(str, download()))
 
 
-def _listed_sizes(repository: str, commit: str) -> dict[str, int] | None:
+def _listed_sizes(repository: str, commit: str, kind: str = "model") -> dict[str, int] | None:
     """Of each file, if the list is cached."""
     with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
-        return {file.path: file.size for file in huggingface_hub.get_cached_repo_tree(repository, revision=commit)}
+        tree = huggingface_hub.get_cached_repo_tree(repository, repo_type=kind, revision=commit)
+        return {file.path: file.size for file in tree}
     return None
 
 
@@ -140,28 +164,31 @@ def _no_model(repository: str, folder: Path) -> UserError:
 
 @contextlib.contextmanager
 def _explained(repository: str, revision: str | None, flag: str = "--model") -> Iterator[None]:
+    local, kind, page, key = ("folder", "model", "", "--revision")
+    if flag == _DATA:
+        local, kind, page, key = ("file", "dataset", "datasets/", "revision=")
     try:
         yield
     except UserError:
         raise
     except errors.HFValidationError as error:
-        raise UserError(f"{flag}={repository} is neither a folder nor a hub id such as owner/name") from error
+        raise UserError(f"{flag}={repository} is neither a {local} nor a hub id such as owner/name") from error
     except errors.GatedRepoError as error:
         raise UserError(
-            f"{repository} is gated: accept its terms at https://huggingface.co/{repository}, "
+            f"{repository} is gated: accept its terms at https://huggingface.co/{page}{repository}, "
             "then run `hf auth login` or set HF_TOKEN"
         ) from error
     except errors.RevisionNotFoundError as error:
         raise UserError(
-            f"{repository} has no revision {revision}; give --revision one of its branches, tags or commits"
+            f"{repository} has no revision {revision}; give {key} one of its branches, tags or commits"
         ) from error
     except errors.RepositoryNotFoundError as error:
         raise UserError(
-            f"There is no folder or hub model {repository}: check the spelling, or set HF_TOKEN if it is private"
+            f"There is no {local} or hub {kind} {repository}: check the spelling, or set HF_TOKEN if it is private"
         ) from error
     except Exception as error:  # The hub's HTTP client, its transfer library and the disk each have their own types.
         cause = " ".join(str(error.__cause__ or error).split())[:200]
         raise UserError(
-            f"{repository} is not a folder, is not cached whole, and could not be downloaded ({cause}). Check the "
-            f"spelling, the network, free space, HF_TOKEN and HF_HUB_OFFLINE, or give a local folder to {flag}"
+            f"{repository} is not a {local}, is not cached whole, and could not be downloaded ({cause}). Check the "
+            f"spelling, the network, free space, HF_TOKEN and HF_HUB_OFFLINE, or give a local {local} to {flag}"
         ) from error

@@ -14,7 +14,7 @@ from ..weights.source import ModelSource
 from .adapter import Adapter, BaseModel
 from .peft_config import CONFIG_FILE, TENSOR_FILE
 from .peft_reader import peft_base_model, read_peft, read_peft_config
-from .run_folder import explained, find_checkpoint, is_run_folder, read_record, read_run_adapter, run_path
+from .run_folder import Record, explained, find_checkpoint, is_run_folder, read_record, read_run_adapter, run_path
 
 _WANTED = "give a finetune run's --output_dir, or a PEFT adapter's folder or hub id"
 
@@ -32,14 +32,17 @@ def read_adapter(path: str, source: ModelSource) -> Adapter:
 
 def read_adapter_chat(path: str, source: ModelSource) -> AdapterChat:
     """`read_adapter(...).chat`, without reading the factors."""
-    return read_record(find_checkpoint(path)).tuned_chat if _is_run(path) else _peft_chat(_peft_folder(path), source)
+    return record.tuned_chat if (record := run_record(path)) else _peft_chat(_peft_folder(path), source)
+
+
+def run_record(path: str) -> Record | None:
+    """That of the checkpoint which `read_adapter` reads, or None for a PEFT adapter."""
+    return read_record(find_checkpoint(path)) if _is_run(path) else None
 
 
 def adapter_base_model(path: str) -> BaseModel | None:
     """The model that an adapter says it was trained on."""
-    if not _is_run(path):
-        return peft_base_model(read_peft_config(_peft_folder(path)))
-    return read_record(find_checkpoint(path)).base
+    return record.base if (record := run_record(path)) else peft_base_model(read_peft_config(_peft_folder(path)))
 
 
 def _peft_chat(folder: epath.Path, source: ModelSource) -> AdapterChat:

@@ -4,6 +4,7 @@
     checkpoints/STEP/record     Orbax JSON: `Record`, and the `checksums` of the record and of both trees
     checkpoints/STEP/adapter    Orbax tree: {"LAYER.TARGET": {"a": ..., "b": ...}}, float32, as in `Factors`
     checkpoints/STEP/optimiser  Orbax tree: {"mean": ..., "square": ...}, Adam's moments, each laid out as the adapter
+    best/checkpoints/STEP       the checkpoint that evaluated best. So `best` opens as a run does
 
 Arrays are whole and stored by layer, so a checkpoint depends on neither the devices nor the decoder's scans.
 The first release wrote no checksums, and only the fields of `Record` up to `format_version`.
@@ -30,7 +31,7 @@ from ..weights.weight_formats import WeightFormats
 from .adapter import Adapter, BaseModel, Factors
 
 FORMAT_VERSION = 1
-SETTINGS_FILE, CHECKPOINTS = "settings.json", "checkpoints"
+SETTINGS_FILE, CHECKPOINTS, BEST = "settings.json", "checkpoints", "best"
 RECORD, ADAPTER, OPTIMISER = "record", "adapter", "optimiser"
 _CHECKSUMS = "checksums"
 
@@ -49,6 +50,8 @@ class Record(NamedTuple):
     chat: AdapterChat = AdapterChat()  # That of the adapter which the run began from. The data is read with it.
     end_ids: Sequence[int] = ()  # The further tokens that end its trained turns.
     encodings: str | None = None  # Of a quantised checkpoint.
+    evaluation: Mapping[str, float] | None = None  # For a best checkpoint, its figures on the held-out rows.
+    judged_by: str | None = None  # A checksum of those rows and of how they were scored.
 
     @property
     def base(self) -> BaseModel:
@@ -106,6 +109,15 @@ def find_checkpoint(path: str) -> epath.Path:
     if checkpoint is None:
         raise UserError(f"{path} has no finished checkpoint; give the --output_dir of a finetune run that saved one")
     return checkpoint
+
+
+def best_of(path: str) -> str:
+    """The path of a run's best checkpoint."""
+    if (checkpoint := last_checkpoint(run_path(path) / BEST)) is None:
+        raise UserError(
+            f"{path} has no best checkpoint; give a run that had --eval_fraction or --eval_data, or leave out --best"
+        )
+    return str(checkpoint)
 
 
 def read_record(checkpoint: epath.Path) -> Record:

@@ -12,7 +12,7 @@ from pagedmoe.models.lora.files import read_adapter
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.models.weights.weight_formats import WeightFormats
 from pagedmoe.serve import LLM, SamplingParams
-from pagedmoe.train.export import export_peft
+from pagedmoe.train.exporting.writing import export_peft
 from support.gguf_files import mixed_model, write
 from support.stepping import Stepper, load
 from support.tiny import PROMPT, resized_model, tiny_model, write_checkpoint, write_tiny_model

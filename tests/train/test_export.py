@@ -14,7 +14,7 @@ from pagedmoe.models.lora.adapter import EXPERTS_GATE_UP, Adapter, Factors
 from pagedmoe.models.lora.files import read_adapter
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.train import export_merge
-from pagedmoe.train.export import export_merged
+from pagedmoe.train.exporting.writing import export_merged
 from support import adapters, stepping, tiny
 from support.bucket import mock_bucket
 from support.data_files import write_jsonl

@@ -28,7 +28,8 @@ from pagedmoe.common.errors import UserError
 from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.lora import run_folder
 from pagedmoe.models.lora.run_folder import is_run_folder, read_run_adapter
-from pagedmoe.train import log, trainer
+from pagedmoe.train import trainer
+from pagedmoe.train.reporting import log
 from support.hub import stand_in_hub
 from support.stepping import Stepper, load
 from support.tiny import tiny_model, write_checkpoint, write_tiny_model

@@ -34,17 +34,23 @@ def batches(
 ) -> "grain.MapDataset[TrainingBatch]":
     """Endless, and shuffled anew in each epoch, which may end inside a batch. The position is just the step.
 
+    Sources with weights take turns, each with epochs of its own.
     With no seed it is one pass in order, whose last batch is padded.
     """
     import grain  # It takes seconds, and brings JAX.
 
     numbers = grain.MapDataset.range(len(examples.sequences))
-    if seed is not None:
+    if seed is not None and examples.shares:
+        parts = [grain.MapDataset.range(share.start, share.stop) for share in examples.shares]
+        parts = [part.shuffle((seed + index) % 2**32).repeat() for index, part in enumerate(parts)]
+        numbers = grain.MapDataset.mix(parts, [share.weight for share in examples.shares])
+    elif seed is not None:
         numbers = numbers.shuffle(seed % 2**32).repeat()
-    return numbers.batch(batch_size, batch_fn=functools.partial(_fill, examples, (batch_size, options.max_length)))
+    return numbers.batch(batch_size, batch_fn=functools.partial(fill, examples, (batch_size, options.max_length)))
 
 
-def _fill(examples: Examples, shape: tuple[int, int], numbers: Sequence[int]) -> TrainingBatch:
+def fill(examples: Examples, shape: tuple[int, int], numbers: Sequence[int]) -> TrainingBatch:
+    """The batch of those sequences."""
     batch = TrainingBatch(
         *(np.zeros(shape, np.float32 if name == "weights" else np.int32) for name in TrainingBatch._fields)
     )

@@ -5,7 +5,7 @@ import io
 import itertools
 import re
 import string
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ...common.errors import UserError
@@ -13,6 +13,7 @@ from .findings import DataFindings
 from .layouts import find_layout, unknown_columns
 from .options import DataOptions
 from .rows import Row, column_key
+from .text import TextFile
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # For a file of one column, whose writer may have quoted any of them, or none.
@@ -33,8 +34,9 @@ class _Header(NamedTuple):
 
 
 def csv_rows(
-    text: str, name: str, options: DataOptions, findings: DataFindings, keeps_indentation: bool
+    file: TextFile, name: str, options: DataOptions, findings: DataFindings, keeps_indentation: bool
 ) -> Iterator[Row]:
+    text = file.head
     if not text.strip(f"{string.whitespace}\ufeff"):
         return
     header = _find_header(text, options)
@@ -49,7 +51,7 @@ def csv_rows(
     delimiter = header.delimiter if len(keys) > 1 else _NO_DELIMITER
     # A file that has `prompt, completion` for its header has such spaces in its rows too.
     is_exact = [keeps_indentation and not cell.startswith(" ") for cell in _exact(header.record, delimiter)]
-    for record in itertools.islice(_records(text, name, delimiter), len(header.above) + 1, None):
+    for record in itertools.islice(_records(file.lines(), name, delimiter), len(header.above) + 1, None):
         where, cells = f"{name}, line {record.line}", record.cells
         if len(cells) < len(keys) or _filled(cells[len(keys) :]):
             # Spreadsheets write every cell, so this is a delimiter or a line break in text without quotes.
@@ -85,7 +87,7 @@ def _find_header(text: str, options: DataOptions) -> _Header | None:
     for header, _ in usable:
         if all(_filled(title.cells) < max(2, _filled(header.record.cells)) for title in header.above):
             return header
-    return next((header for header, layout in usable if layout.prompt or _follows_gap(header)), None)
+    return next((header for header, layout in usable if layout.prompt or layout.chosen or _follows_gap(header)), None)
 
 
 def _follows_gap(header: _Header) -> bool:
@@ -117,13 +119,13 @@ def _exact(record: _CsvRecord, delimiter: str) -> list[str]:
 
 
 def _first_records(text: str, delimiter: str) -> list[_CsvRecord]:
-    return list(itertools.islice(_records(text, "", delimiter, strict=False), _HEADER_WITHIN))
+    return list(itertools.islice(_records(io.StringIO(text), "", delimiter, strict=False), _HEADER_WITHIN))
 
 
-def _records(text: str, name: str, delimiter: str, strict: bool = True) -> Iterator[_CsvRecord]:
+def _records(text: Iterable[str], name: str, delimiter: str, strict: bool = True) -> Iterator[_CsvRecord]:
     """Each row that is not blank."""
     csv.field_size_limit(2**31 - 1)
-    lines, sources = itertools.tee(line.removeprefix("\ufeff") for line in io.StringIO(text))
+    lines, sources = itertools.tee(line.removeprefix("\ufeff") for line in text)
     reader = csv.reader(lines, delimiter=delimiter, strict=strict, skipinitialspace=True)
     line = 1
     try:

@@ -1,190 +1,125 @@
-"""Whole data files, checked and tokenised, so that a bad row is found before the model loads."""
+"""Tokenised data, as training and evaluation read it."""
 
 import dataclasses
 import datetime
-import functools
-import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from ...common.errors import UserError
-from ...models.hf.tokenizer import Tokenizer
-from .files import read_rows
-from .findings import Counted, DataFindings, Remark
-from .first_reading import FirstEncoder, first_example, first_tokenizer
-from .layouts import Chat, Text
-from .masking import Encoder, Example
-from .options import DataOptions
-from .packing import pack
-from .reading import RowReader
-from .rows import listed
+import numpy as np
 
-# A fingerprint begins with the way in which its rows were read. Those of the first release have no such part.
-_READING = "2-"
+from .arrays import OnDisk, Ragged
+from .findings import Counted, Remark
+from .masking import Example
 
 
-@dataclasses.dataclass(frozen=True)
+class Contents[T](NamedTuple):
+    """What grows with the text: that of all rows, end to end."""
+
+    ids: T
+    trained: T
+    rows: T  # JSON Lines, if the rows are kept.
+
+
+CONTENT_TYPES = Contents(np.int32, np.bool_, np.uint8)
+
+
+class Index(NamedTuple):
+    """Where the examples of some rows are in the `Contents`."""
+
+    spans: np.ndarray  # [examples, 2] their first token and their end.
+    members: np.ndarray  # The examples of each sequence in turn.
+    sequence_ends: np.ndarray  # In `members`.
+    lengths: np.ndarray  # [rows] the tokens that it needs of a sequence, before any cut.
+    row_spans: np.ndarray  # [rows, 2] in `Contents.rows`.
+    answers: np.ndarray  # [rows] the example that ends with its whole last answer, or -1.
+
+
+class Share(NamedTuple):
+    """The sequences of a source, and the share of all steps that they fill."""
+
+    name: str
+    start: int
+    stop: int
+    weight: float
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Examples:
-    """The examples of some files.
+    """The examples of some sources.
 
     Attributes:
-      path: The files, as they were named.
-      items: Each has at most `max_length` tokens, and at least one with loss.
-      sequences: The items in each row of a batch, by number. An epoch takes each sequence once.
-      lengths: The tokens in each good row's longest example, before any cut.
+      path: The sources, as they were named.
+      sides: The examples that belong together: 2 for preference pairs, with the chosen one first.
+      shares: Empty unless the sources have weights.
       remarks: The rows that are not trained in full.
       notes: The remarks, and all that was not read, as text.
       end_ids: The tokens that end its trained turns, whether or not the model stops at them.
       date: Today, as the chat template was told. Give it to `load_examples` again to resume a run exactly.
       checksum: Of the rows' content and the chat template; not of the file's name or format, or the date.
       fingerprint: The checksum, and the way in which rows were read. A run resumes only with the same.
+      held_out: The rows that were set aside for evaluation.
     """
 
+    contents: Contents[np.ndarray | OnDisk]
+    index: Index
     path: str
-    items: Sequence[Example]
-    sequences: Sequence[Sequence[int]]
-    lengths: Sequence[int]
+    sides: int
+    tokens: int
+    trained_tokens: int
+    shares: Sequence[Share]
     remarks: Mapping[Remark, Counted]
     notes: Sequence[str]
     end_ids: frozenset[int]
     date: datetime.date
     checksum: str
     fingerprint: str
+    held_out: "Examples | None" = None
 
     def __len__(self) -> int:
-        return len(self.items)
+        return len(self.index.spans)
 
     @property
-    def tokens(self) -> int:
-        return sum(len(item.ids) for item in self.items)
+    def items(self) -> Sequence[Example]:
+        """Each has at most `max_length` tokens, and at least one with loss."""
+        return _Items(self)
 
     @property
-    def trained_tokens(self) -> int:
-        return sum(int(item.trained.sum()) for item in self.items)
+    def sequences(self) -> Ragged:
+        """The items in each row of a batch, by number. An epoch takes each sequence once."""
+        return Ragged(self.index.members, self.index.sequence_ends)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.index.lengths
+
+    def line(self, row: int) -> bytes:
+        """A row that was kept, as a line of JSON."""
+        return self.contents.rows[slice(*self.index.row_spans[row])].tobytes()
+
+    def row(self, row: int) -> Any:
+        return json.loads(self.line(row))
 
     @property
     def summary(self) -> str:
         counts = (
-            f"{self.path}: {len(self):,} examples in {len(self.sequences):,} sequences, "
-            f"{self.tokens:,} tokens of which {self.trained_tokens:,} carry loss"
+            f"{self.path}: {len(self) // self.sides:,} {'pairs' if self.sides > 1 else 'examples'} in "
+            f"{len(self.sequences):,} sequences, {self.tokens:,} tokens of which {self.trained_tokens:,} carry loss"
         )
-        return "; ".join([counts, *self.notes])
+        shares = [f"{x.weight:.1%} of the steps take the {x.stop - x.start:,} of {x.name}" for x in self.shares]
+        return "; ".join([counts, *shares, *self.notes])
 
 
-def is_first_reading(fingerprint: str | None) -> bool:
-    """Whether it is that of a run which the first release began."""
-    return fingerprint is not None and not fingerprint.startswith(_READING)
+class _Items(Sequence[Example]):
+    def __init__(self, examples: Examples) -> None:
+        self._contents, self._spans = examples.contents, examples.index.spans
 
+    def __len__(self) -> int:
+        return len(self._spans)
 
-def load_examples(
-    paths: str | Sequence[str],
-    tokenizer: Tokenizer,
-    options: DataOptions,
-    date: datetime.date | None = None,
-    on_row: Callable[[], object] = lambda: None,
-    resumes: str | None = None,
-) -> Examples:
-    """`on_row` is called for each row, to show progress.
+    def __getitem__(self, index: Any) -> Any:
+        span = slice(*self._spans[index])
+        return Example(self._contents.ids[span], self._contents.trained[span])
 
-    To resume a run, give its `date`, and its fingerprint as `resumes`: rows are then read as they were when it began.
-    """
-    paths = [paths] if isinstance(paths, str) else list(paths)
-    date, findings = date or datetime.date.today(), DataFindings()
-    if is_first := is_first_reading(resumes):
-        if options.context_columns is not None or options.message_keys:
-            raise UserError("This run began without --context_columns and --message_keys; leave them out to resume it")
-        findings.not_read("file", (f"{path}, which the run began without" for path in paths[:-1]))
-        paths, tokenizer = paths[-1:], first_tokenizer(tokenizer)
-        read, encoder = functools.partial(first_example, options=options), FirstEncoder(tokenizer, date, findings)
-    else:
-        read, encoder = RowReader(tokenizer, options, findings).read, Encoder(tokenizer, date, findings)
-    gathered = _Gathered(tokenizer, encoder, options.max_length, findings)
-    for row in (row for path in paths for row in read_rows(path, options, findings, is_first)):
-        on_row()
-        findings.where = row.where
-        try:
-            if row.problem:
-                raise UserError(row.problem)
-            gathered.add(read(row.value))
-        except (UserError, RecursionError) as error:
-            cause = "the row is nested too deeply; remove it" if isinstance(error, RecursionError) else str(error)
-            if not options.skip_bad_rows:
-                hint = " (--skip_bad_rows leaves such rows out)" if gathered.lengths else ""
-                raise UserError(f"{row.where}: {cause}{hint}") from error
-            findings.remark("bad", cause)
-    path, checksum = ", ".join(paths), gathered.digest.hexdigest()[:16]
-    if not gathered.items:
-        raise _nothing_to_train(path, gathered.lengths, findings.remarks, options.max_length)
-    if missing := [name for name in options.context_names or () if name not in findings.columns]:
-        raise UserError(
-            f"{path} has no {missing[0]!r} for --context_columns; the columns are {listed(sorted(findings.columns))}"
-        )
-    sizes = [len(item.ids) for item in gathered.items]
-    notes = [*findings.sentences(path, options.text_column or "text")]
-    return Examples(
-        path=path,
-        items=gathered.items,
-        sequences=pack(sizes, options.max_length) if options.packing else [[index] for index in range(len(sizes))],
-        lengths=gathered.lengths,
-        remarks=findings.remarks,
-        notes=[*notes, "read as the earlier release that began this run did"] if is_first else notes,
-        end_ids=frozenset(gathered.end_ids),
-        date=date,
-        checksum=checksum,
-        fingerprint=checksum if is_first else _READING + checksum,
-    )
-
-
-class _Gathered:
-    """The examples of the rows so far, each within `limit` tokens."""
-
-    def __init__(self, tokenizer: Tokenizer, encoder: Encoder, limit: int, findings: DataFindings) -> None:
-        self._encoder, self._limit, self._findings = encoder, limit, findings
-        self._can_stop = bool(tokenizer.stop_ids)
-        self.items: list[Example] = []
-        self.lengths: list[int] = []
-        self.end_ids: set[int] = set()
-        sources = tokenizer.template and tokenizer.template.sources
-        self.digest = hashlib.sha256(json.dumps([tokenizer.size, sources]).encode())
-
-    def add(self, example: Chat | Text | None) -> None:
-        if example is None:
-            return self._findings.remark("marked")
-        wholes = self._encoder.encode(example)
-        self.digest.update(json.dumps(example, sort_keys=True, default=str).encode())
-        self.lengths.append(max(len(whole.ids) for whole in wholes))
-        kept = [piece for whole in wholes for piece in _fit(example, whole, self._limit) if piece.trained.any()]
-        self.items += kept
-        ends = {end for whole in wholes if isinstance(example, Chat) for end in self._encoder.end_tokens(whole)}
-        self.end_ids |= {end for end in ends if end is not None}
-        if not kept:
-            self._findings.remark("left_out")
-        elif _has_prompt(example) and any(whole.trained[self._limit :].any() for whole in wholes):
-            self._findings.remark("cut")
-        elif self._can_stop and None in ends:
-            self._findings.remark("endless")
-
-
-def _has_prompt(example: Chat | Text) -> bool:
-    return isinstance(example, Chat) or bool(example.prompt)
-
-
-def _fit(example: Chat | Text, whole: Example, limit: int) -> Iterator[Example]:
-    """An answer is no use without its prompt, so it is cut. Plain text goes on in pieces that overlap by a token."""
-    for start in [0] if _has_prompt(example) else range(0, len(whole.ids), limit - 1):
-        trained = whole.trained[start : start + limit].copy()
-        trained[0] = False
-        yield Example(whole.ids[start : start + limit].copy(), trained)
-
-
-def _nothing_to_train(path: str, lengths: list[int], remarks: Mapping[Remark, Counted], limit: int) -> UserError:
-    if lengths:
-        return UserError(
-            f"No token in {path} carries loss, because every prompt fills --max_length={limit}; "
-            f"raise it (the longest row has {max(lengths):,} tokens)"
-        )
-    if "marked" in remarks:
-        return UserError(f"Every good row of {path} is marked as not to be learnt; add some that are not")
-    if "bad" in remarks:
-        return UserError(f"Every row is bad. {remarks['bad'].first}")
-    return UserError(f"{path} has no rows; give a file with at least one example")
+    def __iter__(self) -> Iterator[Example]:
+        return map(self.__getitem__, range(len(self)))

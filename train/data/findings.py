@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
-type Remark = Literal["bad", "marked", "left_out", "cut", "endless", "thought", "unlike", "null"]
+type Remark = Literal["bad", "marked", "left_out", "cut", "endless", "thought", "unlike", "null", "alike"]
 type Unread = Literal["column", "beside_text", "key", "variable", "file"]
 
 _MOST_NAMES = 100
@@ -17,6 +17,7 @@ _REMARKS: Mapping[Remark, str] = {
     """--chat_template_kwargs='{"enable_thinking": true}'""",
     "unlike": "with an answer that cannot follow the served prompt, trained as the template writes it",
     "null": "with a null argument left out, as its tool does not take one",
+    "alike": "left out because both answers are the same, as far as --max_length",
 }
 _UNREAD: Mapping[Unread, str] = {
     "column": "columns not read: {names} (--context_columns={first} would add one to the prompt)",

@@ -3,19 +3,21 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ...common.errors import UserError
 from .findings import DataFindings
 from .layouts import RowLayout, find_layout
+from .messages import is_message
 from .options import DataOptions
 from .rows import Row, column_key
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # Files that were joined keep their byte-order marks.
+_LONGEST_NUMBER, _MOST_COLUMNS = 64, 2**20
 
 
-def json_rows(text: str, name: str, options: DataOptions, findings: DataFindings) -> Iterator[Row]:
+def json_rows(text: Iterable[str], name: str, options: DataOptions, findings: DataFindings) -> Iterator[Row]:
     """The file is a series of rows or of arrays of rows, or one object that holds such an array or a table."""
     reader, is_first = _JsonCursor(text, name), True
     while reader.peek():
@@ -28,7 +30,7 @@ def json_rows(text: str, name: str, options: DataOptions, findings: DataFindings
                 yield from (Row(f"{name}, row {number}", value) for number, value in enumerate(table, 1))
             elif is_all and (key := _wrapping_key(row.value, options)) is not None:
                 findings.not_read("file", (f"{other[:60]!r} in {name}" for other in row.value if other != key))
-                yield from _array_rows(_JsonCursor(text, name).enter(key))
+                yield from _array_rows(reader.again().enter(key))
             else:
                 yield row
         is_first = False
@@ -70,9 +72,7 @@ def _array_rows(reader: "_JsonCursor") -> Iterator[Row]:
     """An array of messages is one conversation."""
     rows = reader.array()
     for first in itertools.islice(rows, 1):
-        keys = set(map(column_key, first.value)) if isinstance(first.value, dict) else set()
-        is_message = keys >= {"role", "content"} or keys >= {"from", "value"}
-        yield Row(first.where, [first.value, *(row.value for row in rows)]) if is_message else first
+        yield Row(first.where, [first.value, *(row.value for row in rows)]) if is_message(first.value) else first
     yield from rows
 
 
@@ -102,16 +102,24 @@ class _Uncounted(str):
 class _JsonCursor:
     """`json` parses each row. This steps over what lies between them, and counts lines."""
 
-    def __init__(self, text: str, name: str) -> None:
-        self._text, self._name = _Uncounted(text), name
-        self._position, self._line = 0, 1
+    def __init__(self, pieces: Iterable[str], name: str, line: int = 1) -> None:
+        self._pieces, self._name = iter(pieces), name
+        self._text, self._position, self._line = "", 0, line
+        self._last = "", 0, line  # The text, position and line at which the last row began.
         self._decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
 
     def peek(self) -> str:
         """The next character that is not space, or none at the end."""
-        if space := _SPACE.match(self._text, self._position):
-            self._move(space.end())
-        return self._text[self._position : self._position + 1]
+        while True:
+            if space := _SPACE.match(self._text, self._position):
+                self._move(space.end())
+            if self._position < len(self._text) or not self._read_on():
+                return self._text[self._position : self._position + 1]
+
+    def again(self) -> "_JsonCursor":
+        """A cursor over the last row."""
+        text, position, line = self._last
+        return _JsonCursor([text[position:]], self._name, line)
 
     def enter(self, key: str) -> "_JsonCursor":
         """Moves to a value of the object that comes next."""
@@ -142,18 +150,40 @@ class _JsonCursor:
 
     def row(self) -> Row:
         self.peek()
-        where, start = self._where(), self._position
+        where = self._where()
+        value, end, error = self._decode()
+        # No string or number holds a line feed. Without one after it, the row may only have been cut short.
+        while (error or end > len(self._text) - _LONGEST_NUMBER) and self._text.find("\n", end) < 0 and self._read_on():
+            value, end, error = self._decode()
+        self._last = self._text, self._position, self._line
+        if error is None:
+            self._move(end)
+            return Row(where, value)
+        cause = str(error)
+        if isinstance(error, json.JSONDecodeError):
+            cause = f"{error.msg}: line {self._line + self._lines_to(error.pos)} column {error.colno}"
+        end = self._text.find("\n", self._position)
+        self._move(len(self._text) if end < 0 else end)
+        return Row(where, None, f"the row is not valid JSON ({cause}); repair it")
+
+    def _decode(self) -> tuple[Any, int, Exception | None]:
+        """The next value and its end, or where the error is."""
         try:
-            value, end = self._decoder.raw_decode(self._text, start)
+            return *self._decoder.raw_decode(self._text, self._position), None
         except (ValueError, RecursionError) as error:
-            cause = str(error)
-            if isinstance(error, json.JSONDecodeError):
-                cause = f"{error.msg}: line {self._line + self._lines_to(error.pos)} column {error.colno}"
-            end = self._text.find("\n", start)
-            self._move(len(self._text) if end < 0 else end)
-            return Row(where, None, f"the row is not valid JSON ({cause}); repair it")
-        self._move(end)
-        return Row(where, value)
+            return None, getattr(error, "pos", self._position), error
+
+    def _read_on(self) -> bool:
+        """At least doubles what is ahead, so that a long row is parsed only a few times. False at the end."""
+        ahead, pieces, size = len(self._text) - self._position, [], 0
+        for piece in self._pieces:
+            pieces.append(piece)
+            if (size := size + len(piece)) > ahead:
+                break
+        if size:  # Some of the line stays, for the column of an error.
+            first = max(self._text.rfind("\n", 0, self._position) + 1, self._position - _MOST_COLUMNS)
+            self._text, self._position = _Uncounted("".join([self._text[first:], *pieces])), self._position - first
+        return size > 0
 
     def _move(self, position: int) -> None:
         self._line += self._lines_to(position)

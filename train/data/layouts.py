@@ -1,5 +1,6 @@
 """The ways in which a row's columns hold an example."""
 
+import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,8 +10,8 @@ from .messages import by_key, read_messages, structured
 from .options import DataOptions
 from .rows import column_key, listed
 
-_MESSAGES = ("messages", "conversations", "conversation")
-_PROMPTS = ("prompt", "instruction", "input")
+MESSAGES = ("messages", "conversations", "conversation")
+PROMPTS = ("prompt", "instruction", "input")
 _COMPLETIONS = ("completion", "output", "response")
 
 
@@ -29,12 +30,14 @@ class Text(NamedTuple):
 
 
 class RowLayout(NamedTuple):
-    """The columns to read. Either `messages`, `text` or the other two are set."""
+    """The columns to read. Either `messages`, `text`, `prompt` and `completion`, or the last two are set."""
 
     messages: str | None = None
     prompt: str | None = None
     completion: str | None = None
     text: str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
 
 
 class Cells(dict[str, Any]):
@@ -53,12 +56,25 @@ class Cells(dict[str, Any]):
         return [key for key, value in self.items() if key not in self._taken and value not in ("", [], {})]
 
 
-def find_layout(columns: Collection[str], options: DataOptions) -> RowLayout | None:
-    def find(named: str | None, usual: Iterable[str]) -> str | None:
-        return next((key for key in ([column_key(named)] if named else usual) if key in columns), None)
+def find_column(columns: Collection[str], named: str | None, usual: Iterable[str]) -> str | None:
+    return next((key for key in ([column_key(named)] if named else usual) if key in columns), None)
 
-    messages, text = find(options.messages_column, _MESSAGES), find(options.text_column, ["text"])
-    prompt, completion = find(options.prompt_column, _PROMPTS), find(options.completion_column, _COMPLETIONS)
+
+def find_layout(columns: Collection[str], options: DataOptions) -> RowLayout | None:
+    """A preference pair comes last, as its rows often hold a conversation too."""
+    return _example_layout(columns, options) or pair_layout(columns, options)
+
+
+def pair_layout(columns: Collection[str], options: DataOptions) -> RowLayout | None:
+    chosen = find_column(columns, options.chosen_column, ["chosen"])
+    rejected = find_column(columns, options.rejected_column, ["rejected"])
+    return RowLayout(chosen=chosen, rejected=rejected) if chosen and rejected else None
+
+
+def _example_layout(columns: Collection[str], options: DataOptions) -> RowLayout | None:
+    find = functools.partial(find_column, columns)
+    messages, text = find(options.messages_column, MESSAGES), find(options.text_column, ["text"])
+    prompt, completion = find(options.prompt_column, PROMPTS), find(options.completion_column, _COMPLETIONS)
     names_pair = options.prompt_column or options.completion_column
     if options.text_column:
         return RowLayout(text=text) if text else None
@@ -77,9 +93,12 @@ def unknown_columns(columns: Iterable[str], options: DataOptions) -> str:
     for flag, name in flags.items():
         if name and column_key(name) not in map(column_key, columns):
             return f"there is no {name!r} for --{flag}; the columns are {listed(columns)}"
+    if pair := pair_layout(set(map(column_key, columns)), options):
+        return f"the row is a preference pair; add --objective=dpo, or --completion_column={pair.chosen} for that alone"
     return (
         f"the columns ({listed(columns)}) are not messages, conversations, prompt and completion, instruction and "
-        "output, or text; name them with --prompt_column and --completion_column, --messages_column or --text_column"
+        "output, chosen and rejected, or text; name them with --prompt_column and --completion_column, "
+        "--messages_column, --text_column, or --chosen_column and --rejected_column"
     )
 
 
@@ -89,9 +108,9 @@ def find_cells(value: Any, options: DataOptions) -> tuple[Cells, RowLayout]:
     if not isinstance(value, dict):
         raise UserError("a row must be a JSON object")
     row = Cells(by_key(value))
-    if layout := find_layout(row, options):
+    if layout := _example_layout(row, options):
         return row, layout
-    if nullable := find_layout(set(map(column_key, value)), options):
+    if nullable := _example_layout(set(map(column_key, value)), options):
         raise UserError(f"{next(key for key in nullable if key and key not in row)} is null; fill it in")
     raise UserError(unknown_columns(value, options))
 

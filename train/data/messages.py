@@ -30,6 +30,11 @@ def read_messages(value: Any, column: str) -> list[dict[str, Any]]:
     return messages
 
 
+def is_message(value: Any) -> bool:
+    keys = set(map(column_key, value)) if isinstance(value, dict) else set()
+    return keys >= {"role", "content"} or keys >= {"from", "value"}
+
+
 def by_key(value: Mapping[str, Any]) -> dict[str, Any]:
     """With `column_key` names, and without what is null."""
     values = {column_key(key): item for key, item in value.items() if item is not None}

@@ -21,6 +21,8 @@ class DataOptions:
     prompt_column: str | None = DATA.option(None, "The prompt's column. Default: prompt, instruction or input.")
     completion_column: str | None = DATA.option(None, "The answer's column. Default: completion, output or response.")
     text_column: str | None = DATA.option(None, "The column of plain text, all of which is trained. Default: text.")
+    chosen_column: str | None = DATA.option(None, "The column of a pair's better answer. Default: chosen.")
+    rejected_column: str | None = DATA.option(None, "The column of a pair's worse answer. Default: rejected.")
     context_columns: str | None = DATA.option(None, "Columns that follow the prompt. Default: input,context.")
     message_keys: str | None = DATA.option(None, "Other names for a message's keys, as in thought:reasoning,keep:loss.")
     system_prompt: str | None = DATA.option(None, "The system message of rows that have none.")

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
 import pyarrow
 import pyarrow.parquet
@@ -13,11 +13,11 @@ from ...common.errors import UserError
 from .rows import Row
 
 
-def parquet_rows(content: bytes, name: str, reads_json: bool) -> Iterator[Row]:
+def parquet_rows(stream: IO[bytes], name: str, reads_json: bool) -> Iterator[Row]:
     """With `reads_json`, a value of Parquet's JSON type inside a list or an object is what it holds, not its text."""
     numbers = itertools.count(1)
     try:
-        for batch in pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content)).iter_batches(1024):
+        for batch in pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False).iter_batches(1024):
             for cells in zip(*map(_values, batch.columns), strict=True):
                 row = {
                     field.name: cell if isinstance(cell, str) else _plain(cell, field.type, reads_json)

@@ -44,14 +44,15 @@ class RowReader:
         return chat if any(map(is_trained, chat.messages)) else None
 
     def _respell_messages(self, cells: Cells, layout: RowLayout) -> None:
-        """Each message may be JSON text, and may have the keys of `--message_keys`."""
         if layout.messages:
             cells[layout.messages] = structured(cells[layout.messages], layout.messages)
-        renamed = self._options.renamed_keys
         for column in layout:
             if column and not layout.text and isinstance(cells[column], list):
-                messages = [structured(message, f"a message of {column}") for message in cells[column]]
-                cells[column] = [_renamed(message, renamed) for message in messages]
+                cells[column] = self.respelt(cells[column], column)
+
+    def respelt(self, messages: list[Any], column: str) -> list[Any]:
+        """Each message may be JSON text, and may have the keys of `--message_keys`."""
+        return [_renamed(structured(one, f"a message of {column}"), self._options.renamed_keys) for one in messages]
 
     def _context(self, cells: Cells, layout: RowLayout) -> list[str]:
         """The columns that follow the prompt, each made text."""

@@ -9,17 +9,18 @@ from typing import IO
 
 from etils import epath
 
-from ..common.errors import UserError
-from ..common.progress import Progress, no_progress
-from ..common.sizes import format_size
-from ..models.hf.hub import fetch_processor
-from ..models.hf.tensor_files import INDEX_FILE, SINGLE_FILE
-from ..models.lora.adapter import Adapter
-from ..models.lora.peft_writer import peft_files
-from ..models.lora.run_folder import explained, is_url, run_path
-from ..models.weights.source import ModelSource
-from .export_chat import chat_files, is_chat_file
-from .export_merge import merged_shard, plan_merge
+from ...common.errors import UserError
+from ...common.progress import Progress, no_progress
+from ...common.sizes import format_size
+from ...models.hf.hub import fetch_processor
+from ...models.hf.tensor_files import INDEX_FILE, SINGLE_FILE
+from ...models.lora.adapter import Adapter
+from ...models.lora.peft_writer import peft_files
+from ...models.lora.run_folder import Record, explained, is_url, run_path
+from ...models.weights.source import ModelSource
+from .card import CARD_FILE, model_card
+from .chat import chat_files, is_chat_file
+from .merge import merged_shard, plan_merge
 
 _MODEL_CONFIG = "config.json"
 _SIDE_FILES = re.compile(r"(?!\.|adapter_).*(?<!\.index)\.(json|jinja|txt|model|tiktoken)|(LICENSE|NOTICE).*")
@@ -32,9 +33,9 @@ def check_output_dir(output_dir: str) -> None:
             raise UserError(f"{output_dir} already exists and is not an empty folder; choose another --output_dir")
 
 
-def export_peft(adapter: Adapter, source: ModelSource, output_dir: str) -> None:
+def export_peft(adapter: Adapter, source: ModelSource, output_dir: str, record: Record | None = None) -> None:
     with _new_folder(output_dir) as output:
-        files = chat_files(adapter.chat, source) if adapter.chat else {}
+        files = chat_files(adapter.chat, source) | {CARD_FILE: model_card(adapter, source, record, merged=False)}
         for name, content in (files | peft_files(adapter, source)).items():
             with output.create(name) as file:
                 file.write(content)
@@ -52,7 +53,13 @@ def refuse_to_merge(source: ModelSource) -> None:
     )
 
 
-def export_merged(adapter: Adapter, source: ModelSource, output_dir: str, progress: Progress = no_progress) -> None:
+def export_merged(
+    adapter: Adapter,
+    source: ModelSource,
+    output_dir: str,
+    progress: Progress = no_progress,
+    record: Record | None = None,
+) -> None:
     """The model's own files, with the same shards, names and types."""
     if source.folder is None:
         raise UserError(f"{source.name} is only a description, with no weights to merge into; give those to --model")
@@ -77,7 +84,7 @@ def export_merged(adapter: Adapter, source: ModelSource, output_dir: str, progre
                 for piece in merged_shard(shard, updates):
                     file.write(piece)
                     progress("Merging", done := done + len(piece), total)
-        files = chat_files(adapter.chat, source)
+        files = chat_files(adapter.chat, source) | {CARD_FILE: model_card(adapter, source, record, merged=True)}
         files |= {name: (source.folder / name).read_bytes() for name in names if not is_chat_file(name)}
         for name in sorted(files, key=lambda name: name == _MODEL_CONFIG):
             with output.create(name) as file:

@@ -5,21 +5,38 @@ import json
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from etils import epath
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto import event_pb2
 from tensorboardX.summary import scalar
 
-from ..common.files import write_whole
-from ..models.lora.run_folder import explained, is_url
+from ...common.files import write_whole
+from ...models.lora.run_folder import explained, is_url
 
 LOG_FILE, EVENTS = "log.jsonl", "tensorboard"
 _FLUSH_SECONDS = 10
 _PROTO: Any = event_pb2  # Its classes are made as it is imported.
 
-type Entry = dict[str, Any]  # A `step` and figures.
+type Entry = dict[str, Any]  # A `step` and figures. Those of an evaluation begin with `eval_`.
+
+
+class Reporter(Protocol):
+    """Gets what the log does."""
+
+    def add(self, entry: Entry) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def tagged(entry: Entry) -> dict[str, float]:
+    """Its numbers, as `train/loss` or `eval/loss`."""
+    return {
+        name.replace("_", "/", 1) if name.startswith("eval_") else f"train/{name}": value
+        for name, value in entry.items()
+        if name != "step" and isinstance(value, int | float)
+    }
 
 
 class Log:
@@ -44,10 +61,8 @@ class Log:
         with self._explained():
             with (self._local / LOG_FILE).open("a") as file:
                 file.write(f"{json.dumps(entry)}\n")
-            for name, value in entry.items():
-                if name != "step":
-                    tag = "eval/loss" if name == "eval_loss" else f"train/{name}"
-                    self._write_event(entry["step"], summary=scalar(tag, value))
+            for tag, value in tagged(entry).items():
+                self._write_event(entry["step"], summary=scalar(tag, value))
             if time.monotonic() - self._flushed > _FLUSH_SECONDS:
                 self._events.flush()
                 self._flushed = time.monotonic()

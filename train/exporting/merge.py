@@ -8,13 +8,13 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from ..common.errors import UserError
-from ..models.families.common import Family
-from ..models.hf.tensor_files import FLOAT_TYPES
-from ..models.lora.adapter import EXPERTS_GATE_UP, Adapter, Factors
-from ..models.lora.peft_experts import alternated
-from ..models.lora.peft_names import EXPERT_TARGETS
-from ..models.weights.checkpoint import Checkpoint
+from ...common.errors import UserError
+from ...models.families.common import Family
+from ...models.hf.tensor_files import FLOAT_TYPES
+from ...models.lora.adapter import EXPERTS_GATE_UP, Adapter, Factors
+from ...models.lora.peft_experts import alternated
+from ...models.lora.peft_names import EXPERT_TARGETS
+from ...models.weights.checkpoint import Checkpoint
 
 _PIECE_BYTES = 16 * 2**20
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..models.hf.adapter_chat import CHAT_FILES, AdapterChat
-from ..models.hf.config import Config
-from ..models.hf.tokenizer_files import end_ids
-from ..models.weights.source import ModelSource
+from ...models.hf.adapter_chat import CHAT_FILES, AdapterChat
+from ...models.hf.config import Config
+from ...models.hf.tokenizer_files import end_ids
+from ...models.weights.source import ModelSource
 
 _GENERATION, _SETTINGS, _OLDER = "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"
 _NAMES = "tokenizer.json", "added_tokens.json", *CHAT_FILES

@@ -1,0 +1,59 @@
+"""From a Python call's keyword arguments to the dataclasses that declare them, as `cli/options.py` does for flags."""
+
+import dataclasses
+import difflib
+import os
+from collections.abc import Callable, Container, Mapping
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from ..common.documents import read_yaml
+from ..common.errors import UserError
+from ..common.options import Option, declared
+from ..common.sizes import parse_size
+
+
+class Arguments:
+    """`config` names a YAML file of further values, as the flag does. None stands for a default."""
+
+    def __init__(self, function: str, values: Mapping[str, Any]) -> None:
+        given = {name: os.fspath(x) if isinstance(x, os.PathLike) else x for name, x in values.items() if x is not None}
+        config = given.pop("config", None)
+        self._function, self._known = function, list[str]()
+        self.values = {
+            key: x for key, x in (read_yaml(Path(config)) if config else {}).items() if x is not None
+        } | given
+
+    def take[T](self, options: Callable[..., T], only: Container[str] | None = None, **fixed: Any) -> T:
+        for field, option in declared(options):
+            if (only is None or field.name in only) and field.name not in fixed:
+                self._known.append(field.name)
+                if field.name in self.values:
+                    fixed[field.name] = _typed(self.values[field.name], field, option)
+                elif field.default is dataclasses.MISSING:
+                    raise TypeError(f"{self._function}() needs the argument {field.name!r}")
+        return options(**fixed)
+
+    def pop(self, name: str, default: Any = None) -> Any:
+        self._known.append(name)
+        return self.values.get(name, default)
+
+    def refuse_others(self) -> None:
+        if others := [name for name in self.values if name not in self._known]:
+            close = "".join(f"; did you mean {x!r}?" for x in difflib.get_close_matches(others[0], self._known, n=1))
+            raise TypeError(f"{self._function}() got an unexpected keyword argument {others[0]!r}{close}")
+
+
+def _typed(value: Any, field: Any, option: Option) -> Any:
+    if option.repeated:
+        return value
+    if option.size and isinstance(value, str):
+        return parse_size(value)
+    if isinstance(value, str) and "tuple" in str(field.type):
+        value = [word.strip() for word in value.split(",") if word.strip()]
+    try:
+        return pydantic.TypeAdapter(field.type).validate_python(value)
+    except pydantic.ValidationError as error:
+        raise UserError(f"{field.name} is {value!r:.60}: {error.errors()[0]['msg'].lower()}") from error

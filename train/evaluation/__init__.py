@@ -1,0 +1,1 @@
+"""Measuring a model on held-out rows, during a run or after it."""

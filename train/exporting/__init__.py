@@ -1,0 +1,1 @@
+"""Writing an adapter for other tools."""

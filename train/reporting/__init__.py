@@ -1,0 +1,1 @@
+"""Where the figures of a run go: its log, its curves and experiment trackers."""
