@@ -1,9 +1,10 @@
-"""Trains one adapter with pagedmoe and with PEFT, from the same first factors on the same batches.
+"""Trains one adapter with pagedmoe and with PEFT or TRL, from the same first factors on the same batches.
 
     python -P benchmarks/finetune.py --peft_python=PYTHON --sides=pagedmoe,peft [--plot=FILE] FINETUNE_FLAGS
 
-PYTHON has torch, transformers and peft. Each side is a process of its own, and they take steps in turn, so a machine
-whose speed drifts treats them alike. The first step is left out of the speed. Results go under --output_dir.
+PYTHON has torch, transformers, peft and trl. The sides of TRL are for --objective=dpo, with no held-out rows. Each side
+is a process of its own, and they take steps in turn, so a machine whose speed drifts treats them alike. The first step
+is left out of the speed. Results go under --output_dir.
 """
 
 import argparse
@@ -30,6 +31,8 @@ SIDES = {
     "pagedmoe-half": ["--resident_experts=0.5"],
     "peft": [],
     "peft-checkpointing": ["--checkpointing"],
+    "trl": [],
+    "trl-float32": ["--float32"],
 }
 
 
@@ -102,7 +105,7 @@ def main() -> None:
     parser.add_argument("--plot")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options, flags = parser.parse_known_args()
-    parse_flags(finetune.FLAGS, [*flags, "--eval_every=0"])
+    parse_flags(finetune.FLAGS, [*flags, "--eval_every=0", "--eval_answers=0"])
     job = finetune.job_from_flags()
     if options.worker:
         return work(job)
@@ -111,11 +114,13 @@ def main() -> None:
         parser.error(f"{folder} exists; give a new --output_dir")
     write_peft_job(job, folder / "start")
     ours = [sys.executable, "-P", __file__, "--worker", *flags]
-    theirs = [options.peft_python, "-P", str(Path(__file__).with_name("finetune_peft.py")), str(folder / "start")]
-    commands = {
-        side: [*theirs, *SIDES[side]] if "peft" in side else [*ours, *SIDES[side], f"--output_dir={folder / side}"]
-        for side in options.sides.split(",")
-    }
+    commands = {}
+    for side in options.sides.split(","):
+        if (name := side.partition("-")[0]) == "pagedmoe":
+            commands[side] = [*ours, *SIDES[side], f"--output_dir={folder / side}"]
+        else:
+            script = Path(__file__).with_name(f"finetune_{name}.py")
+            commands[side] = [options.peft_python, "-P", str(script), str(folder / "start"), *SIDES[side]]
     logs = take_turns(commands, job.recipe.steps + 2 * bool(job.eval_examples))
     (folder / "logs.json").write_text(json.dumps(logs))
     print("| side | tokens/s | peak memory, GiB | last loss | evaluation loss |\n|---|---|---|---|---|")

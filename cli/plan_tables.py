@@ -86,6 +86,15 @@ def _carried(result: Result) -> str | None:
     return f"{_cell(most, 'request_throughput')} requests a second within {target}; its peak is {peak}"
 
 
+def _takes(result: Result) -> str | None:
+    if result.training is None or isinstance(result.workload, Serving):
+        return None
+    seconds = 3600 * result.training.hours
+    units = ("days", 86400), ("hours", 3600), ("minutes", 60)
+    unit, size = next((pair for pair in units if seconds >= 2 * pair[1]), ("seconds", 1))
+    return f"{number(seconds / size)} {unit} for {result.workload.steps:,} steps (predicted)"
+
+
 def _needs(option: Option) -> str | None:
     if not option.rate_per_machine or not option.machines:
         return None
@@ -123,6 +132,7 @@ def _show(
         "back end": result.backend,
         "limit": limit,
         "carries": _carried(result),
+        "takes": _takes(result),
         "price": _price(platform),
         "needs": option and _needs(option),
         "run": option and option.command,

@@ -96,6 +96,7 @@ class Finetuning(Strict):
     warmup_steps: NonNegativeInt | None = None
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: NonNegativeFloat = 1.0
+    objective: str = "sft"
     data: str | None = None  # None trains every token of built-in text.
     packing: bool = True  # Of `data`.
     measured_steps: PositiveInt = 5  # `bench` times these, after one that warms up.

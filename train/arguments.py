@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import os
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,8 @@ class Arguments:
         self._known.append(name)
         return self.values.get(name, default)
 
-    def refuse_others(self) -> None:
+    def refuse_others(self, but: Iterable[str] = ()) -> None:
+        self._known += but
         if others := [name for name in self.values if name not in self._known]:
             close = "".join(f"; did you mean {x!r}?" for x in difflib.get_close_matches(others[0], self._known, n=1))
             raise TypeError(f"{self._function}() got an unexpected keyword argument {others[0]!r}{close}")
@@ -53,6 +54,8 @@ def _typed(value: Any, field: Any, option: Option) -> Any:
         return parse_size(value)
     if isinstance(value, str) and "tuple" in str(field.type):
         value = [word.strip() for word in value.split(",") if word.strip()]
+    if isinstance(value, list):
+        value = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in value]
     try:
         return pydantic.TypeAdapter(field.type).validate_python(value)
     except pydantic.ValidationError as error:

@@ -1,6 +1,7 @@
 """The command line that runs what was predicted."""
 
 import shlex
+from collections.abc import Mapping
 from typing import Any
 
 from ...common.sizes import format_size
@@ -20,7 +21,7 @@ def command_for(result: Result, program: Program) -> str:
     }
     if isinstance(workload, Finetuning):
         flags |= workload.model_dump(exclude={"name", "mean_length", "measured_steps"}, exclude_defaults=True)
-        flags |= {"data": workload.data or "FILE", "output_dir": "runs/NAME"}
+        flags |= {"max_length": workload.max_length, "data": workload.data or "FILE", "output_dir": "runs/NAME"}
     else:
         flags["max_model_len"] = result.resolved["max_model_len"]
     if program.is_ours:
@@ -33,6 +34,14 @@ def command_for(result: Result, program: Program) -> str:
     if not program.command:
         return f"# {program.title} with {shlex.quote(model)} and its own settings for {rest}"
     return f"{program.command} {shlex.join([model, *words])}" + f"  # And its own settings for {rest}" * bool(rest)
+
+
+def with_flags(command: str, flags: Mapping[str, Any]) -> str:
+    """A list repeats its flag."""
+    words = [
+        _flag(name, x) for name, values in flags.items() for x in (values if isinstance(values, list) else [values])
+    ]
+    return f"{command} {shlex.join(words)}".rstrip()
 
 
 def _flag(name: str, value: Any) -> str:

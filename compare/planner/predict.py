@@ -212,6 +212,6 @@ def _notes(
             notes.append("No draft is taken to be accepted, as that depends on the text.")
     else:
         notes.append("The hours leave out compiling, evaluation and checkpoints.")
-        if workload.data:
+        if workload.data and not workload.mean_length:
             notes.append(f"The data is not read: each sequence is taken to train {workload.sequence_tokens:,} tokens.")
     return tuple(notes)

@@ -40,10 +40,11 @@ def training_costs(
     lora, length, local = workload.recipe().lora, workload.sequence_tokens, layers.local
     tokens, padded, costs = rows * length, rows * workload.max_length, no_costs()
     adapted = Counter(one for layer in range(len(local.layers)) for one in lora.adapted(local, layer).values())
+    reference = int(workload.recipe().goal.uses_reference)  # One more forward pass, with no factors.
 
-    costs[Part.PROJECTIONS] = (_PASSES - 1) * layers.projections(tokens, padded)
+    costs[Part.PROJECTIONS] = (_PASSES - 1 + reference) * layers.projections(tokens, padded)
     costs[Part.PROJECTIONS] += layers.projections(tokens, padded, backward=True)
-    costs[Part.ELEMENTWISE] = _ELEMENTWISE_PASSES * layers.elementwise(padded, training=True)
+    costs[Part.ELEMENTWISE] = (_ELEMENTWISE_PASSES + reference) * layers.elementwise(padded, training=True)
     for (target, rank, _), count in adapted.items():
         if not target.experts:
             low = roofline.product(tokens, padded, target.inputs, rank)
@@ -55,11 +56,12 @@ def training_costs(
         # Tiles on the diagonal are computed whole, and padding attends to itself.
         one = layers.mixing(mixer, pairs + padded * tile / 2, pairs / tile + padded, tile)
         one[Column.FLOPS] *= pairs / (pairs + padded * tile / 2)
-        costs[Part.ATTENTION] += _ATTENTION_PASSES * count * one
+        costs[Part.ATTENTION] += (_ATTENTION_PASSES + reference) * count * one
 
     chunk = min(CHUNK_TOKENS, padded)
     chunks = math.ceil((padded if roofline.platform.kind == "gpu" else tokens) / chunk)
-    costs[Part.HEAD] = chunks * sum((layers.head(tokens / chunks, chunk, back) for back in (False, True)), cost())
+    directions = False, True, *[False] * reference
+    costs[Part.HEAD] = chunks * sum((layers.head(tokens / chunks, chunk, back) for back in directions), cost())
     logits = chunk * layers.whole.vocabulary / layers.mesh.tensor * 4
     costs[Part.ELEMENTWISE] += chunks * roofline.elementwise(_LOSS_PASSES * logits, 10)
 
@@ -67,8 +69,9 @@ def training_costs(
         parts = layers.expert_parts
         needed = layers.busiest(coverage_of(routing, moe).needed(rows * parts, tokens * parts), moe.experts)
         pairs = max(layers.busiest(tokens * parts * moe.top_k), needed)
-        both = (layers.experts(pairs, needed, padded, count, training=True) for count in (3, _BACKWARD_MATRICES))
-        costs[Part.EXPERTS] = layers.moe_layers * sum(both, cost())
+        matrices = 3, _BACKWARD_MATRICES, *[3] * reference
+        each = (layers.experts(pairs, needed, padded, count, training=True) for count in matrices)
+        costs[Part.EXPERTS] = layers.moe_layers * sum(each, cost())
         working = seconds(costs[Part.EXPERTS])
         for (target, rank, _), count in adapted.items():
             if target.experts:
@@ -77,13 +80,13 @@ def training_costs(
                 )
         chunks = chunk_count(deployment.layout, padded, TRAINING_CHUNKS)
         # Tokens go out for the forward pass and again for the backward one, with their cotangents.
-        costs[Part.COLLECTIVES] = 2.5 * layers.exchanges(tokens, chunks, working / 2.5)
+        costs[Part.COLLECTIVES] = (2.5 + reference) * layers.exchanges(tokens, chunks, working / (2.5 + reference))
         if deployment.plan.paged:
-            costs[Part.COPIES] = _streaming(layers, working)
+            costs[Part.COPIES] = _streaming(layers, working, 2 + reference)
 
     kernels = [Part.PROJECTIONS, Part.ATTENTION, Part.EXPERTS, Part.HEAD, Part.ELEMENTWISE]
     costs[kernels, SECONDS] /= roofline.efficiency.training
-    costs[Part.COLLECTIVES] += _PASSES * layers.sums(padded)
+    costs[Part.COLLECTIVES] += (_PASSES + reference) * layers.sums(padded)
     costs[Part.COLLECTIVES] += hidden_behind(2 * layers.weight_gathers(), seconds(costs[Part.PROJECTIONS]) / 2)
     costs *= passes
 
@@ -106,14 +109,14 @@ def _expert_factors(
     return total * _EXPERT_FACTOR_KERNELS / 4
 
 
-def _streaming(layers: Layers, working: float) -> Cost:
-    """Both passes fetch every expert that is not kept. `working` is the seconds of the experts' kernels."""
+def _streaming(layers: Layers, working: float, passes: int) -> Cost:
+    """Each pass fetches every expert that is not kept. `working` is the seconds of the experts' kernels."""
     roofline, plan = layers.roofline, layers.deployment.plan
     kept, wave = divide_slots(plan)
     streamed, platform = plan.demand.experts - kept, roofline.platform
-    link = roofline.fetch(2 * plan.demand.layers * streamed * plan.demand.expert_bytes, plan, in_turn=True)
+    link = roofline.fetch(passes * plan.demand.layers * streamed * plan.demand.expert_bytes, plan, in_turn=True)
     if platform.coherent_host_link:
         link = hidden_behind(link, working)
     elif overlaps_copies(layers.deployment.backend):  # The last wave's arithmetic has no copy beside it.
         link = hidden_behind(link, working * (1 - wave / plan.demand.experts))
-    return link + roofline.loop(2 * plan.demand.layers * streamed / wave, 8)
+    return link + roofline.loop(passes * plan.demand.layers * streamed / wave, 8)

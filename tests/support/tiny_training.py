@@ -18,3 +18,12 @@ def seeded_factors(layer, name, a_shape, b_shape):
     """Neither is zero, which would hide the other's gradient."""
     random = np.random.RandomState(zlib.crc32(f"{layer}.{name}".encode()))
     return [(0.1 * random.standard_normal(shape)).astype(np.float32) for shape in (a_shape, b_shape)]
+
+
+# Raw text, which packs into two rows: one with a pair, and one with two.
+PAIRS = [
+    {"prompt": "The sky is", "chosen": " blue today", "rejected": " green"},
+    {"prompt": "2+2", "chosen": "=22?", "rejected": "=4"},
+    {"prompt": "Hi", "chosen": " there", "rejected": "!"},
+]
+DPO_BETA = 0.25
