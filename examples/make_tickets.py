@@ -60,6 +60,7 @@ TEMPLATES = {
     ],
 }
 ITEMS = ["kettle", "lamp", "printer", "blender", "speaker", "heater", "fan", "toaster", "monitor", "drill"]
+WORDY = "It looks like {} to me."
 OPENINGS, CLOSINGS = ["", "Hello. ", "Hi, quick one: ", "Urgent: "], ["", " Thanks.", " Please help."]
 
 
@@ -79,14 +80,14 @@ def write(name: str, rows: list[dict[str, str]]) -> None:
 
 
 def main() -> None:
-    generator = random.Random(0)
+    generator, coin = random.Random(0), random.Random(1)
     for suffix, templates, count in ("", slice(-3), 160), ("_test", slice(-3, None), 60):
         labelled, pairs = [], []
         for text, queue in tickets(templates, count, generator):
             prompt = f"Label this ticket as billing, shipping, account or repair.\n\n{text}"
             labelled.append({"prompt": prompt, "completion": queue})
             wrong = generator.choice([other for other in TEMPLATES if other != queue])
-            pairs.append({"prompt": prompt, "chosen": queue, "rejected": wrong})
+            pairs.append({"prompt": prompt, "chosen": queue, "rejected": coin.choice([wrong, WORDY.format(queue)])})
         write(f"tickets{suffix}.jsonl", labelled)
         write(f"ticket_pairs{suffix}.jsonl", pairs)
 

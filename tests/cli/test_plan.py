@@ -1,12 +1,18 @@
 import json
+import re
+import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from pagedmoe import compare
 from pagedmoe.cli.main import main
+from pagedmoe.common.errors import UserError
 from pagedmoe.compare.results import Result
+from support.data_files import write_jsonl
 from support.policies import write_trace
-from support.tiny import tiny_model
+from support.tiny import tiny_model, write_tiny_model
 
 GRANITE = "--model=granite-3.1-1b-a400m"
 
@@ -138,3 +144,45 @@ def test_a_mistake_is_one_line(flags, message, capsys):
     assert main(["plan", GRANITE, *flags]) == 1
     output = capsys.readouterr()
     assert message in output.err and output.err.count("\n") == 1 and not output.out
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    write_jsonl(tmp_path, [{"q": "a" * 8, "a": "b" * 10}] * 30)  # With BOS and EOS, three rows fill 60 of 64 tokens.
+    values = {"model": str(write_tiny_model(tmp_path / "model", "granite")), "max_length": 64, "epochs": 2}
+    (tmp_path / "recipe.yaml").write_text(json.dumps(values | {"raw": True, "prompt_column": "q"}))
+    return tmp_path / "recipe.yaml"
+
+
+def test_a_recipe_and_its_data_give_the_time_and_a_command_that_takes_those_steps(recipe, monkeypatch, capsys):
+    reads, read = [], Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: reads.append(path) or read(path))
+    flags = f"--config={recipe}", f"--data={recipe.with_name('data.jsonl')}", "--completion_column=a"
+    answer = plan(capsys, *flags, "--platform=gpu-h100-1")
+    workload, training = answer["result"]["workload"], answer["result"]["training"]
+    assert (workload["steps"], workload["mean_length"], reads.count(recipe)) == (10, 60, 1)
+    assert training["hours"] == pytest.approx(10 * training["step_time_s"] / 3600)
+    data = {"data": recipe.with_name("data.jsonl"), "completion_column": "a"}
+    assert compare.plan(config=recipe, platform="gpu-h100-1", **data) == answer
+    assert main(["plan", *flags, "--platform=gpu-h100-1"]) == 0
+    assert re.search(
+        r"30 examples in 10 sequences.*\ntakes +[\d.]+ seconds for 10 steps", capsys.readouterr().out, re.S
+    )
+    assert main([*shlex.split(answer["options"][0]["command"])[1:], "--dry_run"]) == 0
+    assert "10 of 2 x 64 tokens, 2 epochs" in capsys.readouterr().out
+
+
+def test_preference_tuning_costs_one_more_forward_pass():
+    options = {"model": "granite-3.1-1b-a400m", "platform": "gpu-h100-1", "workload": "lora"}
+    sft, dpo = (compare.plan(objective=name, **options)["result"]["training"]["hours"] for name in ("sft", "dpo"))
+    assert 1.15 < dpo / sft < 1.45
+
+
+def test_data_that_cannot_be_read_is_an_error_unless_only_the_recipe_names_it(recipe, caplog):
+    with pytest.raises(UserError, match="no file absent"):
+        compare.plan(config=recipe, platform="gpu-h100-1", data="absent.jsonl")
+    recipe.write_text(json.dumps(json.loads(recipe.read_text()) | {"data": "absent.jsonl"}))
+    assert compare.plan(config=recipe, platform="gpu-h100-1")["result"]["workload"]["steps"] == 1000
+    assert "data was not read" in caplog.text
+    with pytest.raises(TypeError, match="did you mean 'platform'"):
+        compare.plan(platform="cpu", platfrom="cpu")

@@ -9,11 +9,11 @@ import huggingface_hub
 from huggingface_hub import _tree_cache, constants, errors
 from huggingface_hub.utils import _http
 
-_ROUTE = re.compile(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)(?:/(.*))?)?")
+_ROUTE = re.compile(r"(?:/api/models|/api)?/((?:datasets/)?[^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)(?:/(.*))?)?")
 
 
 class Hub:
-    """Repositories of folders.
+    """Repositories of folders. A dataset's name begins with `datasets/`.
 
     Attributes:
       withheld: Names of files whose download fails.

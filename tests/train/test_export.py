@@ -13,7 +13,7 @@ from pagedmoe.cli.main import main
 from pagedmoe.models.lora.adapter import EXPERTS_GATE_UP, Adapter, Factors
 from pagedmoe.models.lora.files import read_adapter
 from pagedmoe.models.weights.source import open_model
-from pagedmoe.train import export_merge
+from pagedmoe.train.exporting import merge as export_merge
 from pagedmoe.train.exporting.writing import export_merged
 from support import adapters, stepping, tiny
 from support.bucket import mock_bucket
@@ -130,7 +130,7 @@ def test_a_merged_folder_has_the_models_other_files_but_no_stale_weights(tmp_pat
         (base / name).write_text("stale")
     assert export(tmp_path, "--merge") == 0
     written = {file.name: file.read_bytes() for file in (tmp_path / "out").iterdir()}
-    assert written.keys() == wanted.keys()
+    assert written.keys() == {*wanted, "README.md"}
     assert all(written[name] == wanted[name] for name in wanted if not name.endswith(".safetensors"))
 
 
@@ -141,7 +141,7 @@ def test_a_merge_into_a_hub_model_has_the_files_that_loading_does_not_download(t
         hub.publish("owner/tiny", tmp_path / "base", "v1")
         assert export(tmp_path, "--merge", "--model=owner/tiny", "--revision=v1") == 0
     written, wanted = ({file.name for file in (tmp_path / name).iterdir()} for name in ("out", "base"))
-    assert written == wanted
+    assert written == {*wanted, "README.md"}
 
 
 def test_the_config_comes_last_and_an_interrupted_merge_leaves_nothing(tmp_path):

@@ -83,7 +83,12 @@ def refusal(capsys):
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("project"))
-    assert project.run(project.whole, f"--eval_data={project.data}", "--eval_every=6", "--checkpoint_every=2") == 0
+    assert (
+        project.run(
+            project.whole, f"--eval_data={project.data}", "--eval_every=6", "--checkpoint_every=2", "--eval_answers=0"
+        )
+        == 0
+    )
     return project
 
 
@@ -244,6 +249,8 @@ def test_a_run_starts_from_an_adapter_of_lower_rank_and_another_scale(project, t
         ("--lora_targets=attention", "with no --lora_targets, but this command has --lora_targets=attention"),
         ("--nopacking", "--packing=True"),
         ("--seed=1", "--seed=0"),
+        ("--objective=dpo", "with --objective=sft"),
+        ("--eval_fraction=0.3", "with --eval_fraction=0.0"),
         ("--adapter=run", "with no --adapter"),
         ("--data=other.jsonl", "other examples"),
     ],
@@ -400,6 +407,10 @@ def test_empty_settings_that_a_full_disk_left_do_not_block_the_folder(project, t
         ("--max_length=5000", "at most 4096"),
         ("--max_length=8", "every prompt fills"),
         ("--eval_data=absent.jsonl", "absent.jsonl"),
+        ("--eval_fraction=0.99", "leaves none of the 7 row(s)"),
+        ("--pattern=a", "--pattern needs held-out rows"),
+        ("--report_to=tensorboard", "takes wandb and mlflow"),
+        ("--objective=dpo", "needs both chosen and rejected"),
         ("--device_memory=200KB", "optimiser state"),
         ("--resident_experts=0", "--resident_experts=0.13"),
         ("--pack_experts", "cannot be packed"),

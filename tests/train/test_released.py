@@ -32,7 +32,7 @@ def expected(tmp_path, monkeypatch):
 def test_it_exports_and_merges_as_it_did(stored, expected):
     assert main(["export", f"--checkpoint={stored}", "--output_dir=again"]) == 0
     now, then = ({file.name: file.read_bytes() for file in Path(name).iterdir()} for name in ("again", "peft"))
-    assert now == then
+    assert now.items() >= then.items() and {"README.md", "tokenizer.json"} <= now.keys()
     assert main(["export", f"--checkpoint={stored}", "--output_dir=merged", "--merge"]) == 0
     changes = change_probes(tiny_model("granite")[1], load_file("merged/model.safetensors"))
     assert changes and changes == pytest.approx(expected["merged"], abs=1e-6)

@@ -9,7 +9,7 @@ from typing import IO
 
 from ...common.errors import UserError
 
-PIECE_BYTES = 2**20
+PIECE_BYTES, HEAD_CHARACTERS = 2**20, 2**18
 
 
 class TextFile:
@@ -23,7 +23,7 @@ class TextFile:
         self._rest, self.head = iter(pieces), ""
         for piece in self._rest:
             self.head += piece
-            if len(self.head.lstrip()) >= 2**18:
+            if len(self.head.lstrip()) >= HEAD_CHARACTERS:
                 break
 
     def pieces(self) -> Iterator[str]:

@@ -59,17 +59,10 @@ class Scoring:
         answer, expected = (text.rpartition("</think>")[2].strip() for text in (answer, expected))
         figures = {"valid_json": float(_is_json(answer)), "exact_match": float(answer == expected)}
         if self.pattern:
-            wanted = self._capture(expected)
-            figures["pattern_match"] = float(self._capture(answer) == (expected if wanted is None else wanted))
+            figures["pattern_match"] = float(_have_same_capture(re.compile(self.pattern), answer, expected))
         if self._function:
             figures["score"] = self._score(self._function, answer, expected, row)
         return figures
-
-    def _capture(self, text: str) -> str | None:
-        matches = list(re.finditer(self.pattern or "", text))
-        if not matches:
-            return None
-        return next((group for group in matches[-1].groups() if group is not None), matches[-1][0]).strip()
 
     def _score(self, function: Callable[..., Any], answer: str, expected: str, row: Any) -> float:
         problem = f"--metric={self.settings()['metric']}"
@@ -87,6 +80,18 @@ class Scoring:
         if function is not None and not (callable(function) and (_takes(function, 2) or _takes(function, 3))):
             raise UserError("--metric must be a function of (answer, expected), or of (answer, expected, row)")
         return function
+
+
+def _have_same_capture(pattern: re.Pattern[str], answer: str, expected: str) -> bool:
+    """An expected answer that does not match counts whole. Case matters unless the pattern ignores it."""
+
+    def capture(text: str) -> str | None:
+        last = next(reversed(list(pattern.finditer(text))), None)
+        return last and next((group for group in last.groups() if group is not None), last[0]).strip()
+
+    found, wanted = capture(answer), capture(expected) or expected
+    fold = str.casefold if pattern.flags & re.IGNORECASE else str
+    return found is not None and fold(found) == fold(wanted)
 
 
 def _load(name: str) -> Any:
