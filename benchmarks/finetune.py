@@ -32,7 +32,7 @@ SIDES = {
     "peft": [],
     "peft-checkpointing": ["--checkpointing"],
     "trl": [],
-    "trl-float32": ["--float32"],
+    "trl-bfloat16": ["--bfloat16"],
 }
 
 

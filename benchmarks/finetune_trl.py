@@ -54,7 +54,7 @@ def report(values: dict) -> None:
 def main() -> None:
     folder, sys.stdout = Path(sys.argv[1]), sys.stderr
     job, steps = json.loads((folder / "job.json").read_text()), read_pairs(folder / "train.npz")
-    dtype = "float32" if "--float32" in sys.argv else job["dtype"]
+    dtype = "bfloat16" if "--bfloat16" in sys.argv else "float32"  # TRL loads a model in float32 unless told.
     base = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=getattr(torch, dtype))
     settings = trl.DPOConfig(
         str(folder / "trl"),

@@ -160,6 +160,8 @@ class Trainer:
     def _answer(self, tally: Tally) -> list[Answer]:
         if not (self._examiner and self._examiner.exam.questions):
             return []
+        if self.saved_step < self.step:  # Answering takes a while, cannot be stopped, and runs the user's code.
+            self._save()
         adapter = self.job.adapter(unstack(self._state.factors, self.model.architecture))
         self._frozen = None  # The engine's slots take the place of the experts that steps keep on the device.
         answers = self._examiner.answers(adapter, tally)

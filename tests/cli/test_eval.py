@@ -119,6 +119,7 @@ def test_a_paged_run_answers_and_trains_as_a_resident_one(project, tmp_path):
     [
         ("--adapter=base={run}", "write --adapter=NAME="),
         ("--output={data}", "the data itself"),
+        ("--output={data}/answers.jsonl", "Cannot write --output"),
         ("--max_length=5000", "at most 4096"),
         ("--eval_answers=0 --pattern=a", "no answer to score"),
         ("--data={data},weight=2", "leave weight= out"),

@@ -1,5 +1,6 @@
 """Preference pairs in TRL's layouts. Each side becomes a prompt and a completion, and is read as any other."""
 
+import contextlib
 import dataclasses
 from typing import Any, NamedTuple
 
@@ -88,10 +89,10 @@ def _shared(chosen: Any, rejected: Any) -> int:
 
 def _text_or_messages(value: Any, name: str) -> Any:
     """Messages may come as text, as in a CSV cell, or as one without its list, as LLaMA-Factory has them."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        try:
+    parsed = value
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with contextlib.suppress(UserError):
             parsed = structured(value, name)
-        except UserError:
-            return value
-        return parsed if isinstance(parsed, list) and parsed and all(map(is_message, parsed)) else value
-    return [value] if isinstance(value, dict) else value
+    parsed = [parsed] if isinstance(parsed, dict) else parsed
+    is_messages = isinstance(parsed, list) and parsed and all(map(is_message, parsed))
+    return value if isinstance(value, str) and not is_messages else parsed

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -195,6 +196,11 @@ def _check_output(output: str | None, inputs: Sequence[str]) -> None:
         path = Path(output).expanduser()
         if path.is_dir() or path.resolve() in [Path(name).resolve() for name in inputs]:
             raise UserError(f"--output={output} is a folder, or the data itself; give a new file")
+        folder = next(parent for parent in path.resolve().parents if parent.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise UserError(
+                f"Cannot write --output={output} in {folder}; give a file in a folder that you may write to"
+            )
 
 
 def _write_answers(output: str, results: Sequence[Result]) -> None:
