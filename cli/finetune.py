@@ -140,7 +140,7 @@ def _follow(trainer: "Trainer", caught: list[int]) -> str:
             if bar.disable:
                 left = tqdm.format_interval(seconds / (trainer.step - job.first_step) * (job.last_step - trainer.step))
                 print(f"step {trainer.step}/{job.last_step}, {figures['train']}, {left} left", file=sys.stderr)
-    return "; ".join(filter(None, [figures.get("eval"), f"{figures.get('train')} (measured)"]))
+    return "; ".join(filter(None, [figures.get("eval"), figures.get("train")])) + " (measured)"
 
 
 def _listed(figures: Mapping[str, float]) -> str:

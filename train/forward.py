@@ -34,6 +34,7 @@ class _TrainingRuntime:
     stream: ExpertStream | None
     segments: jax.Array  # [T]
     real: jax.Array  # [rows, length] which tokens are not padding.
+    originals: jax.Array | None  # [T] the token whose experts' output each takes, if not all take their own.
     backend: Backend
 
     def mix(self, state: jax.Array, mixer: Mixer, layer: jax.Array, inputs: Any) -> tuple[jax.Array, jax.Array]:
@@ -52,7 +53,10 @@ class _TrainingRuntime:
         moe, own, loras = layout.architecture.moe, layout.local.moe, (adapter.gate_up, adapter.down)
         assert moe is not None and own is not None and self.stream is not None
         expert_ids = jnp.where(self.real.reshape(-1, 1), routing.expert_ids, moe.experts)
-        chunks = plan_chunks(layout, layer, expert_ids, routing.gates, TRAINING_CHUNKS, backend)
+        computed = expert_ids
+        if self.originals is not None:
+            computed = jnp.where((self.originals == jnp.arange(len(x)))[:, None], expert_ids, moe.experts)
+        chunks = plan_chunks(layout, layer, computed, routing.gates, TRAINING_CHUNKS, backend)
         factors = [lora and lora.scaled() for lora in loras]
         masks = [lora and lora.dropout_mask(len(x), x.dtype) for lora in loras]
         trained = [Trained(chunk.send(x), chunk.gates, *factors) for chunk in chunks]
@@ -63,6 +67,7 @@ class _TrainingRuntime:
         ]
         outs = mix_experts(trained, fixed, Source(self.stream, layer), own.width, layout.local.activation, backend)
         mixed = layout.sum(jnp.concatenate(list(map(RowChunk.collect, chunks, outs))), "width")
+        mixed = mixed if self.originals is None else mixed[self.originals]
         # Where a norm follows, its gradient needs this. Computing it again would fetch the experts a third time.
         return _keep(mixed, backend.storage_dtype(x.dtype)), state + _imbalance(routing.logits, expert_ids, self.real)
 
@@ -88,15 +93,30 @@ def _keep(x: jax.Array, storage: np.dtype) -> jax.Array:
     return _with_value(x, from_storage(checkpoint_name(to_storage(jax.lax.stop_gradient(x), storage), _KEPT)))
 
 
+def originals(tokens: jax.Array, positions: jax.Array, segment_ids: jax.Array) -> jax.Array:
+    """[T] for rows of pairs: each token itself, or its like in the pair's first example while both are the same so far.
+
+    Two such tokens have the same hidden state, so the experts compute a pair's prompt once.
+    """
+    index = jnp.arange(tokens.size)
+    tokens, positions, segment_ids = (array.reshape(-1) for array in (tokens, positions, segment_ids))
+    start = index - positions
+    first_length = positions[start - 1] + 1
+    is_second = (segment_ids > 0) & (segment_ids % 2 == 0)
+    is_same = is_second & (positions < first_length) & (tokens[index - first_length] == tokens)
+    return jnp.where(jax.lax.cummax(jnp.where(is_same, -1, index)) < start, index - first_length, index)
+
+
 def forward(
-    decoder: Decoder, stream: ExpertStream | None, batch: TrainingBatch, backend: Backend
+    decoder: Decoder, stream: ExpertStream | None, batch: TrainingBatch, backend: Backend, paired: bool = False
 ) -> tuple[jax.Array, jax.Array]:
     """Hidden states [T, H] of all rows, and the balance loss times the count of real tokens."""
     tokens, positions, segment_ids = map(jnp.asarray, (batch.tokens, batch.positions, batch.segment_ids))
     real = segment_ids != 0
     # A new segment opens with each row, each example and each padding token, which thus attends only to itself.
     opens = jnp.pad(segment_ids[:, 1:] != segment_ids[:, :-1], ((0, 0), (1, 0)), constant_values=True) | ~real
-    runtime = _TrainingRuntime(decoder.layout, stream, jnp.cumsum(opens), real, backend)
+    shared = originals(tokens, positions, segment_ids) if paired else None
+    runtime = _TrainingRuntime(decoder.layout, stream, jnp.cumsum(opens), real, shared, backend)
 
     def recomputed(run_layer: Callable[..., Any]) -> Callable[..., Any]:
         return jax.checkpoint(

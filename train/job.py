@@ -25,6 +25,7 @@ from .data import DataOptions, Examples, Purpose, Reading, is_first_reading, ope
 from .evaluation.exam import Exam
 from .evaluation.scoring import Scoring
 from .factors import ByLayer, adopt_factors, new_factors
+from .reporting.log import is_evaluated, read_log
 from .reporting.trackers import require_trackers
 from .settings import Recipe, RunOptions
 
@@ -86,11 +87,15 @@ class TrainingJob:
         return self.model_options.formats(self.source)
 
     def is_finished(self) -> bool:
-        """Whether no step is left. A damaged run is not a finished one, and is refused."""
+        """Whether neither a step nor the last evaluation is left. A damaged run is refused."""
         if self.checkpoint is None or self.first_step < self.last_step:
             return False
         run_folder.read_arrays(self.checkpoint, run_folder.ADAPTER)
-        return True
+        return (
+            self.exam is None
+            or self.first_step > self.last_step
+            or is_evaluated(read_log(self.folder), self.first_step)
+        )
 
     def settings(self) -> dict[str, Any]:
         """By flag, so that `--config` can read them."""

@@ -24,7 +24,9 @@ def lower_step(model: Model, recipe: Recipe, length: int) -> jax.stages.Lowered:
 def lower_evaluation(model: Model, recipe: Recipe, rows: int, length: int) -> jax.stages.Lowered:
     factors = describe_factors(model.architecture, recipe.lora, model.memories.device, model.layout)
     batch = _describe_batch(model, rows, length)
-    return evaluate.lower(factors, freeze(model, described=True), batch, recipe.lora, model.backend)
+    return evaluate.lower(
+        factors, freeze(model, described=True), batch, recipe.lora, model.backend, recipe.goal.sides == 2
+    )
 
 
 def _describe_batch(model: Model, rows: int, length: int) -> TrainingBatch:

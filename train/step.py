@@ -57,10 +57,11 @@ def _losses(
     row_keys: jax.Array | None,
     lora: LoraSettings,
     backend: Backend,
+    paired: bool,
 ) -> tuple[jax.Array, jax.Array]:
     """Weighted losses [rows, length], and the balance loss times the count of real tokens."""
     decoder = with_lora(frozen.decoder, factors, lora, row_keys)
-    hidden, imbalance = forward(decoder, frozen.stream, batch, backend)
+    hidden, imbalance = forward(decoder, frozen.stream, batch, backend, paired)
     targets, wanted = batch.targets.reshape(-1), batch.weights.reshape(-1) > 0
     losses = token_losses(decoder.layout, hidden, frozen.decoder, targets, wanted, backend)
     return losses.reshape(batch.weights.shape) * batch.weights, imbalance
@@ -90,6 +91,7 @@ def gradients(
     """Also the objective's figures and the balance loss: means over the whole batch, however that is split."""
     layout, rows = frozen.decoder.layout, recipe.micro_rows(batch.tokens.shape[1], frozen.decoder.layout.shape.ranks)
     objective = recipe.goal
+    losses_of = partial(_losses, lora=recipe.lora, backend=backend, paired=objective.sides == 2)
     counts = jnp.maximum(objective.units(batch).sum(), 1), jnp.maximum((batch.segment_ids != 0).sum(), 1)
     row_keys = jax.random.split(jax.random.fold_in(jax.random.key(recipe.seed), step), len(batch.tokens))
     factor_specs, frozen_specs, row_spec = _specs(frozen, recipe.lora)
@@ -98,7 +100,7 @@ def gradients(
         # What is differentiated is the sum over all devices, of which those along `tensor` have the same losses.
         @partial(jax.grad, has_aux=True)
         def of_rows(factors: Stacked, batch: TrainingBatch, keys: jax.Array, reference: Any) -> tuple[jax.Array, Any]:
-            losses, imbalance = _losses(factors, frozen, batch, jax.random.wrap_key_data(keys), recipe.lora, backend)
+            losses, imbalance = losses_of(factors, frozen, batch, jax.random.wrap_key_data(keys))
             figures = {name: x.sum() / counts[0] for name, x in objective.figures(losses, reference, batch).items()}
             loss, imbalance = figures["loss"], imbalance / counts[1]
             total = loss + recipe.router_loss * imbalance if recipe.router_loss else loss
@@ -107,7 +109,7 @@ def gradients(
         def of_part(factors: Stacked, part: tuple[TrainingBatch, jax.Array]) -> Any:
             reference = None
             if objective.uses_reference:  # The barrier keeps its buffers from living beside those of the trained pass.
-                reference = _losses(None, frozen, part[0], None, recipe.lora, backend)[0]
+                reference = losses_of(None, frozen, part[0], None)[0]
                 part, reference = lax.optimization_barrier((part, reference))
             return of_rows(factors, *part, reference)
 
@@ -149,13 +151,15 @@ def train_step(
     return State(state.step + 1, *kept), StepMetrics(loss, router_loss, grad_norm, finite, figures)
 
 
-@jax.jit(static_argnames=("lora", "backend"), compiler_options=COMPILER_OPTIONS)
-def evaluate(factors: Stacked, frozen: Frozen, batch: TrainingBatch, lora: LoraSettings, backend: Backend) -> jax.Array:
+@jax.jit(static_argnames=("lora", "backend", "paired"), compiler_options=COMPILER_OPTIONS)
+def evaluate(
+    factors: Stacked, frozen: Frozen, batch: TrainingBatch, lora: LoraSettings, backend: Backend, paired: bool = False
+) -> jax.Array:
     """Weighted losses [rows, length], with no dropout."""
     layout = frozen.decoder.layout
 
     def on_device(factors: Stacked, frozen: Frozen, batch: TrainingBatch) -> jax.Array:
-        return layout.join(_losses(factors, frozen, batch, None, lora, backend)[0], "tokens")
+        return layout.join(_losses(factors, frozen, batch, None, lora, backend, paired)[0], "tokens")
 
     run = layout.run(on_device, _specs(frozen, lora), jax.P())
     return run(_spread(factors, layout, lora), frozen, _for_ranks(batch, layout))[: len(batch.tokens)]

@@ -30,7 +30,7 @@ from .job import TrainingJob
 from .lowering import lower_step
 from .output_folder import claimed
 from .reporting.curves import Curves
-from .reporting.log import Entry, Log, Reporter
+from .reporting.log import Entry, Log, Reporter, is_evaluated
 from .reporting.trackers import open_tracker
 from .step import State, learning_rate
 from .task import TrainingTask
@@ -103,7 +103,7 @@ class Trainer:
             return any(processes.gather(stopped()))
 
         earlier = files.log.earlier if files else []
-        if not any(processes.gather(any("eval_loss" in entry and entry["step"] == self.step for entry in earlier))):
+        if not any(processes.gather(is_evaluated(earlier, self.step))):
             yield from self._evaluate_if_due(any_stopped)
         while self.step < job.last_step and not any_stopped():
             yield self._take_step()

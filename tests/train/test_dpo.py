@@ -1,24 +1,29 @@
 """Preference tuning, against TRL's. `fixtures/make_dpo.py` recorded that."""
 
 import csv
+import itertools
 import json
 
 import jax
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from pagedmoe.common.errors import UserError
+from pagedmoe.models.hf.conversation import shared_length
 from pagedmoe.models.lora import run_folder
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.train import evaluate, finetune
 from pagedmoe.train.data import DataOptions, Purpose, batches, load_examples, preview
 from pagedmoe.train.factors import Pair
+from pagedmoe.train.forward import originals
 from support import templates
 from support.data_files import marked
 from support.stepping import load
 from support.tiny import FIXTURES, write_tiny_model
 from support.tiny_training import DPO_BETA, LENGTH, PAIRS
-from support.training import Training, assert_gradients_close
+from support.training import Training, assert_gradients_close, packed
 
 USER, YES, NO = ({"role": role, "content": text} for role, text in [("user", "Hi"), *(("assistant", x) for x in "YN")])
 SIDES = [f"<bos><turn>user\nHi<end>\n<turn>assistant\n«{answer}<end>»\n" for answer in "YN"]
@@ -56,6 +61,18 @@ def test_the_loss_figures_and_gradients_match_trl(model, share, micro_batch_size
     metrics = training.step(batch)
     figures = [metrics.loss, *(metrics.figures[name] for name in ("accuracy", "margin", "chosen_reward"))]
     np.testing.assert_allclose(figures, recorded["granite.figures"], rtol=1e-4)
+
+
+@settings(max_examples=25)
+@given(st.lists(st.lists(st.integers(0, 1), min_size=2, max_size=4), min_size=8, max_size=8))
+def test_a_token_takes_anothers_experts_just_where_its_pair_has_the_same_text_so_far(examples):
+    batch = packed([[(tokens, 1) for tokens in examples[first : first + 4]] for first in (0, 4)], 16)
+    expected = np.arange(32).reshape(2, 16)
+    for row, segment in itertools.product((0, 1), (2, 4)):
+        first, second = (np.flatnonzero(batch.segment_ids[row] == number) for number in (segment - 1, segment))
+        same = shared_length(batch.tokens[row, first].tolist(), batch.tokens[row, second].tolist())
+        expected[row, second[:same]] = expected[row, first[:same]]
+    assert jax.jit(originals)(batch.tokens, batch.positions, batch.segment_ids).tolist() == expected.ravel().tolist()
 
 
 @pytest.mark.slow

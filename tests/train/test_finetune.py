@@ -167,6 +167,13 @@ def test_a_finished_run_is_left_alone_and_its_settings_are_a_config(project, no_
     assert "already at step 10" in capsys.readouterr().out
 
 
+def test_a_run_that_was_killed_in_its_last_evaluation_makes_that(project, tmp_path):
+    run = shutil.copytree(project.whole, tmp_path / "run")
+    (run / "log.jsonl").write_text("".join((run / "log.jsonl").read_text().splitlines(keepends=True)[:-1]))
+    assert project.run(run, f"--eval_data={project.data}", "--eval_answers=0") == 0
+    assert logged(run, "eval_loss") == logged(project.whole, "eval_loss")
+
+
 def test_sigterm_saves_first_and_saves_go_by_time_too(project, tmp_path, monkeypatch):
     add = log.Log.add
 

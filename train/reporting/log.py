@@ -4,6 +4,7 @@ import contextlib
 import json
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -88,6 +89,10 @@ class Log:
         return explained(
             f"Cannot write the log in {self._folder}", "check its free space and your access, then run the same command"
         )
+
+
+def is_evaluated(entries: Sequence[Entry], step: int) -> bool:
+    return any("eval_loss" in entry and entry["step"] == step for entry in entries)
 
 
 def read_log(folder: epath.Path) -> list[Entry]:
