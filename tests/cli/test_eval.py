@@ -25,7 +25,7 @@ ROWS = [
 # It prefers wrong answers, so that the best checkpoint is not the last.
 METRIC = "def wrong(answer, expected, row):\n    return answer != row['completion']"
 OPTIONS = {"dtype": "float32", "max_length": 32, "batch_size": 4, "steps": 60, "learning_rate": 0.02, "max_tokens": 4}
-OPTIONS |= {"eval_fraction": 0.25, "eval_every": 2}
+OPTIONS |= {"eval_fraction": 0.25, "eval_every": 2, "resident_experts": 0.5}  # `eval` will have them resident.
 
 
 def flags(options):
@@ -106,12 +106,6 @@ def test_python_resumes_from_rows_in_memory_and_another_measure_picks_anew(proje
     assert steps == list(range(3, 61)) and done.log[-1]["eval_loss"] == evaluations(project.run)[60]["eval_loss"]
     assert "chosen in another way" in caplog.text and [x.name for x in run.glob("best/checkpoints/*")] == ["60"]
     assert run_folder.read_record(run_folder.find_checkpoint(done.best)).evaluation["exact_match"] == 1
-
-
-@pytest.mark.slow
-def test_a_paged_run_answers_and_trains_as_a_resident_one(project, tmp_path):
-    done = finetune(ROWS, tmp_path, resident_experts=0.5, stop_after=2, **project.options)
-    assert [x for x in done.log if "eval_loss" in x] == [evaluations(project.run)[step] for step in (0, 2)]
 
 
 @pytest.mark.parametrize(
