@@ -28,7 +28,8 @@ from pagedmoe.common.errors import UserError
 from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.lora import run_folder
 from pagedmoe.models.lora.run_folder import is_run_folder, read_run_adapter
-from pagedmoe.train import log, trainer
+from pagedmoe.train import trainer
+from pagedmoe.train.reporting import log
 from support.hub import stand_in_hub
 from support.stepping import Stepper, load
 from support.tiny import tiny_model, write_checkpoint, write_tiny_model
@@ -82,7 +83,12 @@ def refusal(capsys):
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("project"))
-    assert project.run(project.whole, f"--eval_data={project.data}", "--eval_every=6", "--checkpoint_every=2") == 0
+    assert (
+        project.run(
+            project.whole, f"--eval_data={project.data}", "--eval_every=6", "--checkpoint_every=2", "--eval_answers=0"
+        )
+        == 0
+    )
     return project
 
 
@@ -159,6 +165,13 @@ def test_a_run_on_two_files_equals_one_on_their_rows_and_needs_both_to_resume(pr
 def test_a_finished_run_is_left_alone_and_its_settings_are_a_config(project, no_loading, capsys):
     assert main(["finetune", f"--config={project.whole / 'settings.json'}"]) == 0
     assert "already at step 10" in capsys.readouterr().out
+
+
+def test_a_run_that_was_killed_in_its_last_evaluation_makes_that(project, tmp_path):
+    run = shutil.copytree(project.whole, tmp_path / "run")
+    (run / "log.jsonl").write_text("".join((run / "log.jsonl").read_text().splitlines(keepends=True)[:-1]))
+    assert project.run(run, f"--eval_data={project.data}", "--eval_answers=0") == 0
+    assert logged(run, "eval_loss") == logged(project.whole, "eval_loss")
 
 
 def test_sigterm_saves_first_and_saves_go_by_time_too(project, tmp_path, monkeypatch):
@@ -243,6 +256,8 @@ def test_a_run_starts_from_an_adapter_of_lower_rank_and_another_scale(project, t
         ("--lora_targets=attention", "with no --lora_targets, but this command has --lora_targets=attention"),
         ("--nopacking", "--packing=True"),
         ("--seed=1", "--seed=0"),
+        ("--objective=dpo", "with --objective=sft"),
+        ("--eval_fraction=0.3", "with --eval_fraction=0.0"),
         ("--adapter=run", "with no --adapter"),
         ("--data=other.jsonl", "other examples"),
     ],
@@ -399,6 +414,10 @@ def test_empty_settings_that_a_full_disk_left_do_not_block_the_folder(project, t
         ("--max_length=5000", "at most 4096"),
         ("--max_length=8", "every prompt fills"),
         ("--eval_data=absent.jsonl", "absent.jsonl"),
+        ("--eval_fraction=0.99", "leaves none of the 7 row(s)"),
+        ("--pattern=a", "--pattern needs held-out rows"),
+        ("--report_to=tensorboard", "takes wandb and mlflow"),
+        ("--objective=dpo", "needs both chosen and rejected"),
         ("--device_memory=200KB", "optimiser state"),
         ("--resident_experts=0", "--resident_experts=0.13"),
         ("--pack_experts", "cannot be packed"),
