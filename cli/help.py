@@ -16,9 +16,9 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "generate": Command(
-        "Stream the answer to one prompt.",
+        "Stream the answer to one prompt, or answer a file of them.",
         '--prompt="Name three primes." --resident_experts=0.5',
-        "prompt model adapter max_tokens temperature device_memory resident_experts",
+        "prompt prompts_file model adapter system_prompt max_tokens temperature device_memory resident_experts",
     ),
     "chat": Command(
         "Talk with a model in the terminal.",
@@ -26,24 +26,24 @@ COMMANDS = {
         "model adapter base_url system_prompt temperature device_memory",
     ),
     "serve": Command(
-        "Run an OpenAI-compatible server.",
+        "Run a server for OpenAI's and Anthropic's clients.",
         "--port=8000 --device_memory=8GiB",
         "model adapter host port api_key device_memory max_model_len",
     ),
     "finetune": Command(
         "Train a LoRA adapter.",
         "--data=examples/chat.jsonl --output_dir=runs/first",
-        "data output_dir model eval_data dry_run epochs steps batch_size max_length learning_rate lora_rank",
+        "data output_dir model objective eval_fraction eval_data dry_run epochs steps batch_size max_length learning_rate lora_rank",
     ),
     "eval": Command(
         "Score the base model and adapters on held-out rows.",
         "--data=held-out.jsonl --adapter=runs/first",
-        "data adapter model max_tokens json",
+        "data adapter model max_tokens pattern metric output json",
     ),
     "export": Command(
         "Write a run as a PEFT adapter or a merged model.",
         "--checkpoint=runs/first --output_dir=adapters/first",
-        "checkpoint output_dir merge",
+        "checkpoint output_dir merge best",
     ),
     "plan": Command(
         "Predict whether a workload fits, how fast it runs, and which platform costs least.",
@@ -76,7 +76,8 @@ COMMANDS = {
 
 def overview() -> str:
     commands = "".join(f"  {name:10}{command.summary}\n" for name, command in COMMANDS.items())
-    return f"Usage: pagedmoe COMMAND --flag=value\n\n{commands}\n`pagedmoe COMMAND --help` lists a command's flags."
+    more = "`pagedmoe COMMAND --help` lists a command's flags, and `pagedmoe --version` prints the version."
+    return f"Usage: pagedmoe COMMAND --flag=value\n\n{commands}\n{more}"
 
 
 def command_help(name: str, values: flags.FlagValues) -> str:
