@@ -68,7 +68,7 @@ def _prompt(row: Row, column: str, findings: DataFindings) -> str | list[Any]:
     if isinstance(given, dict):
         cells = {column_key(key): value for key, value in given.items() if value not in (None, "")}
         if not (key := next((key for key in (column, _MESSAGES) if key in cells), None)):
-            raise UserError(f"the row has {listed(cells)}, but no {column!r} or messages; see --prompt_column")
+            raise UserError(f"{column!r} is missing or empty (filled columns: {listed(cells)}); see --prompt_column")
         findings.not_read("file", (f"the column {other[:60]!r}" for other in cells if other != key))
         given = from_json(cells[key], key) if key == _MESSAGES else cells[key]
     if not isinstance(given, list):

@@ -101,7 +101,7 @@ def test_prompts_are_read_as_people_save_them(tmp_path, name, content):
     [
         ("a.txt", b" \n", "no prompts"),
         ("a.txt", "é".encode("cp1252"), "save it as UTF-8"),
-        ("a.jsonl", b'{"prompt": "a"}\n{"question": "b"}', "line 2: the row has 'question'.*--prompt_column"),
+        ("a.jsonl", b'{"prompt": "a"}\n{"question": "b"}', "line 2: .*'question'.*--prompt_column"),
         ("a.jsonl", b'{"prompt": "a"}\n{"prompt": ', "line 2: .*not valid JSON"),
         ("a.jsonl", b'{"messages": []}', "line 1: a conversation"),
         ("a.csv", b"question\nWhy?", "--prompt_column"),
