@@ -5,7 +5,6 @@ Usage: python benchmarks/live_adapters.py [MAX_LORAS...]     0 is a server with 
 The model is Granite. Each adapter has random factors of rank 16 on every target, the experts and the router included.
 """
 
-import gc
 import statistics
 import sys
 import time
@@ -21,7 +20,7 @@ from pagedmoe.serve.engine import Engine, ReadAdapter
 from pagedmoe.serve.memory.limits import EngineOptions
 from pagedmoe.serve.request import SamplingParams
 
-RANK, TOKENS, ROUNDS = 16, 16, 5
+RANK, TOKENS, ROUNDS = 16, 16, 7
 
 
 def random_adapter(engine: Engine) -> ReadAdapter:
@@ -37,28 +36,29 @@ def random_adapter(engine: Engine) -> ReadAdapter:
 
 
 def step_milliseconds(engine: Engine, adapter: str | None) -> float:
-    def once() -> float:
-        start = time.perf_counter()
-        complete_all(engine, [[100]], [SamplingParams(max_tokens=TOKENS, ignore_eos=True, seed=0)], [adapter])
-        return 1e3 * (time.perf_counter() - start) / TOKENS
-
-    once()
-    return statistics.median(once() for _ in range(ROUNDS))
+    start = time.perf_counter()
+    complete_all(engine, [[100]], [SamplingParams(max_tokens=TOKENS, ignore_eos=True, seed=0)], [adapter])
+    return 1e3 * (time.perf_counter() - start) / TOKENS
 
 
-def measure(places: int) -> None:
+def filled(places: int) -> Engine:
     options, sizes = ModelOptions(), EngineOptions(max_num_seqs=1, kv_cache_tokens=64, max_num_batched_tokens=1)
     engine = Engine.load(options.open(), options, sizes, later=AdapterOptions(max_loras=places or None))
-    print(f"measured: room for {places}, none loaded: {step_milliseconds(engine, None):.1f} ms a step", flush=True)
-    adapter = random_adapter(engine) if places else None
-    for count in range(1, places + 1):
-        engine.load_adapter(str(count), adapter)
-        if count in (1, places):
-            without, used = (step_milliseconds(engine, name) for name in (None, "1"))
-            print(f"measured: room for {places}, {count} loaded: {without:.1f} ms using none, {used:.1f} ms using one")
+    for name in range(places):
+        engine.load_adapter(str(name), random_adapter(engine))
+    return engine
+
+
+def main(counts: list[int]) -> None:
+    """The cases take turns. The first round compiles, and is left out."""
+    engines = {count: filled(count) for count in counts}
+    cases = [(count, adapter) for count in counts for adapter in (None, "0")[: 1 + bool(count)]]
+    rounds = [[step_milliseconds(engines[count], adapter) for count, adapter in cases] for _ in range(1 + ROUNDS)]
+    for (count, adapter), times in zip(cases, zip(*rounds[1:], strict=True), strict=True):
+        print(
+            f"measured: {count} loaded, using {'one' if adapter else 'none'}: {statistics.median(times):.1f} ms a step"
+        )
 
 
 if __name__ == "__main__":
-    for given in sys.argv[1:] or (0, 2, 8):
-        measure(int(given))
-        gc.collect()
+    main([int(given) for given in sys.argv[1:]] or [0, 2, 8])

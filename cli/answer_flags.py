@@ -4,7 +4,7 @@ from typing import Any
 
 from absl import flags
 
-from ..serve.text.dialect import template_variables
+from ..common.options import template_variables
 
 SAMPLING = ("max_tokens", "temperature", "top_k", "top_p", "seed")
 

@@ -18,7 +18,7 @@ COMMANDS = {
     "generate": Command(
         "Stream the answer to one prompt, or answer a file of them.",
         '--prompt="Name three primes." --resident_experts=0.5',
-        "prompt prompts_file model adapter system_prompt max_tokens temperature device_memory resident_experts",
+        "prompt model adapter system_prompt max_tokens temperature device_memory resident_experts",
     ),
     "chat": Command(
         "Talk with a model in the terminal.",
@@ -33,7 +33,7 @@ COMMANDS = {
     "finetune": Command(
         "Train a LoRA adapter.",
         "--data=examples/chat.jsonl --output_dir=runs/first",
-        "data output_dir model objective eval_fraction eval_data dry_run epochs steps batch_size max_length learning_rate lora_rank",
+        "data output_dir model objective eval_fraction dry_run epochs steps batch_size learning_rate lora_rank",
     ),
     "eval": Command(
         "Score the base model and adapters on held-out rows.",

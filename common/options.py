@@ -4,8 +4,11 @@ The field's type says how the flag is parsed, and `cli/options.py` makes the fla
 """
 
 import dataclasses
+import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+from .errors import UserError
 
 
 class Option(NamedTuple):
@@ -34,3 +37,14 @@ DATA, LORA, TRAINING, RUN = Group("Data"), Group("LoRA"), Group("Training"), Gro
 def declared(options: Any) -> list[tuple[dataclasses.Field, Option]]:
     """The options of a dataclass."""
     return [(field, field.metadata[Option]) for field in dataclasses.fields(options) if Option in field.metadata]
+
+
+def template_variables(text: str | None, flag: str) -> dict[str, Any]:
+    """A chat template's, from the value of a flag."""
+    try:
+        variables = json.loads(text or "{}")
+    except ValueError:
+        variables = None
+    if not isinstance(variables, dict):
+        raise UserError(f"""--{flag} must be a JSON object, such as '{{"enable_thinking": false}}'""")
+    return variables

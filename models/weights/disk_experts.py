@@ -42,6 +42,8 @@ _log = logging.getLogger(__name__)
 
 def from_checkpoint(pool: DiskPool, weights: Checkpoint | RandomWeights, write: WriteRow) -> ReadRow:
     files = weights.files if isinstance(weights, Checkpoint) else None
+    # With one tensor of each file, as every read looks at them all.
+    files = files and files._replace(tensors={info.file.name: info for info in files.tensors.values()})
     versions = files and files.versions()
 
     def read(index: int, row: np.ndarray) -> None:

@@ -10,13 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ...common.errors import UserError
-from ...common.options import SERVER
+from ...common.options import SERVER, template_variables
 from ...models.hf.config import Config
 from ...models.weights.source import ModelSource
 from ..adapters import ADAPTERS
 from ..engine import Engine
 from ..request import SamplingParams
-from ..text.dialect import template_variables
 from ..text.grammar import Grammar
 from .engine_thread import EngineThread, Generation
 from .fields import IgnoredFields

@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-import json
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from ...common.errors import UserError
 from ...models.hf.tokenizer import Tokenizer
@@ -121,14 +120,3 @@ class Dialect:
 def check_takes_tools(form: ReplyForm) -> None:
     if not form.takes_tools:
         raise UserError("This model's chat template has no tool calls in a known format; leave tools out")
-
-
-def template_variables(text: str | None, flag: str) -> dict[str, Any]:
-    """From the value of a flag."""
-    try:
-        variables = json.loads(text or "{}")
-    except ValueError:
-        variables = None
-    if not isinstance(variables, dict):
-        raise UserError(f"""--{flag} must be a JSON object, such as '{{"enable_thinking": false}}'""")
-    return variables

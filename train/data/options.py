@@ -2,11 +2,10 @@
 
 import dataclasses
 import functools
-import json
 from typing import Any
 
 from ...common.errors import UserError
-from ...common.options import DATA
+from ...common.options import DATA, template_variables
 from .rows import column_key
 
 
@@ -60,13 +59,7 @@ class DataOptions:
 
     @functools.cached_property
     def template_variables(self) -> dict[str, Any]:
-        try:
-            variables = json.loads(self.chat_template_kwargs or "{}")
-        except ValueError:
-            variables = None
-        if not isinstance(variables, dict):
-            raise UserError("""--chat_template_kwargs must be a JSON object, such as '{"enable_thinking": false}'""")
-        return variables
+        return template_variables(self.chat_template_kwargs, "chat_template_kwargs")
 
 
 def _items(text: str, separator: str = ",") -> list[str]:
