@@ -75,7 +75,7 @@ def finetune(granite, tmp_path):
     data = tmp_path / "data.jsonl"
     data.write_text("".join(f"{json.dumps({'prompt': f'{n} + {n}', 'completion': f'{2 * n}.'})}\n" for n in range(9)))
     flags = "--dtype=float32 --max_length=32 --steps=2000 --batch_size=4 --learning_rate=0.01 --lora_dropout=0.1"
-    paths = f"--model={granite}", f"--data={data}", f"--eval_data={data}"
+    paths = f"--model={granite}", f"--data={data}", f"--eval_data={data}", "--eval_answers=0"
     return lambda name, *more: ["finetune", *paths, f"--output_dir={tmp_path / name}", *flags.split(), *more]
 
 
@@ -91,9 +91,11 @@ def test_a_job_that_loses_a_process_ends_and_resumes_on_other_meshes(finetune, t
         processes[1].kill()
         assert processes[0].wait(PATIENCE) != 0
     saved = int(run_folder.last_checkpoint(run_folder.run_path(str(run))).name)
-    with job(tmp_path, finetune("run", "--mesh=fsdp=4", f"--stop_after={saved + 2}")) as (processes, logs):
+    answering = "--eval_answers=2", "--max_tokens=2"
+    with job(tmp_path, finetune("run", "--mesh=fsdp=4", f"--stop_after={saved + 2}", *answering)) as (processes, logs):
         assert statuses(processes) == [0, 0], [log.read_text() for log in logs]
         assert f"from step {saved}" in logs[0].read_text() and "4 devices in 2 processes" in logs[0].read_text()
+    assert len(logged(run, "eval_exact_match")) == 1
     for name in ("run", "alone"):  # On this process's one device.
         assert main(finetune(name, f"--stop_after={saved + 3}")) == 0
 

@@ -155,15 +155,15 @@ def test_a_cache_that_cannot_be_written_leaves_the_tokens_in_memory(tmp_path, to
 @pytest.mark.parametrize("form", ["jsonl", "json", "csv"])
 def test_a_large_file_is_never_whole_in_memory(form, tmp_path):
     cell, path = "word " * 2000, tmp_path / f"large.{form}"
-    lines = [json.dumps({"text": cell})] * 2000
+    lines = [json.dumps({"text": cell})] * 3000
     path.write_text(
-        {"jsonl": "\n".join(lines), "json": f"[{','.join(lines)}]", "csv": "text\n" + f"{cell}\n" * 2000}[form]
+        {"jsonl": "\n".join(lines), "json": f"[{','.join(lines)}]", "csv": "text\n" + f"{cell}\n" * 3000}[form]
     )
     tracemalloc.start()
     count = sum(row.value == {"text": cell} for row in read_rows(str(path), DataOptions()))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert count == 2000 and peak < path.stat().st_size / 2
+    assert count == 3000 and peak < path.stat().st_size / 2
 
 
 WORDS = st.lists(st.text('ab"\n\r,é😀 ', max_size=8), min_size=1, max_size=6)
