@@ -75,7 +75,7 @@ def job_of(document: Document, given: Mapping[str, Any]) -> Job:
         raise UserError(f"{path} has kind: serve, and also the keys of a fine-tuning recipe; keep one kind")
     if "epochs" in flags:
         values.pop("steps", None)
-    values, job = {"max_length": DataOptions.max_length} | values | flags, {}
+    values, job = {"max_length": DataOptions.max_length, **values, **flags}, {}
     if "data" in values:
         try:
             values, job = _with_data(values, given)
@@ -83,7 +83,8 @@ def job_of(document: Document, given: Mapping[str, Any]) -> Job:
             if "data" in flags:
                 raise
             job["note"] = f"The recipe's data was not read ({error})."  # It may be only on the machine that is planned.
-            values["data"] = values["data"] if isinstance(values["data"], str) else values["data"][0]
+            data: Any = values["data"]
+            values["data"] = data if isinstance(data, str) else data[0]
     if not values.get("steps"):
         values["steps"] = ASSUMED_STEPS
         note = f"The recipe leaves its steps to the data, so the hours and the cost are for {ASSUMED_STEPS:,} steps."

@@ -71,7 +71,8 @@ class Examiner:
         """By an engine that lasts only for this call. Of several processes, only the first gets them."""
         model = self._model
         bank = stack_adapters([adapter], model.layout, model.dtype, model.backend)
-        engine = Engine(model, self.exam.tokenizer, [_ADAPTER], place_bank(bank, model.layout, model.memories.device))
+        engine = Engine(model, self.exam.tokenizer, place_bank(bank, model.layout, model.memories.device))
+        engine.adapters.add(_ADAPTER, engine.vocabulary)
         engine.executor.keeps_programs = True
         if not processes.is_first():
             engine.executor.follow()

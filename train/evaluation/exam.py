@@ -108,7 +108,7 @@ class Exam:
             is_ended = ids[-1] in self.tokenizer.stop_ids | self.examples.end_ids
             expected, row = self.tokenizer.decode(ids[: len(ids) - is_ended]), self.examples.row(number)
             figures = self.scoring.figures(completion.text, expected, row)
-            answers.append(Answer(row, expected, completion.text, completion.finish_reason, figures))
+            answers.append(Answer(row, expected, completion.text, str(completion.finish_reason), figures))
             tally.add(figures)
         return answers
 
