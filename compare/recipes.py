@@ -83,7 +83,7 @@ def job_of(document: Document, given: Mapping[str, Any]) -> Job:
             if "data" in flags:
                 raise
             job["note"] = f"The recipe's data was not read ({error})."  # It may be only on the machine that is planned.
-            values["data"] = values["data"] if isinstance(values["data"], str) else values["data"][0]
+            values["data"] = next(iter(data), None) if isinstance(data := values["data"], list) else data
     if not values.get("steps"):
         values["steps"] = ASSUMED_STEPS
         note = f"The recipe leaves its steps to the data, so the hours and the cost are for {ASSUMED_STEPS:,} steps."
