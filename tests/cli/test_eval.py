@@ -19,6 +19,8 @@ from support.data_files import write_jsonl
 from support.tiny import write_tiny_model
 from support.trackers import offline
 
+pytestmark = pytest.mark.slow
+
 ROWS = [
     {"prompt": f"{word} {n}", "completion": label} for word, label in [("cat", "A"), ("hum", "B")] for n in range(16)
 ]
@@ -135,7 +137,6 @@ def test_python_names_a_wrong_argument(project, tmp_path):
         finetune(ROWS, tmp_path, best_by="accuracy", **project.options)
 
 
-@pytest.mark.slow
 def test_the_notebook_runs(project, tmp_path, monkeypatch):
     import nbclient
     import nbformat

@@ -50,6 +50,7 @@ def test_json_holds_the_greedy_tokens_and_the_traffic_of_decoding(folder, capsys
     assert all(words in streamed.err for words in ("tokens/s", "hit rate", "copied", "xla on cpu"))
 
 
+@pytest.mark.slow
 def test_a_file_of_prompts_gets_the_answers_of_single_runs_in_order(folder, capsys, tmp_path):
     (file := tmp_path / "prompts.txt").write_text("Ho\nHi\nHu\n")
     flags = f"--model={folder}", "--dtype=float32", "--raw", "--max_tokens=6", "--resident_experts=0.5", "--json"
