@@ -34,7 +34,9 @@ def attention_only(folder, name):
     config, tensors = tiny_adapter(name, seed=1)
     config |= {"target_parameters": None}
     return write_peft(
-        folder, config | {"layers_to_transform": [0]}, {key: x for key, x in tensors.items() if ".0.self_attn." in key}
+        folder,
+        config | {"layers_to_transform": [0]},
+        {key: x for key, x in tensors.items() if re.search(r"\.0\.\w+_attn\.", key)},
     )
 
 
