@@ -79,7 +79,10 @@ def move(executor, split):
 @pytest.mark.parametrize("name", config_names("models"))
 def test_a_server_starts_and_makes_every_move_with_all_its_slots(name, gigabytes, plan, monkeypatch, caplog):
     card = gpu(gigabytes)
-    if (name, gigabytes) in {*itertools.product(["gemma4-31b", "glm-4.5", "qwen3.5-27b"], [24, 40]), ("deepseek-v3", 24)}:
+    if (name, gigabytes) in {
+        *itertools.product(["gemma4-31b", "glm-4.5", "qwen3.5-27b"], [24, 40]),
+        ("deepseek-v3", 24),
+    }:
         with pytest.raises(DoesNotFit):
             plan(name, card)
         return
