@@ -2,9 +2,8 @@
 
 import copy
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import llguidance
 import numpy as np
 
 from ...common.errors import UserError
@@ -13,6 +12,9 @@ from .lark import TEXT, Lark, Schema, is_marker
 from .thinking import Stage, Thinking
 from .tool_calls import ToolFormat
 from .vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 _BLANK_LINE = "\n\n"
 
@@ -38,7 +40,7 @@ class CallRules(NamedTuple):
 class Matcher:
     """How far one answer is in its grammar. The server runs one only in a worker."""
 
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+    def __init__(self, matcher: "LLMatcher") -> None:
         self._matcher = matcher
 
     def copy(self) -> "Matcher":
@@ -69,6 +71,8 @@ class Grammars:
     """Compiles grammars for one model."""
 
     def __init__(self, vocabulary: Vocabulary, valid_ids: int) -> None:
+        import llguidance  # Late, so that `generate` runs without it.
+
         self.mask_words = -(-valid_ids // 32)
         self._vocabulary = vocabulary
         stop_ids = sorted(token for token in vocabulary.tokenizer.stop_ids if token < valid_ids)
@@ -78,6 +82,8 @@ class Grammars:
             self._tokenizer = llguidance.LLTokenizer(described, eos_token=stop_ids)
 
     def compile(self, grammar: str) -> Matcher:
+        import llguidance  # Late, so that `generate` runs without it.
+
         if self._tokenizer is None:
             raise UserError("This model has no end token, so it cannot follow a schema or a grammar")
         limits = llguidance.LLParserLimits(verbose_errors=False)

@@ -7,8 +7,6 @@ import json
 import re
 from typing import Any, NamedTuple
 
-import llguidance
-
 from ....common.errors import UserError
 from ..lark import TEXT, Lark, Schema
 from ..stream import held_back
@@ -139,6 +137,8 @@ class Tags(NamedTuple):
         return lark.rule(" | ".join(terms) or lark.json(False))
 
     def _string_term(self, lark: Lark, schema: Schema) -> str:
+        import llguidance  # Late, so that `generate` runs without it.
+
         limits, is_token = [], lark.is_token(self.closer)
         if "minLength" in schema or "maxLength" in schema:
             limits.append(f"(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})")
