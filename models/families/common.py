@@ -24,6 +24,7 @@ LAYER_NAMES: Names = {
 }
 
 SHARED = "shared"  # Stands for `mlp` in a layer with experts, if a family names that otherwise than a dense layer's.
+GGUF_SHARED_NAMES: Names = {f"{SHARED}.{name}_proj": (f"ffn_{name}_shexp",) for name in ("gate", "up", "down")}
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 
@@ -67,6 +68,14 @@ def separate(
     module: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj"
 ) -> tuple[str, str, str]:
     return f"{module}.{{}}.{gate}.weight", f"{module}.{{}}.{up}.weight", f"{module}.{{}}.{down}.weight"
+
+
+def text_part(config: Config, tied_head: bool) -> Config:
+    """The text model's settings, which a multimodal config nests. `tied_head` holds if neither level says."""
+    if "text_config" not in config.values:
+        return config
+    tied_head = config.get("tie_word_embeddings", bool, tied_head)
+    return config.section("text_config").with_defaults(tie_word_embeddings=tied_head)
 
 
 def rope_parameters(config: Config, theta: float) -> Config:

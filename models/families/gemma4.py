@@ -17,10 +17,7 @@ _DEFAULT_ROPE = {
 
 
 def _read(config: Config) -> Architecture:
-    if "text_config" in config.values:
-        config = config.section("text_config").with_defaults(
-            tie_word_embeddings=config.get("tie_word_embeddings", bool, True)
-        )
+    config = common.text_part(config, tied_head=True)
     _refuse_variants(config)
     config = _with_one_rope_section(config).with_defaults(
         head_dim=256, hidden_activation="gelu_pytorch_tanh", max_position_embeddings=131072, tie_word_embeddings=True

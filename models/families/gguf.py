@@ -61,6 +61,10 @@ class Header(NamedTuple):
         """A config's settings, each from a key of the metadata, if that is there."""
         return {ours: self.metadata.values[theirs] for ours, theirs in keys.items() if theirs in self.metadata.values}
 
+    def main_layers(self) -> int:
+        """The count without those for multi-token prediction, which come last."""
+        return self.metadata.count("block_count") - self.metadata.get("nextn_predict_layers", int, 0)
+
     def usual_config(self) -> dict[str, Any]:
         metadata = self.metadata
         for key, neutral in _NEUTRAL.items():

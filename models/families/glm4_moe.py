@@ -65,7 +65,7 @@ def routing_from_gguf(header: Header) -> dict[str, Any]:
         routed_scaling_factor="expert_weights_scale",
         norm_topk_prob="expert_weights_norm",
     )
-    return config | {"num_hidden_layers": metadata.count("block_count") - metadata.get("nextn_predict_layers", int, 0)}
+    return config | {"num_hidden_layers": header.main_layers()}
 
 
 def _from_gguf(header: Header) -> dict[str, Any]:
@@ -78,7 +78,7 @@ def _from_gguf(header: Header) -> dict[str, Any]:
 
 GGUF_EXPERT_NAMES = {
     **GGUF_NAMES,
-    **{f"{common.SHARED}.{name}_proj": (f"ffn_{name}_shexp",) for name in ("gate", "up", "down")},
+    **common.GGUF_SHARED_NAMES,
     "moe.choice_bias": ("exp_probs_b.bias",),
 }
 _GGUF_NAMES = GGUF_EXPERT_NAMES | dict.fromkeys(["mlp_norm", "moe_norm"], ("post_attention_norm",))

@@ -18,10 +18,7 @@ _SIZES = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "
 
 def _read(config: Config) -> Architecture:
     has_experts = "moe" in config.require("model_type", str)
-    if "text_config" in config.values:
-        config = config.section("text_config").with_defaults(
-            tie_word_embeddings=config.get("tie_word_embeddings", bool, False)
-        )
+    config = common.text_part(config, tied_head=False)
     config = config.with_defaults(head_dim=256, max_position_embeddings=32768, num_experts_per_tok=8)
     if not config.get("attn_output_gate", bool, True) or config.get("hidden_act", str, "silu") != "silu":
         raise UserError(f"{config.origin} needs attn_output_gate and the hidden_act silu, as the released models have")
@@ -41,7 +38,7 @@ def _read(config: Config) -> Architecture:
 
 def _from_gguf(header: Header) -> dict[str, Any]:
     metadata = header.metadata
-    count = metadata.count("block_count") - metadata.get("nextn_predict_layers", int, 0)
+    count = header.main_layers()
     sizes = header.renamed(
         linear_num_key_heads="ssm.group_count",
         linear_num_value_heads="ssm.time_step_rank",
@@ -74,7 +71,7 @@ _NAMES = {**common.LAYER_NAMES, **{f"attention.{x}": (f"linear_attn.{name}",) fo
 _GGUF_NAMES = {
     **GGUF_NAMES,
     **{f"attention.{ours}": (name,) for ours, (_, name) in _RECURRENT.items()},
-    **{f"{common.SHARED}.{name}_proj": (f"ffn_{name}_shexp",) for name in ("gate", "up", "down")},
+    **common.GGUF_SHARED_NAMES,
     f"{common.SHARED}.output_gate": ("ffn_gate_inp_shexp",),
     **dict.fromkeys(["mlp_norm", "moe_norm"], ("post_attention_norm",)),
 }
