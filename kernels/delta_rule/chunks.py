@@ -9,14 +9,14 @@ from jax import lax
 
 from .inputs import Inputs, Sizes, heads
 
-_LONGEST = 64
+LONGEST_CHUNK = 64
 _FORGET = -1e4  # A log-decay whose exponential is zero, and stays so in a sum with others.
 
 _product = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
 def chunk_length(tokens: int) -> int:
-    return min(1 << (tokens - 1).bit_length(), _LONGEST)
+    return min(1 << (tokens - 1).bit_length(), LONGEST_CHUNK)
 
 
 def advance(

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from ...kernels import delta_rule
 from ...kernels.backend import Backend
+from ...kernels.delta_rule.chunks import LONGEST_CHUNK
 from ...kernels.delta_rule.inputs import Inputs, Sizes
 from ...kernels.norms import normalise
 from ...kernels.paged_attention.sequences import Sequences
@@ -20,8 +21,6 @@ from ..architecture import Axis, MixerCost
 from ..state import Blocks
 from .layers import Norm, Runtime
 from .linear import Declare, Linear, read
-
-_CHUNK_ROWS = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +36,7 @@ class DeltaSpec:
     def cost(self, training: bool) -> MixerCost:
         sizes, block_bytes = self.sizes, 4 * math.prod(self.sizes.block_shape)
         flops, traffic = 8 * math.prod(sizes.state_shape), 2 * sizes.channels + 5 * sizes.sections[2]
-        return MixerCost(sizes.channels, traffic, flops, 0, sizes.value_heads, _CHUNK_ROWS, 1, block_bytes)
+        return MixerCost(sizes.channels, traffic, flops, 0, sizes.value_heads, LONGEST_CHUNK, 1, block_bytes)
 
     def matrices(self, hidden: Axis) -> dict[str, tuple[Axis, Axis]]:
         sizes = self.sizes

@@ -68,7 +68,7 @@ class KvManager:
 
     def reserve(self, holding: Holding, start: int, end: int, drafts: int) -> bool:
         """After `settle`, readies the pages to compute positions `start` to `end`. False if too few are free."""
-        if not all(table.can_grow(start, end) for table in holding.tables):
+        if not all(table.can_grow(end) for table in holding.tables):
             return False
         for table in holding.tables:
             table.grow(start, end, drafts, holding.names)

@@ -38,7 +38,7 @@ class Table(Protocol):
 
     def most_drafts(self, wanted: int) -> int: ...
 
-    def can_grow(self, start: int, end: int) -> bool: ...
+    def can_grow(self, end: int) -> bool: ...
 
     def grow(self, start: int, end: int, drafts: int, names: Sequence[bytes]) -> None: ...
 
@@ -87,7 +87,7 @@ class PageTable:
     def most_drafts(self, wanted: int) -> int:
         return wanted
 
-    def can_grow(self, start: int, end: int) -> bool:
+    def can_grow(self, end: int) -> bool:
         return self._pages(end) - len(self.row) <= self.pool.free
 
     def grow(self, start: int, end: int, drafts: int, names: Sequence[bytes]) -> None:
@@ -152,7 +152,7 @@ class BlockTable:
     def most_drafts(self, wanted: int) -> int:
         return min(wanted, max(self.pool.free - self._needs_block, 0))
 
-    def can_grow(self, start: int, end: int) -> bool:
+    def can_grow(self, end: int) -> bool:
         return self._needs_block <= self.pool.free
 
     def grow(self, start: int, end: int, drafts: int, names: Sequence[bytes]) -> None:

@@ -33,10 +33,10 @@ class Tally:
 
     def changes(self, base: "Tally") -> dict[str, tuple[float, tuple[float, float] | None]]:
         """From `base`, with intervals. Both have the same rows in the same order, so those are compared in pairs."""
-        found = {}
+        found, before = {}, base.means()
         for name, mean in self.means().items():
             if len(self._rows[name]) == len(base._rows.get(name, ())):
-                change = mean - base.means()[name]
+                change = mean - before[name]
                 if name in SHARES:
                     found[name] = change, _paired_shares(np.subtract(self._rows[name], base._rows[name])[:, 0])
                 else:
