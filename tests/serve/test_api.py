@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from pagedmoe.serve import LLM, SamplingParams, UserError
-from support.serving import END_THINK, SETTINGS, THINK, VALID_IDS
+from support.serving import CITY, END_THINK, SETTINGS, THINK, VALID_IDS
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=2, prompt_logprobs=0)
 
@@ -29,12 +29,6 @@ def test_text_ids_and_messages_are_answered_in_order(llm, reference):
 
 HI = [{"role": "user", "content": "Hi"}]
 PLAIN = {"chat_template_kwargs": {"enable_thinking": False}}
-CITY = {
-    "type": "object",
-    "properties": {"city": {"const": "Oslo"}},
-    "required": ["city"],
-    "additionalProperties": False,
-}
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": CITY}} for name in ("weather", "clock")]
 
 

@@ -7,17 +7,10 @@ import pydantic
 import pytest
 from anthropic.types import Message
 
-from support.serving import scripted, without_ids
+from support.serving import CALL, CITY, scripted, without_ids
 
 HELLO = [{"role": "user", "content": "Hello"}]
-CITY = {
-    "type": "object",
-    "properties": {"city": {"const": "Oslo"}},
-    "required": ["city"],
-    "additionalProperties": False,
-}
 WEATHER = {"name": "weather", "input_schema": CITY}
-CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
 
 

@@ -11,16 +11,9 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from pagedmoe.serve.http.errors import ApiError
 from pagedmoe.serve.http.responses.store import ResponseStore, Stored
-from support.serving import scripted, without_ids
+from support.serving import CALL, CITY, scripted, without_ids
 
-CITY = {
-    "type": "object",
-    "properties": {"city": {"const": "Oslo"}},
-    "required": ["city"],
-    "additionalProperties": False,
-}
 WEATHER = {"type": "function", "name": "weather", "parameters": CITY, "strict": False}
-CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 PLAIN = {"reasoning": {"effort": "none"}}
 EVENTS = pydantic.TypeAdapter(ResponseStreamEvent)
 

@@ -35,6 +35,14 @@ TEMPLATE = (
     "{% if enable_thinking is true %}<think>\n{% elif enable_thinking is false %}<think></think>\n{% endif %}"
     "{% endif %}"
 )
+# A schema that only one value fits, and a call with that value as TEMPLATE writes it.
+CITY = {
+    "type": "object",
+    "properties": {"city": {"const": "Oslo"}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 
 
 def scripted(text):
