@@ -24,7 +24,8 @@ from pagedmoe.models.lora.adapter import Adapter, Factors
 from pagedmoe.models.lora.peft_writer import peft_files
 from pagedmoe.train.data import TrainingBatch, batches
 from pagedmoe.train.job import TrainingJob
-from pagedmoe.train.step import learning_rate
+from pagedmoe.train.lora.tuner import first_factors
+from pagedmoe.train.optimiser import learning_rate
 
 SIDES = {
     "pagedmoe": ["--resident_experts=1"],
@@ -51,7 +52,7 @@ def work(job: TrainingJob) -> None:
 
 def write_peft_job(job: TrainingJob, folder: Path) -> None:
     recipe, steps, record = job.recipe, range(job.recipe.steps), job.record(0)
-    factors = {key: Factors(*pair, record.scales[key[1]]) for key, pair in job.first_factors().items()}
+    factors = {key: Factors(*pair, record.scales[key[1]]) for key, pair in first_factors(job).items()}
     folder.mkdir(parents=True)
     for name, content in peft_files(Adapter(factors, "the first factors"), job.source).items():
         (folder / name).write_bytes(content)

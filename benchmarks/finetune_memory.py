@@ -19,7 +19,7 @@ from pagedmoe.models.loading.plan import plan_on
 from pagedmoe.models.model import describe
 from pagedmoe.models.parallel.mesh import MeshShape
 from pagedmoe.models.weights.source import open_model
-from pagedmoe.train.lowering import lower_step
+from pagedmoe.train.methods import method_of
 from pagedmoe.train.task import TrainingTask
 
 # The RTX A6000 has the RTX 3090's architecture. The driver and the CUDA context take the rest of 24 GiB.
@@ -38,15 +38,17 @@ def measure(platform: Platform, flags: list[str]) -> str:
     model = describe(
         plan_on(architecture, machine, TrainingTask(options, recipe, length), MeshShape()), platform.memories()
     )
-    memory = lower_step(model, recipe, length).compile().memory_analysis()
-    arguments = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    temporaries, code = memory.temp_size_in_bytes, memory.generated_code_size_in_bytes
-    return (
-        f"back end  {model.backend}\nplan      {model.plan}\n"
-        f"compiled  device {format_size(arguments + temporaries + code)} (arguments {format_size(arguments)}, "
-        f"temporaries {format_size(temporaries)}, code {format_size(code)}), "
-        f"host {format_size(memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes)}"
-    )
+    lines = [f"back end  {model.backend}", f"plan      {model.plan}"]
+    for lowered, beside in method_of(recipe, architecture).programs(model, length):
+        memory = lowered.compile().memory_analysis()
+        arguments = beside + memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+        temporaries, code = memory.temp_size_in_bytes, memory.generated_code_size_in_bytes
+        lines.append(
+            f"compiled  device {format_size(arguments + temporaries + code)} (arrays {format_size(arguments)}, "
+            f"temporaries {format_size(temporaries)}, code {format_size(code)}), "
+            f"host {format_size(memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes)}"
+        )
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,9 @@ from typing import Any
 from absl import flags
 
 from ..common.options import template_variables
+from ..models.loading.choice import Choice
+from ..models.loading.options import ModelOptions
+from .options import read_options
 
 SAMPLING = ("max_tokens", "temperature", "top_k", "top_p", "seed")
 
@@ -34,3 +37,8 @@ def variables(values: flags.FlagValues) -> dict[str, Any]:
 def opening(values: flags.FlagValues) -> list[dict[str, Any]]:
     """The messages before the user's first."""
     return [{"role": "system", "content": values.system_prompt}] if values.system_prompt else []
+
+
+def choice(values: flags.FlagValues) -> Choice:
+    paths = {} if values.adapter is None else {values.adapter: values.adapter}
+    return Choice(read_options(values, ModelOptions), values["model"].present > 0, paths)

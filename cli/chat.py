@@ -12,12 +12,12 @@ from prompt_toolkit.history import FileHistory, InMemoryHistory
 from rich.console import Console
 
 from ..common.errors import UserError
+from ..models.loading.choice import adapter_tokenizer
 from ..models.loading.options import ModelOptions
 from ..serve.engine import Engine
 from ..serve.memory.limits import EngineOptions
 from ..serve.request import SamplingParams
 from . import answer_flags
-from .adapter_flags import adapter_tokenizer, with_base_model
 from .chat_models import ChatModel, LocalModel, Outcome, RemoteModel
 from .memory_table import length_line, memory_table
 from .options import define_options, read_options
@@ -57,15 +57,15 @@ def main() -> None:
 
 
 def _local(params: SamplingParams, variables: dict[str, Any]) -> ChatModel:
-    adapters = {} if FLAGS.adapter is None else {FLAGS.adapter: FLAGS.adapter}
-    options, progress = with_base_model(read_options(FLAGS, ModelOptions), FLAGS, list(adapters)), ProgressBars()
-    source, sizes = options.open(), read_options(FLAGS, EngineOptions, max_num_seqs=1)
-    adapter_tokenizer(FLAGS.adapter, source).conversation([])  # Refuses a model with no template before it loads.
-    engine = Engine.load(source, options, sizes, progress, adapters)
+    choice, progress = answer_flags.choice(FLAGS), ProgressBars()
+    source, adapter = choice.open(), next(iter(choice.adapters), None)
+    adapter_tokenizer(adapter, source).conversation([])  # Refuses a model with no template before it loads.
+    sizes = read_options(FLAGS, EngineOptions, max_num_seqs=1)
+    engine = Engine.load(source, choice.options, sizes, progress, choice.adapters)
     lines = f"back end  {engine.model.backend}", memory_table([x.model for x in engine.executor.splits], engine.limits)
     print(*lines, length_line(engine, sizes), sep="\n", end="\n\n", file=sys.stderr)
     engine.executor.prepare(progress, engine.limits.buckets)
-    return LocalModel(engine, FLAGS.adapter, params, variables)
+    return LocalModel(engine, adapter, params, variables)
 
 
 def _remote(variables: dict[str, Any]) -> ChatModel:

@@ -8,15 +8,16 @@ from absl import flags
 from tqdm import tqdm
 
 from ..common.errors import UserError
+from ..models.loading.choice import Choice, named_adapters
 from ..models.loading.options import ModelOptions
 from ..models.parallel import processes
+from ..serve.engine import Engine
 from ..serve.memory.limits import EngineOptions
 from ..train.data import DataOptions
 from ..train.evaluation.scoring import Scoring
 from ..train.evaluation.side_by_side import BASE, ENGINE_OPTIONS, OBJECTIVE_OPTIONS, EvalOptions, Evaluation, Result
 from ..train.evaluation.tally import SHARES
 from ..train.settings import Recipe
-from .adapter_flags import named_adapters, with_base_model
 from .options import define_options, read_options
 from .parsing import command_flags
 from .progress import ProgressBars
@@ -34,19 +35,20 @@ def main() -> None:
     if not FLAGS.data:
         raise UserError("There is no data; add --data=FILE, such as a run's held_out.jsonl")
     processes.join(read_options(FLAGS, processes.ProcessOptions))
-    adapters, options = named_adapters(FLAGS.adapter), read_options(FLAGS, EvalOptions)
-    model = with_base_model(read_options(FLAGS, ModelOptions), FLAGS, list(adapters.values()))
+    choice = Choice(read_options(FLAGS, ModelOptions), FLAGS["model"].present > 0, named_adapters(FLAGS.adapter))
+    options = read_options(FLAGS, EvalOptions)
     data_options = read_options(FLAGS, DataOptions, max_length=DataOptions.max_length)
     objective, scoring = read_options(FLAGS, Recipe).goal, read_options(FLAGS, Scoring)
     with tqdm(desc="Reading data", unit=" rows", leave=False, disable=None, delay=1) as bar:
-        evaluation = Evaluation.prepare(options, model, adapters, data_options, objective, scoring, bar.update)
-    engine = evaluation.load(read_options(FLAGS, EngineOptions), ProgressBars())
-    if not processes.is_first():
-        return engine.executor.follow()
+        evaluation = Evaluation.prepare(options, choice, data_options, objective, scoring, bar.update)
     exam = evaluation.exams[BASE]
-    print(plain(f"data      {exam.examples.summary}\nback end  {engine.model.backend}"), file=sys.stderr)
-    results = evaluation.run(engine, ProgressBars())
-    engine.executor.dismiss()
+
+    def announce(engine: Engine) -> None:
+        print(plain(f"data      {exam.examples.summary}\nback end  {engine.model.backend}"), file=sys.stderr)
+
+    results = evaluation.run(read_options(FLAGS, EngineOptions), ProgressBars(), announce)
+    if not processes.is_first():
+        return
     if FLAGS.json:
         about = {"kind": "measured", "model": evaluation.source.name, "rows": len(exam.examples.lengths)}
         print(json.dumps({"results": [result.to_dict() for result in results], **about}))

@@ -1,4 +1,4 @@
-"""`pagedmoe export`: a run as a PEFT adapter, or merged into its model."""
+"""`pagedmoe export`: a run as a PEFT adapter, or as a whole model."""
 
 import functools
 import sys
@@ -16,7 +16,9 @@ def main() -> None:
     options = read_options(FLAGS, ExportOptions)
     source, record = run_export(options, ProgressBars(), functools.partial(print, file=sys.stderr))
     step = f" (step {record.step}, the best)" if record and options.best else ""
-    if options.merge:
+    if record and record.weights is not None:
+        print(f"Wrote the model that {options.checkpoint} tuned{step} to {options.output_dir}")
+    elif options.merge:
         print(f"Wrote {source.name}, merged with {options.checkpoint}{step}, to {options.output_dir}")
     else:
         print(f"Wrote a PEFT adapter for {source.name}{step} to {options.output_dir}")

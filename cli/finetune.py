@@ -1,4 +1,4 @@
-"""`pagedmoe finetune`: LoRA on a data file. The same command resumes."""
+"""`pagedmoe finetune`: LoRA, or all the weights a block at a time, on a data file. The same command resumes."""
 
 import contextlib
 import logging
@@ -13,13 +13,12 @@ from tqdm import tqdm
 from ..common.errors import UserError
 from ..models.loading.options import ModelOptions
 from ..models.lora import run_folder
-from ..models.model import tree_bytes
 from ..models.parallel import processes
 from ..train.data import DataOptions, preview
 from ..train.evaluation.scoring import Scoring
 from ..train.evaluation.tally import SHARES
-from ..train.factors import describe_factors
 from ..train.job import TrainingJob, prepare
+from ..train.methods import method_of
 from ..train.settings import LoraSettings, Recipe, RunOptions
 from .memory_table import format_names, mesh_lines
 from .options import define_options, read_options
@@ -70,12 +69,10 @@ def recipe_from_flags() -> Recipe:
 
 def _overview(job: TrainingJob) -> list[str]:
     recipe, architecture, exam = job.recipe, job.source.architecture, job.exam
-    names = dict.fromkeys(name for _, name in recipe.lora.all_adapted(architecture))
-    parameters = tree_bytes(describe_factors(architecture, recipe.lora)) // 4
     return [
         f"data      {job.examples.summary}",
         *([f"eval      {exam.examples.summary}; {len(exam.questions):,} rows are answered"] if exam else []),
-        f"adapter   {parameters:,} parameters in {', '.join(names)}",
+        method_of(recipe, architecture).summary(),
         f"steps     {recipe.steps:,} of {recipe.batch_size} x {job.data_options.max_length:,} tokens, "
         f"{recipe.steps * recipe.batch_size / len(job.examples.sequences):.3g} epochs",
     ]
@@ -84,7 +81,7 @@ def _overview(job: TrainingJob) -> list[str]:
 def _train(job: TrainingJob) -> int:
     from ..train.trainer import Trainer  # Orbax and Optax take seconds, which a refusal need not wait for.
 
-    where = job.options.output_dir
+    where, flag = job.options.output_dir, "--model" if job.recipe.tunes_weights else "--adapter"
     with Trainer.open(job, ProgressBars()) as trainer, _caught_signals() as caught:
         if not processes.is_first():
             for _ in trainer.train(lambda: bool(caught)):
@@ -112,11 +109,11 @@ def _train(job: TrainingJob) -> int:
         print(f"Stopped at step {trainer.step} of {job.recipe.steps}, {saved}. Run the command {again} to go on.")
     else:
         print(f"Trained to step {trainer.step}: {figures}.")
-        same_weights = "".join(f" {flag}={value}" for flag, value in job.formats.flags.items() if value)
-        print(f"Give --adapter={where}{same_weights} to generate or serve, or --checkpoint={where} to export.")
+        same_weights = "".join(f" {name}={value}" for name, value in job.formats.flags.items() if value)
+        print(f"Give {flag}={where}{same_weights} to generate or serve, or --checkpoint={where} to export.")
     if best := trainer.best and trainer.best.record:
         print(f"The best by {job.best_by} is step {best.step}: {_listed(best.evaluation or {})}.")
-        print(f"Give --adapter={where}/{run_folder.BEST} to use it, or --best to export it.")
+        print(f"Give {flag}={where}/{run_folder.BEST} to use it, or --best to export it.")
     return 128 + caught[0] if caught and trainer.step < job.last_step else 0
 
 

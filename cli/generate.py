@@ -10,6 +10,7 @@ from typing import Any
 from absl import flags
 
 from ..common.errors import UserError
+from ..models.loading.choice import adapter_tokenizer
 from ..models.loading.options import ModelOptions
 from ..models.parallel import processes
 from ..serve.engine import Engine
@@ -18,7 +19,6 @@ from ..serve.questions import Completion, Question, ReplyRules, answer_all, new_
 from ..serve.request import SamplingParams
 from ..serve.text.dialect import Dialect
 from . import answer_flags
-from .adapter_flags import adapter_tokenizer, with_base_model
 from .answer_figures import paging_line, paging_since
 from .memory_table import memory_table
 from .options import define_options, read_options
@@ -53,14 +53,13 @@ def main() -> None:
     params = SamplingParams(**answer_flags.sampling(FLAGS), ignore_eos=FLAGS.ignore_eos)
     rules = ReplyRules(chat_template_kwargs=answer_flags.variables(FLAGS))
     processes.join(read_options(FLAGS, processes.ProcessOptions))
-    adapters = {} if FLAGS.adapter is None else {FLAGS.adapter: FLAGS.adapter}
-    options, progress = with_base_model(read_options(FLAGS, ModelOptions), FLAGS, list(adapters)), ProgressBars()
-    source = options.open()
-    dialect = Dialect(adapter_tokenizer(FLAGS.adapter, source), source.architecture.vocabulary)
+    choice, progress = answer_flags.choice(FLAGS), ProgressBars()
+    source, adapter = choice.open(), next(iter(choice.adapters), None)
+    dialect = Dialect(adapter_tokenizer(adapter, source), source.architecture.vocabulary)
     given, positions = processes.gather(_given() if processes.is_first() else [])[0], source.architecture.max_positions
-    questions = [_question(dialect, where, prompt, params, rules, positions) for where, prompt in given]
+    questions = [_question(dialect, one, params, adapter, rules, positions) for one in given]
 
-    engine = Engine.load(source, options, _sizes(questions, positions), progress, adapters)
+    engine = Engine.load(source, choice.options, _sizes(questions, positions), progress, choice.adapters)
     if not processes.is_first():
         return engine.executor.follow()
     print(memory_table([engine.model], engine.limits), end="\n\n", file=sys.stderr)
@@ -84,14 +83,15 @@ def _given() -> Sequence[Given]:
 
 
 def _question(
-    dialect: Dialect, where: str, given: str | list[Any], params: SamplingParams, rules: ReplyRules, positions: int
+    dialect: Dialect, prompt: Given, params: SamplingParams, adapter: str | None, rules: ReplyRules, positions: int
 ) -> Question:
+    where, given = prompt
     try:
         if FLAGS.raw and not isinstance(given, str):
             raise UserError("A conversation needs the chat template; leave out --raw")
         messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
         opening = [] if messages[0].get("role") in ("system", "developer") else answer_flags.opening(FLAGS)
-        question = new_question(dialect, given if FLAGS.raw else opening + messages, params, FLAGS.adapter, rules)
+        question = new_question(dialect, given if FLAGS.raw else opening + messages, params, adapter, rules)
         if not 0 < (length := len(question.prompt)) < positions:
             raise UserError(f"The prompt has {length} tokens, but this model takes from 1 to {positions - 1}")
     except UserError as error:

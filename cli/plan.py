@@ -16,7 +16,7 @@ from ..train.settings import RunOptions
 from .load_flags import define_load_flags
 from .options import define_options
 from .parsing import TWICE, ConfigFlag
-from .plan_tables import show_options, show_prediction
+from .plan_tables import show_methods, show_options, show_prediction
 from .progress import ProgressBars
 from .terminal import plain
 
@@ -53,6 +53,8 @@ def main() -> None:
         if question.job.data:
             print(plain(f"data      {question.job.data}"))
         show_prediction(answer.prediction, answer.settings, answer.fixes, answer.option)
+        if answer.lora:
+            show_methods({"blocks": answer.prediction, "LoRA": answer.lora})
 
 
 def _work(workload: Workload) -> str:

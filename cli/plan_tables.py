@@ -69,6 +69,25 @@ def show_prediction(prediction: Prediction, settings: Settings, offered: Sequenc
         _show(prediction, prediction.result, settings, offered, option)
 
 
+def show_methods(predictions: Mapping[str, Prediction]) -> None:
+    """Ways to tune for the same steps."""
+    rows = []
+    for name, one in predictions.items():
+        if one.memory is None or one.result is None or (training := one.result.training) is None:
+            rows.append([name, "does not fit", *["-"] * 5])
+            continue
+        resident, cost = one.resident_experts, one.dollars(training.hours)
+        memory = [
+            format_size(one.memory.device),
+            format_size(one.memory.optimiser),
+            _percent(1 if resident is None else resident),
+        ]
+        speed = [_cell(training, figure) for figure in ("tokens_per_s", "hours")]
+        rows.append([name, *memory, *speed, "-" if cost is None else dollars(cost)])
+    print()
+    print_table(["predicted", "each device", "optimiser", "resident", "tokens/s", "hours", "cost"], rows)
+
+
 def _print_offers(purpose: str, offered: Sequence[str]) -> None:
     print("".join(f"{'or' if index else purpose:10}{fix}\n" for index, fix in enumerate(offered)), end="")
 

@@ -8,6 +8,7 @@ import signal
 from absl import flags
 
 from ..common.errors import UserError
+from ..models.loading.choice import Choice, named_adapters
 from ..models.loading.options import ModelOptions
 from ..models.parallel import processes
 from ..serve.adapters import AdapterOptions
@@ -15,7 +16,6 @@ from ..serve.engine import Engine
 from ..serve.http.server import bind, serve
 from ..serve.http.service import ServerOptions, Service
 from ..serve.memory.limits import EngineOptions
-from .adapter_flags import named_adapters, with_base_model
 from .memory_table import length_line, memory_table
 from .options import define_options, read_options
 from .parsing import command_flags
@@ -42,22 +42,22 @@ _USUAL_MAX_LORAS = 4
 
 def main() -> int:
     logging.getLogger("pagedmoe").setLevel(FLAGS.log_level.upper())
-    adapters, server_options = named_adapters(FLAGS.adapter), _server_options()
+    choice = Choice(read_options(FLAGS, ModelOptions), FLAGS["model"].present > 0, named_adapters(FLAGS.adapter))
+    adapters, server_options = choice.adapters, _server_options([*choice.runs])
     later = read_options(FLAGS, AdapterOptions)
     if server_options.adapter_dir is None and (later.max_loras or FLAGS["max_lora_rank"].present):
         raise UserError("--max_loras and --max_lora_rank make room for later adapters; add --adapter_dir=FOLDER")
     if server_options.adapter_dir is not None and later.max_loras is None:
         later = dataclasses.replace(later, max_loras=max(_USUAL_MAX_LORAS, len(adapters)))
     processes.join(read_options(FLAGS, processes.ProcessOptions))
-    options = with_base_model(read_options(FLAGS, ModelOptions), FLAGS, list(adapters.values()))
-    sizes = read_options(FLAGS, EngineOptions)
+    options, sizes = choice.options, read_options(FLAGS, EngineOptions)
     if not processes.is_first():
-        engine = Engine.load(options.open(), options, sizes, stage_progress(), adapters, later)
+        engine = Engine.load(choice.open(), options, sizes, stage_progress(), adapters, later)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The first process needs this one until its requests have ended.
         engine.executor.follow()
         return 0
     with bind(FLAGS.host, FLAGS.port) as listener:
-        source, progress = options.open(), stage_progress()
+        source, progress = choice.open(), stage_progress()
         engine = Engine.load(source, options, sizes, progress, adapters, later)
         service = Service(engine, source, server_options)
         engine.executor.prepare(progress)
@@ -69,11 +69,12 @@ def main() -> int:
     return 0
 
 
-def _server_options() -> ServerOptions:
+def _server_options(names: list[str]) -> ServerOptions:
     api_key = os.environ.get("PAGEDMOE_API_KEY") if FLAGS.api_key is None else FLAGS.api_key
     if api_key == "":
         raise UserError("The API key is empty; give a key, or leave out --api_key and PAGEDMOE_API_KEY")
-    return read_options(FLAGS, ServerOptions, api_key=api_key)
+    options = read_options(FLAGS, ServerOptions, api_key=api_key)
+    return dataclasses.replace(options, served_model_name=options.served_model_name or tuple(names))
 
 
 def _summary(service: Service, sizes: EngineOptions, later: AdapterOptions) -> str:

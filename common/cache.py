@@ -11,9 +11,9 @@ from typing import NamedTuple
 from .errors import UserError
 from .sizes import format_size, parse_size
 
-STORES, QUANTISED, PROGRAMS, TOKENS = "stores", "experts", "programs", "tokens"
+STORES, QUANTISED, PROGRAMS, TOKENS, TUNED = "stores", "experts", "programs", "tokens", "tuned"
 KINDS = {STORES: "experts to page from disk", QUANTISED: "quantised experts", PROGRAMS: "compiled programs"}
-KINDS[TOKENS] = "tokenised data"
+KINDS |= {TOKENS: "tokenised data", TUNED: "tuned weights from a bucket"}
 SPARE_DISK = 2**30  # The cache never fills a disk.
 MOVE_IT = "set PAGEDMOE_CACHE to a folder on another disk"
 
@@ -52,7 +52,10 @@ def limit_in_force() -> int:
 
 def entries(root: Path) -> list[Entry]:
     """The least recently used first."""
-    folders = [*(one for kind in (STORES, QUANTISED, TOKENS) for one in (root / kind).glob("*")), root / PROGRAMS]
+    folders = [
+        *(one for kind in (STORES, QUANTISED, TOKENS, TUNED) for one in (root / kind).glob("*")),
+        root / PROGRAMS,
+    ]
     found = (_entry(folder, folder.relative_to(root)) for folder in folders if folder.is_dir())
     return sorted((entry for entry in found if entry.size), key=lambda entry: entry.used)
 

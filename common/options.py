@@ -32,6 +32,7 @@ class Group(str):
 MODEL, MEMORY, DEVICES = Group("Model"), Group("Memory and paging"), Group("Several devices and hosts")
 ENGINE, SERVER = Group("Batches and the KV cache"), Group("Server")
 DATA, LORA, TRAINING, RUN = Group("Data"), Group("LoRA"), Group("Training"), Group("Checkpoints and evaluation")
+BLOCKS = Group("Tuning blocks")
 
 
 def declared(options: Any) -> list[tuple[dataclasses.Field, Option]]:

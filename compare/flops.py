@@ -2,21 +2,23 @@
 
 from ..models.architecture import Architecture
 from ..models.lora.adapter import layer_targets
-from ..train.settings import LoraSettings
+from ..train.methods import method_of
+from ..train.settings import Recipe
 
 
-def training_flops(architecture: Architecture, lora: LoraSettings, length: float) -> float:
-    """For one token of LoRA training, in examples of `length` tokens. Recomputation and padding do not count.
+def training_flops(architecture: Architecture, recipe: Recipe, length: float) -> float:
+    """For one token of training, in examples of `length` tokens. Recomputation and padding do not count.
 
-    A frozen weight costs 2 forward and 2 backward, as it has no gradient of its own; a factor's costs 6.
+    A weight costs 2 forward, 2 if the backward pass goes through it, and 2 if it gets a gradient of its own.
     """
-    top_k = architecture.moe.top_k if architecture.moe else 0
-    flops = 4.0 * architecture.hidden * architecture.vocabulary
+    top_k, effort = architecture.moe.top_k if architecture.moe else 0, method_of(recipe, architecture).effort()
+    flops = (4.0 + 2 * effort.head) * architecture.hidden * architecture.vocabulary
+    for (target, rank, _), count in effort.adapted.items():
+        flops += count * (top_k if target.experts else 1) * 6 * rank * (target.inputs + target.outputs)
     for index, layer in enumerate(architecture.layers):
-        adapted = lora.adapted(architecture, index)
-        for name, target in layer_targets(architecture, index).items():
-            factors = adapted[name].rank * (target.inputs + target.outputs) if name in adapted else 0
-            flops += (top_k if target.experts else 1) * (4 * target.inputs * target.outputs + 6 * factors)
+        for target in layer_targets(architecture, index).values():
+            weights = (top_k if target.experts else 1) * target.inputs * target.outputs
+            flops += 2 * (1 + effort.backward + effort.learnt) * weights
         cost = layer.mixer.cost(training=True)
-        flops += 3 * cost.pair_flops * cost.pairs(0, length) / length
+        flops += (1 + 2 * effort.backward) * cost.pair_flops * cost.pairs(0, length) / length
     return flops

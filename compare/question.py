@@ -54,10 +54,12 @@ class OnePlatform(NamedTuple):
     prediction: Prediction
     fixes: Sequence[str]
     option: Option | None
+    lora: Prediction | None = None  # Of the same steps, if the workload tunes blocks.
 
     def to_dict(self) -> dict[str, Any]:
         options = [self.option.to_dict()] if self.option and self.option.why_not is None else []
-        return {"model": self.model, **self.prediction.to_dict(), "fixes": self.fixes, "options": options}
+        answer = {"model": self.model, **self.prediction.to_dict(), "fixes": self.fixes, "options": options}
+        return answer | ({"lora": self.lora.to_dict()} if self.lora else {})
 
 
 class Ranking(NamedTuple):
@@ -145,7 +147,11 @@ class Question:
         else:
             offered = fixes(source.architecture, platform, workload, settings)
         option = self._with_data_flags(option_of(prediction, settings)) if sized else None
-        return OnePlatform(source.name, settings, prediction, offered, option)
+        lora = None
+        if isinstance(workload, Finetuning) and workload.recipe().tunes_weights:
+            usual = {name: Finetuning.model_fields[name].default for name in ("tune", "block_layers", "block_steps")}
+            lora = predict(source, platform, workload.model_copy(update=usual), settings, calibration)
+        return OnePlatform(source.name, settings, prediction, offered, option, lora)
 
     def _rank(self, progress: Progress) -> Ranking:
         workload, settings = self.workload, self._settings

@@ -91,12 +91,15 @@ class Finetuning(Strict):
     expert_rank: PositiveInt | None = None
     lora_alpha: PositiveFloat = 16.0
     lora_dropout: NonNegativeFloat = 0.0
-    learning_rate: PositiveFloat = 2e-4
+    learning_rate: PositiveFloat | None = None  # None: the default of `tune`.
     schedule: str = "cosine"
     warmup_steps: NonNegativeInt | None = None
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: NonNegativeFloat = 1.0
     objective: str = "sft"
+    tune: str = "lora"
+    block_layers: PositiveInt = 1
+    block_steps: PositiveInt = 20
     data: str | None = None  # None trains every token of built-in text.
     packing: bool = True  # Of `data`.
     measured_steps: PositiveInt = 5  # `bench` times these, after one that warms up.

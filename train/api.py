@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..common.errors import UserError
+from ..models.loading.choice import Choice
 from ..models.loading.options import ModelOptions
 from ..models.lora import run_folder
-from ..models.lora.files import adapter_base_model
 from ..models.parallel import processes
 from ..serve.memory.limits import EngineOptions
 from .arguments import Arguments
@@ -53,7 +53,7 @@ def finetune(
     on_eval: Callable[[Entry], object] | None = None,
     **options: Any,
 ) -> Run:
-    """Trains an adapter, or resumes the run in `output_dir`. `options` are the flags of `pagedmoe finetune`.
+    """Starts or resumes the run in `output_dir`. `options` are the flags of `pagedmoe finetune`.
 
     The callbacks get each entry of the log, of steps and of evaluations. If one returns True, the run saves and stops.
     """
@@ -97,13 +97,8 @@ def evaluate(
     objective, scoring = given.take(Recipe, OBJECTIVE_OPTIONS).goal, given.take(Scoring)
     engine = given.take(EngineOptions, ENGINE_OPTIONS)
     given.refuse_others()
-    if adapters and (base := adapter_base_model(next(iter(adapters.values())))):
-        base = base.unless_given(given.values.get("model"), model.revision, model.tokenizer)
-        model = dataclasses.replace(model, model=base.name, revision=base.revision, tokenizer=base.tokenizer)
-    evaluation = Evaluation.prepare(own, model, adapters, data_options, objective, scoring)
-    results = evaluation.run(evaluation.load(engine))
-    gc.collect()
-    return results
+    choice = Choice(model, given.values.get("model") is not None, adapters)
+    return Evaluation.prepare(own, choice, data_options, objective, scoring).run(engine)
 
 
 def _by_name(adapters: Any) -> dict[str, str]:
@@ -118,7 +113,7 @@ def _by_name(adapters: Any) -> dict[str, str]:
 
 
 def export(checkpoint: Place | None = None, output_dir: Place | None = None, **options: Any) -> str:
-    """Writes a PEFT adapter or a merged model, and returns its folder. `options` are the flags of `pagedmoe export`."""
+    """Writes a PEFT adapter or a whole model, and returns its folder. `options` are the flags of `pagedmoe export`."""
     given = Arguments("export", {"checkpoint": checkpoint, "output_dir": output_dir, **options})
     own = given.take(ExportOptions)
     given.refuse_others()

@@ -3,11 +3,11 @@
 import contextlib
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import Any
 
 from ..models.lora import run_folder
 from .checkpoints import Saver
-from .factors import ByLayer
 from .job import TrainingJob
 
 _log = logging.getLogger(__name__)
@@ -32,10 +32,10 @@ class Best:
         so_far = self.record and self.record.evaluation
         return math.isfinite(figures["loss"]) and (not so_far or self._rank(figures) > self._rank(so_far))
 
-    def save(self, record: run_folder.Record, figures: Mapping[str, float], arrays: Sequence[ByLayer]) -> None:
+    def save(self, record: run_folder.Record, figures: Mapping[str, float], trees: Mapping[str, Any]) -> None:
         record = record._replace(evaluation=figures, judged_by=self._job.judged_by)
         with contextlib.closing(Saver(self._folder, keep=None)) as saver:
-            saver.replace_all(record, *arrays)
+            saver.replace_all(record, trees)
         self.record = record
 
     def _rank(self, figures: Mapping[str, float]) -> tuple[float, float]:

@@ -1,5 +1,6 @@
-"""Saving a run's state in the background, and restoring it. `models/lora/run_folder.py` has the format."""
+"""Saving a run's state in the background. `models/lora/run_folder.py` has the format."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -7,10 +8,8 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from ..common.storage import drop_late_callbacks
-from ..models.architecture import Architecture
 from ..models.lora import run_folder
 from ..models.parallel import processes
-from .factors import ByLayer, Pair
 
 
 class Saver:
@@ -31,22 +30,18 @@ class Saver:
             (folder / run_folder.CHECKPOINTS).mkdir(parents=True, exist_ok=True)
             self._manager = ocp.CheckpointManager(folder / run_folder.CHECKPOINTS, options=options)
 
-    def save(self, record: run_folder.Record, factors: ByLayer, mean: ByLayer, square: ByLayer) -> None:
-        def tree(by_layer: ByLayer) -> dict[str, Any]:
-            return {run_folder.factors_key(*key): pair._asdict() for key, pair in by_layer.items()}
-
-        trees = {run_folder.ADAPTER: tree(factors), run_folder.OPTIMISER: {"mean": tree(mean), "square": tree(square)}}
+    def save(self, record: run_folder.Record, trees: Mapping[str, Any]) -> None:
         items: Any = {item: ocp.args.PyTreeSave(arrays) for item, arrays in trees.items()}
         items[run_folder.RECORD] = ocp.args.JsonSave(record.stored_with(trees))
         with self._explained():
             self._manager.save(record.step, args=ocp.args.Composite(**items), force=True)
 
-    def replace_all(self, record: run_folder.Record, *arrays: ByLayer) -> None:
+    def replace_all(self, record: run_folder.Record, trees: Mapping[str, Any]) -> None:
         """Saves, waits, and then deletes every other step, be it earlier or later."""
         with self._explained():
             if record.step in self._manager.all_steps():
                 self._manager.delete(record.step)
-            self.save(record, *arrays)
+            self.save(record, trees)
             self.wait()
             for step in set(self._manager.all_steps()) - {record.step}:
                 self._manager.delete(step)
@@ -66,17 +61,4 @@ class Saver:
             self._manager.close()
 
     def _explained(self) -> Any:
-        fix = "check its free space and your access, then run the same command to resume from the last finished one"
-        return run_folder.explained(f"Cannot save a checkpoint in {self._folder}", fix)
-
-
-def restore(checkpoint: epath.Path, architecture: Architecture) -> tuple[ByLayer, ...]:
-    """What `Saver.save` was given after its record."""
-    adapter = run_folder.read_run_adapter(str(checkpoint))
-    adapter.check(architecture)
-    moments = run_folder.read_arrays(checkpoint, run_folder.OPTIMISER)
-    mean, square = (
-        {key: Pair(**moments[name][run_folder.factors_key(*key)]) for key in adapter.factors}
-        for name in ("mean", "square")
-    )
-    return {key: Pair(a, b) for key, (a, b, _) in adapter.factors.items()}, mean, square
+        return run_folder.explained(f"Cannot save a checkpoint in {self._folder}", run_folder.TO_RESUME)

@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 from ..common.progress import Progress
 from ..models.lora.adapter import Adapter
 from ..models.lora.bank import place_bank, stack_adapters
-from ..models.machine.device import compile_program
 from ..models.model import Model
 from ..models.parallel import processes
 from ..serve.engine import Engine
@@ -17,10 +15,8 @@ from ..serve.memory.limits import EngineOptions
 from .data import batches
 from .evaluation.exam import Answer, Exam
 from .evaluation.tally import Tally
-from .factors import Stacked
-from .frozen import Frozen
 from .job import TrainingJob
-from .lowering import lower_evaluation
+from .tuner import Tuner
 
 _ADAPTER = "tuned"
 _LANES, _KV_TOKENS, _STEP_TOKENS = 16, 4096, 256  # Small, so that answering needs about the memory of a training step.
@@ -42,15 +38,16 @@ def engine_options(job: TrainingJob) -> EngineOptions | None:
 
 
 class Examiner:
-    def __init__(self, job: TrainingJob, exam: Exam, model: Model, progress: Progress) -> None:
-        self.exam, self._model, self._progress = exam, model, progress
-        length, ranks = job.data_options.max_length, model.mesh.ranks
-        rows = ranks * job.recipe.micro_rows(length, ranks)
-        self._parts: Any = batches(exam.examples, job.data_options, rows, None)
-        self._evaluate = compile_program(lower_evaluation(model, job.recipe, rows, length))
-        self._references: dict[int, np.ndarray] = {}  # By part. They never change.
+    def __init__(self, job: TrainingJob, exam: Exam, tuner: Tuner, progress: Progress) -> None:
+        """Before the tuner begins, since only then has every method the model as it was."""
+        self.exam, self._tuner, self._progress = exam, tuner, progress
+        self._parts: Any = batches(exam.examples, job.data_options, tuner.evaluated_rows, None)
+        self._references: list[np.ndarray] = []
+        for index in range(len(self._parts)) if exam.objective.uses_reference else ():
+            self._references.append(tuner.untuned_losses(self._parts[index]))
+            progress("Scoring the untuned model", index + 1, len(self._parts))
 
-    def losses(self, factors: Stacked, frozen: Frozen, stopped: Callable[[], bool]) -> Tally | None:
+    def losses(self, stopped: Callable[[], bool]) -> Tally | None:
         """The objective's figures, or None once `stopped`."""
         tally, count = Tally(), len(self._parts)
         for index in range(count):
@@ -58,25 +55,26 @@ class Examiner:
             self._progress("Evaluating", count if stops else index, count)
             if stops:
                 return None
-            batch = self._parts[index]
-            if self.exam.objective.uses_reference and index not in self._references:
-                zeros = jax.tree.map(lambda factor: 0 * factor, factors)  # They add nothing, in the same program.
-                self._references[index] = np.asarray(self._evaluate(zeros, frozen, batch))
-            losses = np.asarray(self._evaluate(factors, frozen, batch))
-            self.exam.add_losses(tally, losses, self._references.get(index), batch)
+            batch, reference = self._parts[index], self._references[index] if self._references else None
+            self.exam.add_losses(tally, self._tuner.losses(batch), reference, batch)
         self._progress("Evaluating", count, count)
         return tally
 
-    def answers(self, adapter: Adapter, tally: Tally) -> list[Answer]:
-        """By an engine that lasts only for this call. Of several processes, only the first gets them."""
-        model = self._model
-        bank = stack_adapters([adapter], model.layout, model.dtype, model.backend)
+    def answers(self, tally: Tally) -> list[Answer]:
+        """Of several processes, only the first gets them."""
+        adapter = self._tuner.adapter()
+        with self._tuner.released():  # The engine's slots take the place of the experts that steps keep on the device.
+            return self._answers(self._tuner.model, adapter, tally)
+
+    def _answers(self, model: Model, adapter: Adapter | None, tally: Tally) -> list[Answer]:
+        bank = stack_adapters([adapter] if adapter else [], model.layout, model.dtype, model.backend)
         engine = Engine(model, self.exam.tokenizer, place_bank(bank, model.layout, model.memories.device))
-        engine.adapters.add(_ADAPTER, engine.vocabulary)
+        if adapter:
+            engine.adapters.add(_ADAPTER, engine.vocabulary)
         engine.executor.keeps_programs = True
         if not processes.is_first():
             engine.executor.follow()
             return []
-        answers = self.exam.answer(engine, _ADAPTER, tally, self._progress)
+        answers = self.exam.answer(engine, adapter and _ADAPTER, tally, self._progress)
         engine.executor.dismiss()
         return answers

@@ -1,4 +1,4 @@
-"""A layer's experts under LoRA, with a backward pass that fetches the frozen weights again instead of keeping them."""
+"""A layer's experts in training, with a backward pass that fetches the weights again instead of keeping them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +15,23 @@ from ..kernels.expert_train.arrays import Backward, Forward, Inputs
 from ..kernels.numerics import Activation, from_storage, to_storage
 from ..models.network.biases import ExpertBiases
 from ..paging.stream.training import ExpertStream
-from .factors import Pair
+
+
+class Pair(NamedTuple):
+    """LoRA's factors, as in `Factors`, in float32."""
+
+    a: Any
+    b: Any
+
+
+class Changes(NamedTuple):
+    """What is trained in a layer's experts. Their module's adapter is a function from the tokens [T, H] to this."""
+
+    gate_up: Pair | None = None
+    down: Pair | None = None
+    # Zeros [E, F, H] that stand for a change to gate, up and down. They are never read, but have the weights' gradient.
+    matrices: tuple[jax.Array, ...] | None = None
+    masks: tuple[jax.Array | None, ...] = (None, None)  # As in `Fixed`.
 
 
 class Trained(NamedTuple):
@@ -23,8 +39,10 @@ class Trained(NamedTuple):
 
     x: jax.Array  # [T, H]
     gates: jax.Array  # [T, K]
+    biases: ExpertBiases | None
     gate_up: Pair | None
     down: Pair | None
+    matrices: tuple[jax.Array, ...] | None
 
 
 class Source(NamedTuple):
@@ -38,7 +56,6 @@ class Fixed(NamedTuple):
     groups: Groups
     gate_up_mask: jax.Array | None  # [T, H] LoRA's dropout. A token has one mask for all of its experts.
     down_mask: jax.Array | None  # [T, F]
-    biases: ExpertBiases | None = None
 
 
 class _Operands:
@@ -49,11 +66,11 @@ class _Operands:
             partial(product, groups=fixed.groups, backend=backend)
             for product in (grouped_matmul.shrink, grouped_matmul.expand, grouped_matmul.outer)
         )
-        self.fixed, self.groups, self.gates = fixed, fixed.groups, trained.gates
+        self.trained, self.fixed, self.groups, self.gates = trained, fixed, fixed.groups, trained.gates
         self.gate_up, self.down = jax.tree.map(lambda x: x.astype(trained.x.dtype), (trained.gate_up, trained.down))
         rows = dispatch(trained.x, fixed.groups)
         self.no_shift = jnp.zeros((*rows.shape[:2], width), rows.dtype)
-        shifts = fixed.biases.shifts(fixed.groups, len(trained.x)) if fixed.biases else [self.no_shift] * 2
+        shifts = trained.biases.shifts(fixed.groups, len(trained.x)) if trained.biases else [self.no_shift] * 2
         if self.gate_up is not None:
             self.halves = jnp.split(self.gate_up.b, 2, axis=-1)
             self.dropped = self.drop(rows, fixed.gate_up_mask)
@@ -105,7 +122,14 @@ class _Pullback:
             d_halves = [gradient(rows.low, d_half) for d_half in (back.d_gate, back.d_up)]
             d_gate_up = Pair(gradient(d_low, rows.dropped), lax.concatenate(d_halves, 2))
             d_rows += rows.drop(rows.expand(d_low, rows.gate_up.a), rows.fixed.gate_up_mask)
-        return Trained(combine(d_rows, rows.gates, groups), d_gates, d_gate_up, d_down)
+        d_biases = d_matrices = None
+        if rows.trained.biases is not None:
+            ones = jnp.ones_like(back.d_gate[..., :1])
+            d_biases = ExpertBiases(*(gradient(ones, x)[:, 0].astype(ones.dtype) for x in (back.d_gate, back.d_up)))
+        if rows.trained.matrices is not None:
+            wide = rows.inputs.rows, rows.inputs.rows, self.d_out
+            d_matrices = tuple(map(gradient, (back.d_gate, back.d_up, back.inner), wide))
+        return Trained(combine(d_rows, rows.gates, groups), d_gates, d_biases, d_gate_up, d_down, d_matrices)
 
 
 class _Arguments(NamedTuple):

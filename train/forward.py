@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,14 +20,13 @@ from ..models.parallel.exchange import TRAINING_CHUNKS, RowChunk, own_block_rows
 from ..models.parallel.layout import Layout
 from ..paging.stream.training import ExpertStream
 from .data import TrainingBatch
-from .experts import Fixed, Source, Trained, mix_experts
-from .lora import ExpertLora
+from .experts import Changes, Fixed, Source, Trained, mix_experts
 
 _KEPT = "kept"
 
 
 @dataclasses.dataclass(frozen=True)
-class _TrainingRuntime:
+class TrainingRuntime:
     """Its state is the router's balance loss so far."""
 
     layout: Layout
@@ -36,6 +35,17 @@ class _TrainingRuntime:
     real: jax.Array  # [rows, length] which tokens are not padding.
     originals: jax.Array | None  # [T] the token whose experts' output each takes, if not all take their own.
     backend: Backend
+
+    @classmethod
+    def of(
+        cls, layout: Layout, stream: ExpertStream | None, batch: TrainingBatch, backend: Backend, paired: bool
+    ) -> Self:
+        tokens, positions, segment_ids = map(jnp.asarray, (batch.tokens, batch.positions, batch.segment_ids))
+        real = segment_ids != 0
+        # A new segment opens with each row, each example and each padding token, which thus attends only to itself.
+        opens = jnp.pad(segment_ids[:, 1:] != segment_ids[:, :-1], ((0, 0), (1, 0)), constant_values=True) | ~real
+        shared = originals(tokens, positions, segment_ids) if paired else None
+        return cls(layout, stream, jnp.cumsum(opens), real, shared, backend)
 
     def mix(self, state: jax.Array, mixer: Mixer, layer: jax.Array, inputs: Any) -> tuple[jax.Array, jax.Array]:
         return mixer.train(inputs, self.segments, self.backend), state
@@ -46,23 +56,22 @@ class _TrainingRuntime:
         layer: jax.Array,
         x: jax.Array,
         routing: Routing,
-        adapter: ExpertLora,
+        adapter: Callable[[jax.Array], Changes] | None,
         biases: ExpertBiases | None,
     ) -> tuple[jax.Array, jax.Array]:
         layout, backend = self.layout, self.backend
-        moe, own, loras = layout.architecture.moe, layout.local.moe, (adapter.gate_up, adapter.down)
+        moe, own = layout.architecture.moe, layout.local.moe
         assert moe is not None and own is not None and self.stream is not None
         expert_ids = jnp.where(self.real.reshape(-1, 1), routing.expert_ids, moe.experts)
         computed = expert_ids
         if self.originals is not None:
             computed = jnp.where((self.originals == jnp.arange(len(x)))[:, None], expert_ids, moe.experts)
         chunks = plan_chunks(layout, layer, computed, routing.gates, TRAINING_CHUNKS, backend)
-        factors = [lora and lora.scaled() for lora in loras]
-        masks = [lora and lora.dropout_mask(len(x), x.dtype) for lora in loras]
-        trained = [Trained(chunk.send(x), chunk.gates, *factors) for chunk in chunks]
+        gate_up, down, matrices, masks = adapter(x) if adapter else Changes()
         rows, biases = own_block_rows(layout, len(chunks[0].gates), backend), biases and biases.own(layout, layer)
+        trained = [Trained(chunk.send(x), chunk.gates, biases, gate_up, down, matrices) for chunk in chunks]
         fixed = [
-            Fixed(group_by_expert(chunk.expert_ids, own.experts, rows), *jax.tree.map(chunk.send, masks), biases=biases)
+            Fixed(group_by_expert(chunk.expert_ids, own.experts, rows), *jax.tree.map(chunk.send, masks))
             for chunk in chunks
         ]
         outs = mix_experts(trained, fixed, Source(self.stream, layer), own.width, layout.local.activation, backend)
@@ -111,12 +120,7 @@ def forward(
     decoder: Decoder, stream: ExpertStream | None, batch: TrainingBatch, backend: Backend, paired: bool = False
 ) -> tuple[jax.Array, jax.Array]:
     """Hidden states [T, H] of all rows, and the balance loss times the count of real tokens."""
-    tokens, positions, segment_ids = map(jnp.asarray, (batch.tokens, batch.positions, batch.segment_ids))
-    real = segment_ids != 0
-    # A new segment opens with each row, each example and each padding token, which thus attends only to itself.
-    opens = jnp.pad(segment_ids[:, 1:] != segment_ids[:, :-1], ((0, 0), (1, 0)), constant_values=True) | ~real
-    shared = originals(tokens, positions, segment_ids) if paired else None
-    runtime = _TrainingRuntime(decoder.layout, stream, jnp.cumsum(opens), real, shared, backend)
+    runtime = TrainingRuntime.of(decoder.layout, stream, batch, backend, paired)
 
     def recomputed(run_layer: Callable[..., Any]) -> Callable[..., Any]:
         return jax.checkpoint(
@@ -124,5 +128,7 @@ def forward(
             policy=jax.checkpoint_policies.save_only_these_names(_KEPT),
         )
 
-    hidden, imbalance = decoder(tokens.reshape(-1), positions.reshape(-1), runtime, jnp.float32(0), recomputed)
+    hidden, imbalance = decoder(
+        jnp.ravel(batch.tokens), jnp.ravel(batch.positions), runtime, jnp.float32(0), recomputed
+    )
     return hidden, imbalance / max(len(decoder.architecture.expert_layers), 1)

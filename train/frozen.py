@@ -1,4 +1,4 @@
-"""What a training step reads and never changes."""
+"""The model as a training step's passes read it."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,6 +15,11 @@ from ..paging.stream.training import ExpertStream, copy_kept, stream_of
 class Frozen(NamedTuple):
     decoder: Decoder
     stream: ExpertStream | None
+
+    @property
+    def specs(self) -> Any:
+        """For `Layout.run`."""
+        return Frozen._make([self.decoder.specs, self.decoder.layout.named_spec("pager")])
 
 
 def freeze(model: Model, described: bool = False) -> Frozen:

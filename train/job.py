@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import logging
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,19 +16,19 @@ from ..models.hf.adapter_chat import AdapterChat
 from ..models.hf.tokenizer import Tokenizer
 from ..models.loading.options import ModelOptions
 from ..models.lora import run_folder
-from ..models.lora.adapter import Adapter, Factors
-from ..models.lora.files import adapter_base_model, read_adapter, read_adapter_chat
+from ..models.lora.files import adapter_base_model, read_adapter_chat
 from ..models.parallel import processes
+from ..models.tuned.files import checked_files
+from ..models.tuned.source import open_model_or_run
 from ..models.weights.identity import Identity
-from ..models.weights.source import ModelSource, open_model
+from ..models.weights.source import ModelSource
 from ..models.weights.weight_formats import WeightFormats
 from .data import DataOptions, Examples, Purpose, Reading, is_first_reading, open_sources
 from .evaluation.exam import Exam
 from .evaluation.scoring import Scoring
-from .factors import ByLayer, adopt_factors, new_factors
 from .reporting.log import is_evaluated, read_log
 from .reporting.trackers import require_trackers
-from .settings import Recipe, RunOptions
+from .settings import LoraSettings, Recipe, RunOptions
 
 # A resumed run may change these, all of `Scoring` and `RunOptions`, and of `ModelOptions` all but `_WEIGHTS`.
 _MAY_CHANGE = {"steps", "micro_batch_size"}
@@ -38,6 +39,8 @@ _PATHS = {"model", "revision", "tokenizer", "expert_placement", "data", "eval_da
 _IN_FINGERPRINT = {"messages_column", "prompt_column", "completion_column", "text_column", "data_encoding"}
 _IN_FINGERPRINT |= {"context_columns", "message_keys", "chosen_column", "rejected_column"}
 _USUAL_ANSWERS = 32
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +93,10 @@ class TrainingJob:
         """Whether neither a step nor the last evaluation is left. A damaged run is refused."""
         if self.checkpoint is None or self.first_step < self.last_step:
             return False
-        run_folder.read_arrays(self.checkpoint, run_folder.ADAPTER)
+        if self.saved and self.recipe.tunes_weights:
+            checked_files(self.checkpoint, self.saved)
+        else:
+            run_folder.read_arrays(self.checkpoint, run_folder.ADAPTER)
         return (
             self.exam is None
             or self.first_step > self.last_step
@@ -117,7 +123,8 @@ class TrainingJob:
         )
 
     def record(self, step: int, model: Identity | None = None) -> run_folder.Record:
-        adapted, settings = self.recipe.lora.all_adapted(self.source.architecture), self.settings()
+        settings = self.settings()
+        adapted = {} if self.recipe.tunes_weights else self.recipe.lora.all_adapted(self.source.architecture)
         scales = {name: one.scale for (_, name), one in adapted.items()}
         date = self.examples.date.isoformat()
         chat = AdapterChat.between(self.source.tokenizer, self.tokenizer)
@@ -134,18 +141,6 @@ class TrainingJob:
         processes.require_same(
             {"a last checkpoint at step": self.first_step}, "give an --output_dir that all hosts share, or a gs:// URL"
         )
-
-    def adapter(self, factors: ByLayer) -> Adapter:
-        adapted = self.recipe.lora.all_adapted(self.source.architecture)
-        return Adapter({key: Factors(*pair, adapted[key].scale) for key, pair in factors.items()}, "the run")
-
-    def first_factors(self) -> ByLayer:
-        start = self.source.architecture, self.recipe.lora, self.recipe.seed
-        if not self.options.adapter:
-            return new_factors(*start)
-        adapter = read_adapter(self.options.adapter, self.source)
-        adapter.warn_of_other_format(self.formats)
-        return adopt_factors(adapter, *start)
 
 
 def prepare(
@@ -164,7 +159,8 @@ def prepare(
     checkpoint = run_folder.last_checkpoint(run_folder.run_path(options.output_dir)) if options.output_dir else None
     saved = run_folder.read_record(checkpoint) if checkpoint else None
     source = source or _open_model(model_options, options, saved)
-    recipe.lora.all_adapted(source.architecture)
+    recipe = _without_lora(recipe, options) if recipe.tunes_weights else recipe
+    recipe.check(source.architecture, model_options)
     if data_options.max_length > (positions := source.architecture.max_positions):
         raise UserError(
             f"--max_length={data_options.max_length} is more than this model takes; use at most {positions}"
@@ -173,8 +169,11 @@ def prepare(
     tokenizer = chat.applied_to(source.tokenizer)
     date = datetime.date.fromisoformat(saved.date) if saved else datetime.date.today()
     reading = Reading(tokenizer, data_options, date, on_row, is_first_reading(saved and saved.data_fingerprint))
-    if saved and (was := saved.settings.get("objective", "sft")) != recipe.objective:
-        raise _conflict(options.output_dir, f"--objective={was}", f"--objective={recipe.objective}")
+    for name in ("tune", "objective") if saved else ():
+        if saved and (was := saved.settings.get(name, getattr(Recipe, name))) != getattr(recipe, name):
+            raise _conflict(options.output_dir, saved, f"--{name}={was}", f"--{name}={getattr(recipe, name)}")
+    if saved and saved.judged_by and recipe.tunes_weights:
+        raise UserError(f"{options.output_dir} has no optimiser to resume with; give it to --model to start from it")
     examples, held_out, options = _read_data(reading, recipe, options, saved)
     exam = Exam(held_out, tokenizer, recipe.goal, scoring, positions, _USUAL_ANSWERS) if held_out else None
     _check_evaluation(exam, scoring, options.best_by)
@@ -189,6 +188,19 @@ def prepare(
         _refuse_conflicts(saved, job)
         _refuse_other_model(saved, job, progress)
     return job
+
+
+def _without_lora(recipe: Recipe, options: RunOptions) -> Recipe:
+    """LoRA's flags are no error, so that a provided recipe serves both ways of tuning."""
+    if options.adapter:
+        raise UserError(
+            "--tune=blocks starts from a model, not from --adapter; give --model a run of blocks, or what "
+            "`export --merge` makes of an adapter"
+        )
+    usual = LoraSettings(expert_rank=recipe.lora.expert_rank and LoraSettings.lora_rank)
+    if unused := [f"--{name}" for name, value in vars(recipe.lora).items() if value != getattr(usual, name)]:
+        _log.warning("--tune=blocks trains no adapter, so it does not use %s", " or ".join(unused))
+    return dataclasses.replace(recipe, lora=LoraSettings())
 
 
 def _read_data(
@@ -216,7 +228,7 @@ def _open_model(model_options: ModelOptions, options: RunOptions, saved: run_fol
     """A hub model stays at the commit that the run, or the adapter that it starts from, was trained on."""
     base = saved.base if saved else adapter_base_model(options.adapter) if options.adapter else None
     given = model_options.model, model_options.revision, model_options.tokenizer
-    return open_model(*(base.unless_given(*given) if base else given))
+    return open_model_or_run(*(base.unless_given(*given) if base else given))
 
 
 def _refuse_other_model(saved: run_folder.Record, job: TrainingJob, progress: Progress) -> None:
@@ -229,7 +241,7 @@ def _refuse_other_model(saved: run_folder.Record, job: TrainingJob, progress: Pr
         was = f"--model={name}" + f" --revision={revision}" * bool(revision)
         raise UserError(
             f"{job.source.name} is not the model of the run in {where}: it has {difference}; give the run's model "
-            f"({was}, as it was) to resume it, or another --output_dir (with --adapter={where} to start from it)"
+            f"({was}, as it was) to resume it, or {_elsewhere(where, saved)}"
         )
 
 
@@ -247,7 +259,7 @@ def _refuse_conflicts(saved: run_folder.Record, job: TrainingJob) -> None:
     changed = [name for name, was in saved.settings.items() if name not in free and now.settings.get(name, was) != was]
     if changed:
         was, asked = (" ".join(_flag(name, run.settings[name]) for name in changed) for run in (saved, now))
-        raise _conflict(where, was, asked)
+        raise _conflict(where, saved, was, asked)
     if saved.data_fingerprint != now.data_fingerprint:
         paths = saved.settings["data"]
         was = " ".join(f"--data={path}" for path in ([paths] if isinstance(paths, str) else paths))
@@ -257,11 +269,15 @@ def _refuse_conflicts(saved: run_folder.Record, job: TrainingJob) -> None:
         )
 
 
-def _conflict(where: str, was: str, asked: str) -> UserError:
+def _conflict(where: str, saved: run_folder.Record, was: str, asked: str) -> UserError:
     return UserError(
         f"{where} holds a run with {was}, but this command has {asked}; "
-        f"use the run's values to resume it, or another --output_dir (with --adapter={where} to start from it)"
+        f"use the run's values to resume it, or {_elsewhere(where, saved)}"
     )
+
+
+def _elsewhere(where: str, saved: run_folder.Record) -> str:
+    return f"another --output_dir (with --{'adapter' if saved.weights is None else 'model'}={where} to start from it)"
 
 
 def _flag(name: str, value: Any) -> str:

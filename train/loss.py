@@ -23,6 +23,16 @@ def token_losses(
     return _in_chunks(hidden, decoder, targets, wanted, backend, with_slopes=False)[0]
 
 
+def cross_entropy(layout: Layout, logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The losses [T] of this device's `logits` [T, V] and the others', and their gradients in these."""
+    (tokens, own), vocabulary = logits.shape, layout.architecture.vocabulary
+    ids = layout.index("vocabulary") * own + jnp.arange(own)
+    scores = jnp.where(ids < vocabulary, logits, -jnp.inf) if own * layout.parts("vocabulary") > vocabulary else logits
+    log_sums = jax.nn.logsumexp(layout.join(jax.nn.logsumexp(scores, 1)[None], "vocabulary"), 0)
+    right = logits.at[jnp.arange(tokens), targets - ids[0]].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    return log_sums - layout.sum(right, "vocabulary"), jnp.exp(scores - log_sums[:, None]) - (ids == targets[:, None])
+
+
 def _in_chunks(
     hidden: jax.Array, decoder: Decoder, targets: jax.Array, wanted: jax.Array, backend: Backend, with_slopes: bool
 ) -> tuple[jax.Array, Any]:
@@ -33,20 +43,14 @@ def _in_chunks(
     chunks = jnp.pad(order, (0, -tokens % size)).reshape(-1, size)
 
     layout, head = decoder.layout, decoder.own_head()
-    ids = layout.index("vocabulary") * head.outputs + jnp.arange(head.outputs)
 
     def run_chunk(index: jax.Array, results: tuple[jax.Array, jax.Array | None]) -> tuple[jax.Array, jax.Array | None]:
         (losses, slopes), chunk = results, chunks[index]
         logits, pull_back = jax.vjp(lambda rows: decoder.own_logits(rows, head), hidden[chunk])
-        padded = head.outputs * layout.parts("vocabulary") > decoder.architecture.vocabulary
-        scores = jnp.where(ids < decoder.architecture.vocabulary, logits, -jnp.inf) if padded else logits
-        log_sums = jax.nn.logsumexp(layout.join(jax.nn.logsumexp(scores, 1)[None], "vocabulary"), 0)
+        own, d_logits = cross_entropy(layout, logits, targets[chunk])
         if slopes is not None:
-            d_logits = jnp.exp(scores - log_sums[:, None]) - (ids == targets[chunk, None])
             slopes = slopes.at[index].set(pull_back(d_logits)[0].astype(jnp.float32))
-        places = jnp.arange(size), targets[chunk] - ids[0]
-        right = layout.sum(logits.at[places].get(mode="fill", fill_value=0, wrap_negative_indices=False), "vocabulary")
-        return losses.at[index].set(log_sums - right), slopes
+        return losses.at[index].set(own), slopes
 
     # Chunks of prompt and padding are skipped, but not on a GPU, which would ask the host for the loop's length.
     if layout.parts("vocabulary") > 1:  # Every device must reach each sum.

@@ -3,14 +3,13 @@
 import contextlib
 import json
 from collections.abc import Iterator
-from pathlib import Path
 
 import filelock
 
 from ..common.errors import UserError
-from ..common.files import write_whole
 from ..models.lora.peft_config import CONFIG_FILE
-from ..models.lora.run_folder import BEST, CHECKPOINTS, SETTINGS_FILE, explained, is_url, last_checkpoint
+from ..models.lora.run_folder import BEST, CHECKPOINTS, SETTINGS_FILE, explained, is_url, last_checkpoint, write_file
+from ..models.tuned.files import WEIGHTS
 from .job import TrainingJob
 from .reporting.log import LOG_FILE
 
@@ -35,17 +34,9 @@ def claimed(job: TrainingJob) -> Iterator[None]:
                     ) from error
             if last_checkpoint(folder) != job.checkpoint:
                 raise UserError(f"Another run has just saved a checkpoint in {where}; run this command again")
-            _write_settings(job)
+            write_file(folder / SETTINGS_FILE, f"{json.dumps(job.settings(), indent=1)}\n".encode())
             _write_held_out(job)
         yield
-
-
-def _write_settings(job: TrainingJob) -> None:
-    file, content = job.folder / SETTINGS_FILE, f"{json.dumps(job.settings(), indent=1)}\n".encode()
-    if is_url(file):  # An object appears whole or not at all.
-        file.write_bytes(content)
-    else:
-        write_whole(Path(file), content)
 
 
 def _write_held_out(job: TrainingJob) -> None:
@@ -62,6 +53,14 @@ def _refuse_other_files(job: TrainingJob) -> None:
     written = settings.read_bytes() if settings.exists() else b""
     if b'"keep_checkpoints"' in written:
         return  # A run that ended before its first checkpoint.
-    for name in (SETTINGS_FILE, CHECKPOINTS, LOG_FILE, CONFIG_FILE, BEST, HELD_OUT_FILE):
+    for name in (
+        SETTINGS_FILE,
+        CHECKPOINTS,
+        LOG_FILE,
+        CONFIG_FILE,
+        BEST,
+        HELD_OUT_FILE,
+        *[WEIGHTS] * job.recipe.tunes_weights,
+    ):
         if (job.folder / name).exists() and not (name == SETTINGS_FILE and written == b""):  # Left by a full disk.
             raise UserError(f"{job.options.output_dir} holds {name}, but no finetune run; use another --output_dir")

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..common.errors import UserError
-from ..common.options import DATA, LORA, RUN, TRAINING
+from ..common.options import BLOCKS, DATA, LORA, RUN, TRAINING
 from ..models.architecture import Architecture
+from ..models.loading.options import ModelOptions
 from ..models.lora.adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, Target, layer_targets
 from .data import Data
 from .objectives import OBJECTIVES, Objective, objective_named
@@ -16,6 +17,7 @@ from .objectives import OBJECTIVES, Objective, objective_named
 TRACKERS = ("wandb", "mlflow")
 SCHEDULES = ("cosine", "linear", "constant")
 MICRO_BATCH_TOKENS = 2048
+LEARNING_RATES = {"lora": 2e-4, "blocks": 5e-5}  # The default for each value of --tune.
 _MOST_WARMUP_STEPS = 100
 
 _LATENT = "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"
@@ -100,18 +102,32 @@ class Recipe:
     micro_batch_size: int | None = TRAINING.option(
         None, f"Sequences in one pass of each rank; a step sums passes. Default: up to {MICRO_BATCH_TOKENS:,} tokens."
     )
-    learning_rate: float = TRAINING.option(2e-4, "AdamW's peak rate.")
+    learning_rate: float = TRAINING.option(
+        None, "AdamW's peak rate. Default: {lora:g} for LoRA, and {blocks:g} for blocks.".format(**LEARNING_RATES)
+    )
     schedule: str = TRAINING.option("cosine", f"The rate after warm-up: {', '.join(SCHEDULES)}.")
     warmup_steps: int | None = TRAINING.option(None, f"Default: a tenth of the steps, at most {_MOST_WARMUP_STEPS}.")
-    weight_decay: float = TRAINING.option(0.0, "AdamW's decay of the factors.")
+    weight_decay: float = TRAINING.option(0.0, "AdamW's decay of the factors, or of a block's matrices.")
     max_grad_norm: float = TRAINING.option(1.0, "Gradients are clipped to this norm; 0 for never.")
     router_loss: float = TRAINING.option(0.0, "The weight of the router's balance loss.")
-    seed: int = TRAINING.option(0, "For the first factors, the order of the data, and dropout.")
+    seed: int = TRAINING.option(0, "For the first factors, the order of the data, dropout and rounding.")
     objective: str = TRAINING.option("sft", "sft learns answers, and dpo preferences.", choices=tuple(OBJECTIVES))
-    dpo_beta: float = TRAINING.option(0.1, "How firmly DPO holds the adapter to the model without it.")
+    dpo_beta: float = TRAINING.option(0.1, "How firmly DPO holds the model to what it was.")
+    tune: str = TRAINING.option(
+        "lora", "lora trains an adapter, and blocks all the weights, a block at a time.", choices=tuple(LEARNING_RATES)
+    )
+    block_layers: int = BLOCKS.option(1, "The layers in a block.")
+    block_steps: int = BLOCKS.option(20, "The steps in a block's turn.")
 
     def __post_init__(self) -> None:
-        _require(self, "at least 1", ["batch_size", "micro_batch_size"], least=1)
+        if self.tune not in LEARNING_RATES:
+            raise UserError(f"--tune={self.tune} is not known; use {' or '.join(LEARNING_RATES)}")
+        if self.learning_rate is None:
+            object.__setattr__(self, "learning_rate", LEARNING_RATES[self.tune])
+        for name in () if self.tunes_weights else ("block_layers", "block_steps"):
+            if getattr(self, name) != getattr(Recipe, name):
+                raise UserError(f"--{name} is for --tune=blocks; add that, or leave it out")
+        _require(self, "at least 1", ["batch_size", "micro_batch_size", "block_layers", "block_steps"], least=1)
         _require(self, "above 0", ["epochs", "learning_rate", "dpo_beta"], least=math.ulp(0))
         _require(self, "at least 0", ["steps", "warmup_steps", "weight_decay", "max_grad_norm", "router_loss"], least=0)
         _require(self, "at least 0 and below 2**32", ["seed"], least=0, below=2**32)
@@ -123,6 +139,26 @@ class Recipe:
                 f"--micro_batch_size={self.micro_batch_size} does not divide --batch_size={self.batch_size}; "
                 f"use one of {', '.join(map(str, _divisors(self.batch_size)))}"
             )
+
+    @property
+    def tunes_weights(self) -> bool:
+        return self.tune != "lora"
+
+    def check(self, architecture: Architecture, options: ModelOptions) -> None:
+        """Refuses a model that cannot be trained so."""
+        if not self.tunes_weights:
+            self.lora.all_adapted(architecture)
+            return
+        if self.block_layers > (layers := len(architecture.layers)):
+            raise UserError(f"--block_layers={self.block_layers} is more than the model has; use at most {layers}")
+        why = "--tune=blocks cannot train quantised weights, since rounding them again would lose the updates"
+        if architecture.encodings:
+            raise UserError(f"{why}, and this model's are; give --model its bfloat16 release, or use --tune=lora")
+        for name in ("weight_dtype", "expert_dtype"):
+            if getattr(options, name):
+                raise UserError(f"{why}; leave out --{name}, or use --tune=lora")
+        if options.pack_experts:
+            raise UserError("--tune=blocks writes over the experts, which may then not pack; leave out --pack_experts")
 
     @property
     def goal(self) -> Objective:

@@ -6,14 +6,12 @@ from typing import Any
 from ..models.architecture import Architecture
 from ..models.deployment import Outline
 from ..models.loading.task import Task, missing_lora_kernel
-from ..models.model import tree_bytes
-from ..models.parallel.spreading import device_bytes
 from ..models.step.scratch import training_scratch
 from ..models.trials.first_run import Work
 from ..paging.budget import Demand
 from ..serve.memory.limits import EngineLimits, EngineOptions, resolve_limits
-from .factors import describe_factors, stored_specs
 from .loss import CHUNK_TOKENS
+from .methods import method_of
 from .settings import Recipe
 
 
@@ -30,25 +28,30 @@ class TrainingTask(Task):
     def sequences(self) -> int:
         return self.recipe.batch_size
 
+    @property
+    def writes_weights(self) -> bool:
+        return self.recipe.tunes_weights
+
     def missing_kernel(self, outline: Outline) -> str | None:
-        own = outline.layout.local
-        reasons = [mixer.unsupported(outline.dtype, outline.backend, training=True) for mixer in own.mixers]
-        adapted = self.recipe.lora.all_adapted(outline.architecture).values() if own.moe else ()
-        reasons.append(missing_lora_kernel(outline, {one.rank for one in adapted if one.target.experts}))
+        reasons = [
+            mixer.unsupported(outline.dtype, outline.backend, training=True) for mixer in outline.layout.local.mixers
+        ]
+        reasons.append(
+            missing_lora_kernel(outline, method_of(self.recipe, outline.architecture).expert_ranks(outline.layout))
+        )
         return next((f"no training kernel: {reason}" for reason in reasons if reason), None)
 
     def size(self, outline: Outline, weights: Demand, limits: Any = None) -> tuple[Demand, EngineLimits | None]:
-        """The optimiser's share is the factors and Adam's two moments."""
+        """The optimiser's share is what is trained and Adam's two moments."""
         recipe, layout, ranks = self.recipe, outline.layout, outline.mesh.ranks
-        described, rows = describe_factors(outline.architecture, recipe.lora), recipe.micro_rows(self.length, ranks)
-        factors = device_bytes(described, outline.mesh, stored_specs(layout, recipe.lora))
+        recipe.check(outline.architecture, self.options)
+        rows = recipe.micro_rows(self.length, ranks)
         tokens, passes = rows * self.length, recipe.rank_rows(ranks) // rows
-        scratch = training_scratch(outline, tokens, min(CHUNK_TOKENS, tokens), factors, passes)
-        if layout.placement:  # Putting the factors in its order gathers them.
-            scratch += 2 * tree_bytes(described)
-        if self.answering:  # Its KV cache and its copy of the factors exist only between steps.
+        trained, gradients, served = method_of(recipe, outline.architecture).sizes(outline, passes)
+        scratch = gradients + training_scratch(outline, tokens, min(CHUNK_TOKENS, tokens))
+        if self.answering:  # Its KV cache exists only between steps.
             shifted = bool(layout.local.moe)
             limits = limits or resolve_limits(self.answering, outline, weights, shifted)
-            served = limits.demand(outline, weights, shifted)
-            scratch = max(scratch, served.kv + served.scratch - weights.scratch + factors)
-        return dataclasses.replace(weights, scratch=weights.scratch + scratch, optimiser=3 * factors), limits
+            engine = limits.demand(outline, weights, shifted)
+            scratch = max(scratch, engine.kv + engine.scratch - weights.scratch + served)
+        return dataclasses.replace(weights, scratch=weights.scratch + scratch, optimiser=3 * trained), limits

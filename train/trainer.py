@@ -1,7 +1,6 @@
 """The training loop: steps, evaluation, the log and checkpoints."""
 
 import contextlib
-import gc
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,27 +12,24 @@ import numpy as np
 from ..common.errors import DoesNotFit, UserError, from_callbacks
 from ..common.progress import Progress, no_progress
 from ..models.loading.load import describe_here, load, plan_here
-from ..models.machine.device import compile_program
 from ..models.model import Model
 from ..models.parallel import processes
-from ..models.parallel.spreading import put
 from ..models.weights.identity import Identity
 from .best import Best
-from .checkpoints import Saver, restore
+from .checkpoints import Saver
 from .data import batches
 from .evaluation.exam import Answer
 from .evaluation.tally import Tally
 from .examiner import Examiner, engine_options
-from .factors import ByLayer, describe_factors, stack, unstack
-from .frozen import freeze
 from .job import TrainingJob
-from .lowering import lower_step
+from .methods import method_of
+from .optimiser import learning_rate
 from .output_folder import claimed
 from .reporting.curves import Curves
 from .reporting.log import Entry, Log, Reporter, is_evaluated
 from .reporting.trackers import open_tracker
-from .step import State, learning_rate
 from .task import TrainingTask
+from .tuner import Tuner
 
 
 class _Files(NamedTuple):
@@ -54,31 +50,32 @@ class Trainer:
     """
 
     def __init__(
-        self, job: TrainingJob, model: Model, identity: Identity, state: State, files: _Files | None, progress: Progress
+        self, job: TrainingJob, tuner: Tuner, identity: Identity, files: _Files | None, progress: Progress
     ) -> None:
-        self._identity, length = identity, job.data_options.max_length
-        self.job, self.model, self.step, self.saved_step = job, model, job.first_step, job.first_step
-        self._state, self._files = state, files
+        self.job, self.step, self.saved_step = job, job.first_step, job.first_step
+        self._tuner, self._identity, self._files = tuner, identity, files
         self._batches: Any = batches(job.examples, job.data_options, job.recipe.batch_size, job.recipe.seed)
         self.best = Best(job) if job.exam and files else None
-        progress("Compiling", 0, 1)
-        self._step = compile_program(lower_step(model, job.recipe, length))
-        self._examiner = job.exam and Examiner(job, job.exam, model, progress)
-        progress("Compiling", 1, 1)
-        self._frozen: Any = freeze(model)  # Only now do experts fill the device: a GPU's compiler needs room too.
+        self._examiner = job.exam and Examiner(job, job.exam, tuner, progress)
+        tuner.begin(progress)
+
+    @property
+    def model(self) -> Model:
+        return self._tuner.model
 
     @classmethod
     @contextlib.contextmanager
     def open(cls, job: TrainingJob, progress: Progress = no_progress) -> Iterator[Self]:
         """Loads the model last, when nothing else can be refused. On the way out it waits for the last save."""
+        method = method_of(job.recipe, job.source.architecture)
         try:
             task = TrainingTask(job.model_options, job.recipe, job.data_options.max_length, engine_options(job))
             deployment = plan_here(job.source.architecture, task)
         except DoesNotFit as error:
-            hint = "A lower --expert_rank, --lora_rank, --micro_batch_size or --max_length needs less"
+            hint = f"A lower {method.size_flags}, --micro_batch_size or --max_length needs less"
             hint += ", as may --eval_answers=0" * bool(engine_options(job))
             raise DoesNotFit(f"{error}. {hint}") from error
-        state = _first_state(job, describe_here(deployment))
+        tuner = method.tuner(job, describe_here(deployment))
         with contextlib.ExitStack() as stack:
             files = None
             if processes.is_first():
@@ -93,7 +90,11 @@ class Trainer:
             identity = Identity.of(job.source, job.model_options.random_weights, progress)
             processes.require_same({"weights with the checksum": identity.weights}, "give them all the same model")
             model = load(deployment, job.source, job.model_options.random_weights, progress)
-            yield cls(job, model, identity, state, files, progress)
+            progress("Compiling", 0, 1)
+            tuner.take(model)
+            progress("Compiling", 1, 1)
+            del model  # A tuner that writes to the weights has newer arrays.
+            yield cls(job, tuner, identity, files, progress)
 
     def train(self, stopped: Callable[[], bool] = lambda: False) -> Iterator[Entry]:
         """Yields what it logs. Once `stopped`, it finishes the step under way. It ends with everything saved."""
@@ -116,8 +117,7 @@ class Trainer:
             yield from self._evaluate_if_due(any_stopped)
         if self.saved_step < self.step:
             self._save()
-        if files:
-            files.saver.wait()
+        self._wait()
         processes.gather(None)  # No process reports success before the last checkpoint is whole.
 
     def _is_due(self, every: int) -> bool:
@@ -126,7 +126,7 @@ class Trainer:
     @from_callbacks()
     def _take_step(self) -> Entry:
         start, batch, rate = time.perf_counter(), self._batches[self.step], learning_rate(self.job.recipe, self.step)
-        self._state, metrics = self._step(self._state, self._frozen, batch, np.float32(rate))
+        metrics = self._tuner.step(self.step, batch, np.float32(rate))
         loss, router_loss, grad_norm, finite, figures = jax.tree.map(np.ndarray.item, jax.device_get(metrics))
         if not finite:
             kept = f"the checkpoint of step {self.saved_step} is unharmed" if self.saved_step else "nothing was saved"
@@ -138,6 +138,7 @@ class Trainer:
         tokens = int(np.count_nonzero(batch.segment_ids))
         entry = {"step": self.step, "loss": loss, **figures, "learning_rate": rate, "grad_norm": grad_norm}
         entry |= {"router_loss": router_loss} if self.model.architecture.moe else {}
+        entry |= self._tuner.about(self.step - 1)
         entry |= {"tokens": tokens, "tokens_per_s": tokens / (time.perf_counter() - start)}
         return self._log(entry)
 
@@ -145,15 +146,15 @@ class Trainer:
         if self._examiner is None or not self._is_due(self.job.options.eval_every):
             return
         with from_callbacks():
-            tally = self._examiner.losses(self._state.factors, self._frozen, stopped)
+            tally = self._examiner.losses(stopped)
         if tally is None:
             return
         answers = self._answer(tally)
         # Only the first process has the answers. The best is saved before it is logged, since a resume trusts the log.
         if self.step and processes.gather(self.best is not None and self.best.is_beaten_by(tally.means()))[0]:
-            arrays = self._arrays()
+            record, trees = self._tuner.snapshot(self.job.record(self.step, self._identity), is_best=True)
             if self.best:
-                self.best.save(self.job.record(self.step, self._identity), tally.means(), arrays)
+                self.best.save(record, tally.means(), trees)
         entry = {"step": self.step} | {f"eval_{name}": value for name, value in tally.means().items()}
         yield self._log(entry | ({"eval_samples": self._examiner.exam.sample(answers)} if answers else {}))
 
@@ -162,37 +163,23 @@ class Trainer:
             return []
         if self.saved_step < self.step:  # Answering takes a while, cannot be stopped, and runs the user's code.
             self._save()
-        adapter = self.job.adapter(unstack(self._state.factors, self.model.architecture))
-        self._frozen = None  # The engine's slots take the place of the experts that steps keep on the device.
-        answers = self._examiner.answers(adapter, tally)
-        gc.collect()
-        self._frozen = freeze(self.model)
-        return answers
+        return self._examiner.answers(tally)
 
     def _log(self, entry: Entry) -> Entry:
         for reporter in (self._files.log, *self._files.reporters) if self._files else ():
             reporter.add(entry)
         return entry
 
-    def _arrays(self) -> list[ByLayer]:
-        return [unstack(stacked, self.model.architecture) for stacked in self._state[1:]]
-
     def _save(self) -> None:
-        arrays = self._arrays()
+        self._wait()
+        snapshot = self._tuner.snapshot(self.job.record(self.step, self._identity), is_best=False)
         if self._files:
-            self._files.saver.save(self.job.record(self.step, self._identity), *arrays)
+            self._files.saver.save(*snapshot)
         self.saved_step = self.step
         if self._files:
             self._files.log.publish()
 
-
-def _first_state(job: TrainingJob, model: Model) -> State:
-    architecture, sharding = job.source.architecture, model.memories.device
-    described = describe_factors(architecture, job.recipe.lora, sharding, model.layout)
-    step = put(np.array(job.first_step, np.int32), sharding)
-    if job.checkpoint is not None:
-        return State(
-            step, *(stack(arrays, architecture, described) for arrays in restore(job.checkpoint, architecture))
-        )
-    mean, square = (jax.tree.map(lambda x: put(np.zeros(x.shape, x.dtype), x.sharding), described) for _ in range(2))
-    return State(step, stack(job.first_factors(), architecture, described), mean, square)
+    def _wait(self) -> None:
+        if self._files:
+            self._files.saver.wait()
+            self._tuner.remove_unused()

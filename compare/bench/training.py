@@ -49,7 +49,7 @@ def measure_training(
     rate = float(np.mean([entry["tokens"] for entry in entries[1:]])) / seconds
     # Attention costs by the length of the example that a token is in.
     length = sum(len(item.ids) ** 2 for item in examples.items) / examples.tokens
-    flops = rate * training_flops(job.source.architecture, job.recipe.lora, length)
+    flops = rate * training_flops(job.source.architecture, job.recipe, length)
     platform = platform or this_machine().platform(fields["devices"])
     ranges = intervals({"tokens_per_s": rate, "step_time_s": seconds}, timed)
 
@@ -70,6 +70,8 @@ def measure_training(
         repeats=tuple(timed),
     )
     notes = [f"The hours of {workload.steps:,} steps are worked out from {workload.measured_steps} timed ones."]
+    if job.recipe.tunes_weights:
+        notes.append("They are those of the last layers' turn, which are the cheapest; `plan` averages over all turns.")
     if compiling.from_cache:
         notes.append(
             "The step came from the compilation cache; set PAGEDMOE_CACHE to an empty folder to time compiling."

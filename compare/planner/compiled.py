@@ -10,7 +10,7 @@ from ...models.deployment import Deployment
 from ...models.model import describe
 from ...serve.memory.paging_mode import bucket_modes
 from ...serve.step.programs import Programs
-from ...train.lowering import lower_step
+from ...train.methods import method_of
 from ..compilers import CompilerError, with_compiler
 from ..platforms import Platform
 from ..workloads import Finetuning, Workload
@@ -61,19 +61,22 @@ def _compile(
             "platform's compiler_target"
         ) from error
     if isinstance(workload, Finetuning):
-        steps = [lower_step(model, workload.recipe(), workload.max_length).compile()]
+        lowered = method_of(workload.recipe(), architecture).programs(model, workload.max_length)
+        sizes = [_bytes(program.compile(), beside) for program, beside in lowered]
     else:
         programs, bucket = Programs(model, architecture.vocabulary), limits.max_step_tokens
-        steps = [programs.compile_step(bucket, mode) for mode in bucket_modes(limits.paging_mode, bucket, model.layout)]
+        modes = bucket_modes(limits.paging_mode, bucket, model.layout)
+        sizes = [_bytes(programs.compile_step(bucket, mode)) for mode in modes]
         if platform.kind == "gpu":
             named = dataclasses.replace(programs, suffix=_DECODE.removeprefix("step"))
             decode = named.compile_step(limits.buckets[0], bucket_modes(limits.paging_mode, 1, model.layout)[0])
             thunks = launches.read_thunks(dumps, _DECODE, decode.as_text() or "")
             counts = {"decode_launches": launches.count_launches(thunks), "host_waits": launches.count_waits(thunks)}
-    return max(_bytes(step.memory_analysis()) for step in steps), counts
+    return max(sizes), counts
 
 
-def _bytes(memory: Any) -> tuple[int, int]:
+def _bytes(compiled: Any, beside: int = 0) -> tuple[int, int]:
+    memory = compiled.memory_analysis()
     results = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    device = memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
+    device = memory.argument_size_in_bytes + results + memory.temp_size_in_bytes + beside
     return device, memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes

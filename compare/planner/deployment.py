@@ -40,7 +40,7 @@ def check_request(architecture: Architecture, workload: Workload, settings: Sett
         engine.length_for(architecture)
     else:
         what, length = "A sequence", workload.max_length
-        workload.recipe().lora.all_adapted(architecture)
+        workload.recipe().check(architecture, settings.model)
     for name, limit in limits.items():
         if limit and limit < length:
             raise UserError(f"{what} has {length:,} tokens, but {name} allows {limit:,}; shorten the workload")

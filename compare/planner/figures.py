@@ -109,7 +109,7 @@ def train(deployment: Deployment, roofline: Roofline, costs: np.ndarray, workloa
     """From a step's `costs`."""
     time, layout = seconds(costs), deployment.layout
     rate = workload.step_tokens / time
-    flops = rate * training_flops(layout.architecture, workload.recipe().lora, workload.sequence_tokens)
+    flops = rate * training_flops(layout.architecture, workload.recipe(), workload.sequence_tokens)
     return Training(
         tokens_per_s=rate,
         step_time_s=time,

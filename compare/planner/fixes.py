@@ -146,7 +146,8 @@ def _changes(workload: Workload, settings: Settings) -> Iterator[tuple[str, str,
             one = workload.model_copy(update={"micro_batch_size": 1})
             yield "micro_batch_size", "set the workload's micro_batch_size to 1", one, settings
         yield from shorter("max_length", workload.max_length, _LEAST_LENGTH, mean_length=None)
-        yield from shorter("lora_rank", workload.lora_rank, 1)
+        size = "block_layers" if workload.recipe().tunes_weights else "lora_rank"
+        yield from shorter(size, getattr(workload, size), 1)
         return
     for name in ("max_model_len", "kv_cache_tokens", "max_num_batched_tokens"):
         if getattr(engine, name) is not None:

@@ -26,7 +26,7 @@ class Memory:
     weights: int  # All but the experts.
     experts: int
     kv: int
-    optimiser: int  # LoRA's factors and Adam's moments.
+    optimiser: int  # What is trained, in float32, and Adam's moments.
     temporaries: int
     reserved: int  # What the real command sets aside, and checks against its budget.
     host: int  # The pool of experts, for all devices.

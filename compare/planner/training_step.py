@@ -1,7 +1,6 @@
-"""What a step of LoRA fine-tuning costs."""
+"""What a step of fine-tuning costs, on average."""
 
 import math
-from collections import Counter
 
 import numpy as np
 
@@ -10,19 +9,21 @@ from ...models.parallel.exchange import TRAINING_CHUNKS, chunk_count
 from ...paging.stream.double_buffer import overlaps_copies
 from ...paging.stream.training import divide_slots
 from ...train.loss import CHUNK_TOKENS
+from ...train.methods import method_of
 from ..workloads import Finetuning
 from .layers import Layers, Part, no_costs
 from .roofline import SECONDS, Column, Cost, Roofline, cost, hidden_behind, seconds
 from .routing import RoutingModel, coverage_of
 
-# A layer runs forward, forward again and backward. Its frozen matrices have no gradients of their own.
-_PASSES, _FACTOR_PASSES, _ELEMENTWISE_PASSES = 3, 4, 4
-_ATTENTION_PASSES = 4.5  # Its backward pass scores again, and makes four more products.
+# After the forward pass, the backward one runs a layer forward again, and then backward. These count both.
+_BACKWARD_ELEMENTWISE = 3
+_BACKWARD_ATTENTION = 3.5  # Its backward pass scores again, and makes four more products.
+_FACTOR_PASSES = 4  # Of LoRA's factors, in all.
 _BACKWARD_MATRICES = 5  # The experts' backward pass makes gate and up again.
 _EXPERT_FACTOR_KERNELS = 16
 _FLASH_TILE = 128
 _LOSS_PASSES = 6  # Over a chunk's logits.
-_OPTIMISER_PASSES = 10  # Over the factors: clipping, and reading and writing them and both moments.
+_OPTIMISER_PASSES = 10  # Over what is trained: clipping, and reading and writing it and both moments.
 
 
 def rank_rows(deployment: Deployment, workload: Finetuning) -> tuple[int, int]:
@@ -37,14 +38,14 @@ def training_costs(
 ) -> np.ndarray:
     """[Part, Column] of one device, for a whole step."""
     layers, (rows, passes) = Layers(deployment, roofline, training=True), rank_rows(deployment, workload)
-    lora, length, local = workload.recipe().lora, workload.sequence_tokens, layers.local
+    recipe, length = workload.recipe(), workload.sequence_tokens
     tokens, padded, costs = rows * length, rows * workload.max_length, no_costs()
-    adapted = Counter(one for layer in range(len(local.layers)) for one in lora.adapted(local, layer).values())
-    reference = int(workload.recipe().goal.uses_reference)  # One more forward pass, with no factors.
+    backward, learnt, head, adapted = method_of(recipe, layers.local).effort()
+    forward = 1 + recipe.goal.uses_reference  # The untuned model's is one more pass.
 
-    costs[Part.PROJECTIONS] = (_PASSES - 1 + reference) * layers.projections(tokens, padded)
-    costs[Part.PROJECTIONS] += layers.projections(tokens, padded, backward=True)
-    costs[Part.ELEMENTWISE] = (_ELEMENTWISE_PASSES + reference) * layers.elementwise(padded, training=True)
+    costs[Part.PROJECTIONS] = (forward + backward) * layers.projections(tokens, padded)
+    costs[Part.PROJECTIONS] += (backward + learnt) * layers.projections(tokens, padded, backward=True)
+    costs[Part.ELEMENTWISE] = (forward + _BACKWARD_ELEMENTWISE * backward) * layers.elementwise(padded, training=True)
     for (target, rank, _), count in adapted.items():
         if not target.experts:
             low = roofline.product(tokens, padded, target.inputs, rank)
@@ -56,12 +57,12 @@ def training_costs(
         # Tiles on the diagonal are computed whole, and padding attends to itself.
         one = layers.mixing(mixer, pairs + padded * tile / 2, pairs / tile + padded, tile)
         one[Column.FLOPS] *= pairs / (pairs + padded * tile / 2)
-        costs[Part.ATTENTION] += (_ATTENTION_PASSES + reference) * count * one
+        costs[Part.ATTENTION] += (forward + _BACKWARD_ATTENTION * backward) * count * one
 
     chunk = min(CHUNK_TOKENS, padded)
     chunks = math.ceil((padded if roofline.platform.kind == "gpu" else tokens) / chunk)
-    directions = False, True, *[False] * reference
-    costs[Part.HEAD] = chunks * sum((layers.head(tokens / chunks, chunk, back) for back in directions), cost())
+    forth, back = (layers.head(tokens / chunks, chunk, direction) for direction in (False, True))
+    costs[Part.HEAD] = chunks * ((forward + head) * forth + (1 + 2 * head) * back)
     logits = chunk * layers.whole.vocabulary / layers.mesh.tensor * 4
     costs[Part.ELEMENTWISE] += chunks * roofline.elementwise(_LOSS_PASSES * logits, 10)
 
@@ -69,9 +70,8 @@ def training_costs(
         parts = layers.expert_parts
         needed = layers.busiest(coverage_of(routing, moe).needed(rows * parts, tokens * parts), moe.experts)
         pairs = max(layers.busiest(tokens * parts * moe.top_k), needed)
-        matrices = 3, _BACKWARD_MATRICES, *[3] * reference
-        each = (layers.experts(pairs, needed, padded, count, training=True) for count in matrices)
-        costs[Part.EXPERTS] = layers.moe_layers * sum(each, cost())
+        forth, back = (layers.experts(pairs, needed, padded, n, training=True) for n in (3, _BACKWARD_MATRICES))
+        costs[Part.EXPERTS] = layers.moe_layers * ((forward + learnt) * forth + backward * back)
         working = seconds(costs[Part.EXPERTS])
         for (target, rank, _), count in adapted.items():
             if target.experts:
@@ -80,19 +80,23 @@ def training_costs(
                 )
         chunks = chunk_count(deployment.layout, padded, TRAINING_CHUNKS)
         # Tokens go out for the forward pass and again for the backward one, with their cotangents.
-        costs[Part.COLLECTIVES] = (2.5 + reference) * layers.exchanges(tokens, chunks, working / (2.5 + reference))
+        trips = forward + 1.5 * backward
+        costs[Part.COLLECTIVES] = trips * layers.exchanges(tokens, chunks, working / trips)
         if deployment.plan.paged:
-            costs[Part.COPIES] = _streaming(layers, working, 2 + reference)
+            costs[Part.COPIES] = _streaming(layers, working, forward + backward)
 
     kernels = [Part.PROJECTIONS, Part.ATTENTION, Part.EXPERTS, Part.HEAD, Part.ELEMENTWISE]
     costs[kernels, SECONDS] /= roofline.efficiency.training
-    costs[Part.COLLECTIVES] += (_PASSES + reference) * layers.sums(padded)
+    costs[Part.COLLECTIVES] += (forward + 2 * backward) * layers.sums(padded)
     costs[Part.COLLECTIVES] += hidden_behind(2 * layers.weight_gathers(), seconds(costs[Part.PROJECTIONS]) / 2)
     costs *= passes
 
-    factors = deployment.plan.demand.optimiser / 3
-    costs[Part.ELEMENTWISE] += roofline.elementwise((_OPTIMISER_PASSES + 3 * (passes - 1)) * factors, 10 * len(adapted))
-    costs[Part.COLLECTIVES] += roofline.reduce(factors, layers.mesh.ranks // layers.expert_parts)
+    trained, plan = deployment.plan.demand.optimiser / 3, deployment.plan
+    optimiser = (_OPTIMISER_PASSES + 3 * (passes - 1)) * trained
+    costs[Part.ELEMENTWISE] += roofline.elementwise(optimiser, 10 * max(len(adapted), 1))
+    costs[Part.COLLECTIVES] += roofline.reduce(trained, layers.mesh.ranks // layers.expert_parts)
+    if plan.paged:  # Experts that have learnt go back to the pool.
+        costs[Part.COPIES] += roofline.copy(learnt * plan.demand.all_experts)
     costs[Part.HOST, Column.HOST] = roofline.efficiency.step_seconds
     return costs
 
@@ -109,7 +113,7 @@ def _expert_factors(
     return total * _EXPERT_FACTOR_KERNELS / 4
 
 
-def _streaming(layers: Layers, working: float, passes: int) -> Cost:
+def _streaming(layers: Layers, working: float, passes: float) -> Cost:
     """Each pass fetches every expert that is not kept. `working` is the seconds of the experts' kernels."""
     roofline, plan = layers.roofline, layers.deployment.plan
     kept, wave = divide_slots(plan)

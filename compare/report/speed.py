@@ -106,7 +106,8 @@ def describe(workload: Serving | Finetuning) -> str:
         most = f", at most {workload.max_concurrency} at once" if workload.max_concurrency else ""
         return f"{workload.name} ({workload.input_len:,} tokens in, {workload.output_len:,} out{most})"
     tokens = f"{workload.batch_size} \N{MULTIPLICATION SIGN} {workload.max_length:,} tokens"
-    return f"{workload.name} ({workload.steps:,} steps of {tokens}, LoRA rank {workload.lora_rank})"
+    method = "tuned by blocks" if workload.recipe().tunes_weights else f"LoRA rank {workload.lora_rank}"
+    return f"{workload.name} ({workload.steps:,} steps of {tokens}, {method})"
 
 
 def _latency_charts(contest: Contest) -> Iterator[Chart | Bars]:

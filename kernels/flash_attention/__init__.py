@@ -10,6 +10,7 @@ Each implementation has `unsupported`, `forward` and `backward`, and gets a T th
 """
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +41,7 @@ def flash_attention(
     backend: Backend,
     sinks: jax.Array | None = None,
 ) -> jax.Array:
-    """Attends from each query to the tokens of its segment up to itself. Differentiable in `q`, `k` and `v`.
+    """Attends from each query to the tokens of its segment up to itself. It is differentiable.
 
     Args:
       q: [T, Q, D]. Query head i reads key/value head `i // (Q // G)`.
@@ -49,7 +50,7 @@ def flash_attention(
       segment_ids: [T]. A segment is a run of equal ids.
       scale: Multiplies the scores.
       window: If set, a query sees only this many tokens, itself included.
-      sinks: As in `paged_attention`. They get no gradient.
+      sinks: As in `paged_attention`.
 
     Returns:
       [T, Q, D].
@@ -70,17 +71,23 @@ def _attend(scale: float, backend: Backend, sinks: jax.Array | None, *inputs: ja
     return _forward(scale, backend, sinks, *inputs)[0]
 
 
-def _forward(scale: float, backend: Backend, sinks: jax.Array | None, *inputs: jax.Array) -> tuple[jax.Array, _Saved]:
+def _forward(scale: float, backend: Backend, sinks: jax.Array | None, *inputs: jax.Array) -> tuple[jax.Array, Any]:
     """A sink only adds to a row's sum. The backward kernels take their weights from that, so they follow."""
     out, log_sums = backend.module(__name__).forward(*inputs, scale=scale, **backend.options(__name__))
     if sinks is not None:
         out = (out * jax.nn.sigmoid(log_sums.T - sinks)[..., None]).astype(out.dtype)
         log_sums = jnp.logaddexp(log_sums, sinks[:, None])
-    return out, (*inputs, out, log_sums)
+    return out, (sinks, (*inputs, out, log_sums))
 
 
-def _backward(scale: float, backend: Backend, saved: _Saved, d_out: jax.Array) -> tuple[jax.Array | None, ...]:
-    return None, *backend.module(__name__).backward(*saved, d_out, scale=scale, **backend.options(__name__)), None
+def _backward(
+    scale: float, backend: Backend, kept: tuple[jax.Array | None, _Saved], d_out: jax.Array
+) -> tuple[jax.Array | None, ...]:
+    (sinks, saved), d_sinks = kept, None
+    if sinks is not None:
+        out, log_sums = saved[-2:]
+        d_sinks = -(jnp.exp(sinks - log_sums.T) * (d_out.astype(jnp.float32) * out).sum(-1)).sum(0)
+    return d_sinks, *backend.module(__name__).backward(*saved, d_out, scale=scale, **backend.options(__name__)), None
 
 
 _attend.defvjp(_forward, _backward)

@@ -1,5 +1,7 @@
 """LoRA's low-rank products, on rows grouped by expert. No full-size delta is ever formed.
 
+`outer` also gives the gradient of an expert's own matrix, which to it is a factor of rank F.
+
 A factor is [E, r, X], with the rank r (any, from 1) before the wide axis X (H or F), in the type of the rows. Rows are
 grouped by `expert_ffn.block_rows`. Products accumulate in float32. Unused blocks may hold anything, NaN included:
 `shrink` and `expand` may return anything there, and `outer` ignores them.

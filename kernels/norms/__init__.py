@@ -5,6 +5,7 @@ Only a GPU has kernels for these, as each launch costs it about as much as their
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -86,5 +87,5 @@ def project(
     if not (has_kernels(backend) and takes):
         return apart(x, norm, matrices)
     joined = jax.custom_jvp(lambda *operands: backend.module(__name__).project(*operands, dtype))
-    joined.defjvp(lambda values, slopes: jax.jvp(lambda x: apart(x, *values[1:]), values[:1], slopes[:1]))
+    joined.defjvp(lambda values, slopes: jax.jvp(partial(apart, matrices=values[2]), values[:2], slopes[:2]))
     return joined(x, norm, list(matrices))

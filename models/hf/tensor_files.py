@@ -68,7 +68,7 @@ class TensorFiles(NamedTuple):
             raise refuse_other_formats(folder, sorted(path.name for path in folder.iterdir()))
         tensors: dict[str, TensorInfo] = {}
         for path in (folder / name for name in names):
-            for name, info in _read_header(path).items():
+            for name, info in read_header(path).items():
                 if name in tensors:
                     raise UserError(f"The tensor {name} is in both {tensors[name].file} and {path}")
                 tensors[name] = info
@@ -110,7 +110,7 @@ def parse_header(file: BinaryIO) -> dict[str, Any]:
     return json.loads(file.read(int.from_bytes(file.read(8), "little")))
 
 
-def _read_header(path: Path) -> dict[str, TensorInfo]:
+def read_header(path: Path) -> dict[str, TensorInfo]:
     with _explained(path), safe_open(path, framework="np"), path.open("rb") as file:
         header = parse_header(file)
         header.pop("__metadata__", None)

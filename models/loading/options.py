@@ -9,8 +9,9 @@ from ...paging.policies.names import DEFAULT_POLICY, POLICY_FORMS
 from ..architecture import Architecture
 from ..machine.kernel_choice import KernelChoice
 from ..parallel.mesh import MeshShape
+from ..tuned.source import open_model_or_run
 from ..weights.matrices import WEIGHT_DTYPES, with_weight_dtype
-from ..weights.source import DEFAULT_MODEL, ModelSource, open_model
+from ..weights.source import DEFAULT_MODEL, ModelSource
 from ..weights.weight_formats import WeightFormats, encoding_names
 
 DTYPES = ("bfloat16", "float32")
@@ -22,7 +23,8 @@ class ModelOptions:
     """The settings of every command that runs a model. Sizes are in bytes."""
 
     model: str = MODEL.option(
-        DEFAULT_MODEL, "A hub id, a folder, a GGUF file, owner/name:Q4_K_M, or a name in configs/models."
+        DEFAULT_MODEL,
+        "A hub id, a folder, a GGUF file, owner/name:Q4_K_M, a run of blocks, or a name in configs/models.",
     )
     dtype: str = MODEL.option("bfloat16", "The type of weights and activations.", choices=DTYPES)
     device_memory: int | None = MEMORY.option(None, "Each device's budget, such as 24GiB. Default: all.", size=True)
@@ -56,7 +58,7 @@ class ModelOptions:
         return KernelChoice.parse(self.kernels)
 
     def open(self) -> ModelSource:
-        return open_model(self.model, self.revision, self.tokenizer)
+        return open_model_or_run(self.model, self.revision, self.tokenizer)
 
     def applied_to(self, architecture: Architecture) -> Architecture:
         """With the encodings that it is run in."""

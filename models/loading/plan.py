@@ -60,6 +60,8 @@ def plan_on(
     may_pack: bool = True,
 ) -> Deployment:
     """On one mesh. `raw_experts` of a device are known not to pack. Experts stay on disk only if they must."""
+    if task.writes_weights:
+        machine, may_pack = dataclasses.replace(machine, has_disk=False), False
     given = {"architecture": architecture, "machine": machine, "task": task, "mesh": mesh, "placement": placement}
 
     def planned(on_disk: bool) -> Deployment:

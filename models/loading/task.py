@@ -30,6 +30,11 @@ class Task:
         return None
 
     @property
+    def writes_weights(self) -> bool:
+        """If so, they are neither packed nor left on disk."""
+        return False
+
+    @property
     def kv_dtype(self) -> np.dtype:
         return jnp.dtype(self.options.dtype)
 

@@ -17,7 +17,7 @@ from ...kernels.numerics import einsum, from_storage
 from ..architecture import Axis
 from ..network.decoder import Decoder
 from ..parallel.layout import Layout
-from ..parallel.spreading import cut_by, put, spread_factor
+from ..parallel.spreading import cut_by, put, spread
 from .adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, Adapter, Target, layer_targets
 
 BASE = -1  # The place of a token that has no adapter.
@@ -112,7 +112,7 @@ def _stack(
             own = np.s_[index, place, ..., : factors.a.shape[-2], :]
             a[own], b[own], filled[index, place] = factors.a, factors.b * factors.scale, True
     a, b = (
-        spread_factor(layout, values.view(backend.storage_dtype(dtype)), (Axis(None, len(places)), *axes), layers)
+        spread(layout, values.view(backend.storage_dtype(dtype)), (Axis(None, len(places)), *axes), layers)
         for values, axes in zip((a, b), target.axes(rank), strict=True)
     )
     return Places(a, b, filled)

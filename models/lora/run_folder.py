@@ -6,6 +6,9 @@
     checkpoints/STEP/optimiser  Orbax tree: {"mean": ..., "square": ...}, Adam's moments, each laid out as the adapter
     best/checkpoints/STEP       the checkpoint that evaluated best. So `best` opens as a run does
 
+A run of `--tune=blocks` has format version 2. It has no `adapter`, and its tuned weights are as in `tuned/files.py`.
+Within a block's turn, `optimiser` is {"weights": ..., "mean": ..., "square": ...}, each {"UNIT.PATH": ...} in float32.
+
 Arrays are whole and stored by layer, so a checkpoint depends on neither the devices nor the decoder's scans.
 The first release wrote no checksums, and only the fields of `Record` up to `format_version`.
 """
@@ -16,6 +19,7 @@ import functools
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -24,15 +28,17 @@ from etils import epath
 
 from ...common import checksums
 from ...common.errors import UserError
+from ...common.files import write_whole
 from ...common.storage import cause_of
 from ..hf.adapter_chat import AdapterChat
 from ..weights.identity import Identity
 from ..weights.weight_formats import WeightFormats
 from .adapter import Adapter, BaseModel, Factors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # The newest. A record has the oldest that can hold it.
 SETTINGS_FILE, CHECKPOINTS, BEST = "settings.json", "checkpoints", "best"
 RECORD, ADAPTER, OPTIMISER = "record", "adapter", "optimiser"
+TO_RESUME = "check its free space and your access, then run the same command to resume from the last finished one"
 _CHECKSUMS = "checksums"
 
 
@@ -45,13 +51,14 @@ class Record(NamedTuple):
     settings: Mapping[str, Any]  # By flag.
     data_fingerprint: str = ""
     date: str = ""  # The day that the chat template was told, in ISO form.
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     model: Identity | None = None
     chat: AdapterChat = AdapterChat()  # That of the adapter which the run began from. The data is read with it.
     end_ids: Sequence[int] = ()  # The further tokens that end its trained turns.
     encodings: str | None = None  # Of a quantised checkpoint.
     evaluation: Mapping[str, float] | None = None  # For a best checkpoint, its figures on the held-out rows.
     judged_by: str | None = None  # A checksum of those rows and of how they were scored.
+    weights: Mapping[str, str] | None = None  # The file of each unit that has been tuned. LoRA has None.
 
     @property
     def base(self) -> BaseModel:
@@ -85,6 +92,11 @@ def run_path(path: str) -> epath.Path:
     return epath.Path(path if is_url(path) else os.path.abspath(os.path.expanduser(path)))
 
 
+def write_file(path: epath.Path, content: bytes) -> None:
+    """It appears whole or not at all, as a bucket's objects do anyway."""
+    path.write_bytes(content) if is_url(path) else write_whole(Path(path), content)
+
+
 def factors_key(layer: int, target: str) -> str:
     return f"{layer}.{target}"
 
@@ -96,10 +108,13 @@ def is_run_folder(path: str) -> bool:
         return (folder / CHECKPOINTS).exists() or _is_checkpoint(folder)
 
 
+def checkpoints(folder: epath.Path) -> list[epath.Path]:
+    """The finished ones, in order. A save that failed or was cut short does not count."""
+    return [folder / CHECKPOINTS / str(step) for step in _finished_steps(folder)]
+
+
 def last_checkpoint(folder: epath.Path) -> epath.Path | None:
-    """The last finished one. A save that failed or was cut short does not count."""
-    steps = _finished_steps(folder)
-    return folder / CHECKPOINTS / str(steps[-1]) if steps else None
+    return next(reversed(checkpoints(folder)), None)
 
 
 def find_checkpoint(path: str) -> epath.Path:
@@ -134,6 +149,8 @@ def read_arrays(checkpoint: epath.Path, item: str) -> Any:
 def read_run_adapter(path: str) -> Adapter:
     checkpoint = find_checkpoint(path)
     record, factors = read_record(checkpoint), {}
+    if record.weights is not None:
+        raise UserError(f"{path} holds a whole tuned model, not an adapter; give it as the model")
     for key, pair in read_arrays(checkpoint, ADAPTER).items():
         layer, target = key.split(".", 1)
         factors[int(layer), target] = Factors(pair["a"], pair["b"], record.scales[target])
@@ -175,6 +192,7 @@ def _read_record(checkpoint: epath.Path) -> tuple[Record, Mapping[str, str]]:
             )
         for name in ("expert_dtype", "weight_dtype"):  # Older runs do not record them.
             values["settings"].setdefault(name, None)
+        values["settings"].setdefault("tune", "lora")
         values["model"] = Identity(**values["model"]) if values.get("model") else None
         values["chat"] = AdapterChat(**values.get("chat", {}))
         return Record(**{name: values[name] for name in Record._fields if name in values}), sums
@@ -238,7 +256,8 @@ def _offering_another(checkpoint: epath.Path) -> Iterator[None]:
 
 def _is_sound(checkpoint: epath.Path) -> bool:
     with contextlib.suppress(UserError):
-        return all(_read_arrays(checkpoint, item) for item in (ADAPTER, OPTIMISER))
+        items = _read_record(checkpoint)[1] or (ADAPTER, OPTIMISER)
+        return all(_read_arrays(checkpoint, item) for item in items if item != RECORD)
     return False
 
 

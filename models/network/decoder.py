@@ -93,9 +93,7 @@ class Decoder(nnx.Module):
     ) -> tuple[jax.Array, S]:
         """Final hidden states [T, H]. `wrap_layer`, such as `jax.checkpoint`, wraps the function of a layer."""
         architecture = self.architecture
-        x = self._embed(tokens)
-        # Gemma rounds its scale to the model's type first, and was trained so.
-        x *= jnp.asarray(architecture.embedding_scale, x.dtype)
+        x = self.embed(tokens)
         encoded = {mixer: mixer.encode(positions) for mixer in architecture.mixers}
 
         def run_layer(stack: Layer, x: jax.Array, state: S, turn: _Turn) -> tuple[jax.Array, S]:
@@ -116,10 +114,26 @@ class Decoder(nnx.Module):
             step = partial(run_group, list(map(Stack, group, segment.runs)), segment.repeats)
             attached = [_attached(stack, segment.repeats) for stack in group]
             x, state = _count_through(step, (x, state), segment.repeats, attached)
-        return RmsNorm(self.norm.epsilon, self.norm.weight.get_value()[None], 0, self.norm.offset)(x), state
+        return self.final_norm(x), state
 
-    def _embed(self, tokens: jax.Array) -> jax.Array:
-        table = self._dense(self.embedding)
+    @property
+    def final_norm(self) -> RmsNorm:
+        return RmsNorm(self.norm.epsilon, self.norm.weight.get_value()[None], 0, self.norm.offset)
+
+    def layer(self, stack: Stack, number: jax.Array) -> tuple[Layer, Site]:
+        """One layer of the stack, ready to be called. It has no adapters."""
+        architecture = self.architecture
+        alike = stack.layers, architecture.layers_of(stack.module.mixer), architecture.expert_layers
+        place, *site = ((np.array(layers, np.int32) < number).sum(dtype=jnp.int32) for layers in alike)
+        return self._take_layer(stack.module, _Turn(place, Site(*site), [])), Site(*site)
+
+    def embed(self, tokens: jax.Array, table: Dense | None = None) -> jax.Array:
+        """From this device's part of the embedding, or from `table` in its place."""
+        # Gemma rounds its scale to the model's type first, and was trained so.
+        scale = jnp.asarray(self.architecture.embedding_scale, self.dtype)
+        return self._look_up(tokens, table or self._dense(self.embedding)) * scale
+
+    def _look_up(self, tokens: jax.Array, table: Dense) -> jax.Array:
         rows = tokens - self.layout.index("vocabulary") * table.outputs
         if table.coded:
             own = decode_outputs(table.stack[0], table.coded[0], rows.clip(0, table.outputs - 1)).astype(self.dtype)
@@ -180,8 +194,11 @@ class Decoder(nnx.Module):
 
     def own_logits(self, hidden: jax.Array, head: Dense) -> jax.Array:
         """float32 [T, V], from `own_head`."""
-        logits = linear(hidden, head, self.backend) / self.architecture.logit_divisor
-        cap = self.architecture.logit_cap
+        return self.scaled(linear(hidden, head, self.backend))
+
+    def scaled(self, products: jax.Array) -> jax.Array:
+        """The logits, from the head's products."""
+        logits, cap = products / self.architecture.logit_divisor, self.architecture.logit_cap
         return logits if cap is None else jnp.tanh(logits / cap) * cap
 
     def logits(self, hidden: jax.Array) -> jax.Array:

@@ -134,7 +134,7 @@ class Layer(nnx.Module):
             Mlp(declare, hidden, spec.mlp_width, architecture.activation, spec.gated_mlp) if spec.mlp_width else None
         )
         self.mlp_out_norm = norm(sandwich and spec.mlp_width and moe)
-        self.moe_norm = norm(moe)
+        self.moe_norm = norm(moe and (sandwich or not spec.mlp_width))  # A shared expert has the same input.
         self.moe = Moe(declare, hidden, moe, epsilon) if moe else None
         self.moe_out_norm = norm(sandwich and spec.mlp_width and moe)
         self.ffn_out_norm = norm(sandwich)
@@ -147,11 +147,13 @@ class Layer(nnx.Module):
         branches = []
         if self.mlp and self.mlp_norm:
             branches.append(apply(self.mlp_out_norm, self.mlp(x, self.mlp_norm)))
-        if self.moe and self.moe_norm:
-            mixed, state = self.moe(x, self.moe_norm, runtime, state, site.experts)
+        if self.moe and (norm := self.moe_norm or self.mlp_norm):
+            mixed, state = self.moe(x, norm, runtime, state, site.experts)
             branches.append(apply(self.moe_out_norm, mixed))
         x = self._add(x, apply(self.ffn_out_norm, sum(branches[1:], branches[0])))
-        return x if self.output_scale is None else x * read(self.output_scale), state
+        if self.output_scale is not None:  # transformers does not train it.
+            x *= jax.lax.stop_gradient(read(self.output_scale))
+        return x, state
 
     def _add(self, x: jax.Array, branch: jax.Array) -> jax.Array:
         return (x + branch.astype(jnp.float32) * self.residual_scale).astype(x.dtype)

@@ -82,6 +82,13 @@ class Layout:
     def spec(self, axes: Sequence[Axis]) -> jax.P:
         return jax.P(*(cut.mesh_axes or None for cut in self.cuts(axes)))
 
+    def plain_spec(self, axes: Sequence[Axis]) -> jax.P:
+        """For an array that has the same shape on every mesh, so that an axis which does not divide is not cut."""
+        pairs = zip(axes, self.cuts(axes), strict=True)
+        return jax.P(
+            *(cut.mesh_axes or None if cut.size * len(cut.starts) == axis.size else None for axis, cut in pairs)
+        )
+
     def named_spec(self, *names: str | None) -> jax.P:
         return jax.P(*(self.mesh_axes(name) or None for name in names))
 

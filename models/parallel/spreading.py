@@ -97,15 +97,31 @@ def fetch(array: jax.Array) -> np.ndarray:
     return multihost_utils.process_allgather(array, tiled=True)
 
 
-def spread_factor(layout: Layout, values: Any, axes: Sequence[Axis], layers: Sequence[int]) -> Any:
-    """LoRA's factor [layers, *axes], padded, repeated and placed like its matrix. It may be NumPy's or traced."""
+def spread(layout: Layout, values: Any, axes: Sequence[Axis], layers: Any) -> Any:
+    """[layers, *axes] as it is with no mesh, padded, repeated and placed like a weight. It may be NumPy's or traced."""
+    return _rearranged(layout, values, axes, layers, lambda sources, axis: sources)
+
+
+def unspread(layout: Layout, values: Any, axes: Sequence[Axis], layers: Any) -> Any:
+    """What `spread` was given."""
+
+    def places(sources: np.ndarray, axis: Axis) -> np.ndarray:
+        return np.stack([np.unique(row, return_index=True)[1][: axis.size * axis.sections] for row in sources])
+
+    return _rearranged(layout, values, axes, layers, places)
+
+
+def _rearranged(
+    layout: Layout, values: Any, axes: Sequence[Axis], layers: Any, taken: Callable[[np.ndarray, Axis], np.ndarray]
+) -> Any:
     module: Any = np if isinstance(values, np.ndarray) else jnp
     for place, (axis, cut) in enumerate(zip(axes, layout.cuts(axes), strict=True), 1):
-        sources = layout.sources(axis, cut)[None]
-        if axis.name == "experts":
-            sources = layout.placed_experts[np.searchsorted(layout.architecture.expert_layers, layers)]
+        sources = taken(layout.placed_experts if axis.name == "experts" else layout.sources(axis, cut)[None], axis)
         if sources.shape[1] != values.shape[place] or (sources != np.arange(sources.shape[1])).any():
+            if axis.name == "experts":
+                among = module.searchsorted(np.array(layout.architecture.expert_layers), module.asarray(layers))
+                sources = module.asarray(sources)[among]
             padded = module.pad(values, [(0, index == place) for index in range(values.ndim)])
             others = tuple(index for index in range(1, values.ndim) if index != place)
-            values = module.take_along_axis(padded, np.expand_dims(sources, others), place)
+            values = module.take_along_axis(padded, module.expand_dims(sources, others), place)
     return values

@@ -45,12 +45,10 @@ def serving_scratch(outline: Outline, tokens: int, logit_rows: int, expert_adapt
     return lasting + max(layer, _SAMPLER_COPIES[backend.platform] * logit_rows * own.vocabulary * 4)
 
 
-def training_scratch(outline: Outline, tokens: int, logit_rows: int, factor_bytes: int, passes: int) -> int:
-    """The gradients and each layer's input last through a pass. A layer's backward pass and the loss are on top."""
+def training_scratch(outline: Outline, tokens: int, logit_rows: int) -> int:
+    """But for gradients. Each layer's input lasts through a pass, beside one layer's backward pass and the loss."""
     layout, size, own = outline.layout, outline.dtype.itemsize, outline.layout.local
     hidden, moe, (mixer, mlp) = own.hidden, own.moe, _widths(outline)
-    # Accumulation keeps a sum too, and a compiler may then round all the factors once, ahead of the passes.
-    gradients = factor_bytes + (passes > 1) * (factor_bytes + factor_bytes * size // 4)
     kept = tokens * (len(own.layers) + own.sandwich_norms * len(own.expert_layers)) * hidden * size
     matrices = max(len(segment.runs) for segment in own.segments) * _layer_matrices(outline)
     layer = tokens * (10 * hidden + 10 * mixer + 5 * mlp) * 4
@@ -58,15 +56,7 @@ def training_scratch(outline: Outline, tokens: int, logit_rows: int, factor_byte
         rows = expert_rows(layout, tokens, TRAINING_CHUNKS, outline.backend)
         layer += rows * (8 * hidden + 10 * moe.width) * size + 3 * moe.width * hidden * 4
     loss = 3 * logit_rows * layout.cut(Axis("vocabulary", own.vocabulary)).size * 4
-    return (
-        gradients
-        + kept
-        + matrices
-        + layer
-        + loss
-        + _mesh_bytes(outline, tokens)
-        + _decoding_bytes(outline, "expert_train")
-    )
+    return kept + matrices + layer + loss + _mesh_bytes(outline, tokens) + _decoding_bytes(outline, "expert_train")
 
 
 def _widths(outline: Outline) -> tuple[int, int]:

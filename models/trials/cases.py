@@ -223,6 +223,8 @@ def _expert_cases(architecture: Architecture, dtype: DTypeLike, backend: Backend
         yield from (_coded(case.name.replace("expert", CODED), case, coded) for case in passes)
     factor = Random((experts, _RANK, hidden))
     yield Case("grouped_matmul", f"{shape}, rank {_RANK}", *beside_reference(low_rank, backend), (wide, factor, groups))
+    outer = beside_reference(grouped_matmul.outer, backend)
+    yield Case("grouped_matmul", f"{shape}, the gradient of {moe.width} x {hidden}", *outer, (narrow, wide, groups))
     copies = Copies._make((table, table[::-1], np.int32(experts // 2)))
     formats = {None: weights} | ({PACKED: packed} if packs else {})
     formats |= {CODED: dataclasses.replace(weights, coded=coded[0])} if coded else {}

@@ -20,6 +20,7 @@ class Checkpoint:
       architecture: The given one, with the encodings that the files have, and untied if they hold a different head.
       parameters: By (layer, path in the layer), with None for the layer of the decoder's own parameters.
       experts: For each layer with experts, the gate [F, H], up [F, H] and down [H, F] of each expert.
+      repeated_head: A tied head that the files hold all the same.
     """
 
     def __init__(self, contents: Contents, architecture: Architecture) -> None:
@@ -32,11 +33,14 @@ class Checkpoint:
             _EMBEDDING: contents.parameter(architecture, _HEAD if only_head else _EMBEDDING, table),
             _NORM: contents.parameter(architecture, _NORM, table[1:]),
         }
+        self.repeated_head: Stored | None = None
         if has_head or not tied:
             head = contents.parameter(architecture, _HEAD, table)
             # As in transformers, a stored head that differs wins over the config.
             if not (tied := tied and _equal(self.parameters[_EMBEDDING], head)):
                 self.parameters[_HEAD] = head
+            else:
+                self.repeated_head = head
         for module, layers in Decoder(architecture, np.dtype(np.float32)).stacks():
             for path, parameter in named_parameters(module):
                 shape = parameter.get_value().shape[1:]

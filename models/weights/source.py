@@ -5,12 +5,14 @@ import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from ...common.errors import UserError
 from ...configs import config_names, read_config
 from ..architecture import Architecture
 from ..families import config_of_gguf, family_of
 from ..families.common import Family
+from ..hf.adapter_chat import AdapterChat
 from ..hf.config import Config
 from ..hf.gguf_names import choose_model, is_gguf, only_gguf
 from ..hf.tensor_files import TensorFiles
@@ -29,6 +31,14 @@ from .matrices import matrix_shapes
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
+class Tuning(NamedTuple):
+    """What a run has made of a model's own weights."""
+
+    base: "ModelSource"
+    chat: AdapterChat
+    open_checkpoint: Callable[[], Checkpoint]
+
+
 @dataclasses.dataclass(frozen=True)
 class ModelSource:
     """Attributes:
@@ -39,6 +49,7 @@ class ModelSource:
     commit: Of a hub model.
     other_tokenizer: The location and the folder of one that the user gave in place of the model's.
     tokenizer_refusal: Why the model's own cannot be used.
+    tuning: If it is a run. Its `folder` and `fetch` are then those of the model that it began from.
     """
 
     name: str
@@ -52,6 +63,7 @@ class ModelSource:
     is_gguf: bool = False
     other_tokenizer: tuple[str, Path] | None = None
     tokenizer_refusal: str | None = None
+    tuning: Tuning | None = None
 
     @property
     def tokenizer_folder(self) -> Path | None:
@@ -59,6 +71,8 @@ class ModelSource:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
+        if self.tuning:
+            return self.tuning.chat.applied_to(self.tuning.base.tokenizer)
         if self.other_tokenizer is None:
             if self.tokenizer_refusal:
                 raise UserError(self.tokenizer_refusal)
@@ -74,6 +88,8 @@ class ModelSource:
 
     def open_checkpoint(self) -> Checkpoint:
         """Downloads the weights if need be, and checks their names and shapes."""
+        if self.tuning:
+            return self.tuning.open_checkpoint()
         if self.fetch is None:
             raise UserError(f"{self.name} is only a description; add --random_weights, or give a hub id or a folder")
         return Checkpoint(self.fetch(), self.architecture)

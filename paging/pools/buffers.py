@@ -1,6 +1,7 @@
 """Large arrays in device or host memory, filled a piece at a time so that no second copy ever exists."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import mmap
@@ -69,6 +70,22 @@ def assemble(spec: jax.ShapeDtypeStruct, pieces: Iterable[Piece]) -> jax.Array:
         # Waiting here, after the next piece has been read, overlaps reading with copying but lets no queue build up.
         array = writer(spec.sharding)(array.block_until_ready(), values.view(spec.dtype), np.array(start, np.int32))
     return array.block_until_ready()
+
+
+def overwrite(array: jax.Array, rows: jax.Array, first: int) -> jax.Array:
+    """`array`, which is used up, with each device's `rows` from row `first` of its own part on, in place."""
+    new, parts = {part.device: part.data for part in rows.addressable_shards}, []
+    for device, part in [(shard.device, shard.data) for shard in array.addressable_shards]:
+        if device.platform == "cpu":  # XLA would copy memory that it has adopted, rather than write to it.
+            values, start = np.asarray(new[device]), part.block_until_ready().unsafe_buffer_pointer()
+            assert (
+                values.shape[1:] == part.shape[1:] and values.dtype == part.dtype and first + len(values) <= len(part)
+            )
+            ctypes.memmove(start + first * values[0].nbytes, values.ctypes.data, values.nbytes)
+        else:
+            part = writer(part.sharding)(part, new[device], np.array([first, *[0] * (part.ndim - 1)], np.int32))
+        parts.append(part)
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)
 
 
 def cut_piece(piece: Piece, most_bytes: int) -> Iterator[Piece]:

@@ -1,14 +1,15 @@
-"""Frozen experts for steps that use nearly all of them, such as training steps. It keeps no state between calls.
+"""Experts for steps that use nearly all of them, such as training steps. It keeps no state between calls.
 
 A cache would evict each expert before its next use. Instead the first experts of every layer stay on the device, and
 the others pass through two buffers in waves: one is copied while the one before is computed.
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ...kernels import packing
@@ -17,6 +18,7 @@ from ...kernels.miss_copy import Copies, miss_copy
 from ...kernels.miss_copy.host import HostPool, announce, empty_slots
 from ..budget import MemoryPlan
 from ..pools import StorageFormat
+from ..pools.buffers import overwrite
 from ..pools.packed import Compute
 from ..store import ExpertStore, PagedExperts, ResidentExperts
 from .double_buffer import fetch_experts, overlapped
@@ -62,6 +64,44 @@ class ExpertStream:
 
         buffer, results = overlapped(waves - 1, lambda wave: fetch(wave + 1), compute_wave, fetch(0), results)
         return compute_wave(waves - 1, buffer, results)
+
+    def layer(self, layer: jax.Array, backend: Backend) -> jax.Array:
+        """All of its experts, on the device."""
+        first = layer * self.experts
+        if self.pool is not None:
+            return fetch_experts(self.pool, first + jnp.arange(self.experts, dtype=jnp.int32), backend, adjacent=True)
+        assert self.resident is not None
+        return lax.dynamic_slice_in_dim(self.resident, first, self.experts, allow_negative_indices=False)
+
+    def with_layer(self, layer: int, rows: "LayerRows") -> "ExpertStream":
+        """Writes over a layer's experts, which uses this stream's arrays up. It is not for use under `jit`."""
+        resident, pool = self.resident, self.pool
+        if resident is not None and rows.kept is not None:
+            resident = overwrite(resident, rows.kept, layer * self.kept)
+        if isinstance(pool, HostPool):
+            pool.array[layer * self.experts :][: self.experts] = np.asarray(rows.pooled)
+        elif pool is not None and rows.pooled is not None:
+            pool = overwrite(pool, rows.pooled, layer * self.experts)
+        return dataclasses.replace(self, resident=resident, pool=pool)
+
+    def rows_of(self, experts: jax.Array) -> "LayerRows":
+        """From all the experts of a layer."""
+        return LayerRows(
+            None if self.resident is None else experts[: self.kept], None if self.pool is None else experts
+        )
+
+    def stored_in(self, store: ExpertStore) -> ExpertStore:
+        """`store`, from which this was made, with the arrays that `with_layer` has left."""
+        if isinstance(store, ResidentExperts):
+            return dataclasses.replace(store, weights=self.resident)
+        return dataclasses.replace(store, pool=self.pool)
+
+
+class LayerRows(NamedTuple):
+    """A layer's experts, for each of a stream's two arrays."""
+
+    kept: jax.Array | None
+    pooled: jax.Array | None
 
 
 def divide_slots(plan: MemoryPlan) -> tuple[int, int]:

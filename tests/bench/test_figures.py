@@ -12,7 +12,7 @@ from pagedmoe.compare.flops import training_flops
 from pagedmoe.compare.latency import Timing, summarise
 from pagedmoe.compare.workloads import LatencyTarget, Serving
 from pagedmoe.models.weights.source import open_model
-from pagedmoe.train.settings import LoraSettings
+from pagedmoe.train.settings import LoraSettings, Recipe
 from support.tiny import tiny_model, write_tiny_model
 
 
@@ -80,7 +80,7 @@ def test_model_flops_follow_from_the_checkpoints_tensors(tmp_path):
     factors = sum(4 * sum(one.shape) for name, one in matrices.items() if "q_proj" in name)
     queries = sum(one.shape[0] for name, one in matrices.items() if "q_proj" in name)
     architecture = open_model(str(write_tiny_model(tmp_path, "mixtral"))).architecture
-    flops = training_flops(architecture, LoraSettings(("q_proj",), lora_rank=4), 3)
+    flops = training_flops(architecture, Recipe(lora=LoraSettings(("q_proj",), lora_rank=4)), 3)
     assert flops == 4 * weights + 6 * factors + 12 * queries * np.mean([1, 2, 3])
 
 

@@ -31,6 +31,7 @@ def test_expert_train(sizes, width, hidden, activation):
         (GROUP_SIZES["single_row"], 64, 704),
         slow(GROUP_SIZES["empty"], 1, 64),
         slow([400, 0, 70], 72, 48),  # Blocks of 128 rows, two tiles of rank, and the narrowest swizzle.
+        slow([0, 70], 192, 256),  # The gradient of an expert's matrix.
     ],
     ids=str,
 )

@@ -36,6 +36,7 @@ def test_expert_train_in_tiles(monkeypatch, width, budget, options):
         ([0, 1, 300, 0, 17], 8, 704, BF16, 2),
         slow(GROUP_SIZES["single_row"], 1, 64, F32, 1),
         slow(GROUP_SIZES["empty"], 64, 128, BF16, 1),
+        slow(GROUP_SIZES["skewed"], 768, 2048, BF16, 1),  # The gradient of an expert's matrix.
     ],
 )
 def test_grouped_matmul(sizes, rank, wide, dtype, cores):

@@ -16,8 +16,9 @@ class TestTrainingKernels:
     def test_expert_passes(self, backend, dtype):
         check_expert_train(backend, GROUP_SIZES["skewed"], width=44, hidden=32, dtype=dtype, activation=GELU_TANH)
 
-    def test_low_rank_products(self, backend, dtype):
-        check_grouped_matmul(backend, GROUP_SIZES["skewed"], rank=3, wide=44, dtype=dtype)
+    @pytest.mark.parametrize("rank", [3, 160], ids=["a factor", "an expert's matrix"])
+    def test_grouped_products(self, backend, dtype, rank):
+        check_grouped_matmul(backend, GROUP_SIZES["skewed"], rank=rank, wide=44, dtype=dtype)
 
     def test_flash_attention(self, backend, dtype):
         window = 100 if dtype == jnp.float32 else None

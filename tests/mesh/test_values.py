@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support import meshes
+from support import blocks, meshes
 from support.adapters import write_tiny_adapter
 from support.gguf_files import mixed_model, write
 from support.tiny import resized_model, write_checkpoint, write_tiny_model
@@ -59,6 +59,17 @@ def test_other_families_with_adapters_and_placed_experts(on_eight, tmp_path, nam
     found, _ = on_eight(meshes.logits, folder, mesh, adapters, **options)
     np.testing.assert_allclose(found, on_eight(meshes.logits, folder, None, adapters)[0], atol=1e-4, rtol=0)
     assert_gradients_close(on_eight(meshes.gradients, folder, mesh, **options), on_eight(meshes.gradients, folder))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "mesh"), [("gpt_oss", "fsdp=2,expert=2,tensor=2"), ("qwen3_mixed", "data=2,tensor=4")]
+)
+def test_blocks_train_as_in_pytorch_with_placed_and_paged_experts(on_eight, tmp_path, name, mesh):
+    layers, experts, _ = meshes.open_model(str(write_tiny_model(tmp_path, name))).architecture.routing_sizes
+    pairs = np.array([[[layer % 3, 5 - layer % 2]] * 8 + [[(layer + 1) % 3, 3]] * 8 for layer in range(layers)])
+    placed = {"expert_placement": meshes.write_trace(tmp_path / "trace", pairs, experts)} if "expert" in mesh else {}
+    on_eight(blocks.assert_matches_pytorch, tmp_path, name, mesh=mesh, resident_experts=0.5, **placed)
 
 
 @slow

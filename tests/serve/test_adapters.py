@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pagedmoe.cli.adapter_flags import named_adapters
 from pagedmoe.cli.main import main
+from pagedmoe.models.loading.choice import named_adapters
 from pagedmoe.models.lora.bank import BASE, stack_adapters
 from pagedmoe.models.lora.files import read_adapter
 from pagedmoe.models.model import tree_bytes

@@ -11,7 +11,7 @@ from pagedmoe.models.weights.source import open_model
 from pagedmoe.serve.memory.limits import EngineOptions
 from pagedmoe.serve.memory.task import ServingTask
 from pagedmoe.serve.step.programs import Programs
-from pagedmoe.train.lowering import lower_step
+from pagedmoe.train.lora.tuner import lower_step
 from pagedmoe.train.task import TrainingTask
 from support.compilers import Report, report
 from support.planning import described

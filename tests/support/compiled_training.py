@@ -4,7 +4,7 @@ import dataclasses
 import re
 
 from pagedmoe.models.weights.source import open_model
-from pagedmoe.train.lowering import lower_step
+from pagedmoe.train.lora.tuner import lower_step
 from pagedmoe.train.task import TrainingTask
 from support.compilers import report
 from support.planning import described, on_one_device

@@ -19,7 +19,7 @@ from pagedmoe.serve.memory.limits import EngineOptions
 from pagedmoe.serve.memory.paging_mode import bucket_modes
 from pagedmoe.serve.memory.task import ServingTask
 from pagedmoe.serve.step.programs import Programs
-from pagedmoe.train.lowering import lower_step
+from pagedmoe.train.lora.tuner import lower_step
 from pagedmoe.train.settings import Recipe
 from pagedmoe.train.task import TrainingTask
 from support.planning import on_one_device

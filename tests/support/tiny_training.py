@@ -20,6 +20,14 @@ def seeded_factors(layer, name, a_shape, b_shape):
     return [(0.1 * random.standard_normal(shape)).astype(np.float32) for shape in (a_shape, b_shape)]
 
 
+BLOCK_STEPS, BLOCK_RATE = 2, 0.001
+
+
+def sampled(tensors):
+    """About 24 values of each, by name."""
+    return {name: np.ravel(values)[:: np.size(values) // 24 | 1] for name, values in sorted(tensors.items())}
+
+
 # Raw text, which packs into two rows: one with a pair, and one with two.
 PAIRS = [
     {"prompt": "The sky is", "chosen": " blue today", "rejected": " green"},

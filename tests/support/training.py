@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from pagedmoe.train.data import TrainingBatch
-from pagedmoe.train.factors import Pair, describe_factors, stack, unstack
+from pagedmoe.train.experts import Pair
 from pagedmoe.train.frozen import freeze
+from pagedmoe.train.lora.factors import describe_factors, stack, unstack
+from pagedmoe.train.lora.step import State, evaluate, train_step
 from pagedmoe.train.settings import LoraSettings, Recipe
-from pagedmoe.train.step import State, evaluate, train_step
 from support import tiny_training as recorded
 
 RECIPE = Recipe(

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from pagedmoe.cli import finetune
-from pagedmoe.cli.adapter_flags import adapter_tokenizer
 from pagedmoe.cli.main import main
 from pagedmoe.cli.parsing import parse_flags
 from pagedmoe.common.errors import UserError
+from pagedmoe.models.loading.choice import adapter_tokenizer
 from pagedmoe.models.weights.source import open_model
 from support.adapters import write_tiny_adapter
 from support.bucket import mock_bucket

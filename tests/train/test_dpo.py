@@ -16,7 +16,7 @@ from pagedmoe.models.lora import run_folder
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.train import evaluate, finetune
 from pagedmoe.train.data import DataOptions, Purpose, batches, load_examples, preview
-from pagedmoe.train.factors import Pair
+from pagedmoe.train.experts import Pair
 from pagedmoe.train.forward import originals
 from support import templates
 from support.data_files import marked

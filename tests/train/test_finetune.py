@@ -21,14 +21,15 @@ from etils import epath
 from tensorboardX.proto.event_pb2 import Event
 
 from pagedmoe.cli import finetune, generate
-from pagedmoe.cli.adapter_flags import with_base_model
 from pagedmoe.cli.main import main
 from pagedmoe.cli.parsing import parse_flags
 from pagedmoe.common.errors import UserError
+from pagedmoe.models.loading.choice import Choice
 from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.lora import run_folder
 from pagedmoe.models.lora.run_folder import is_run_folder, read_run_adapter
 from pagedmoe.train import trainer
+from pagedmoe.train.lora.tuner import first_factors
 from pagedmoe.train.reporting import log
 from support.hub import stand_in_hub
 from support.stepping import Stepper, load
@@ -243,7 +244,7 @@ def test_a_run_starts_from_an_adapter_of_lower_rank_and_another_scale(project, t
     assert project.run(tmp_path, *start, "--lora_targets=attention") == 1
     assert "would drop" in refusal(capsys)
     parse_flags(finetune.FLAGS, project.arguments(tmp_path, *start, "--expert_rank=3", "--lora_alpha=5")[1:])
-    factors = finetune.job_from_flags().first_factors()
+    factors = first_factors(finetune.job_from_flags())
     for key, (a, b, scale) in read_run_adapter(str(project.whole)).factors.items():
         new_a, new_b = factors[key]
         np.testing.assert_allclose(5 / new_a.shape[-2] * new_a.mT @ new_b, scale * a.mT @ b, atol=1e-6)
@@ -358,7 +359,7 @@ def test_a_run_stays_at_its_hub_models_commit(project, partial_run, tmp_path, mo
         assert main(["export", f"--checkpoint={partial_run}", f"--output_dir={tmp_path / 'peft'}"]) == 0
         for adapter in partial_run, tmp_path / "peft":
             parse_flags(generate.FLAGS, [])
-            options = with_base_model(ModelOptions(), generate.FLAGS, [str(adapter)])
+            options = Choice(ModelOptions(), generate.FLAGS["model"].present, {"one": str(adapter)}).options
             assert (options.model, options.revision) == ("owner/tiny", commit)
 
 

@@ -15,8 +15,8 @@ from pagedmoe.kernels import expert_train, flash_attention, grouped_matmul
 from pagedmoe.kernels.backend import Backend
 from pagedmoe.models.loading.plan import plan
 from pagedmoe.models.weights.source import open_model
+from pagedmoe.train.optimiser import learning_rate
 from pagedmoe.train.settings import Recipe
-from pagedmoe.train.step import learning_rate
 from pagedmoe.train.task import TrainingTask
 from support.planning import on_one_device, with_kernels
 

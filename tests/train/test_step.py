@@ -10,7 +10,7 @@ from jax._src import callback, effects
 
 from pagedmoe.kernels.backend import Backend
 from pagedmoe.train import loss
-from pagedmoe.train.factors import Pair
+from pagedmoe.train.experts import Pair
 from support import gpu, tpu
 from support import tiny_training as recorded
 from support.stepping import load

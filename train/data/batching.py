@@ -37,6 +37,12 @@ def batches(
     Sources with weights take turns, each with epochs of its own.
     With no seed it is one pass in order, whose last batch is padded.
     """
+    shape = batch_size, options.max_length
+    return batch_numbers(examples, batch_size, seed).map(functools.partial(fill, examples, shape))
+
+
+def batch_numbers(examples: Examples, batch_size: int, seed: int | None) -> "grain.MapDataset[Sequence[int]]":
+    """Of the sequences in each of `batches`."""
     import grain  # It takes seconds, and brings JAX.
 
     numbers = grain.MapDataset.range(len(examples.sequences))
@@ -46,7 +52,7 @@ def batches(
         numbers = grain.MapDataset.mix(parts, [share.weight for share in examples.shares])
     elif seed is not None:
         numbers = numbers.shuffle(seed % 2**32).repeat()
-    return numbers.batch(batch_size, batch_fn=functools.partial(fill, examples, (batch_size, options.max_length)))
+    return numbers.batch(batch_size, batch_fn=list)
 
 
 def fill(examples: Examples, shape: tuple[int, int], numbers: Sequence[int]) -> TrainingBatch:

@@ -1,7 +1,8 @@
-"""`eval`: the base model and adapters on the same rows, through one engine."""
+"""`eval`: the base model and adapters on the same rows, through one engine. A run of blocks has its own."""
 
 import dataclasses
 import functools
+import gc
 import json
 import logging
 import os
@@ -12,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...common.errors import UserError
-from ...common.files import write_whole
 from ...common.options import DATA
 from ...common.progress import Progress, no_progress
 from ...models.hf.adapter_chat import AdapterChat
-from ...models.loading.options import ModelOptions
+from ...models.loading.choice import Choice
 from ...models.lora import run_folder
 from ...models.lora.files import read_adapter_chat, run_record
+from ...models.parallel import processes
 from ...models.weights.source import ModelSource
 from ...serve.engine import Engine
 from ...serve.memory.limits import EngineOptions
@@ -84,8 +85,8 @@ class Evaluation(NamedTuple):
     """Everything but the weights, read and checked."""
 
     source: ModelSource
-    model_options: ModelOptions
-    adapters: Mapping[str, str]  # Paths by name.
+    choice: Choice
+    tuned: Mapping[str, ModelSource]  # Its `runs`.
     exams: Mapping[str, Exam]  # By name, the base model's first. An adapter may have its own template.
     output: str | None
 
@@ -93,16 +94,15 @@ class Evaluation(NamedTuple):
     def prepare(
         cls,
         options: EvalOptions,
-        model_options: ModelOptions,
-        adapters: Mapping[str, str],
+        choice: Choice,
         data_options: DataOptions,
         objective: Objective,
         scoring: Scoring,
         on_row: Callable[[], object] = lambda: None,
     ) -> "Evaluation":
-        if BASE in adapters:
+        if BASE in (adapters := choice.paths):
             raise UserError(f"{BASE} is the name of the model itself; write --adapter=NAME={adapters[BASE]}")
-        source, sources = model_options.open(), open_sources(options.data, held_out=True)
+        source, sources = choice.options.open(), open_sources(options.data, held_out=True)
         _check_output(options.output, [str(file) for one in sources for file in one.files.values()])
         sources = [x if x.values is None else dataclasses.replace(x, values=list(x.values)) for x in sources]
         positions = source.architecture.max_positions
@@ -110,7 +110,9 @@ class Evaluation(NamedTuple):
             raise UserError(f"--max_length={options.max_length} is more than this model takes; use at most {positions}")
         length = min(USUAL_LENGTH, positions) if options.max_length is None else options.max_length
         data_options = dataclasses.replace(data_options, max_length=length, packing=False)
+        tuned = {name: _open_tuned(choice.only(name), source) for name in choice.runs}
         chats = {BASE: AdapterChat()} | {name: read_adapter_chat(path, source) for name, path in adapters.items()}
+        chats |= {name: AdapterChat.between(source.tokenizer, own.tokenizer) for name, own in tuned.items()}
         exams: dict[str, Exam] = {}
         for name, chat in chats.items():
             if name != BASE:
@@ -123,43 +125,67 @@ class Evaluation(NamedTuple):
             reading = Reading(chat.applied_to(source.tokenizer), data_options, on_row=on_row)
             examples = reading.cached(sources, Purpose(objective.sides, evaluated=True))
             exams[name] = Exam(examples, reading.tokenizer, objective, scoring, positions)
-        return cls(source, model_options, adapters, exams, options.output)
+        return cls(source, choice, tuned, exams, options.output)
 
-    def load(self, options: EngineOptions, progress: Progress = no_progress) -> Engine:
+    def run(
+        self, sizes: EngineOptions, progress: Progress = no_progress, on_load: Callable[[Engine], object] = id
+    ) -> list[Result]:
+        """Of several processes, only the first gets results. `on_load` is given its first engine."""
         longest = max(max(exam.length, _longest(exam)) for exam in self.exams.values())
         # Rounding the length up lets similar data share compiled programs.
         length = min(1 << (longest - 1).bit_length(), self.source.architecture.max_positions)
-        options = dataclasses.replace(options, max_model_len=length, memory_splits=1)
-        engine = Engine.load(self.source, self.model_options, options, progress, self.adapters)
-        engine.executor.keeps_programs = True
-        return engine
-
-    def run(self, engine: Engine, progress: Progress = no_progress) -> list[Result]:
-        results, base, reference = [], Tally(), None
-        for name, exam in self.exams.items():
-            adapter, tally = (None, base) if name == BASE else (name, Tally())
-
-            def named(stage: str, done: int, total: int, name: str = name) -> None:
-                progress(f"{stage} ({name})", done, total)
-
-            losses = _losses(engine, exam, adapter, named)
-            reference = reference or losses
-            _add_losses(exam, tally, losses, reference if exam.objective.uses_reference else losses)
-            answers = exam.answer(engine, adapter, tally, named) if exam.questions else []
-            changes = tally.changes(base) if adapter else {}
-            results.append(
-                Result(
-                    name=name,
-                    figures=tally.means(),
-                    intervals=tally.intervals(),
-                    changes={figure: change for figure, (change, _) in changes.items()},
-                    change_intervals={figure: ends for figure, (_, ends) in changes.items()},
-                    answers=answers,
-                )
-            )
-        if self.output:
+        sizes, scores = dataclasses.replace(sizes, max_model_len=length, memory_splits=1), _Scores(progress)
+        for name, source in {BASE: self.source, **self.tuned}.items():
+            adapters = self.choice.adapters if name == BASE else {}
+            engine = Engine.load(source, self.choice.options, sizes, progress, adapters)
+            engine.executor.keeps_programs = True
+            if processes.is_first():
+                if name == BASE:
+                    on_load(engine)
+                for each in (name, *adapters):
+                    scores.add(each, self.exams[each], engine, each if each in adapters else None)
+                engine.executor.dismiss()
+            else:
+                engine.executor.follow()
+            del engine
+            gc.collect()  # The next model needs the device's memory.
+        results = [scores.results[name] for name in self.exams if name in scores.results]
+        if self.output and results:
             _write_answers(self.output, results)
         return results
+
+
+class _Scores:
+    """Of one model after another. The first is the base model."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.results: dict[str, Result] = {}
+        self._progress, self._base, self._reference = progress, Tally(), None
+
+    def add(self, name: str, exam: Exam, engine: Engine, adapter: str | None) -> None:
+        def progress(stage: str, done: int, total: int) -> None:
+            self._progress(f"{stage} ({name})", done, total)
+
+        tally, losses = self._base if name == BASE else Tally(), _losses(engine, exam, adapter, progress)
+        self._reference = self._reference or losses
+        _add_losses(exam, tally, losses, self._reference if exam.objective.uses_reference else losses)
+        answers = exam.answer(engine, adapter, tally, progress) if exam.questions else []
+        changes = {} if name == BASE else tally.changes(self._base)
+        self.results[name] = Result(
+            name=name,
+            figures=tally.means(),
+            intervals=tally.intervals(),
+            changes={figure: change for figure, (change, _) in changes.items()},
+            change_intervals={figure: ends for figure, (_, ends) in changes.items()},
+            answers=answers,
+        )
+
+
+def _open_tuned(choice: Choice, base: ModelSource) -> ModelSource:
+    if (source := choice.open()).architecture != base.architecture:
+        raise UserError(f"{source.name} was not tuned from a model like {base.name}; evaluate it by itself")
+    source.open_checkpoint()  # A damaged run is refused before the base model is evaluated.
+    return source
 
 
 def _warn_of_other_prompts(name: str, path: str, options: DataOptions) -> None:
@@ -212,5 +238,4 @@ def _write_answers(output: str, results: Sequence[Result]) -> None:
     )
     content = "".join(f"{json.dumps(line, ensure_ascii=False)}\n" for line in lines).encode(errors="backslashreplace")
     with run_folder.explained(f"Cannot write --output={output}", "check the free space and your access to it"):
-        path = run_folder.run_path(output)
-        path.write_bytes(content) if run_folder.is_url(path) else write_whole(Path(path), content)
+        run_folder.write_file(run_folder.run_path(output), content)

@@ -1,1 +1,1 @@
-"""Writing an adapter for other tools."""
+"""Writing a run for other tools."""

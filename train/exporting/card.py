@@ -11,11 +11,11 @@ from ...models.lora.run_folder import Record
 from ...models.weights.source import ModelSource
 
 CARD_FILE = "README.md"
-_SHOWN = ("objective", "batch_size", "max_length", "learning_rate", "schedule", "lora_alpha", "seed", "system_prompt")
+_SHOWN = ("objective", "batch_size", "max_length", "learning_rate", "schedule", "seed", "system_prompt")
 
 
-def model_card(adapter: Adapter, source: ModelSource, record: Record | None, merged: bool) -> bytes:
-    """`record` is that of the adapter's checkpoint, if it is a run's. Local files are named without their folders."""
+def model_card(adapter: Adapter | None, source: ModelSource, record: Record | None, merged: bool) -> bytes:
+    """A run of blocks has a `record` and no `adapter`. Local files are named without their folders."""
     settings, base = record.settings if record else {}, source.name if source.commit else _last_part(source.location)
     data = settings.get("data") or []
     data = [data] if isinstance(data, str) else data
@@ -24,18 +24,26 @@ def model_card(adapter: Adapter, source: ModelSource, record: Record | None, mer
     if source.commit:
         header |= {"base_model": base.partition(":")[0], "base_model_relation": "finetune" if merged else "adapter"}
     header |= {"datasets": sorted({name.partition(",")[0] for name in on_hub})} if on_hub else {}
-    header["tags"] = ["lora", "pagedmoe", *([settings.get("objective", "sft")] if record else [])]
-    ranks = {name: factors.a.shape[-2] for (_, name), factors in adapter.factors.items()}
-    facts = {"base model": base, "revision": source.commit}
-    facts["adapted"] = ", ".join(f"{name} (rank {rank})" for name, rank in ranks.items())
+    header["tags"] = [*["lora"] * bool(adapter), "pagedmoe", *([settings.get("objective", "sft")] if record else [])]
+    facts, own, how = (
+        {"base model": base, "revision": source.commit},
+        ("block_layers", "block_steps"),
+        "tuned by blocks",
+    )
+    if adapter:
+        ranks = {name: factors.a.shape[-2] for (_, name), factors in adapter.factors.items()}
+        facts["adapted"] = ", ".join(f"{name} (rank {rank})" for name, rank in ranks.items())
+        own, how = ("lora_alpha",), f"{'merged with' if merged else 'as tuned by'} a LoRA adapter"
     if record:
         facts["data"] = ", ".join(name if name in on_hub else _last_part(name) for name in data)
         facts["step"] = f"{record.step} of {settings.get('steps')}"
-        facts |= {name: settings.get(name) for name in _SHOWN + ("dpo_beta",) * (settings.get("objective") == "dpo")}
+        facts |= {
+            name: settings.get(name) for name in _SHOWN + own + ("dpo_beta",) * (settings.get("objective") == "dpo")
+        }
     load = "from transformers import AutoModelForCausalLM" if merged else "from peft import AutoPeftModelForCausalLM"
     parts = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
-        f"# {_text(base)}, {'merged with' if merged else 'as tuned by'} a LoRA adapter",
+        f"# {_text(base)}, {how}",
         "Exported by pagedmoe. The licence of the base model applies.",
         _table("setting", {name: _text(value) for name, value in facts.items() if value is not None}),
         *(_evaluation(record) if record and record.evaluation else []),

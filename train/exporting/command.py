@@ -10,9 +10,10 @@ from ...common.progress import Progress, no_progress
 from ...models.lora import run_folder
 from ...models.lora.adapter import Adapter
 from ...models.lora.files import adapter_base_model, read_adapter, run_record
-from ...models.weights.source import ModelSource, open_model
+from ...models.tuned.source import open_model_or_run, with_run
+from ...models.weights.source import ModelSource
 from ...models.weights.weight_formats import WeightFormats
-from .writing import check_output_dir, export_merged, export_peft, refuse_to_merge
+from .writing import check_output_dir, export_merged, export_peft, export_tuned, refuse_to_merge
 
 _EXPORT = Group("Export")
 _log = logging.getLogger(__name__)
@@ -22,7 +23,9 @@ _log = logging.getLogger(__name__)
 class ExportOptions:
     checkpoint: str | None = _EXPORT.option(None, "A run's --output_dir, whose latest step is used; or a PEFT adapter.")
     output_dir: str | None = _EXPORT.option(None, "A new or empty folder, or a gs:// URL.")
-    merge: bool = _EXPORT.option(False, "Write a whole Hugging Face model with the adapter added in.")
+    merge: bool = _EXPORT.option(
+        False, "Write a whole Hugging Face model with the adapter added in, as for a run of blocks."
+    )
     best: bool = _EXPORT.option(False, "Take the run's best checkpoint instead of its last.")
     model: str | None = _EXPORT.option(None, "A hub id or a folder. Default: the one it was trained on.")
     revision: str | None = _EXPORT.option(None, "A hub model's branch, tag or commit. Default: as trained on.")
@@ -39,10 +42,13 @@ def run_export(
         raise UserError("There is nowhere to write; add --output_dir with a new folder")
     check_output_dir(options.output_dir)
     path = run_folder.best_of(options.checkpoint) if options.best else options.checkpoint
-    source = _model(path, options)
+    source, record = _model(path, options), run_record(path)
+    if record and record.weights is not None:
+        export_tuned(with_run(source, path), options.output_dir, progress, record)
+        return source, record
     if options.merge:
         refuse_to_merge(source)
-    adapter, record = read_adapter(path, source), run_record(path)
+    adapter = read_adapter(path, source)
     if options.merge:
         _check_merge(adapter, source, options, progress, warn)
         export_merged(adapter, source, options.output_dir, progress, record)
@@ -55,9 +61,9 @@ def _model(path: str, options: ExportOptions) -> ModelSource:
     if (base := adapter_base_model(path)) is None:
         if not options.model:
             raise UserError(f"{path} does not say which model it was trained on; add --model")
-        return open_model(options.model, options.revision, options.tokenizer)
+        return open_model_or_run(options.model, options.revision, options.tokenizer)
     try:
-        return open_model(*base.unless_given(options.model or None, options.revision, options.tokenizer))
+        return open_model_or_run(*base.unless_given(options.model or None, options.revision, options.tokenizer))
     except UserError as error:
         if options.model:
             raise

@@ -1,7 +1,6 @@
 """Adds an adapter to a checkpoint's shards as they stream past. One shard may be larger than the host's memory."""
 
 import collections
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 
 from ...common.errors import UserError
 from ...models.families.common import Family
-from ...models.hf.tensor_files import FLOAT_TYPES
+from ...models.hf.tensor_files import FLOAT_TYPES, parse_header
 from ...models.lora.adapter import EXPERTS_GATE_UP, Adapter, Factors
 from ...models.lora.peft_experts import alternated
 from ...models.lora.peft_names import EXPERT_TARGETS
@@ -51,7 +50,7 @@ def merged_shard(path: Path, updates: Mapping[str, Sequence[Delta]]) -> Iterator
     safetensors writes only whole files from memory, and does not tell where a tensor lies, so the header is read here.
     """
     with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header = parse_header(file)
         data_start, places = file.tell(), []
         for name in header.keys() & updates.keys():
             dtype, offset = FLOAT_TYPES[header[name]["dtype"]], data_start + header[name]["data_offsets"][0]

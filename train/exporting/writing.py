@@ -1,10 +1,12 @@
-"""Writes an adapter for other tools: as PEFT's files, or merged into the model's."""
+"""Writes a run for other tools: as PEFT's files, or as its model's with the changes in them."""
 
 import contextlib
 import dataclasses
+import functools
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import IO
 
 from etils import epath
@@ -12,15 +14,18 @@ from etils import epath
 from ...common.errors import UserError
 from ...common.progress import Progress, no_progress
 from ...common.sizes import format_size
+from ...models.hf.adapter_chat import AdapterChat
 from ...models.hf.hub import fetch_processor
 from ...models.hf.tensor_files import INDEX_FILE, SINGLE_FILE
 from ...models.lora.adapter import Adapter
 from ...models.lora.peft_writer import peft_files
 from ...models.lora.run_folder import Record, explained, is_url, run_path
+from ...models.weights.checkpoint import Checkpoint
 from ...models.weights.source import ModelSource
 from .card import CARD_FILE, model_card
 from .chat import chat_files, is_chat_file
 from .merge import merged_shard, plan_merge
+from .tuned import TunedShard, tuned_tensors
 
 _MODEL_CONFIG = "config.json"
 _SIDE_FILES = re.compile(r"(?!\.|adapter_).*(?<!\.index)\.(json|jinja|txt|model|tiktoken)|(LICENSE|NOTICE).*")
@@ -46,6 +51,8 @@ def refuse_to_merge(source: ModelSource) -> None:
         reason = f"it is quantised ({', '.join(names)}), and rounding its weights again would lose much of the adapter"
     elif source.is_gguf:
         reason = "it is a GGUF file, and a merged model is a copy of its base's safetensors files"
+    elif source.tuning:
+        raise UserError(f"Cannot merge into the run {source.name}; export that first, and give its folder to --model")
     else:
         return
     raise UserError(
@@ -66,26 +73,57 @@ def export_merged(
     refuse_to_merge(source)
     checkpoint = source.open_checkpoint()
     refuse_to_merge(dataclasses.replace(source, architecture=checkpoint.architecture))
+    updates = plan_merge(adapter, checkpoint, source.family)
+    shards = {file.name: (merged_shard(file, updates), file.stat().st_size) for file in _shard_files(checkpoint)}
+    files = chat_files(adapter.chat, source) | {CARD_FILE: model_card(adapter, source, record, merged=True)}
+    _write_model(source, shards, files, output_dir, functools.partial(progress, "Merging"))
+
+
+def export_tuned(source: ModelSource, output_dir: str, progress: Progress, record: Record) -> None:
+    """The files of the model that a run of blocks began from, with the same shards and names."""
+    base = source
+    while base.tuning:
+        base = base.tuning.base
+    if base.is_gguf:
+        raise UserError(f"Cannot export {source.name}: it began from a GGUF file, so give --model that model's folder")
+    tuned, checkpoint = source.open_checkpoint(), base.open_checkpoint()
+    tensors = tuned_tensors(checkpoint, tuned, base.family)
+    shards = {file.name: (shard := TunedShard(file, tensors), shard.size) for file in _shard_files(checkpoint)}
+    files = chat_files(AdapterChat.between(base.tokenizer, source.tokenizer), base)
+    files[CARD_FILE] = model_card(None, base, record, merged=True)
+    _write_model(base, shards, files, output_dir, functools.partial(progress, "Writing"))
+
+
+def _shard_files(checkpoint: Checkpoint) -> list[Path]:
+    return sorted({info.file for info in checkpoint.files.tensors.values()})
+
+
+def _write_model(
+    source: ModelSource,
+    shards: Mapping[str, tuple[Iterable[bytes], int]],
+    files: Mapping[str, bytes],
+    output_dir: str,
+    progress: Callable[[int, int], object],
+) -> None:
+    """`shards` have their pieces and their size. The source's other files are copied."""
+    assert source.folder is not None
     if source.commit:
         fetch_processor(source.name, source.folder)
-    updates = plan_merge(adapter, checkpoint, source.family)
-    shards = sorted({info.file for info in checkpoint.files.tensors.values()})
     names = {file.name for file in source.folder.iterdir() if file.is_file() and _SIDE_FILES.fullmatch(file.name)}
     names |= set() if (source.folder / SINGLE_FILE).exists() else {INDEX_FILE}
-    done, total = 0, sum(shard.stat().st_size for shard in shards)
+    files = {**{name: (source.folder / name).read_bytes() for name in names if not is_chat_file(name)}, **files}
+    done, total = 0, sum(size for _, size in shards.values())
     with _new_folder(output_dir) as output:
         if not is_url(output_dir) and (free := shutil.disk_usage(output.folder).free) < total:
             raise UserError(
                 f"The merged model takes {format_size(total)}, but the disk of {output_dir} has {format_size(free)} "
                 "free; make room, or choose another --output_dir"
             )
-        for shard in shards:
-            with output.create(shard.name) as file:
-                for piece in merged_shard(shard, updates):
+        for name, (pieces, _) in shards.items():
+            with output.create(name) as file:
+                for piece in pieces:
                     file.write(piece)
-                    progress("Merging", done := done + len(piece), total)
-        files = chat_files(adapter.chat, source) | {CARD_FILE: model_card(adapter, source, record, merged=True)}
-        files |= {name: (source.folder / name).read_bytes() for name in names if not is_chat_file(name)}
+                    progress(done := done + len(piece), total)
         for name in sorted(files, key=lambda name: name == _MODEL_CONFIG):
             with output.create(name) as file:
                 file.write(files[name])

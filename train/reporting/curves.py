@@ -12,7 +12,7 @@ from .log import Entry
 CURVES_FILE = "curves.png"
 _SECONDS = 60  # Between drawings.
 _MOST_POINTS = 1000
-_NOT_DRAWN = ("step", "tokens", "tokens_per_s", "learning_rate", "grad_norm", "router_loss", "samples")
+_NOT_DRAWN = ("step", "tokens", "tokens_per_s", "learning_rate", "grad_norm", "router_loss", "samples", "block")
 
 
 class Curves:

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ..kernels.numerics import einsum
-from ..models.lora.adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, layer_targets
-from ..models.network.decoder import Decoder
-from ..models.parallel.layout import Layout
-from .factors import Pair, Stacked
-from .settings import Adapted, LoraSettings
+from ...kernels.numerics import einsum
+from ...models.lora.adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, layer_targets
+from ...models.network.decoder import Decoder
+from ...models.parallel.layout import Layout
+from ..experts import Changes, Pair
+from ..settings import Adapted, LoraSettings
+from .factors import Stacked
 
 
 @jax.custom_vjp
@@ -63,6 +64,11 @@ class ExpertLora(nnx.Module):
     def __init__(self, gate_up: Lora | None, down: Lora | None) -> None:
         self.gate_up = nnx.data(gate_up)
         self.down = nnx.data(down)
+
+    def __call__(self, x: jax.Array) -> Changes:
+        both = self.gate_up, self.down
+        gate_up, down = (lora and lora.scaled() for lora in both)
+        return Changes(gate_up, down, masks=tuple(lora and lora.dropout_mask(len(x), x.dtype) for lora in both))
 
 
 def with_lora(decoder: Decoder, factors: Stacked | None, lora: LoraSettings, row_keys: jax.Array | None) -> Decoder:

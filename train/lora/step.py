@@ -8,16 +8,19 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from ..kernels.backend import COMPILER_OPTIONS, Backend
-from ..models.parallel.layout import Layout
-from ..models.parallel.spreading import spread_factor
-from .data import TrainingBatch
+from ...kernels.backend import COMPILER_OPTIONS, Backend
+from ...models.parallel.layout import Layout
+from ...models.parallel.spreading import spread
+from ..data import TrainingBatch
+from ..forward import forward
+from ..frozen import Frozen
+from ..loss import token_losses
+from ..optimiser import Optimised, adamw_step
+from ..rows import count_units, for_ranks
+from ..settings import LoraSettings, Recipe
+from ..tuner import StepMetrics
 from .factors import Stacked, map_factors, stored_specs
-from .forward import forward
-from .frozen import Frozen
-from .lora import with_lora
-from .loss import token_losses
-from .settings import LoraSettings, Recipe
+from .modules import with_lora
 
 
 class State(NamedTuple):
@@ -27,27 +30,6 @@ class State(NamedTuple):
     factors: Stacked
     mean: Stacked  # Adam's moments.
     square: Stacked
-
-
-class StepMetrics(NamedTuple):
-    loss: jax.Array  # The objective's.
-    router_loss: jax.Array  # Before its weight. It is K when the experts are evenly used.
-    grad_norm: jax.Array  # Before clipping.
-    finite: jax.Array  # Whether these and the new factors are.
-    figures: dict[str, jax.Array]  # The objective's others.
-
-
-def learning_rate(recipe: Recipe, step: int) -> float:
-    """For the step after `step`. No step is wasted on a rate of zero."""
-    warmup, peak = recipe.warmup, recipe.learning_rate
-    if step < warmup:
-        return peak * (step + 1) / (warmup + 1)
-    decay: dict[str, Any] = {
-        "cosine": optax.cosine_decay_schedule(peak, recipe.steps - warmup),
-        "linear": optax.linear_schedule(peak, 0, recipe.steps - warmup),
-        "constant": optax.constant_schedule(peak),
-    }
-    return float(decay[recipe.schedule](step - warmup))
 
 
 def _losses(
@@ -69,7 +51,7 @@ def _losses(
 
 def _spread(factors: Stacked, layout: Layout, lora: LoraSettings) -> Stacked:
     return map_factors(
-        lambda layers, axes, values: spread_factor(layout, values, axes, layers), layout.architecture, lora, factors
+        lambda layers, axes, values: spread(layout, values, axes, layers), layout.architecture, lora, factors
     )
 
 
@@ -77,12 +59,7 @@ def _specs(frozen: Frozen, lora: LoraSettings) -> tuple[Stacked, Any, jax.P]:
     """Of the `_spread` factors, of `frozen`, and of anything with a leading axis over the batch's rows."""
     layout = frozen.decoder.layout
     factors = map_factors(lambda _, axes: jax.P(None, *layout.spec(axes)), layout.architecture, lora)
-    return factors, Frozen._make([frozen.decoder.specs, layout.named_spec("pager")]), layout.named_spec("tokens")
-
-
-def _for_ranks[T](rows: T, layout: Layout) -> T:
-    """Adds rows until each rank has as many. Being zeros, they are all padding."""
-    return jax.tree.map(lambda x: jnp.pad(x, [(0, -len(x) % layout.shape.ranks), (0, 0)]), rows)
+    return factors, frozen.specs, layout.named_spec("tokens")
 
 
 def gradients(
@@ -92,7 +69,7 @@ def gradients(
     layout, rows = frozen.decoder.layout, recipe.micro_rows(batch.tokens.shape[1], frozen.decoder.layout.shape.ranks)
     objective = recipe.goal
     losses_of = partial(_losses, lora=recipe.lora, backend=backend, paired=objective.sides == 2)
-    counts = jnp.maximum(objective.units(batch).sum(), 1), jnp.maximum((batch.segment_ids != 0).sum(), 1)
+    counts = count_units(objective, batch)
     row_keys = jax.random.split(jax.random.fold_in(jax.random.key(recipe.seed), step), len(batch.tokens))
     factor_specs, frozen_specs, row_spec = _specs(frozen, recipe.lora)
 
@@ -126,7 +103,7 @@ def gradients(
 
     run = layout.run(on_device, (factor_specs, frozen_specs, row_spec, jax.P()), (factor_specs, jax.P()))
     spread, pull_back = jax.vjp(partial(_spread, layout=layout, lora=recipe.lora), factors)
-    grads, losses = run(spread, frozen, _for_ranks((batch, jax.random.key_data(row_keys)), layout), counts)
+    grads, losses = run(spread, frozen, for_ranks((batch, jax.random.key_data(row_keys)), layout), counts)
     return pull_back(grads)[0], losses
 
 
@@ -137,17 +114,12 @@ def train_step(
     grads: Any
     grads, (figures, router_loss) = gradients(state.factors, frozen, batch, state.step, recipe, backend)
     loss, grad_norm = figures.pop("loss"), optax.tree.norm(grads)
-    if recipe.max_grad_norm:
-        grads = optax.tree.scale(jnp.minimum(1, recipe.max_grad_norm / grad_norm), grads)
-    adamw = optax.adamw(rate, weight_decay=recipe.weight_decay)
-    moments = optax.tree.set(adamw.init(grads), count=state.step, mu=state.mean, nu=state.square)
-    updates, moments = adamw.update(grads, moments, state.factors)
-    factors: Any = optax.apply_updates(state.factors, updates)
-    finite = jnp.isfinite(loss + grad_norm + optax.tree.norm(factors))
-    kept, layout = (factors, optax.tree.get(moments, "mu"), optax.tree.get(moments, "nu")), frozen.decoder.layout
+    before = Optimised(state.factors, state.mean, state.square)
+    kept, layout = adamw_step(before, grads, grad_norm, state.step, rate, recipe), frozen.decoder.layout
+    finite = jnp.isfinite(loss + grad_norm + optax.tree.norm(kept.weights))
     if layout.shape.devices > 1:  # The next step takes them as this one did.
         shardings = jax.tree.map(partial(jax.NamedSharding, layout.mesh), stored_specs(layout, recipe.lora))
-        kept = lax.with_sharding_constraint(kept, (shardings,) * 3)
+        kept = lax.with_sharding_constraint(kept, Optimised(*[shardings] * 3))
     return State(state.step + 1, *kept), StepMetrics(loss, router_loss, grad_norm, finite, figures)
 
 
@@ -162,4 +134,4 @@ def evaluate(
         return layout.join(_losses(factors, frozen, batch, None, lora, backend, paired)[0], "tokens")
 
     run = layout.run(on_device, _specs(frozen, lora), jax.P())
-    return run(_spread(factors, layout, lora), frozen, _for_ranks(batch, layout))[: len(batch.tokens)]
+    return run(_spread(factors, layout, lora), frozen, for_ranks(batch, layout))[: len(batch.tokens)]

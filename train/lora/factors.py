@@ -2,25 +2,18 @@
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from ..common.errors import UserError
-from ..models.architecture import Architecture, Axis
-from ..models.lora.adapter import Adapter
-from ..models.parallel.layout import Layout
-from ..models.parallel.spreading import cut_by, fetch, put
-from .settings import Adapted, LoraSettings
-
-
-class Pair(NamedTuple):
-    """As in `Factors`, in float32."""
-
-    a: Any
-    b: Any
-
+from ...common.errors import UserError
+from ...models.architecture import Architecture, Axis
+from ...models.lora.adapter import Adapter
+from ...models.parallel.layout import Layout
+from ...models.parallel.spreading import cut_by, fetch, put
+from ..experts import Pair
+from ..settings import Adapted, LoraSettings
 
 type Stacked = list[dict[str, Pair]]  # For each of `Decoder.stacks`, by target, with a leading axis over its layers.
 type ByLayer = Mapping[tuple[int, str], Pair]
@@ -42,15 +35,8 @@ def map_factors(
 
 
 def stored_specs(layout: Layout, lora: LoraSettings) -> Stacked:
-    """Between steps the factors have the same shapes on every mesh, so an axis that does not divide is not cut."""
-
-    def spec(layers: tuple[int, ...], axes: Sequence[Axis]) -> jax.P:
-        pairs = zip(axes, layout.cuts(axes), strict=True)
-        return jax.P(
-            None, *(cut.mesh_axes or None if cut.size * len(cut.starts) == axis.size else None for axis, cut in pairs)
-        )
-
-    return map_factors(spec, layout.architecture, lora)
+    """Between steps the factors have the same shapes on every mesh."""
+    return map_factors(lambda _, axes: jax.P(None, *layout.plain_spec(axes)), layout.architecture, lora)
 
 
 def describe_factors(

@@ -1,0 +1,69 @@
+"""Tuning by blocks, as far as shapes tell: what it trains, and what that takes."""
+
+import statistics
+
+from ...models.deployment import Outline
+from ...models.model import Model
+from ...models.parallel.layout import Layout
+from ...models.tuned.files import Unit
+from ..job import TrainingJob
+from ..tuner import Effort, Method, Program, Sizes, Tuner
+from .units import FINAL_NORM, Block, blocks_of, kinds_of
+
+
+class BlockMethod(Method):
+    size_flags = "--block_layers"
+
+    @property
+    def _blocks(self) -> list[Block]:
+        return blocks_of(self.architecture, self.recipe.block_layers)
+
+    def summary(self) -> str:
+        kinds, blocks = kinds_of(self.architecture), self._blocks
+        parameters, steps = sum(kind.size for kind in kinds.values()), self.recipe.block_steps
+        line = f"blocks    {parameters:,} parameters in {len(blocks)} blocks, with turns of {steps} steps"
+        if 0 < self.recipe.steps <= (len(blocks) - 1) * steps:
+            line += (
+                f"; the run ends within the first {-(-self.recipe.steps // steps)}, so consider a lower --block_steps"
+            )
+        return line
+
+    def expert_ranks(self, layout: Layout) -> set[int]:
+        return {layout.local.moe.width} if layout.local.moe else set()
+
+    def sizes(self, outline: Outline, passes: int) -> Sizes:
+        units = self._unit_bytes(outline.layout)
+        # A unit's are made in parts that are then added, and again to be added to those of earlier passes.
+        return Sizes(block := self._block_bytes(outline.layout), block + (1 + (passes > 1)) * max(units.values()), 0)
+
+    def effort(self) -> Effort:
+        """Over a turn of every block."""
+        kinds, layers = kinds_of(self.architecture), len(self.architecture.layers)
+        learnt = [sum(isinstance(unit, int) for unit in block.units) for block in self._blocks]
+        passed = statistics.mean(block.passed for block in self._blocks)
+        head = statistics.mean(FINAL_NORM in kinds[block.units[0]].weights for block in self._blocks)
+        return Effort((passed + statistics.mean(learnt)) / layers, statistics.mean(learnt) / layers, head, {})
+
+    def programs(self, model: Model, length: int) -> list[Program]:
+        from .programs import Lowering  # Optax takes a second to import.
+
+        lowering, block = Lowering(model, self.recipe, length), self._block_bytes(model.layout)
+        ranks = model.mesh.ranks
+        summed = block * (self.recipe.micro_rows(length, ranks) < self.recipe.rank_rows(ranks))
+        programs = [Program(lowering.descend, 3 * block + summed)]
+        for kind in dict.fromkeys(kinds_of(self.architecture).values()):
+            others = block - kind.device_bytes(model.layout) if kind.stack is not None else 0
+            programs.append(Program(lowering.unit(kind).learn, 3 * block + (summed or others)))
+        return programs
+
+    def tuner(self, job: TrainingJob, described: Model) -> Tuner:
+        from .tuner import BlockTuner
+
+        return BlockTuner(job, described)
+
+    def _unit_bytes(self, layout: Layout) -> dict[Unit, int]:
+        return {unit: kind.device_bytes(layout) for unit, kind in kinds_of(self.architecture).items()}
+
+    def _block_bytes(self, layout: Layout) -> int:
+        units = self._unit_bytes(layout)
+        return max(sum(units[unit] for unit in block.units) for block in self._blocks)

@@ -1,0 +1,1 @@
+"""LoRA: low-rank factors are trained beside weights that never change."""

@@ -1,0 +1,47 @@
+"""LoRA, as far as shapes tell: what it trains, and what that takes."""
+
+from collections import Counter
+
+from ...models.deployment import Outline
+from ...models.model import Model, tree_bytes
+from ...models.parallel.layout import Layout
+from ...models.parallel.spreading import device_bytes
+from ..job import TrainingJob
+from ..tuner import Effort, Method, Program, Sizes, Tuner
+from .factors import describe_factors, stored_specs
+
+
+class LoraMethod(Method):
+    size_flags = "--expert_rank, --lora_rank"
+
+    def summary(self) -> str:
+        names = dict.fromkeys(name for _, name in self.recipe.lora.all_adapted(self.architecture))
+        parameters = tree_bytes(describe_factors(self.architecture, self.recipe.lora)) // 4
+        return f"adapter   {parameters:,} parameters in {', '.join(names)}"
+
+    def expert_ranks(self, layout: Layout) -> set[int]:
+        return {one.rank for one in self.recipe.lora.all_adapted(self.architecture).values() if one.target.experts}
+
+    def sizes(self, outline: Outline, passes: int) -> Sizes:
+        described = describe_factors(self.architecture, self.recipe.lora)
+        factors = device_bytes(described, outline.mesh, stored_specs(outline.layout, self.recipe.lora))
+        # Accumulation keeps a sum too, and a compiler may then round all the factors once, ahead of the passes.
+        gradients = factors + (passes > 1) * (factors + factors * outline.dtype.itemsize // 4)
+        gathered = 2 * tree_bytes(described) if outline.layout.placement else 0  # To put the factors in its order.
+        return Sizes(factors, gradients + gathered, factors)
+
+    def effort(self) -> Effort:
+        layers = range(len(self.architecture.layers))
+        return Effort(
+            1, 0, 0, Counter(x for n in layers for x in self.recipe.lora.adapted(self.architecture, n).values())
+        )
+
+    def programs(self, model: Model, length: int) -> list[Program]:
+        from .tuner import lower_step  # Optax takes a second to import.
+
+        return [Program(lower_step(model, self.recipe, length))]
+
+    def tuner(self, job: TrainingJob, described: Model) -> Tuner:
+        from .tuner import LoraTuner
+
+        return LoraTuner(job, described)
