@@ -1,4 +1,4 @@
-"""Compiles a training step for a device that is not here, and sets the compiler's memory report beside the plan.
+"""Compiles a training step for a device that is not here, and sets the compiler's memory reports beside the plan.
 
     python benchmarks/finetune_memory.py PLATFORM FINETUNE_FLAGS
 

@@ -3,8 +3,10 @@
 import dataclasses
 import re
 
+from kernel_figures.ptxas import built_kernels
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.train.lora.tuner import lower_step
+from pagedmoe.train.methods import method_of
 from pagedmoe.train.task import TrainingTask
 from support.compilers import report
 from support.planning import described, on_one_device
@@ -21,3 +23,11 @@ def compile_training(platform, name, device_memory, recipe, length):
     pattern = r"dynamic-slice-(start|done)\(|%pagedmoe_(expert)_\w+[.\d]* = "
     order = ["".join(found) for found in re.findall(pattern, compiled.as_text())]
     return {"backend": model.backend, "plan": model.plan, "step": report(compiled), "order": " ".join(order)}
+
+
+def compile_blocks(platform, name, recipe, length):
+    """The plan, each program's report with what the device holds beside it, and the kernels that a GPU's built."""
+    architecture = open_model(name).architecture
+    model = described(platform, architecture, TrainingTask(on_one_device(), recipe, length))
+    programs = method_of(recipe, architecture).programs(model, length)
+    return model.plan, *built_kernels(lambda: [(report(lowered.compile()), beside) for lowered, beside in programs])

@@ -20,6 +20,7 @@ from pagedmoe.serve.memory.paging_mode import bucket_modes
 from pagedmoe.serve.memory.task import ServingTask
 from pagedmoe.serve.step.programs import Programs
 from pagedmoe.train.lora.tuner import lower_step
+from pagedmoe.train.methods import method_of
 from pagedmoe.train.settings import Recipe
 from pagedmoe.train.task import TrainingTask
 from support.planning import on_one_device
@@ -77,3 +78,12 @@ def lower_steps(name, model, device_memory):
                 for size in (1, limits.max_step_tokens)
             ]
         return (served.plan, trained.plan), [*steps, kernels_in(lower_step(trained, recipe, 2048))]
+
+
+def lower_blocks(name, model, recipe, length):
+    """The plan of a run of blocks, and the kernels of all its programs."""
+    architecture, task = open_model(model).architecture, TrainingTask(on_one_device(), recipe, length)
+    with lowering_for(name, architecture) as rig:
+        trained = describe_model(plan(architecture, read_platform(name).machine, task), rig.memories)
+        programs = method_of(recipe, architecture).programs(trained, length)
+        return trained.plan, set().union(*(kernels_in(program.lowered) for program in programs))

@@ -32,9 +32,9 @@ class BlockMethod(Method):
         return {layout.local.moe.width} if layout.local.moe else set()
 
     def sizes(self, outline: Outline, passes: int) -> Sizes:
-        units = self._unit_bytes(outline.layout)
-        # A unit's are made in parts that are then added, and again to be added to those of earlier passes.
-        return Sizes(block := self._block_bytes(outline.layout), block + (1 + (passes > 1)) * max(units.values()), 0)
+        block, unit = self._block_bytes(outline.layout), max(self._unit_bytes(outline.layout).values())
+        # A unit's are added to those of earlier passes. On a mesh they are made in chunks, and put in order.
+        return Sizes(block, block + unit * ((passes > 1) + 2 * (outline.mesh.devices > 1)), 0)
 
     def effort(self) -> Effort:
         """Over a turn of every block."""
@@ -48,12 +48,18 @@ class BlockMethod(Method):
         from .programs import Lowering  # Optax takes a second to import.
 
         lowering, block = Lowering(model, self.recipe, length), self._block_bytes(model.layout)
-        ranks = model.mesh.ranks
+        ranks, plan = model.mesh.ranks, model.plan
         summed = block * (self.recipe.micro_rows(length, ranks) < self.recipe.rank_rows(ranks))
+        frozen = plan.demand.weights + plan.slots * plan.demand.expert_bytes
         programs = [Program(lowering.descend, 3 * block + summed)]
         for kind in dict.fromkeys(kinds_of(self.architecture).values()):
-            others = block - kind.device_bytes(model.layout) if kind.stack is not None else 0
-            programs.append(Program(lowering.unit(kind).learn, 3 * block + (summed or others)))
+            own, unit = lowering.unit(kind), kind.device_bytes(model.layout)
+            programs += [
+                Program(own.take, 3 * block),
+                Program(own.learn, 3 * block + (summed or block - unit)),
+                Program(own.update, frozen + 4 * (block - unit)),
+                Program(own.place, frozen + 4 * block - 2 * unit),
+            ]
         return programs
 
     def tuner(self, job: TrainingJob, described: Model) -> Tuner:

@@ -88,11 +88,11 @@ class Lowering:
         )
 
     def _lower(self, function: Callable[..., Any], given: Any, shardings: Any, donated: bool = False) -> Any:
-        """The first argument may be `donated`."""
+        """The first argument may be `donated`. Unused ones are kept, so that a compiler's report counts them."""
         # A GPU would add up the gradients of an embedding's row in any order, and a resumed run would differ.
         ordered = {"xla_gpu_exclude_nondeterministic_ops": True} if self._model.backend.platform == "gpu" else {}
         options: Any = {"donate_argnums": (0,) * donated, "compiler_options": COMPILER_OPTIONS | ordered}
-        return jax.jit(function, out_shardings=shardings, **options).lower(*given)
+        return jax.jit(function, out_shardings=shardings, keep_unused=True, **options).lower(*given)
 
 
 def _shardings(described: Any) -> Any:
