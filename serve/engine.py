@@ -25,6 +25,8 @@ from ..models.state import Pages
 from ..models.step.forward import Activity
 from ..models.weights.source import ModelSource
 from ..models.weights.weight_formats import WeightFormats
+from ..paging.disk.policy_file import PolicyFile
+from ..paging.store import PagedExperts
 from ..paging.trace import TraceWriter
 from .adapters import AdapterOptions, AdapterPlaces
 from .answer import Answer, waiting_for_masks
@@ -137,6 +139,8 @@ class Engine:
         bank = place_bank(task.bank(model.deployment), model.layout, model.memories.device)
         engine = cls(model, tokenizer, bank, tracing)
         engine._formats = functools.partial(model_options.formats, source)
+        if model.plan.on_disk and isinstance(model.experts, PagedExperts):
+            engine.executor.policy_file = PolicyFile(source.name, model.experts.policy, *architecture.routing_sizes[:2])
         for name, adapter in zip(adapters, read, strict=True):
             engine.adapters.add(name, engine._own_vocabulary(adapter))
         if options.routing_trace is not None and moe and processes.is_first():  # Only now is an earlier trace replaced.
@@ -353,6 +357,7 @@ class Engine:
         self.schedulers[chunk.job.rank].complete(chunk, [token.id for token in update.tokens])
         if update.finish_reason:
             self.abort(answer)
+            self.executor.keep_policy_state()
         elif self.limits.speculative_tokens and not answer.masked:
             chunk.job.drafts = answer.lookup.propose(chunk.job.tokens, self.limits.speculative_tokens)
         answer.listener(update)

@@ -48,12 +48,16 @@ def private_caches(tmp_path_factory):
     """What the user's own `pagedmoe check` saved would change the kernels under test. Tests' experts are not kept."""
     folder = tmp_path_factory.mktemp("findings")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("pagedmoe.models.machine.findings.cache_folder", lambda: folder)
-        patch.setattr("pagedmoe.models.weights.quantising.cache_folder", lambda: folder)
-        patch.setattr("pagedmoe.models.weights.disk_experts.cache_folder", lambda: folder)
-        patch.setattr("pagedmoe.models.weights.identity.cache_folder", lambda: folder)
-        patch.setattr("pagedmoe.models.readers.gguf.description.cache_folder", lambda: folder)
-        patch.setattr("pagedmoe.train.data.cache.cache_folder", lambda: folder)
+        for module in (
+            "models.machine.findings",
+            "models.readers.gguf.description",
+            "models.weights.disk_experts",
+            "models.weights.identity",
+            "models.weights.quantising",
+            "paging.disk.policy_file",
+            "train.data.cache",
+        ):
+            patch.setattr(f"pagedmoe.{module}.cache_folder", lambda: folder)
         yield
 
 

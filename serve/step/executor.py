@@ -23,6 +23,7 @@ from ...models.model import Model, tree_bytes
 from ...models.parallel import processes
 from ...models.parallel.spreading import put
 from ...models.step.forward import Caches
+from ...paging.disk.policy_file import PolicyFile
 from ..memory.paging_mode import Mode, bucket_modes
 from ..memory.parking import Parked, park, restore
 from .program_cache import cached_program
@@ -51,6 +52,7 @@ class Executor:
         self.splits = [programs.at_split(kv_tokens) for kv_tokens in programs.limits.splits]
         self.split = 0
         self.keeps_programs = False
+        self.policy_file: PolicyFile | None = None
         self._compiled: dict[tuple, Callable[..., Any]] = {}
         self._channel = processes.Channel()
         self._leads = processes.count() > 1 and processes.is_first()
@@ -129,6 +131,10 @@ class Executor:
             _log.warning("There is no room for a KV cache of %d tokens", self.splits[split].limits.kv_tokens)
             self._fill_or_fail(pages, policy_state)
 
+    def keep_policy_state(self) -> None:
+        if self.policy_file:
+            self.policy_file.write(self._state.caches.experts.policy_state)
+
     def follow(self) -> None:
         """For every process but the first: runs what that one does, until it calls `dismiss`."""
         while (message := self._channel.receive()) is not None:
@@ -197,7 +203,8 @@ class Executor:
         if self._state is None:
             sampler = jax.block_until_ready(self._program(0, Programs.compile_new_sampler)())
             self._state = DeviceState(Caches((), None), sampler)
-            self._fill_or_fail([[] for _ in kinds], None)
+            learnt = self.policy_file and self.policy_file.read()
+            self._fill_or_fail([[] for _ in kinds], park(jax.device_put(learnt, self.model.memories.device)))
 
     def _compiling_threads(self) -> int:
         """On a GPU, each may hold a copy of the largest stack of weights."""

@@ -56,12 +56,32 @@ def test_training_reads_an_expert_once_in_each_pass_and_gives_the_same_gradients
     assert 0 < model.bytes_read <= 2 * model.plan.demand.all_experts
 
 
+def engine_on_disk(folder, **more):
+    options = ModelOptions(model=str(folder), dtype="float32", **ON_DISK, **more)
+    sizes = EngineOptions(max_model_len=8, max_num_batched_tokens=1, max_num_seqs=1)
+    return Engine.load(options.open(), options, sizes)
+
+
+@pytest.mark.slow
+def test_a_run_begins_with_what_the_policy_learnt_in_the_one_before(tmp_path, monkeypatch):
+    monkeypatch.setattr("pagedmoe.paging.disk.policy_file.cache_folder", lambda: tmp_path)
+    folder = write_tiny_model(tmp_path / "model", "granite")
+
+    def tokens_remembered_after_a_run():
+        engine = engine_on_disk(folder)
+        complete_all(engine, [[1, 2]], [SamplingParams(max_tokens=2, temperature=0, ignore_eos=True)])
+        return engine.executor.policy_file.read().chosen[0].any(1).sum()
+
+    assert [tokens_remembered_after_a_run() for _ in range(2)] == [3, 6]
+    assert engine_on_disk(folder, paging_policy="lru").executor.policy_file.read() is None
+    (file,) = (tmp_path / "policies").iterdir()
+    os.truncate(file, 100)
+    assert tokens_remembered_after_a_run() == 3
+
+
 @pytest.mark.parametrize("change", [lambda path: os.truncate(path, 4096), os.utime, os.unlink])
 def test_a_checkpoint_that_changes_under_a_run_is_named(tmp_path, change):
-    options = ModelOptions(model=str(write_tiny_model(tmp_path, "granite")), dtype="float32", **ON_DISK)
-    engine = Engine.load(
-        options.open(), options, EngineOptions(max_model_len=8, max_num_batched_tokens=1, max_num_seqs=1)
-    )
+    engine = engine_on_disk(write_tiny_model(tmp_path, "granite"))
     change(tmp_path / "model.safetensors")
     with pytest.raises(UserError, match=r"model\.safetensors"):
         complete_all(engine, [[1, 2]], [SamplingParams(max_tokens=2, temperature=0)])
