@@ -10,6 +10,7 @@ from typing import Any
 from absl import flags
 
 from ..common.errors import UserError
+from ..common.sizes import ceil_power_of_two
 from ..models.loading.choice import adapter_tokenizer
 from ..models.loading.options import ModelOptions
 from ..models.parallel import processes
@@ -102,15 +103,11 @@ def _question(
 
 def _sizes(questions: Sequence[Question], positions: int) -> EngineOptions:
     """Rounding them up lets runs with similar prompts share compiled programs."""
-
-    def rounded(count: int) -> int:
-        return 1 << (count - 1).bit_length()
-
-    length = min(rounded(max(len(question.prompt) for question in questions) + FLAGS.max_tokens), positions)
+    length = min(ceil_power_of_two(max(len(question.prompt) for question in questions) + FLAGS.max_tokens), positions)
     if len(questions) == 1:
         alone = {"kv_cache_tokens": length, "max_num_seqs": 1, "prefix_caching": False}
         return read_options(FLAGS, EngineOptions, max_model_len=length, **alone)
-    together = min(rounded(len(questions)), FLAGS.max_num_seqs)
+    together = min(ceil_power_of_two(len(questions)), FLAGS.max_num_seqs)
     return read_options(FLAGS, EngineOptions, max_model_len=length, max_num_seqs=together, memory_splits=1)
 
 

@@ -25,3 +25,8 @@ def format_size(size: int) -> str:
     if power == 0:
         return f"{size}B"
     return f"{math.ceil(Fraction(size * 100, 1024**power)) / 100:.2f}{_PREFIXES[power - 1].upper()}iB"
+
+
+def ceil_power_of_two(count: int) -> int:
+    """Similar sizes that are rounded so share one compiled program."""
+    return 1 << (count - 1).bit_length()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..common.errors import UserError
-from ..models.loading.choice import Choice
+from ..models.loading.choice import Choice, named_adapters
 from ..models.loading.options import ModelOptions
 from ..models.lora import run_folder
 from ..models.parallel import processes
@@ -105,11 +105,7 @@ def _by_name(adapters: Any) -> dict[str, str]:
     """Without a name of its own, an adapter has that of its path's last part."""
     if isinstance(adapters, Mapping):
         return {name: os.fspath(path) for name, path in adapters.items()}
-    paths = [os.fspath(path) for path in ([adapters] if isinstance(adapters, str) else adapters)]
-    named = {path.rstrip("/").rpartition("/")[2]: path for path in paths}
-    if len(named) < len(paths):
-        raise UserError("Two adapters have the same name; give a dict from names to paths")
-    return named
+    return named_adapters([os.fspath(path) for path in ([adapters] if isinstance(adapters, str) else adapters)])
 
 
 def export(checkpoint: Place | None = None, output_dir: Place | None = None, **options: Any) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..common.progress import Progress
+from ..common.sizes import ceil_power_of_two
 from ..models.lora.adapter import Adapter
 from ..models.lora.bank import place_bank, stack_adapters
 from ..models.model import Model
@@ -26,11 +27,11 @@ def engine_options(job: TrainingJob) -> EngineOptions | None:
     """Of the engine that answers the held-out rows, if any are answered."""
     if not (job.exam and job.exam.questions):
         return None
-    length = min(1 << (job.exam.length - 1).bit_length(), job.exam.positions)
+    length = min(ceil_power_of_two(job.exam.length), job.exam.positions)
     return EngineOptions(
         max_model_len=length,
         max_num_seqs=_LANES,
-        max_num_batched_tokens=min(_STEP_TOKENS, 1 << (job.data_options.max_length - 1).bit_length()),
+        max_num_batched_tokens=min(_STEP_TOKENS, ceil_power_of_two(job.data_options.max_length)),
         kv_cache_tokens=max(min(_LANES * length, _KV_TOKENS), length),
         paging_mode="cache",
         memory_splits=1,

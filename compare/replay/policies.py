@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...common.progress import Progress, no_progress
+from ...common.sizes import ceil_power_of_two
 from ...paging.policies.base import Policy, Usage
 from ...paging.slots import run_waves
 from ...paging.trace import Step, Trace
@@ -59,7 +60,7 @@ def _misses(trace: Trace, name: str, policy: Policy, quotas: np.ndarray, progres
 def _padded(step: Step) -> Usage:
     """With a leading axis L. Its tokens are a power of two, so that few shapes are compiled."""
     _, tokens, experts = step.logits.shape
-    padding = ((0, 0), (0, (1 << (tokens - 1).bit_length()) - tokens), (0, 0))
+    padding = ((0, 0), (0, ceil_power_of_two(tokens) - tokens), (0, 0))
     sizes = [np.bincount(ids.ravel(), minlength=experts) for ids in step.expert_ids]
     expert_ids = np.pad(step.expert_ids.astype(np.int32), padding, constant_values=experts)
     arrays: Any = expert_ids, np.array(sizes, np.int32), np.pad(step.logits, padding)

@@ -157,3 +157,12 @@ def test_what_cannot_be_trained_is_refused(project, capsys, flag, words):
 def test_a_run_cannot_be_served_beside_an_adapter(project, capsys):
     both = f"--adapter=one={project.whole}", f"--adapter=two={project.whole}/best"
     assert "holds a whole tuned model" in refusal(capsys, "serve", *both, "--port=0")
+
+
+def test_plan_sets_blocks_beside_lora(capsys):
+    assert main(["plan", "--model=qwen3-30b-a3b", "--platform=gpu-rtx4090", "--tune=blocks", "--json"]) == 0
+    blocks = json.loads(capsys.readouterr().out)
+    layer = 128 * 3 * 768 * 2048  # Its experts' weights, each with a float32 copy and two moments.
+    assert blocks["fits"] and 12 * layer < blocks["memory"]["optimiser"] < 13 * layer
+    assert blocks["lora"]["memory"]["optimiser"] < blocks["memory"]["optimiser"]
+    assert blocks["lora"]["cost"]["job"] > 0

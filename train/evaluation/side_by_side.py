@@ -15,6 +15,7 @@ import numpy as np
 from ...common.errors import UserError
 from ...common.options import DATA
 from ...common.progress import Progress, no_progress
+from ...common.sizes import ceil_power_of_two
 from ...models.hf.adapter_chat import AdapterChat
 from ...models.loading.choice import Choice
 from ...models.lora import run_folder
@@ -133,7 +134,7 @@ class Evaluation(NamedTuple):
         """Of several processes, only the first gets results. `on_load` is given its first engine."""
         longest = max(max(exam.length, _longest(exam)) for exam in self.exams.values())
         # Rounding the length up lets similar data share compiled programs.
-        length = min(1 << (longest - 1).bit_length(), self.source.architecture.max_positions)
+        length = min(ceil_power_of_two(longest), self.source.architecture.max_positions)
         sizes, scores = dataclasses.replace(sizes, max_model_len=length, memory_splits=1), _Scores(progress)
         for name, source in {BASE: self.source, **self.tuned}.items():
             adapters = self.choice.adapters if name == BASE else {}
