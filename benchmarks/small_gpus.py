@@ -2,6 +2,7 @@
 
     python benchmarks/small_gpus.py qwen3-30b-a3b
     python benchmarks/small_gpus.py qwen3.5-35b-a3b
+    python benchmarks/small_gpus.py qwen3.8-flash-next
 
 It needs no GPU. The cards are an RTX 3090's generation with less memory, as an RTX 3070 and an RTX 3060 are.
 """
@@ -37,6 +38,7 @@ CASES = {
         ("serve", "12GiB", ["--resident_experts=0.4", "--max_num_seqs=1", "--max_model_len=32768"]),
         ("finetune", "16GiB", ["--device_memory=15GiB", *_TUNING]),
     ],
+    "qwen3.8-flash-next": [("serve", "24GB", ["--host_memory=64GiB", "--max_num_seqs=1", "--max_model_len=32768"])],
 }
 
 

@@ -22,7 +22,9 @@ type MissCopy = Literal["kernel", "loop", "host"]
 COMPILER_OPTIONS = {"xla_allow_excess_precision": False}
 
 _MODULES = {"pallas-tpu": "tpu", "pallas-gpu": "gpu", "native": "native", "xla": "xla", "reference": "reference"}
-NOT_IN_PALLAS = frozenset({"delta_rule"})  # The ops that XLA computes on every accelerator.
+NOT_IN_PALLAS = frozenset(
+    {"delta_rule", "indexed_attention", "recall"}
+)  # The ops that XLA computes on every accelerator.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -104,12 +104,45 @@ class MoeSpec:
     biased: bool = False  # The router and each expert's three matrices.
 
 
+class Streams(NamedTuple):
+    """A residual of `count` streams, which a gate of that `rank` mixes for each branch."""
+
+    count: int
+    rank: int
+
+    def matrices(self, hidden: int) -> dict[str, tuple[Axis, Axis]]:
+        """The inputs and outputs of each of a gate's."""
+        wide, low = Axis("hidden", self.count * hidden), Axis(None, self.rank)
+        return {"down": (wide, low), "up": (low, wide), "inject": (wide, Axis(None, self.count))}
+
+
+class NgramSpec(NamedTuple):
+    """Embeddings of the n-grams of 2 to `length` tokens that end at each token."""
+
+    length: int
+    heads: int  # Of all lengths. Each reads a row of the table, and they are side by side in...
+    width: int  # ...so many values.
+    taps: int  # Of the convolution after them.
+    end_token: int
+    earlier_tokens: Mixer
+    earlier_values: Mixer
+
+    def matrices(self, architecture: "Architecture") -> dict[str, tuple[Axis, Axis]]:
+        outputs = {"key_proj": architecture.residual, "value_proj": architecture.hidden}
+        return {name: (Axis(None, self.width), Axis("hidden", size)) for name, size in outputs.items()}
+
+
 @dataclasses.dataclass(frozen=True)
 class LayerSpec:
     mixer: Mixer
     mlp_width: int | None  # Of the dense MLP, if there is one.
     has_experts: bool
     gated_mlp: bool = False  # The MLP's output is scaled by a sigmoid of its input.
+    ngrams: NgramSpec | None = None
+
+    @property
+    def mixers(self) -> tuple[Mixer, ...]:
+        return (self.mixer, self.ngrams.earlier_tokens, self.ngrams.earlier_values) if self.ngrams else (self.mixer,)
 
 
 class Segment(NamedTuple):
@@ -143,7 +176,13 @@ class Architecture:
     logit_cap: float | None = None
     sandwich_norms: bool = False  # Every branch's output has a norm too, and every layer a learnt output scale.
     norm_offset: float = 0.0  # Added to the learnt scale of each norm around the layers' branches, and of the last.
+    streams: Streams | None = None
     encodings: tuple[tuple[MatrixKey, Encoding], ...] = ()  # Of the matrices that are quantised.
+
+    @property
+    def residual(self) -> int:
+        """The values that a token carries from layer to layer."""
+        return self.hidden * (self.streams.count if self.streams else 1)
 
     @functools.cached_property
     def encoding_of(self) -> dict[MatrixKey, Encoding]:
@@ -151,7 +190,7 @@ class Architecture:
 
     @functools.cached_property
     def mixers(self) -> tuple[Mixer, ...]:
-        return tuple(dict.fromkeys(layer.mixer for layer in self.layers))
+        return tuple(dict.fromkeys(mixer for layer in self.layers for mixer in layer.mixers))
 
     @property
     def expert_layers(self) -> tuple[int, ...]:
@@ -163,7 +202,7 @@ class Architecture:
         return (len(self.expert_layers), self.moe.experts, self.moe.top_k) if self.moe else (0, 0, 0)
 
     def layers_of(self, mixer: Mixer) -> tuple[int, ...]:
-        return tuple(index for index, layer in enumerate(self.layers) if layer.mixer == mixer)
+        return tuple(index for index, layer in enumerate(self.layers) if mixer in layer.mixers)
 
     @functools.cached_property
     def segments(self) -> tuple[Segment, ...]:

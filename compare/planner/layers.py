@@ -75,7 +75,7 @@ class Layers:
         values = launches = 0
         for layer, count in self.layer_counts.items():
             norms, width = 2 * self.whole.sandwich_norms, layer.mixer.cost(training).traffic + (layer.mlp_width or 0)
-            values += count * padded * ((8 + norms) * self.whole.hidden + width)
+            values += count * padded * ((8 + norms) * self.whole.residual + width)
             launches += count * (_ATTENTION_LAUNCHES + norms + _MLP_LAUNCHES * bool(layer.mlp_width))
         if self.whole.moe:
             # The blocks have room for any routing, and are gathered and cleared whole.

@@ -66,3 +66,8 @@ def locate_tokens(sequences: Sequences, tokens: int) -> tuple[jax.Array, jax.Arr
     owner = jnp.where(real, (index[:, None] >= sequences.query_starts[1:]).sum(1, dtype=jnp.int32), 0)
     positions = sequences.kv_lengths[owner] - (sequences.query_starts[owner + 1] - index)
     return owner, jnp.where(real, positions, 0), real
+
+
+def segment_starts(segments: jax.Array) -> jax.Array:
+    """For each token, the first of its run of equal `segments` [T]."""
+    return jax.lax.cummax(jnp.where(segments != jnp.roll(segments, 1), jnp.arange(len(segments)), 0))

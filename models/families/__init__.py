@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 from ...common.errors import UserError
 from ..hf.config import Config
-from . import deepseek_v3, gemma4, glm4_moe, gpt_oss, granite, llama, mixtral, qwen3, qwen3_5, qwen3_moe
+from . import deepseek_v3, gemma4, glm4_moe, gpt_oss, granite, llama, mixtral, qwen3, qwen3_5, qwen3_moe, qwen4
 from .common import Family
 from .gguf import GgufForm, Header
 
 __all__: list[str] = []
 
-_MODULES = deepseek_v3, gemma4, glm4_moe, gpt_oss, granite, llama, mixtral, qwen3, qwen3_5, qwen3_moe
+_MODULES = deepseek_v3, gemma4, glm4_moe, gpt_oss, granite, llama, mixtral, qwen3, qwen3_5, qwen3_moe, qwen4
 _FAMILIES = {kind: each for each in (*(x.FAMILY for x in _MODULES), qwen3_5.DENSE) for kind in each.model_types}
 
 

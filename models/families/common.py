@@ -22,6 +22,8 @@ LAYER_NAMES: Names = {
     "mlp": ("mlp",),
     "moe_norm": ("post_attention_layernorm",),
 }
+# The same for the decoder's own.
+OWN_NAMES: Names = {"embedding": ("embed_tokens.weight",), "norm": ("norm",), "head": ("lm_head.weight",)}
 
 SHARED = "shared"  # Stands for `mlp` in a layer with experts, if a family names that otherwise than a dense layer's.
 GGUF_SHARED_NAMES: Names = {f"{SHARED}.{name}_proj": (f"ffn_{name}_shexp",) for name in ("gate", "up", "down")}
@@ -50,11 +52,12 @@ class Family:
     separate_experts: tuple[tuple[str, str, str], ...] = ()
     alternating: bool = False
     gguf: GgufForm | None = None
+    own_names: Names = dataclasses.field(default_factory=lambda: OWN_NAMES)
 
 
-def spellings(names: Names, layer: LayerSpec, path: str) -> list[str]:
-    """What the module or parameter at `path` in our layer may be called in a file's."""
-    if layer.has_experts and path.startswith("mlp.") and any(key.startswith(SHARED) for key in names):
+def spellings(names: Names, layer: LayerSpec | None, path: str) -> list[str]:
+    """What the module or parameter at `path` in our layer, or outside the layers, may be called in a file."""
+    if layer and layer.has_experts and path.startswith("mlp.") and any(key.startswith(SHARED) for key in names):
         path = SHARED + path.removeprefix("mlp")
     ours = max((key for key in names if f"{path}.".startswith(f"{key}.")), key=len)
     return [theirs + path.removeprefix(ours) for theirs in names[ours]]

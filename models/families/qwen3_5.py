@@ -5,7 +5,7 @@ from typing import Any
 
 from ...common.errors import UserError
 from ...kernels.delta_rule.inputs import Sizes
-from ..architecture import Architecture, LayerSpec
+from ..architecture import Architecture, LayerSpec, Router
 from ..hf.config import Config
 from ..network.recurrence import DeltaSpec
 from ..network.routers import SoftmaxRouter
@@ -18,20 +18,29 @@ _SIZES = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "
 
 def _read(config: Config) -> Architecture:
     has_experts = "moe" in config.require("model_type", str)
-    config = common.text_part(config, tied_head=False)
+    return read_hybrid(common.text_part(config, tied_head=False), SoftmaxRouter() if has_experts else None)
+
+
+def read_hybrid(
+    config: Config, router: Router | None, rotated: float = 0.25, sigmoid_gate: bool = False
+) -> Architecture:
+    """From the text model's settings. A dense one has no `router`. `rotated` is the default share of a head."""
+    has_experts = router is not None
     config = config.with_defaults(head_dim=256, max_position_embeddings=32768, num_experts_per_tok=8)
     if not config.get("attn_output_gate", bool, True) or config.get("hidden_act", str, "silu") != "silu":
         raise UserError(f"{config.origin} needs attn_output_gate and the hidden_act silu, as the released models have")
     # A text token has the same position in each of the sections of their multimodal RoPE, which is then the usual one.
-    rope = common.rope_parameters(config, theta=1e4).with_defaults(partial_rotary_factor=0.25)
+    rope = common.rope_parameters(config, theta=1e4).with_defaults(partial_rotary_factor=rotated)
     attention = common.read_attention(config, rope, partial_rope=True, qk_norm=True, gated=True, norm_offset=1.0)
     sizes = Sizes(*(config.count(f"linear_{name}") for name in _SIZES))
     if sizes.value_heads % sizes.key_heads:
         raise UserError(f"{config.origin} has {sizes.value_heads} linear value heads over {sizes.key_heads} key heads")
     interval = config.count("full_attention_interval", 4)
-    mixers = common.by_layer_type(config, lambda layer: (layer + 1) % interval, DeltaSpec(sizes), attention, _LINEAR)
+    mixers = common.by_layer_type(
+        config, lambda layer: (layer + 1) % interval, DeltaSpec(sizes, sigmoid_gate), attention, _LINEAR
+    )
     width = config.count("shared_expert_intermediate_size" if has_experts else "intermediate_size")
-    moe = common.read_moe(config, "moe_intermediate_size", SoftmaxRouter()) if has_experts else None
+    moe = common.read_moe(config, "moe_intermediate_size", router) if router else None
     layers = [LayerSpec(mixer, width, has_experts, gated_mlp=has_experts) for mixer in mixers]
     return common.read_architecture(config, layers, moe, norm_offset=1.0)
 

@@ -22,7 +22,8 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
 FLOAT_TYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(ml_dtypes.bfloat16)}
-_TYPES = FLOAT_TYPES | {"I32": np.dtype("<i4")} | dict.fromkeys(["U8", "F8_E4M3", "F8_E8M0"], np.dtype(np.uint8))
+_TYPES = FLOAT_TYPES | {"I32": np.dtype("<i4"), "I64": np.dtype("<i8")}
+_TYPES |= dict.fromkeys(["U8", "F8_E4M3", "F8_E8M0"], np.dtype(np.uint8))
 
 _copying = contextvars.ContextVar("copying", default=False)
 

@@ -21,6 +21,7 @@ from ..architecture import MatrixKey
 from ..deployment import Deployment
 from ..model import Model, weight_demand
 from ..network.coded import whole_hidden
+from ..network.ngrams import Ngrams
 from ..parallel.spreading import describe_spread, from_parts, own_devices, part_on
 from ..weights.checkpoint import Checkpoint
 from ..weights.disk_experts import from_checkpoint, from_store
@@ -41,6 +42,8 @@ def load_weights(
     reader, decoder = _Reader(described, weights, progress), nnx.clone(described.decoder)
     for layers, path, parameter in decoder.parameters():
         parameter.set_value(reader.parameter(parameter, path, layers))
+    for ngrams in (node for _, node in nnx.iter_graph(decoder) if isinstance(node, Ngrams)):
+        ngrams.look_up = weights.ngram_table(ngrams.spec)
     store = described.experts and reader.store(described.experts)
     return dataclasses.replace(described, decoder=decoder, experts=store), reader.raw
 

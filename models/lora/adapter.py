@@ -59,6 +59,10 @@ def layer_targets(architecture: Architecture, layer: int) -> dict[str, Target]:
         targets["mlp.down_proj"] = Target(width, hidden)
     if spec.gated_mlp:
         targets["mlp.output_gate"] = Target(hidden, Axis(None, 1))
+    for name, axes in architecture.streams.matrices(architecture.hidden).items() if architecture.streams else ():
+        targets[f"attention_gate.{name}"] = targets[f"mlp_gate.{name}"] = Target(*axes)
+    if spec.ngrams:
+        targets |= {f"ngrams.{name}": Target(*axes) for name, axes in spec.ngrams.matrices(architecture).items()}
     if moe and spec.has_experts:
         width = Axis("width", moe.width)
         targets["moe.router"] = Target(hidden, Axis(None, moe.experts))

@@ -36,7 +36,7 @@ def choose_backend(platform: Platform, generation: str, architecture: Architectu
     if reason is not None:
         return Backend("xla", platform, reason=f"no Pallas kernel: {reason}")
     ops = sorted(NOT_IN_PALLAS.intersection(mixer.kernel(False)[0] for mixer in architecture.mixers))
-    return best.changed(f"XLA computes {' and '.join(ops)}, for lack of a Pallas kernel") if ops else best
+    return best.changed(f"XLA computes {', '.join(ops)}, for lack of a Pallas kernel") if ops else best
 
 
 def load_kernels(backend: Backend) -> None:

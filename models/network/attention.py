@@ -107,6 +107,14 @@ class Attention(nnx.Module):
     def __call__[S](
         self, x: jax.Array, norm: Norm, encoded: Any, runtime: Runtime[S], state: S, layer: Any
     ) -> tuple[jax.Array, S]:
+        heads, gate = self._heads(x, norm, encoded)
+        attended, state = runtime.mix(
+            state, self.spec, layer, (heads, None if self.sinks is None else read(self.sinks))
+        )
+        return self._output(attended, gate), state
+
+    def _heads(self, x: jax.Array, norm: Norm, encoded: Any) -> tuple[Heads, jax.Array | None]:
+        """And their gates, if they have any."""
         _, projected = norm.project(x, *filter(None, (self.q_proj, self.k_proj, self.v_proj)), dtype=x.dtype)
         q, k, v = (projected[index].reshape(len(x), -1, self.spec.head_size) for index in (0, 1, -1))
         q, gate = (q[:, ::2], q[:, 1::2]) if self.spec.gated else (q, None)
@@ -114,8 +122,9 @@ class Attention(nnx.Module):
             *(each and each.op for each in (self.q_norm, self.k_norm)),
             RmsNorm(self.epsilon) if self.spec.v_norm else None,
         )
-        inputs = Heads((q, k, v), norms, *encoded), None if self.sinks is None else read(self.sinks)
-        attended, state = runtime.mix(state, self.spec, layer, inputs)
+        return Heads((q, k, v), norms, *encoded), gate
+
+    def _output(self, attended: jax.Array, gate: jax.Array | None) -> jax.Array:
         if gate is not None:
-            attended = (attended * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)
-        return self.o_proj(attended.reshape(len(x), -1)), state
+            attended = (attended * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(gate.dtype)
+        return self.o_proj(attended.reshape(len(attended), -1))

@@ -20,8 +20,9 @@ from ..architecture import Architecture
 from ..parallel.layout import Axis, Layout
 from ..parallel.spreading import cut_by
 from .coded import describe_coded
-from .layers import Layer, Norm, Runtime, Site
+from .layers import Context, Layer, Norm, Runtime, Site
 from .linear import Linear
+from .streams import StreamGate, StreamLayer
 
 ANY_CPU = Backend("reference", "cpu")  # For a decoder that is only described, to learn its names and sizes.
 
@@ -49,6 +50,7 @@ class Decoder(nnx.Module):
     ) -> None:
         """Describes the parameters, all but the experts, without making them."""
         self.layout = layout = layout or Layout(architecture)
+        streams = architecture.streams
 
         def declare(*given: Axis | int, own_dtype: Any = None) -> nnx.Param:
             axes = tuple(axis if isinstance(axis, Axis) else Axis(None, axis) for axis in given)
@@ -58,13 +60,19 @@ class Decoder(nnx.Module):
             return nnx.Param(described, axes=axes, parts=parts, coded=(), never_coded=False, own_dtype=own_dtype)
 
         def stack(layers: tuple[int, ...]) -> Layer:
-            return Layer(partial(declare, len(layers)), architecture, architecture.layers[layers[0]])
+            return (StreamLayer if streams else Layer)(
+                partial(declare, len(layers)), architecture, architecture.layers[layers[0]]
+            )
 
         table = Axis("vocabulary", architecture.vocabulary), Axis("hidden", architecture.hidden)
         self.architecture, self.dtype, self.backend = architecture, np.dtype(dtype), backend
         self.embedding = declare(*table)
         self.groups = nnx.List(nnx.List(map(stack, segment.runs)) for segment in architecture.segments)
-        self.norm = Norm(declare, architecture.hidden, architecture.norm_epsilon, architecture.norm_offset)
+        self.norm: Any = (
+            StreamGate(declare, architecture, streams, injects=False)
+            if streams
+            else Norm(declare, architecture.hidden, architecture.norm_epsilon, architecture.norm_offset)
+        )
         self.head = None if architecture.tied_head else declare(*table)
         for layers, path, parameter in self.parameters() if architecture.encodings else ():
             describe_coded(parameter, [(layer, path) for layer in layers], layout, dtype, backend, sharding)
@@ -93,12 +101,11 @@ class Decoder(nnx.Module):
     ) -> tuple[jax.Array, S]:
         """Final hidden states [T, H]. `wrap_layer`, such as `jax.checkpoint`, wraps the function of a layer."""
         architecture = self.architecture
-        x = self.embed(tokens)
-        encoded = {mixer: mixer.encode(positions) for mixer in architecture.mixers}
+        x = jnp.tile(self.embed(tokens), architecture.residual // architecture.hidden)
+        context = Context.of(architecture, tokens, positions)
 
         def run_layer(stack: Layer, x: jax.Array, state: S, turn: _Turn) -> tuple[jax.Array, S]:
-            layer = self._take_layer(stack, turn)
-            return layer(x, encoded[layer.mixer], runtime, state, turn.site)
+            return self._take_layer(stack, turn)(x, context, runtime, state, turn.site)
 
         def run_in_stack(stack: Stack, repeats: int, repeat: Any, carry: Any, in_run: Any, attached: Any) -> Any:
             turn = self._turn(stack.layers, repeats, repeat, in_run, attached)
@@ -114,7 +121,7 @@ class Decoder(nnx.Module):
             step = partial(run_group, list(map(Stack, group, segment.runs)), segment.repeats)
             attached = [_attached(stack, segment.repeats) for stack in group]
             x, state = _count_through(step, (x, state), segment.repeats, attached)
-        return self.final_norm(x), state
+        return self._joined(x) if architecture.streams else self.final_norm(x), state
 
     @property
     def final_norm(self) -> RmsNorm:
@@ -132,6 +139,12 @@ class Decoder(nnx.Module):
         # Gemma rounds its scale to the model's type first, and was trained so.
         scale = jnp.asarray(self.architecture.embedding_scale, self.dtype)
         return self._look_up(tokens, table or self._dense(self.embedding)) * scale
+
+    def _joined(self, streams: jax.Array) -> jax.Array:
+        gate = nnx.clone(self.norm)
+        for matrix in (gate.down, gate.up):
+            matrix.bind(self._dense(matrix.weight), self.backend)
+        return gate(streams)[0]
 
     def _look_up(self, tokens: jax.Array, table: Dense) -> jax.Array:
         rows = tokens - self.layout.index("vocabulary") * table.outputs

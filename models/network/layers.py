@@ -33,6 +33,17 @@ class Site(NamedTuple):
     experts: jax.Array
 
 
+class Context(NamedTuple):
+    """What all layers know of a step's tokens."""
+
+    tokens: jax.Array  # [T]
+    encoded: dict[Mixer, Any]  # Their positions, as each mixer takes them.
+
+    @classmethod
+    def of(cls, architecture: Architecture, tokens: jax.Array, positions: jax.Array) -> "Context":
+        return cls(tokens, {mixer: mixer.encode(positions) for mixer in architecture.mixers})
+
+
 class Runtime[S](Protocol):
     """The two computations whose memory differs between serving and training. `S` is threaded through the layers."""
 
@@ -124,6 +135,7 @@ class Layer(nnx.Module):
         moe = architecture.moe if spec.has_experts else None
 
         def norm(present: object = True) -> Norm | None:
+            present = present and not architecture.streams
             return Norm(declare, hidden, epsilon, architecture.norm_offset) if present else None
 
         self.attention_norm = norm()
@@ -141,8 +153,12 @@ class Layer(nnx.Module):
         self.output_scale = declare(1) if sandwich else None
         self.mixer, self.residual_scale = spec.mixer, architecture.residual_scale
 
-    def __call__[S](self, x: jax.Array, encoded: Any, runtime: Runtime[S], state: S, site: Site) -> tuple[jax.Array, S]:
-        attended, state = self.attention(x, self.attention_norm, encoded, runtime, state, site.mixer)
+    def __call__[S](
+        self, x: jax.Array, context: Context, runtime: Runtime[S], state: S, site: Site
+    ) -> tuple[jax.Array, S]:
+        attended, state = self.attention(
+            x, self.attention_norm, context.encoded[self.mixer], runtime, state, site.mixer
+        )
         x = self._add(x, apply(self.attention_out_norm, attended))
         branches = []
         if self.mlp and self.mlp_norm:

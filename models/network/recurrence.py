@@ -28,6 +28,7 @@ class DeltaSpec:
     """A `Mixer` whose inputs are the delta rule's, and the sizes of the device's share."""
 
     sizes: Sizes
+    sigmoid_gate: bool = False  # Of its output. Otherwise that is a SiLU.
 
     @property
     def state(self) -> Blocks:
@@ -74,7 +75,7 @@ class DeltaSpec:
 
     def part(self, size: Callable[[str, int], int]) -> Self:
         keys, values = (size("heads", heads) for heads in self.sizes[:2])
-        return type(self)(self.sizes._replace(key_heads=keys, value_heads=values))
+        return dataclasses.replace(self, sizes=self.sizes._replace(key_heads=keys, value_heads=values))
 
 
 class DeltaNet(nnx.Module):
@@ -104,7 +105,8 @@ class DeltaNet(nnx.Module):
             state, self.spec, layer, (Inputs(channels, weights, log_decay, jax.nn.sigmoid(b)), sizes)
         )
         normed = (normalise(out, self.epsilon) * read(self.output_scale)).reshape(gate.shape)
-        return self.out_proj((normed * jax.nn.silu(gate)).astype(x.dtype)), state
+        activation = jax.nn.sigmoid if self.spec.sigmoid_gate else jax.nn.silu
+        return self.out_proj((normed * activation(gate)).astype(x.dtype)), state
 
 
 def _own_heads(channels: jax.Array, sizes: Sizes, axis: Any) -> jax.Array:

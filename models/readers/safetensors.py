@@ -1,16 +1,19 @@
 """A Hugging Face checkpoint's tensors, plain or quantised."""
 
 import functools
+import itertools
+import math
 import re
 
 import numpy as np
 
 from ...common.errors import UserError
 from ...kernels.formats.coded import Encoding
-from ..architecture import EXPERT_MATRICES, Architecture, MatrixKey
+from ..architecture import EXPERT_MATRICES, Architecture, MatrixKey, NgramSpec
 from ..families.common import Family, spellings
 from ..hf.config import Config
 from ..hf.tensor_files import FLOAT_TYPES, TensorFiles
+from .ngram_table import TYPES, NgramTable
 from .schemes.common import HEAD, Matrix, Quantisation
 from .stored import Contents, Shape, Stored, expert_shapes
 
@@ -23,7 +26,7 @@ _NOT_OF_WEIGHTS = re.compile(
 )
 _CODES = re.compile(r"(\.qweight|_packed|_blocks)$")
 _BIASES = "moe.gate_bias", "moe.up_bias"
-_OWN_NAMES = {"embedding": "embed_tokens.weight", "norm.weight": "norm.weight", "head": "lm_head.weight"}
+_NGRAM_HASHING = "layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets"
 
 
 def expected_encoding(
@@ -55,17 +58,17 @@ class Safetensors(Contents):
         self._names = {_PREFIX.sub("", name): name for name in map(_plain_name, files.tensors)}
 
     def has(self, path: str) -> bool:
-        return _OWN_NAMES[path] in self._names
+        return self._family.own_names[path][0] in self._names
 
     def parameter(self, architecture: Architecture, key: MatrixKey, shape: Shape) -> Stored:
         layer, path = key
         if layer is None:
-            return self._find([_OWN_NAMES[path]], shape)
+            return self._find(spellings(self._family.own_names, None, path), shape)
         names = spellings(self._family.names, architecture.layers[layer], path)
         names = [f"layers.{layer}.{name}" for name in names]
         if self._family.alternating and path in _BIASES:
             return self._find(names, (shape[0], 2 * shape[1])).viewed(shape, lambda x: x[:, _BIASES.index(path) :: 2])
-        if path == "attention.convolution":  # torch gives it an axis for the one channel that each output reads.
+        if path.endswith(".convolution"):  # torch gives it an axis for the one channel that each output reads.
             return self._find(names, (shape[0], 1, shape[1])).viewed(shape, lambda x: x.reshape(shape))
         return self._find(names, shape)
 
@@ -88,6 +91,35 @@ class Safetensors(Contents):
             )
 
         return [[half(both, 0), half(both, 1), last] for both, last in zip(gate_up, down, strict=True)]
+
+    def ngram_table(self, layer: int, spec: NgramSpec) -> NgramTable:
+        """It is one tensor or numbered shards. In FP8, it has one scale."""
+        module = f"layers.{layer}.ple.ple_embedding"
+        table, row = f"{module}.ngram_embedding", (spec.width // spec.heads,)
+        numbered = (f"{table}.shard_{number}.weight" for number in itertools.count())
+        shorts = list(itertools.takewhile(self._names.__contains__, numbered)) or [f"{table}.weight"]
+        shards = [self._taken(short, None) for short in shorts]
+        first, *_ = infos = [self.files.tensors[name] for name in shards]
+        if first.dtype not in TYPES or any((info.dtype, info.shape[1:]) != (first.dtype, row) for info in infos):
+            raise UserError(
+                f"{shards[0]} in {self.files.origin} and its other shards must have rows of {row[0]} values, in one of "
+                f"{', '.join(TYPES)}; use a release whose n-gram table has"
+            )
+        multipliers, sizes, offsets = (
+            np.array(self.files.read(self._taken(f"{module}.{name}", count)))
+            for name, count in zip(_NGRAM_HASHING, (spec.length, spec.heads, spec.heads), strict=True)
+        )
+        scale = 1 if first.dtype in FLOAT_TYPES else self.files.read(self._taken(f"{table}.weight_scale", 1)).item()
+        return NgramTable(spec, (multipliers, sizes, offsets), self.files, shards, scale)
+
+    def _taken(self, short: str, size: int | None) -> str:
+        """The name of a tensor that is read as it is stored, and has so many values."""
+        if (name := self._names.get(short)) is None or name not in self.files.tensors:
+            raise self.lacking([short])
+        if size and math.prod(shape := self.files.tensors[name].shape) != size:
+            raise self.misshapen(name, shape, (size,))
+        self.used.add(name)
+        return name
 
     def _stack(self, candidates: list[str], count: int, shape: Shape) -> list[Stored]:
         turned = self._family.alternating and any(self._names.get(name) in self.files.tensors for name in candidates)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...common.errors import UserError
 from ...kernels.formats.coded import Encoded, Encoding
-from ..architecture import Architecture, MatrixKey
+from ..architecture import Architecture, MatrixKey, NgramSpec
 from ..hf.tensor_files import TensorFiles
 
 type Rows = Encoded | np.ndarray
@@ -98,6 +98,9 @@ class Contents(abc.ABC):
     @abc.abstractmethod
     def experts(self, layer: int, count: int, width: int, hidden: int) -> list[list[Stored]]:
         """The gate [F, H], up [F, H] and down [H, F] of each."""
+
+    def ngram_table(self, layer: int, spec: NgramSpec) -> Callable[[np.ndarray], np.ndarray]:
+        raise UserError(f"The n-gram table of {self.files.origin} cannot be read; use a safetensors release")
 
     def surplus(self) -> list[str]:
         skipped = tuple(found[1] for found in map(_PREDICTS_AHEAD.match, self.files.tensors) if found)

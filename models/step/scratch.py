@@ -24,8 +24,10 @@ def serving_scratch(outline: Outline, tokens: int, logit_rows: int, expert_adapt
     """The sampler runs after the layers, and so reuses their memory."""
     layout, backend, size, own = outline.layout, outline.backend, outline.dtype.itemsize, outline.layout.local
     hidden, moe, (mixer, mlp) = own.hidden, own.moe, _widths(outline)
-    matrices, dense, experts = _layer_matrices(outline), tokens * (4 * hidden + 6 * mixer + 3 * mlp) * 4, 0
-    lasting = tokens * 2 * hidden * 4 + _mesh_bytes(outline, tokens) + (backend.platform == "gpu") * _GPU_WORKSPACE
+    matrices, dense, experts = _layer_matrices(outline), tokens * (4 * own.residual + 6 * mixer + 3 * mlp) * 4, 0
+    lasting = (
+        tokens * 2 * own.residual * 4 + _mesh_bytes(outline, tokens) + (backend.platform == "gpu") * _GPU_WORKSPACE
+    )
     ours = None if backend.name == "xla" or backend.failed else backend.name  # Whose kernels compute every op.
     if moe and expert_adapters:
         experts = expert_rows(layout, tokens, SERVING_CHUNKS, backend) * (4 * hidden + 3 * moe.width) * size
@@ -49,9 +51,9 @@ def training_scratch(outline: Outline, tokens: int, logit_rows: int) -> int:
     """But for gradients. Each layer's input lasts through a pass, beside one layer's backward pass and the loss."""
     layout, size, own = outline.layout, outline.dtype.itemsize, outline.layout.local
     hidden, moe, (mixer, mlp) = own.hidden, own.moe, _widths(outline)
-    kept = tokens * (len(own.layers) + own.sandwich_norms * len(own.expert_layers)) * hidden * size
+    kept = tokens * (len(own.layers) + own.sandwich_norms * len(own.expert_layers)) * own.residual * size
     matrices = max(len(segment.runs) for segment in own.segments) * _layer_matrices(outline)
-    layer = tokens * (10 * hidden + 10 * mixer + 5 * mlp) * 4
+    layer = tokens * (10 * own.residual + 10 * mixer + 5 * mlp) * 4
     if moe:
         rows = expert_rows(layout, tokens, TRAINING_CHUNKS, outline.backend)
         layer += rows * (8 * hidden + 10 * moe.width) * size + 3 * moe.width * hidden * 4

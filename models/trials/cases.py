@@ -46,7 +46,7 @@ def kernel_cases(
 
     A layer keeps only as many of its experts as fit `expert_bytes`, but at least two.
     """
-    for mixer in architecture.mixers:
+    for mixer in (mixer for mixer in architecture.mixers if type(mixer) in MIXER_CASES):  # The others have no kernel.
         yield from MIXER_CASES[type(mixer)](mixer, backend, tokens)
     if architecture.moe:
         yield from _expert_cases(fitting_experts(architecture, dtype, expert_bytes), dtype, backend, tokens)

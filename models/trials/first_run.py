@@ -72,7 +72,7 @@ class Use:
         if (moe := self.architecture.moe) and self.work != "training":  # Not every adapter is on the experts.
             names += ["routing"] * routing.has_kernel(moe.top_k, moe.experts, backend)
         names += ["unpack"] * (self.stored == PACKED and not reads_packed and packing.has_kernel(backend))
-        ours = [name for name in dict.fromkeys(names) if backend.family(OPS[name]) != "xla"]
+        ours = [name for name in dict.fromkeys(names) if backend.family(OPS.get(name, name)) != "xla"]
         copies = self.paged and backend.miss_copy != "host"
         return ours + ["miss_copy"] * copies + ["pager"] * (copies and self.work == "serving")
 

@@ -6,11 +6,12 @@ import numpy as np
 
 from ...common.errors import UserError
 from ...kernels.formats.coded import Encoded, Encoding
-from ..architecture import EXPERT_MATRICES, Architecture, MatrixKey
-from ..network.decoder import Decoder, named_parameters
+from ..architecture import EXPERT_MATRICES, Architecture, MatrixKey, NgramSpec
+from ..network.decoder import Decoder
+from ..network.ngrams import LookUp
 from ..readers.stored import Contents, Rows, Stored
 
-_EMBEDDING, _NORM, _HEAD = (None, "embedding"), (None, "norm.weight"), (None, "head")
+_EMBEDDING, _HEAD = (None, "embedding"), (None, "head")
 
 
 class Checkpoint:
@@ -31,7 +32,6 @@ class Checkpoint:
         only_head = tied and has_head and not contents.has("embedding")
         self.parameters: dict[MatrixKey, Stored] = {
             _EMBEDDING: contents.parameter(architecture, _HEAD if only_head else _EMBEDDING, table),
-            _NORM: contents.parameter(architecture, _NORM, table[1:]),
         }
         self.repeated_head: Stored | None = None
         if has_head or not tied:
@@ -41,14 +41,15 @@ class Checkpoint:
                 self.parameters[_HEAD] = head
             else:
                 self.repeated_head = head
-        for module, layers in Decoder(architecture, np.dtype(np.float32)).stacks():
-            for path, parameter in named_parameters(module):
-                shape = parameter.get_value().shape[1:]
-                for layer in layers:
-                    stored = contents.parameter(architecture, (layer, path), shape)
-                    self.parameters[layer, path] = (
-                        stored.viewed(shape) if stored.encoding and parameter.never_coded else stored
-                    )
+        for layers, path, parameter in Decoder(architecture, np.dtype(np.float32)).parameters():
+            for key in ((layer, path) for layer in layers if (layer, path) not in (_EMBEDDING, _HEAD)):
+                stored = contents.parameter(
+                    architecture, key, shape := parameter.get_value().shape[key[0] is not None :]
+                )
+                self.parameters[key] = stored.viewed(shape) if stored.encoding and parameter.never_coded else stored
+        self._tables = {
+            x.ngrams: contents.ngram_table(n, x.ngrams) for n, x in enumerate(architecture.layers) if x.ngrams
+        }
         self.experts = {
             layer: contents.experts(layer, moe.experts, moe.width, architecture.hidden)
             for layer in architecture.expert_layers
@@ -77,6 +78,9 @@ class Checkpoint:
         """Gate [F, H], up [F, H] and down [H, F] of a plain expert, or only the part `width` of F."""
         (gate, up, down), width = self.experts[layer][expert], width or slice(None)
         return [gate.read_plain(width), up.read_plain(width), down.read_plain()[:, width]]
+
+    def ngram_table(self, spec: NgramSpec) -> LookUp:
+        return self._tables[spec]
 
     def _encodings(self) -> dict[MatrixKey, Encoding | None]:
         encodings = {key: stored.encoding for key, stored in self.parameters.items()}

@@ -7,7 +7,8 @@ import numpy as np
 
 from ...kernels.formats.coded import Encoded, Encoding
 from ...kernels.formats.coded.random import random_matrix
-from ..architecture import Architecture, MatrixKey
+from ..architecture import Architecture, MatrixKey, NgramSpec
+from ..network.ngrams import LookUp
 from .matrices import matrix_shapes
 
 _STOCK = 2**22
@@ -42,6 +43,10 @@ class RandomWeights:
         chosen = (chosen + zlib.crc32(name.encode())) % len(stock.codes)
         codes, *factors = (array[chosen] for array in (stock.codes, *stock.factors))
         return Encoded(encoding, codes, tuple(factors))
+
+    def ngram_table(self, spec: NgramSpec) -> LookUp:
+        """It reads no disk."""
+        return lambda ngrams: self._stock[ngrams.sum(1)[:, None] + np.arange(spec.width)].astype(np.float32)
 
     @functools.cached_property
     def _shapes(self) -> dict[MatrixKey, tuple[int, int]]:

@@ -46,7 +46,7 @@ def test_gradients_match_one_device(on_eight, granites, mesh, resident):
         ("glm", "fsdp=2,expert=2,tensor=2"),  # A shared expert, and a bias in float32.
         ("gpt_oss", "fsdp=2,expert=2,tensor=2"),
         ("deepseek", "fsdp=2,expert=2,tensor=2"),
-        ("qwen3_5", "fsdp=2,expert=2,tensor=2"),
+        ("qwen4_moe", "fsdp=2,expert=2,tensor=2"),  # It has all that Qwen3.5 has.
         ("qwen3_mixed", "expert=2,tensor=4"),  # Biases, dense layers, and a device whose width is all padding.
     ],
 )

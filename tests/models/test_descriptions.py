@@ -25,6 +25,7 @@ BILLIONS = {
     "qwen3-8b": 8.2,
     "qwen3.5-27b": 26.9,
     "qwen3.5-35b-a3b": 34.7,
+    "qwen3.8-flash-next": 125.7,  # And 51.2 in its table of n-grams.
 }
 
 

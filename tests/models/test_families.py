@@ -114,10 +114,14 @@ def test_a_ggufs_value_heads_are_put_in_order_within_its_blocks(kind):
 
 
 @pytest.mark.slow
-def test_a_quantised_hybrid_keeps_its_bits_when_paged_and_agrees_with_xla(tmp_path, optimised):
-    sizes = dict.fromkeys(["head_dim", "linear_key_head_dim", "linear_value_head_dim", "moe_intermediate_size"], 32)
-    config = tiny_model("qwen3_5")[0]["text_config"] | sizes | {"shared_expert_intermediate_size": 32}
-    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "qwen3_5_moe_text"}))
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen4"])
+def test_a_quantised_hybrid_keeps_its_bits_when_paged_and_agrees_with_xla(tmp_path, optimised, name):
+    sizes = ["head_dim", "linear_key_head_dim", "linear_value_head_dim", "moe_intermediate_size"]
+    sizes += ["shared_expert_intermediate_size", "hc_lowrank", "ple_embed_dim", "indexer_budget"]
+    config, _ = tiny_model(name)
+    (tmp_path / "config.json").write_text(
+        json.dumps(config | {"text_config": config["text_config"] | dict.fromkeys(sizes, 32)})
+    )
 
     def logits(**options):
         stepper = Stepper(load(tmp_path, dtype="bfloat16", weight_dtype="int8", random_weights=True, **options))
@@ -143,6 +147,11 @@ def test_a_quantised_hybrid_keeps_its_bits_when_paged_and_agrees_with_xla(tmp_pa
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ("qwen3_5_dense", {"linear_num_value_heads": 5}, "5 linear value heads"),
         ("qwen3_5_dense", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen4_moe", {"indexer_budget": 16}, "indexer_compress_ratio divides"),
+        ("qwen4_moe", {"ple_layer_ids": [0]}, "from 1 to 2"),
+        ("qwen4_moe", {"ple_embed_dim": 21}, "2 n-gram heads for 21"),
+        ("qwen4_moe", {"ple_embed_dim": 20, "heads_per_ngram": 4}, "rows of 5 values"),
+        ("qwen4_moe", {"output_gate_type": "tanh"}, "output_gate_type"),
         ("qwen3_dense", {"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
     ],
 )

@@ -56,7 +56,7 @@ def logits_by_adapter(folder, name, adapters, tokens=40, backend=None, dtype="fl
     "name",
     [
         "gemma4",
-        *(pytest.param(name, marks=slow) for name in ("qwen3_mixed", "granite", "gpt_oss", "deepseek", "qwen3_5")),
+        *(pytest.param(name, marks=slow) for name in ("qwen3_mixed", "granite", "gpt_oss", "deepseek", "qwen4_moe")),
     ],
 )
 def test_one_adapter_among_others_gives_the_logits_of_peft(name, tmp_path):

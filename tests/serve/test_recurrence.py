@@ -15,9 +15,9 @@ from support.tiny import write_tiny_model
 END, GREEDY = 259, SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
 
 
-@pytest.fixture(scope="module")
-def engine(tmp_path_factory):
-    model = ModelOptions(str(write_tiny_model(tmp_path_factory.mktemp("hybrid"), "qwen3_5")), dtype="float32")
+@pytest.fixture(scope="module", params=["qwen3_5", pytest.param("qwen4_moe", marks=pytest.mark.slow)])
+def engine(request, tmp_path_factory):
+    model = ModelOptions(str(write_tiny_model(tmp_path_factory.mktemp("hybrid"), request.param)), dtype="float32")
     options = EngineOptions(max_model_len=2304, max_num_seqs=4, max_num_batched_tokens=48, speculative_tokens=2)
     engine = Engine.load(model.open(), model, options)
     engine.executor.bucket = lambda tokens: 48  # One program is enough.
@@ -32,7 +32,8 @@ def assert_as_a_cold_run(engine, prompt, answer):
 
 def test_the_next_turn_and_a_new_chat_compute_little_more_than_what_is_new(engine):
     def said(count, seed):
-        return [*np.random.default_rng(seed).integers(256, size=count - 1).tolist(), END]
+        within = [token for token in range(256) if token not in engine.tokenizer.stop_ids]
+        return [*np.random.default_rng(seed).choice(within, size=count - 1).tolist(), END]
 
     system, opening = said(300, 0), [1, 2, 3]
     history = system + said(1700, 1)
@@ -46,7 +47,7 @@ def test_the_next_turn_and_a_new_chat_compute_little_more_than_what_is_new(engin
 
 def test_preemption_and_rejected_drafts_leave_no_trace(engine, monkeypatch):
     random, kv = np.random.default_rng(5), engine.scheduler.kv
-    monkeypatch.setattr(kv, "pools", [kv.pools[0], PagePool(7)])
+    monkeypatch.setattr(kv, "pools", [*kv.pools[:-1], PagePool(7)])
     prompts = [random.integers(3, size=random.integers(1, 40)).tolist() for _ in range(8)]
     params = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
     with monkeypatch.context() as patch:  # Every third draft is wrong. The others are what a first run answered.

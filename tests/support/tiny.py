@@ -33,10 +33,13 @@ def seeded_tensor(name, shape):
 
 
 def seeded_tensors(config, shapes):
-    """Qwen3.5 stores its norms' scales less one, but for those of its recurrences, whose states must last a while."""
-    tensors = {key: seeded_tensor(key, shape) for key, shape in shapes.items()}
-    for key in tensors if "qwen3_5" in config["model_type"] else ():
-        tensors[key] -= 3 if key.endswith("A_log") else bool(re.search(r"(?<!attn\.)norm\.weight", key))
+    """Qwen's hybrids store their norms' scales less one, but for the recurrences', whose states must last a while.
+
+    Integers, which hash n-grams, have their values in the place of a shape.
+    """
+    tensors = {key: np.array(x["values"]) if "values" in x else seeded_tensor(key, x) for key, x in shapes.items()}
+    for key in tensors if re.match("qwen3_5|qwen4", config["model_type"]) else ():
+        tensors[key] -= 3 if key.endswith("A_log") else bool(re.search(r"(?<!attn\.)norm(_\w+)?\.weight", key))
     return tensors
 
 

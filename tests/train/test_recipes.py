@@ -37,6 +37,7 @@ PROMISES = {
     "mixtral-8x7b": (OLDER_GPU, 22 * 2**30),
     "qwen3-30b-a3b": (OLDER_GPU, 22 * 2**30),
     "qwen3.5-35b-a3b": (GPU, 15 * 2**30),
+    "qwen3.8-flash-next": (OLDER_GPU, 22 * 2**30),
     "qwen3-8b": (OLDER_GPU, 22 * 2**30),
 }
 

@@ -52,7 +52,7 @@ def assert_matches_peft(name, training):
         "granite",
         "gemma4",
         *map(slow, ["mixtral_window_linear", "qwen3", "qwen3_mixed", "gemma4_dense", "glm", "llama"]),
-        *map(slow, ["gpt_oss", "deepseek", "glm_flash", "qwen3_5"]),
+        *map(slow, ["gpt_oss", "deepseek", "glm_flash", "qwen3_5", "qwen4"]),
     ],
 )
 def test_losses_gradients_and_adamw_steps_match_peft(tiny, name):

@@ -17,6 +17,7 @@ from ...kernels.linear import linear
 from ...kernels.linear.matrix import Dense
 from ...kernels.numerics import from_storage, to_storage
 from ...models.network.decoder import Stack
+from ...models.network.layers import Context
 from ...models.network.linear import read
 from ...models.parallel.layout import Layout
 from ...models.parallel.spreading import spread
@@ -56,7 +57,7 @@ class _Pass:
         self.layout, self.backend = self.decoder.layout, self.decoder.backend
         architecture, batch = self.layout.architecture, rows.batch
         self.runtime = TrainingRuntime.of(self.layout, frozen.stream, batch, self.backend, recipe.goal.sides == 2)
-        self.encoded = {mixer: mixer.encode(jnp.ravel(batch.positions)) for mixer in architecture.mixers}
+        self.context = Context.of(architecture, jnp.ravel(batch.tokens), jnp.ravel(batch.positions))
         self.balance_share = 1 / (rows.counts[1] * max(len(architecture.expert_layers), 1))
 
     def by_stack[R](self, number: jax.Array, compute: Callable[[Stack], R]) -> R:
@@ -69,7 +70,7 @@ class _Pass:
         layer, site = self.decoder.layer(stack, number)
         if probes:
             attach(layer, probes)
-        x, imbalance = layer(x, self.encoded[layer.mixer], self.runtime, jnp.float32(0), site)
+        x, imbalance = layer(x, self.context, self.runtime, jnp.float32(0), site)
         return x, imbalance * self.balance_share
 
     def pull_back(self, stack: Stack, number: jax.Array, inputs: jax.Array, d_out: jax.Array, probes: Any) -> Any:

@@ -1,0 +1,25 @@
+# The shapes of Qwen3.8-Flash-Next, under the keys of a config.json.
+model_type: qwen4_exp_text
+vocab_size: 248320
+hidden_size: 2560
+num_hidden_layers: 48
+num_attention_heads: 24
+num_key_value_heads: 2
+indexer_n_heads: 4
+indexer_head_dim: 128
+indexer_budget: 2048
+indexer_compress_ratio: 4
+linear_num_key_heads: 16
+linear_num_value_heads: 48
+linear_key_head_dim: 128
+linear_value_head_dim: 128
+linear_conv_kernel_dim: 4
+output_gate_type: sigmoid
+ple_layer_ids: [2]
+eos_token_id: 248044
+num_experts: 512
+moe_intermediate_size: 640
+shared_expert_intermediate_size: 640
+max_position_embeddings: 262144
+rope_theta: 10000000.0
+partial_rotary_factor: 0.25

@@ -1,0 +1,74 @@
+"""Layers whose residual is several streams side by side, with gates in the place of their norms."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from ...kernels.norms import normalise
+from ..architecture import Architecture, LayerSpec, Streams
+from .layers import Context, Layer, Norm, Runtime, Site
+from .linear import Declare, Linear, read
+from .ngrams import Ngrams
+
+
+class StreamGate(nnx.Module):
+    """Mixes the streams into a branch's input. If it `injects`, it also says how much of the output each one takes."""
+
+    def __init__(self, declare: Declare, architecture: Architecture, streams: Streams, injects: bool = True) -> None:
+        matrices = streams.matrices(architecture.hidden)
+        self.scale = declare(architecture.residual)
+        self.down, self.up = Linear(declare, *matrices["down"]), Linear(declare, *matrices["up"])
+        self.inject = Linear(declare, *matrices["inject"]) if injects else None
+        for small in [self.inject] if self.inject else [self.down, self.up]:
+            small.weight.set_metadata(never_coded=True)
+        self.count, self.epsilon, self.offset = streams.count, architecture.norm_epsilon, architecture.norm_offset
+
+    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        """[T, H] and [T, streams], from `x` [T, streams * H]."""
+        apart = len(x), self.count, -1
+        normed = normalise(x.reshape(apart), self.epsilon).reshape(x.shape)
+        normed = (normed * (read(self.scale).astype(jnp.float32) + self.offset)).astype(x.dtype)
+        low = jax.nn.silu(self.down.unrounded(normed) / self.count).astype(x.dtype)
+        mixed = (jax.nn.sigmoid(self.up.unrounded(low)) * normed).reshape(apart).mean(1).astype(x.dtype)
+        return mixed, 2 * jax.nn.sigmoid(self.inject.unrounded(normed) / self.count) if self.inject else None
+
+
+class _NoNorm(Norm):
+    def __init__(self) -> None:
+        pass
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x
+
+    def project(self, x: jax.Array, *linears: Linear, dtype: Any = jnp.float32) -> tuple[jax.Array, list[jax.Array]]:
+        return x, [linear.unrounded(x).astype(dtype) for linear in linears]
+
+
+class StreamLayer(Layer):
+    """It has experts and a shared expert, and may begin by adding the embeddings of n-grams."""
+
+    def __init__(self, declare: Declare, architecture: Architecture, spec: LayerSpec) -> None:
+        super().__init__(declare, architecture, spec)
+        streams = architecture.streams
+        assert streams is not None
+        self.attention_gate, self.mlp_gate = (StreamGate(declare, architecture, streams) for _ in range(2))
+        self.ngrams = Ngrams(declare, architecture, spec.ngrams) if spec.ngrams else None
+
+    def __call__[S](
+        self, x: jax.Array, context: Context, runtime: Runtime[S], state: S, site: Site
+    ) -> tuple[jax.Array, S]:
+        assert self.mlp is not None and self.moe is not None
+        if self.ngrams:
+            x, state = self.ngrams(x, context.tokens, runtime, state)
+        mixed, shares = self.attention_gate(x)
+        attended, state = self.attention(mixed, _NoNorm(), context.encoded[self.mixer], runtime, state, site.mixer)
+        x = _injected(x, attended, shares)
+        mixed, shares = self.mlp_gate(x)
+        routed, state = self.moe(mixed, _NoNorm(), runtime, state, site.experts)
+        return _injected(x, self.mlp(mixed, _NoNorm()) + routed, shares), state
+
+
+def _injected(x: jax.Array, branch: jax.Array, shares: Any) -> jax.Array:
+    return (x + (shares[..., None] * branch[:, None]).reshape(x.shape)).astype(x.dtype)
