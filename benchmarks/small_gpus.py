@@ -15,6 +15,7 @@ from kernel_figures.ptxas import built_kernels
 from pagedmoe.cli import finetune, serve
 from pagedmoe.cli.options import read_options
 from pagedmoe.cli.parsing import parse_flags
+from pagedmoe.compare.absent_callbacks import absent_callbacks
 from pagedmoe.compare.compilers import with_compiler
 from pagedmoe.compare.platforms import read_platform
 from pagedmoe.models.loading.options import ModelOptions
@@ -38,7 +39,10 @@ CASES = {
         ("serve", "12GiB", ["--resident_experts=0.4", "--max_num_seqs=1", "--max_model_len=32768"]),
         ("finetune", "16GiB", ["--device_memory=15GiB", *_TUNING]),
     ],
-    "qwen3.8-flash-next": [("serve", "24GB", ["--host_memory=64GiB", "--max_num_seqs=1", "--max_model_len=32768"])],
+    "qwen3.8-flash-next": [
+        ("serve", "24GB", ["--host_memory=64GiB", "--max_num_seqs=1", "--max_model_len=32768"]),
+        ("finetune", "24GB", ["--device_memory=22GiB", "--lora_targets=attention,mlp", "--lora_rank=32", *_TUNING]),
+    ],
 }
 
 
@@ -51,13 +55,14 @@ def report(command: str, memory: str, flags: list[str]) -> str:
     deployment = plan(architecture, platform.machine, task)
     model, rows = describe(deployment, platform.memories(deployment.mesh)), [f"{deployment.backend}: {deployment.plan}"]
     if isinstance(task, TrainingTask):
-        steps = {values.max_length: lower_step(model, task.recipe, values.max_length).compile}
+        steps = {values.max_length: lambda: lower_step(model, task.recipe, values.max_length).compile()}
     else:
         programs = Programs(model, architecture.vocabulary).at_split(deployment.limits.splits[0])
         steps = {size: partial(programs.compile_step, size) for size in (1, deployment.limits.max_step_tokens)}
         rows.append(f"{deployment.limits.splits[0]} tokens of KV cache")
     for tokens, compile_step in steps.items():
-        compiled, kernels = built_kernels(compile_step)
+        with absent_callbacks(deployment):
+            compiled, kernels = built_kernels(compile_step)
         used = compiled.memory_analysis()
         device = used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes
         host = used.host_argument_size_in_bytes + used.host_temp_size_in_bytes

@@ -32,6 +32,11 @@ class Outline:
     def mesh(self) -> MeshShape:
         return self.layout.shape
 
+    @property
+    def calls_host(self) -> bool:
+        """Whether a step does, for experts or for the embeddings of n-grams."""
+        return self.backend.miss_copy == "host" or any(layer.ngrams for layer in self.architecture.layers)
+
 
 @dataclasses.dataclass(frozen=True)
 class Deployment[S](Outline):

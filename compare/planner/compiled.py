@@ -11,6 +11,7 @@ from ...models.model import describe
 from ...serve.memory.paging_mode import bucket_modes
 from ...serve.step.programs import Programs
 from ...train.methods import method_of
+from ..absent_callbacks import absent_callbacks
 from ..compilers import CompilerError, with_compiler
 from ..platforms import Platform
 from ..workloads import Finetuning, Workload
@@ -27,14 +28,12 @@ def compiled_memory(deployment: Deployment, platform: Platform, workload: Worklo
     """Of the largest step. Its temporaries are all that the compiler counts beyond the shapes of the other parts."""
     if platform.kind != "cpu" and not platform.compiler_target:
         raise UserError(f"The platform {platform.name} has no compiler_target; add one, or leave out --compile")
-    if platform.kind != "cpu" and deployment.plan.on_disk:
-        raise UserError("A step that reads from disk needs a real device to compile; leave out --compile")
     _log.info("Compiling a step for %s", platform.name)
     try:
         with tempfile.TemporaryDirectory() as dumps:
             options: dict[str, Any] = {"time_limit": _TIME_LIMIT, "xla_flags": launches.dump_flags(dumps, _DECODE)}
             (device, host), counts = with_compiler(
-                platform.kind, _compile, deployment, platform, workload, dumps, **options
+                platform.kind, _compile_absent, deployment, platform, workload, dumps, **options
             )
     except CompilerError as error:
         first, last = str(error).partition("\n")[0], str(error).rpartition("\n")[2]
@@ -45,6 +44,11 @@ def compiled_memory(deployment: Deployment, platform: Platform, workload: Worklo
     pool = predicted.host if platform.kind == "cpu" and not deployment.plan.on_disk else 0
     sizes = {"device": device - pool, "temporaries": temporaries - pool, "host": pool + host * deployment.mesh.devices}
     return dataclasses.replace(CompiledStep(**vars(predicted)), kind="compiled", **sizes, **counts)
+
+
+def _compile_absent(deployment: Deployment, *others: Any) -> tuple[tuple[int, int], dict[str, int]]:
+    with absent_callbacks(deployment):
+        return _compile(deployment, *others)
 
 
 def _compile(
@@ -67,7 +71,7 @@ def _compile(
         programs, bucket = Programs(model, architecture.vocabulary), limits.max_step_tokens
         modes = bucket_modes(limits.paging_mode, bucket, model.layout)
         sizes = [_bytes(programs.compile_step(bucket, mode)) for mode in modes]
-        if platform.kind == "gpu":
+        if platform.kind == "gpu" and not deployment.calls_host:  # The dump does not tell callbacks from launches.
             named = dataclasses.replace(programs, suffix=_DECODE.removeprefix("step"))
             decode = named.compile_step(limits.buckets[0], bucket_modes(limits.paging_mode, 1, model.layout)[0])
             thunks = launches.read_thunks(dumps, _DECODE, decode.as_text() or "")

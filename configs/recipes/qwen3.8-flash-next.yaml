@@ -1,4 +1,4 @@
-# Fits one 24 GB GPU. The 4-bit experts take 64 GiB of the host, or else stay on disk. Add --data and --output_dir.
+# Fits one 24 GB GPU. The 4-bit experts take 65 GiB of the host, or else stay on disk. Add --data and --output_dir.
 model: Qwen/Qwen3.8-Flash-Next
 weight_dtype: int4
 lora_targets: [attention, mlp]  # There are 24,576 experts. Even at rank 2, their factors and moments would take 5 GiB.

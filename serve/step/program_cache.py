@@ -57,8 +57,7 @@ def _is_described(programs: Programs) -> bool:
     """
     policy = getattr(programs.model.experts, "policy", None)
     ours = policy is None or type(policy).__module__.startswith(f"{paging.__name__}.")
-    calls_host = programs.model.backend.miss_copy == "host" or any(x.ngrams for x in programs.model.architecture.layers)
-    return ours and programs.script is None and not calls_host and processes.count() == 1
+    return ours and programs.script is None and not programs.model.deployment.calls_host and processes.count() == 1
 
 
 def _description(programs: Programs) -> tuple:

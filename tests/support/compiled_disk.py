@@ -1,10 +1,6 @@
 """The steps of a model whose experts stay on disk, compiled for a device that is not here, under `with_compiler`."""
 
-from unittest import mock
-
-import jax
-from jax._src import compiler
-
+from pagedmoe.compare.absent_callbacks import absent_callbacks
 from pagedmoe.models.loading.plan import plan
 from pagedmoe.models.model import describe
 from pagedmoe.models.weights.source import open_model
@@ -17,21 +13,13 @@ from pagedmoe.train.task import TrainingTask
 from support.compilers import report
 from support.planning import on_one_device
 
-_compile = compiler.backend_compile_and_load
 
-
-def _without_callbacks(backend, module, devices, options, host_callbacks):
-    return _compile(backend, module, devices, options, [])
-
-
-# An absent device has no client to lower a callback for, and its compiler takes only the calls to them.
-@mock.patch.object(compiler, "backend_compile_and_load", _without_callbacks)
-@mock.patch("jax._src.interpreters.mlir.ModuleContext.get_backend", lambda _: jax.devices("cpu")[0].client)
 def compile_on_disk(platform, name, device_memory, host_memory):
     """The plan and the report of a decode step, and those of a training step."""
     architecture, recipe = open_model(name).architecture, Recipe(batch_size=1)
     options = on_one_device(device_memory=device_memory, host_memory=host_memory)
     tasks = ServingTask(options, EngineOptions(kv_cache_tokens=1024)), TrainingTask(options, recipe, 256)
     served, trained = (describe(plan(architecture, platform.machine, task), platform.memories()) for task in tasks)
-    decode = Programs(served, architecture.vocabulary).compile_step(1, "cache")
-    return (served.plan, report(decode)), (trained.plan, report(lower_step(trained, recipe, 256).compile()))
+    with absent_callbacks(served.deployment):
+        decode = Programs(served, architecture.vocabulary).compile_step(1, "cache")
+        return (served.plan, report(decode)), (trained.plan, report(lower_step(trained, recipe, 256).compile()))
