@@ -105,15 +105,15 @@ class MoeSpec:
 
 
 class Streams(NamedTuple):
-    """A residual of `count` streams, which a gate of that `rank` mixes for each branch."""
+    """A residual of a `number` of streams, which a gate of that `rank` mixes for each branch."""
 
-    count: int
+    number: int
     rank: int
 
     def matrices(self, hidden: int) -> dict[str, tuple[Axis, Axis]]:
         """The inputs and outputs of each of a gate's."""
-        wide, low = Axis("hidden", self.count * hidden), Axis(None, self.rank)
-        return {"down": (wide, low), "up": (low, wide), "inject": (wide, Axis(None, self.count))}
+        wide, low = Axis("hidden", self.number * hidden), Axis(None, self.rank)
+        return {"down": (wide, low), "up": (low, wide), "inject": (wide, Axis(None, self.number))}
 
 
 class NgramSpec(NamedTuple):
@@ -182,7 +182,7 @@ class Architecture:
     @property
     def residual(self) -> int:
         """The values that a token carries from layer to layer."""
-        return self.hidden * (self.streams.count if self.streams else 1)
+        return self.hidden * (self.streams.number if self.streams else 1)
 
     @functools.cached_property
     def encoding_of(self) -> dict[MatrixKey, Encoding]:

@@ -36,7 +36,7 @@ def _read(given: Config) -> Architecture:
         dataclasses.replace(
             layer,
             mixer=_indexed(config, layer.mixer) if isinstance(layer.mixer, AttentionSpec) else layer.mixer,
-            ngrams=_ngrams(config, index, streams.count * hybrid.hidden) if index + 1 in numbers else None,
+            ngrams=_ngrams(config, index, streams.number * hybrid.hidden) if index + 1 in numbers else None,
         )
         for index, layer in enumerate(hybrid.layers)
     )

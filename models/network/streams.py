@@ -23,7 +23,7 @@ class StreamGate(nnx.Module):
         self.inject = Linear(declare, *matrices["inject"]) if injects else None
         for small in [self.inject] if self.inject else [self.down, self.up]:
             small.weight.set_metadata(never_coded=True)
-        self.count, self.epsilon, self.offset = streams.count, architecture.norm_epsilon, architecture.norm_offset
+        self.count, self.epsilon, self.offset = streams.number, architecture.norm_epsilon, architecture.norm_offset
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
         """[T, H] and [T, streams], from `x` [T, streams * H]."""
