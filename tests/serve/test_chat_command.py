@@ -43,7 +43,9 @@ def test_each_turn_computes_only_its_new_tokens(engine, talk, monkeypatch):
 
 
 @pytest.mark.parametrize("remote", [False, True])
-def test_ctrl_c_stops_only_the_answer(remote, engine, server):
+def test_ctrl_c_stops_only_the_answer(remote, engine, server, request):
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
     model = LocalModel(engine, None, SamplingParams(**LETTERS), {})
     model = RemoteModel(server.url, API_KEY, None, LETTERS) if remote else model
     for _ in range(2):
