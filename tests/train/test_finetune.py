@@ -277,8 +277,8 @@ def test_a_damaged_or_newer_checkpoint_is_named(project, partial_run, no_loading
     assert project.run(partial_run) == 1
     assert "checkpoints/6" in refusal(capsys)
     record = partial_run / "checkpoints/6/record/metadata"
-    record.write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(UserError, match="format version 2"):
+    record.write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(UserError, match="format version 3"):
         read_run_adapter(str(partial_run))
 
 
