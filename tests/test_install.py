@@ -15,6 +15,7 @@ import pytest
 from pagedmoe.compare.planner.calibration import calibrate
 from pagedmoe.compare.platforms import read_platform
 from pagedmoe.compare.results import read_result
+from support import optimiser
 from support.tiny import write_tiny_model
 
 pytestmark = pytest.mark.install
@@ -85,6 +86,7 @@ def oldest(repository, tmp_path_factory):
     (packages / "dependencies.pth").write_text(site.getsitepackages()[0])
     (folder / "pagedmoe").symlink_to(repository)
     variables = {"PYTHONPATH": f"{folder}:{ROOT / 'tests'}", "HF_HUB_OFFLINE": 1, "PIP_NO_INDEX": 1}
+    variables["XLA_FLAGS"] = optimiser.users_flags()  # Its models take longer to run than to compile.
     return lambda *arguments: run(python, "-P", *arguments, cwd=folder, **variables)
 
 

@@ -49,7 +49,7 @@ def test_flags_a_file_and_python_arguments_say_the_same(tmp_path, monkeypatch):
         parse_flags(serve.FLAGS, arguments)
         assert (read_options(serve.FLAGS, ModelOptions), read_options(serve.FLAGS, EngineOptions)) == expected
     loads = []
-    monkeypatch.setattr("pagedmoe.models.loading.options.open_model", lambda *name: name)
+    monkeypatch.setattr("pagedmoe.models.loading.options.open_model_or_run", lambda *name: name)
     monkeypatch.setattr(api.Engine, "load", lambda *arguments, **_: loads.append(arguments))
     LLM(**given)
     assert loads == [((model.model, "v2", None), *expected)]

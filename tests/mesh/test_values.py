@@ -10,8 +10,8 @@ from support.tiny import resized_model, write_checkpoint, write_tiny_model
 from support.training import assert_gradients_close
 
 slow = pytest.mark.slow
-MIX = "data=2,expert=2,tensor=2"
-OTHERS = "data=8", "fsdp=8", "expert=8", "tensor=8", "fsdp=2,expert=2,tensor=2"
+MIX, SHARDED = "data=2,expert=2,tensor=2", "fsdp=2,expert=2,tensor=2"
+OTHERS = "data=8", "fsdp=8", "expert=8", "tensor=8", SHARDED
 
 
 @pytest.fixture(scope="module")
@@ -38,38 +38,44 @@ def test_gradients_match_one_device(on_eight, granites, mesh, resident):
         assert_gradients_close(found, on_eight(meshes.gradients, folder, None, same))
 
 
+def placed_and_paged(folder, trace):
+    layers, experts, _ = meshes.open_model(str(folder)).architecture.routing_sizes
+    pairs = np.array([[[layer % 3, 5 - layer % 2]] * 8 + [[(layer + 1) % 3, 3]] * 8 for layer in range(layers)])
+    return {"resident_experts": 0.5, "expert_placement": meshes.write_trace(trace, pairs, experts)}
+
+
 @slow
 @pytest.mark.parametrize(
     ("name", "mesh"),
     [
-        ("gemma4", "fsdp=2,expert=2,tensor=2"),  # One global KV head, and 6 experts on 4 devices.
-        ("glm", "fsdp=2,expert=2,tensor=2"),  # A shared expert, and a bias in float32.
-        ("gpt_oss", "fsdp=2,expert=2,tensor=2"),
-        ("deepseek", "fsdp=2,expert=2,tensor=2"),
-        ("qwen4_moe", "fsdp=2,expert=2,tensor=2"),  # It has all that Qwen3.5 has.
+        ("gemma4", SHARDED),  # One global KV head, and 6 experts on 4 devices.
+        ("gpt_oss", SHARDED),
+        ("deepseek", SHARDED),  # With GLM's shared expert, and its bias in float32.
+        ("qwen4_moe", SHARDED),  # It has all that Qwen3.5 has.
         ("qwen3_mixed", "expert=2,tensor=4"),  # Biases, dense layers, and a device whose width is all padding.
     ],
 )
-def test_other_families_with_adapters_and_placed_experts(on_eight, tmp_path, name, mesh):
+def test_other_families_serve_with_adapters_and_placed_experts(on_eight, tmp_path, name, mesh):
     folder = write_tiny_model(tmp_path / "model", name)
     adapters = tuple(write_tiny_adapter(tmp_path / str(seed), name, seed) for seed in range(2))
-    layers, experts, _ = meshes.open_model(str(folder)).architecture.routing_sizes
-    pairs = np.array([[[layer % 3, 5 - layer % 2]] * 8 + [[(layer + 1) % 3, 3]] * 8 for layer in range(layers)])
-    options = {"resident_experts": 0.5, "expert_placement": meshes.write_trace(tmp_path / "trace", pairs, experts)}
-    found, _ = on_eight(meshes.logits, folder, mesh, adapters, **options)
+    found, _ = on_eight(meshes.logits, folder, mesh, adapters, **placed_and_paged(folder, tmp_path / "trace"))
     np.testing.assert_allclose(found, on_eight(meshes.logits, folder, None, adapters)[0], atol=1e-4, rtol=0)
-    assert_gradients_close(on_eight(meshes.gradients, folder, mesh, **options), on_eight(meshes.gradients, folder))
 
 
 @slow
-@pytest.mark.parametrize(
-    ("name", "mesh"), [("gpt_oss", "fsdp=2,expert=2,tensor=2"), ("qwen3_mixed", "data=2,tensor=4")]
-)
+@pytest.mark.parametrize("name", ["gemma4", "deepseek", "qwen4_moe"])  # The other two train by blocks, below.
+def test_other_families_train_with_placed_experts(on_eight, tmp_path, name):
+    folder = write_tiny_model(tmp_path / "model", name)
+    found = on_eight(meshes.gradients, folder, SHARDED, **placed_and_paged(folder, tmp_path / "trace"))
+    assert_gradients_close(found, on_eight(meshes.gradients, folder))
+
+
+@slow
+@pytest.mark.parametrize(("name", "mesh"), [("gpt_oss", SHARDED), ("qwen3_mixed", "data=2,tensor=4")])
 def test_blocks_train_as_in_pytorch_with_placed_and_paged_experts(on_eight, tmp_path, name, mesh):
-    layers, experts, _ = meshes.open_model(str(write_tiny_model(tmp_path, name))).architecture.routing_sizes
-    pairs = np.array([[[layer % 3, 5 - layer % 2]] * 8 + [[(layer + 1) % 3, 3]] * 8 for layer in range(layers)])
-    placed = {"expert_placement": meshes.write_trace(tmp_path / "trace", pairs, experts)} if "expert" in mesh else {}
-    on_eight(blocks.assert_matches_pytorch, tmp_path, name, mesh=mesh, resident_experts=0.5, **placed)
+    options = placed_and_paged(write_tiny_model(tmp_path, name), tmp_path / "trace")
+    options = options if "expert" in mesh else {"resident_experts": 0.5}
+    on_eight(blocks.assert_matches_pytorch, tmp_path, name, mesh=mesh, **options)
 
 
 @slow
@@ -88,7 +94,7 @@ def test_coded_weights_give_one_devices_gradients_with_padding_and_a_repeated_kv
     sizes = {"embed_tokens": table, "lm_head": table, "k_proj": keys, "v_proj": keys, "w1": gate, "w3": gate}
     config = {"vocab_size": meshes.VOCABULARY, "num_key_value_heads": 1, "intermediate_size": 96}
     folder = write_checkpoint(tmp_path, *resized_model("kernel_sized", sizes | {"w2": gate[::-1]}, **config))
-    both = (on_eight(meshes.attention_gradients, folder, mesh, weight_dtype="int4") for mesh in (OTHERS[-1], None))
+    both = (on_eight(meshes.attention_gradients, folder, mesh, weight_dtype="int4") for mesh in (SHARDED, None))
     assert_gradients_close(*both)
 
 

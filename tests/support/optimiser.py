@@ -7,7 +7,7 @@ from unittest import mock
 import jax
 from jax._src import compiler
 
-OFF = "--xla_backend_optimization_level=0"
+OFF = "--xla_backend_optimization_level=0 --xla_cpu_opt_preset=FAST_COMPILE"
 
 
 def users_flags():
@@ -28,6 +28,7 @@ def turned_on():
     def optimising(*arguments, **options):
         result = get(*arguments, **options)
         result.executable_build_options.debug_options.xla_backend_optimization_level = 3
+        result.env_option_overrides = [*result.env_option_overrides, ("xla_cpu_opt_preset", "CPU_OPT_PRESET_DEFAULT")]
         return result
 
     with (
