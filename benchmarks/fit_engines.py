@@ -108,8 +108,6 @@ def main() -> None:
         problem = Problem(runs, DEFAULT_EFFICIENCY[kind], priors)
         logs, groups[title] = problem.solve()
         _report(title, groups[title])
-        if len(plain := [x for x in groups[title] if not x.run.model.startswith("qwen3.5")]) < len(groups[title]):
-            _report(f"{title}, without the hybrid", plain)
         for engine in problem.engines:
             own = [run for run in runs if run.engine == engine]
             devices = ", ".join(sorted({run.platform.split("-")[1] for run in own}))
@@ -119,6 +117,7 @@ def main() -> None:
                 "ranges": {name: _range(its) for name, its in _by_figure(groups[title]).items()},
                 "efficiency": dataclasses.asdict(problem.efficiency(logs, engine)),
             }
+    _report("All serving", groups["GPU serving"] + groups["TPU serving"])
     for engine, content in files.items():
         text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, width=110)
         (ROOT / f"configs/engines/{engine}.yaml").write_text(f"# Written by benchmarks/fit_engines.py.\n{text}")
