@@ -35,6 +35,7 @@ def test_a_ggufs_block_count_includes_such_a_layer(tmp_path):
     assert open_model(str(ahead)).architecture == open_model(str(plain)).architecture
 
 
+@pytest.mark.slow
 def test_a_bfloat16_model_chooses_by_the_exact_bias_at_every_residency(tmp_path, optimised):
     """Adding one number to every expert's bias changes no choice, unless the biases are rounded."""
     config, tensors = tiny_model("glm")
@@ -60,6 +61,7 @@ def logits_of(folder, config, tensors, **options):
     return Stepper(load(write_checkpoint(folder, config, tensors), **options)).feed(PROMPT[:16])
 
 
+@pytest.mark.slow
 def test_gpt_oss_in_mxfp4_is_its_dequantised_twin_at_every_residency(tmp_path):
     """Its blocks are [outputs, inputs], and its plain matrices the transposes of that."""
     (config, twin), rng = widened("gpt_oss", {24: 64, 48: 128}, intermediate_size=64), np.random.default_rng(0)

@@ -42,6 +42,7 @@ def dequantised(tmp_path_factory):
     return write_dequantised(tmp_path_factory.mktemp("plain"), *tiny_model("kernel_sized"))
 
 
+@pytest.mark.slow
 def test_logits_are_those_of_the_dequantised_weights_at_every_residency(folder, dequantised):
     resident, paged = load(folder, weight_dtype="int4"), load(folder, weight_dtype="int4", resident_experts=0.25)
     assert (paged.plan.slots, paged.plan.demand.count) == (2, 8)

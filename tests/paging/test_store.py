@@ -94,6 +94,7 @@ def test_a_prefill_leaves_the_best_experts_in_their_slots():
         ("mixtral", "float32", "support.policies:Perverse"),
     ],
 )
+@pytest.mark.slow
 def test_logits_are_identical_with_one_slot_in_a_layer(name, dtype, policy, tmp_path, request):
     if dtype == "bfloat16":
         request.getfixturevalue("optimised")

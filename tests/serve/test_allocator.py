@@ -77,6 +77,7 @@ def move(executor, split):
 
 @pytest.mark.parametrize("gigabytes", [24, 40, 80])
 @pytest.mark.parametrize("name", config_names("models"))
+@pytest.mark.slow
 def test_a_server_starts_and_makes_every_move_with_all_its_slots(name, gigabytes, plan, monkeypatch, caplog):
     card = gpu(gigabytes)
     if (name, gigabytes) in {

@@ -93,6 +93,7 @@ def assert_drawn_from(tokens, expected):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_frequencies_pass_a_chi_squared_test_with_and_without_drafts(name):
     case = CASES[name]
     plain, emitted = run(case, [])
