@@ -32,7 +32,8 @@ def engine(llm):
 def server(chat_model, tmp_path_factory):
     flags = {"served_model_name": "tiny,org/alias", "max_queued_requests": 256, "max_body_size": "1MiB"}
     log = tmp_path_factory.mktemp("server") / "log"
-    with running_server(log, model=chat_model, allowed_origins="http://page", **flags, **SETTINGS) as server:
+    flags |= {"model": chat_model, "allowed_origins": "http://page"}
+    with running_server(log, own_programs=True, **flags, **SETTINGS) as server:
         server.compiled_at_start = server.compilations()
         yield server
         assert "Traceback" not in log.read_text()
