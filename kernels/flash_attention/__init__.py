@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ..backend import Backend
+from ..paged_attention.sequences import segment_starts
 
 __all__: list[str] = []
 
@@ -57,8 +58,7 @@ def flash_attention(
     """
     tokens, padding = len(q), -len(q) % TOKEN_MULTIPLE
     index = jnp.arange(tokens + padding, dtype=jnp.int32)
-    opens = jnp.pad(segment_ids[1:] != segment_ids[:-1], (1, padding), constant_values=True)
-    first_keys = jax.lax.cummax(jnp.where(opens, index, 0))
+    first_keys = jnp.concatenate([segment_starts(segment_ids), index[tokens:]])  # Padding sees only itself.
     if window is not None:
         first_keys = jnp.maximum(first_keys, index - window + 1)
     q, k, v = (jnp.pad(part, ((0, padding), (0, 0), (0, 0))) for part in (q, k, v))
