@@ -42,10 +42,12 @@ class Checkpoint:
             else:
                 self.repeated_head = head
         for layers, path, parameter in Decoder(architecture, np.dtype(np.float32)).parameters():
-            for key in ((layer, path) for layer in layers if (layer, path) not in (_EMBEDDING, _HEAD)):
-                stored = contents.parameter(
-                    architecture, key, shape := parameter.get_value().shape[key[0] is not None :]
-                )
+            for layer in layers:
+                if (key := (layer, path)) in (_EMBEDDING, _HEAD):
+                    continue
+                whole = parameter.get_value().shape
+                shape = whole if layer is None else whole[1:]  # A stack's first axis is its layers.
+                stored = contents.parameter(architecture, key, shape)
                 self.parameters[key] = stored.viewed(shape) if stored.encoding and parameter.never_coded else stored
         self._tables = {
             x.ngrams: contents.ngram_table(n, x.ngrams) for n, x in enumerate(architecture.layers) if x.ngrams
