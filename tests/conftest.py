@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -59,6 +60,14 @@ def private_caches(tmp_path_factory):
         ):
             patch.setattr(f"pagedmoe.{module}.cache_folder", lambda: folder)
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def unloaded_programs():
+    """JAX keeps every program loaded. A step takes about 1,000 memory mappings, and Linux allows a process 65,530."""
+    yield
+    jax.clear_caches()
+    gc.collect()
 
 
 @pytest.fixture
