@@ -18,6 +18,8 @@ optimiser.turn_off()
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
+gc.set_threshold(100_000)  # Tracing makes many objects that last, and each collection would walk them again.
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -29,6 +31,10 @@ def pytest_collection_modifyitems(items):
         own = [rank for rank, marker in enumerate(costly) if item.get_closest_marker(marker)]
         ranks[item.path] = min([*own, ranks.get(item.path, len(costly))])
     items.sort(key=lambda item: ranks[item.path])
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What the tests import stays, so no collection need walk it.
 
 
 @pytest.fixture(scope="session", autouse=True)
