@@ -1,7 +1,8 @@
-"""Reading a user's text, and writing a file so that no reader ever sees half of it."""
+"""Reading a user's text, noticing that an open file changed, and writing one so that no reader sees half of it."""
 
 import contextlib
 import json
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,13 @@ def text_of(content: bytes, encoding: str | None = None) -> str:
     """A byte-order mark, or the zero bytes of UTF-16 and UTF-32, overrule `encoding`. The default is UTF-8."""
     marked = json.detect_encoding(content)
     return content.decode(encoding if encoding and marked == "utf-8" else marked)
+
+
+def has_changed(descriptor: int, before: os.stat_result) -> bool:
+    """The time of the last change cannot be set back, but removing a file moves it too."""
+    now = os.fstat(descriptor)
+    touched = now.st_nlink == before.st_nlink and now.st_ctime_ns != before.st_ctime_ns
+    return touched or (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns)
 
 
 @contextlib.contextmanager

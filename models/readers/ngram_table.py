@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from ...common.errors import UserError
+from ...common.files import has_changed
 from ..architecture import NgramSpec
 from ..hf.tensor_files import FLOAT_TYPES, TensorFiles
 
@@ -38,7 +39,7 @@ class NgramTable:
                 f"The n-gram table in {files.origin} has {self._firsts[-1]} rows, but its heads reach outside them; "
                 "check that the download is complete"
             )
-        self._versions = {shard.file: _version(shard.file.stat()) for shard in self._shards}
+        self._versions = {shard.file: shard.file.stat() for shard in self._shards}
 
     def __call__(self, ngrams: np.ndarray) -> np.ndarray:
         rows, places = np.unique(self._rows(ngrams), return_inverse=True)
@@ -63,7 +64,7 @@ class NgramTable:
         except OSError as error:
             raise UserError(f"Cannot read the n-gram table in {shards[0].file.parent}: {error.strerror}") from error
         for file in {shard.file for shard in shards}:
-            if _version(os.fstat(self._opened[file])) != self._versions[file]:
+            if has_changed(self._opened[file], self._versions[file]):
                 raise UserError(f"{file} changed while its n-gram table was read; start again")
         return np.frombuffer(content, dtype).reshape(len(rows), -1).astype(np.float32) * self._scale
 
@@ -73,7 +74,3 @@ class NgramTable:
         for descriptor in opened.values():
             weakref.finalize(self, os.close, descriptor)
         return opened
-
-
-def _version(status: os.stat_result) -> tuple[int, int]:
-    return status.st_size, status.st_mtime_ns

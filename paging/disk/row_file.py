@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ...common.errors import UserError
+from ...common.files import has_changed
 
 
 def _open_uncached(path: Path, flags: int) -> int:
@@ -55,13 +56,7 @@ class RowFile:
             failure = None
         except OSError as error:
             failure = error
-        if self._has_changed() or (done < len(row) and not failure):
+        if has_changed(self._descriptor, self.opened) or (done < len(row) and not failure):
             raise UserError(f"{self.path} changed while experts were read from it; start again, which writes it anew")
         if failure:
             raise UserError(f"Cannot read an expert from {self.path}: {failure.strerror}; check the disk") from failure
-
-    def _has_changed(self) -> bool:
-        """The time of the last change cannot be set back, but removing a file moves it too."""
-        now, before = os.fstat(self._descriptor), self.opened
-        touched = now.st_nlink == before.st_nlink and now.st_ctime_ns != before.st_ctime_ns
-        return touched or (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns)

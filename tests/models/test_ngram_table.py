@@ -51,3 +51,13 @@ def test_a_file_that_shrinks_under_a_run_is_named(tmp_path):
     os.truncate(tmp_path / "model.safetensors", 4096)
     with pytest.raises(UserError, match=r"model\.safetensors changed"):
         table(NGRAMS)
+
+
+def test_a_file_that_is_rewritten_with_its_old_size_and_time_is_named(tmp_path):
+    table, path = table_of(tmp_path, {}), tmp_path / "model.safetensors"
+    before = path.stat()
+    while path.stat().st_ctime_ns == before.st_ctime_ns:  # The file system's clock is coarse.
+        path.write_bytes(bytes(before.st_size))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(UserError, match=r"model\.safetensors changed"):
+        table(NGRAMS)
