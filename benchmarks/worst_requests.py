@@ -36,6 +36,7 @@ from pagedmoe.serve import request_limits as limits
 SIZE = 16 * 2**20
 TARGETS = {"seconds": 1.0, "MiB": 200, "delay ms": 100}
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 SMALL = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "num_local_experts": 8}
 SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "num_experts_per_tok": 2}
 BASE = {"max_tokens": 1, "temperature": 0}
@@ -58,6 +59,7 @@ def bodies() -> Iterator[tuple[str, str, bytes]]:
     yield from malformed()
     yield from texts()
     yield from conversations()
+    yield from agents()
     yield from grammars()
     yield "50,000 stop tokens, n=128", TEXT, body({"prompt": "a", "n": 128, "stop_token_ids": [1] * 50_000})
 
@@ -108,6 +110,29 @@ def conversations() -> Iterator[tuple[str, str, bytes]]:
     yield "5 million objects in a past call", CHAT, body({"messages": [*HELLO, call]}, "{},", '"[', '{}]"')
     yield "1,024 forced tools", CHAT, body(forced_tools(limits.MAX_TOOLS, 8))
     yield "128 forced tools of 100 arguments", CHAT, body(forced_tools(128, 100))
+
+
+def agents() -> Iterator[tuple[str, str, bytes]]:
+    """Messages of one role are joined, and a response repeats its request's settings and is stored."""
+
+    def response(fields: dict[str, Any], *filler: str) -> bytes:
+        plain = {"max_tokens": None, "max_output_tokens": 1, "input": "Hello"}
+        return body(plain | fields, *filler) if filler else body(plain | fields | {"unknown": FILLER}, "x", '"', '"')
+
+    same_role, word = [{"role": "user", "content": "a " * 800}] * limits.MAX_MESSAGES, ("a", '"', '"')
+    functions = [{"type": "function", "name": f"f{n}"} for n in range(limits.MAX_TOOLS)]
+    namespace = {"type": "namespace", "name": "n", "description": FILLER, "tools": functions}
+    call = {"type": "function_call", "name": "f", "status": "incomplete", "arguments": FILLER}
+    yield "responses: 10,000 items of one role", RESPONSES, response({"input": same_role})
+    yield "responses: metadata to repeat and store", RESPONSES, response({"metadata": {"a": FILLER}}, *word)
+    yield "responses: 1,024 tools share a description", RESPONSES, response({"tools": [namespace]}, *word)
+    yield "responses: 5 million objects in a cut call", RESPONSES, response({"input": [call]}, "{},", '"[', '{}"')
+    blocks = [{"type": "text", "text": "a " * 100}] * 66_000
+    results = [{"type": "tool_result", "content": "a"}] * 66_000
+    yield "messages: 10,000 turns of one role", MESSAGES, body({"messages": same_role})
+    yield "messages: 66,000 blocks of a turn", MESSAGES, body({"messages": [HELLO[0] | {"content": blocks}]})
+    yield "messages: 66,000 results of tools", MESSAGES, body({"messages": [HELLO[0] | {"content": results}]})
+    yield "messages: 10,000 turns to count", f"{MESSAGES}/count_tokens", body({"messages": same_role})
 
 
 def forced_tools(count: int, arguments: int) -> dict[str, Any]:
