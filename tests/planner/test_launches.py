@@ -48,7 +48,7 @@ def test_launches_follow_loops_and_waits_are_the_decisions_outside_graphs():
 @pytest.mark.compiler
 def test_a_paged_token_on_a_gpu_takes_fifteen_launches_a_layer_and_no_wait(capsys):
     flags = ["--model=qwen3-30b-a3b", "--platform=gpu-h100-1", "--workload=single-stream", "--resident_experts=0.5"]
-    assert main(["plan", *flags, "--max_num_batched_tokens=64", "--compile", "--json"]) == 0
+    assert main(["plan", *flags, "--max_num_batched_tokens=1", "--compile", "--json"]) == 0
     answer = json.loads(capsys.readouterr().out)
     assert answer["compiled"]["decode_launches"] // 48 == 15 and answer["compiled"]["host_waits"] == 0
     assert answer["compiled"]["device"] <= answer["memory"]["reserved"]

@@ -107,7 +107,7 @@ def test_adapters_share_a_batch_but_not_a_prefix(tuned):
 def test_a_request_chooses_its_adapter_by_name(tuned, tmp_path, capsys):
     model, first, other = tuned
     (tmp_path / "flags.yaml").write_text(json.dumps({"adapter": [str(first), f"second={other}"]}))
-    with running_server(tmp_path / "log", config=tmp_path / "flags.yaml", **ONE_PROGRAM) as server:
+    with running_server(tmp_path / "log", optimised=False, config=tmp_path / "flags.yaml", **ONE_PROGRAM) as server:
         listed = {entry.id: entry.model_extra["parent"] for entry in server.client.models.list()}
         options = {"prompt": "Hi", "max_tokens": 1, "temperature": 0, "logprobs": 0}
         scores = [
@@ -193,7 +193,7 @@ def test_a_server_loads_and_unloads_adapters_from_its_folder_and_compiles_nothin
     (folder / "link").symlink_to(first)
     (folder / "empty").mkdir()
     flags = ONE_PROGRAM | {"adapter": first, "adapter_dir": folder, "max_loras": 2, "max_model_len": 1024}
-    with running_server(tmp_path / "log", **flags) as server:
+    with running_server(tmp_path / "log", optimised=False, **flags) as server:
 
         def change(verb, name, path=None):
             return server.http.post(f"/v1/{verb}_lora_adapter", json={"lora_name": name, "lora_path": path})
@@ -262,7 +262,7 @@ def test_the_python_api_and_generate_use_an_adapters_template_and_end_token(tune
 @slow
 def test_the_server_uses_an_adapters_template_and_end_token(tuned, tmp_path):
     own, _ = ending_at_its_first_token(tuned, tmp_path)
-    with running_server(tmp_path / "log", adapter=own, **ONE_PROGRAM) as server:
+    with running_server(tmp_path / "log", optimised=False, adapter=own, **ONE_PROGRAM) as server:
         answer = server.client.chat.completions.create(model="own", messages=HI, max_tokens=2, temperature=0)
         prompts = [
             server.http.post("/tokenize", json={"model": name, "messages": HI}).json()["tokens"]

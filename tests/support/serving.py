@@ -108,10 +108,12 @@ class Server:
 
 
 @contextlib.contextmanager
-def running_server(log, own_programs=False, **flags):
+def running_server(log, own_programs=False, optimised=True, **flags):
     flags = {"port": 0, "api_key": API_KEY, **flags}
     command = [sys.executable, "-P", "-m", "pagedmoe.cli.main", "serve", *(f"--{k}={v}" for k, v in flags.items())]
-    environment = os.environ | {"JAX_LOG_COMPILES": "1", "XLA_FLAGS": optimiser.users_flags()}
+    environment = os.environ | {"JAX_LOG_COMPILES": "1"}
+    if optimised:  # It repays a server that takes many steps.
+        environment["XLA_FLAGS"] = optimiser.users_flags()
     if own_programs:  # Programs that another worker's server had cached would leave no line in the log.
         environment["JAX_COMPILATION_CACHE_DIR"] = str(log.with_name("programs"))
     with log.open("w") as file:
