@@ -11,6 +11,7 @@ import pytest
 from hypothesis import settings
 
 from support import optimiser
+from support.programs import unload_programs
 
 optimiser.turn_off()
 
@@ -70,10 +71,8 @@ def private_caches(tmp_path_factory):
 
 @pytest.fixture(scope="module", autouse=True)
 def unloaded_programs():
-    """JAX keeps every program loaded. A step takes about 1,000 memory mappings, and Linux allows a process 65,530."""
     yield
-    jax.clear_caches()
-    gc.collect()
+    unload_programs()
 
 
 @pytest.fixture
