@@ -116,14 +116,14 @@ def agents() -> Iterator[tuple[str, str, bytes]]:
     """Messages of one role are joined, and a response repeats its request's settings and is stored."""
 
     def response(fields: dict[str, Any], *filler: str) -> bytes:
-        plain = {"max_tokens": None, "max_output_tokens": 1, "input": "Hello"}
-        return body(plain | fields, *filler) if filler else body(plain | fields | {"unknown": FILLER}, "x", '"', '"')
+        return body({"max_tokens": None, "max_output_tokens": 1, "input": "Hello"} | fields, *filler)
 
     same_role, word = [{"role": "user", "content": "a " * 800}] * limits.MAX_MESSAGES, ("a", '"', '"')
     functions = [{"type": "function", "name": f"f{n}"} for n in range(limits.MAX_TOOLS)]
     namespace = {"type": "namespace", "name": "n", "description": FILLER, "tools": functions}
     call = {"type": "function_call", "name": "f", "status": "incomplete", "arguments": FILLER}
-    yield "responses: 10,000 items of one role", RESPONSES, response({"input": same_role})
+    padded = {"input": same_role, "unknown": FILLER}  # This API reads the `metadata` that `body` would pad with.
+    yield "responses: 10,000 items of one role", RESPONSES, response(padded, "x", '"', '"')
     yield "responses: metadata to repeat and store", RESPONSES, response({"metadata": {"a": FILLER}}, *word)
     yield "responses: 1,024 tools share a description", RESPONSES, response({"tools": [namespace]}, *word)
     yield "responses: 5 million objects in a cut call", RESPONSES, response({"input": [call]}, "{},", '"[', '{}"')
