@@ -145,7 +145,7 @@ class Question:
         if prediction.fits:
             offered = speed_fixes(source, prediction, settings)
         else:
-            offered = fixes(source.architecture, platform, workload, settings)
+            offered = fixes(settings.architecture(source, workload), platform, workload, settings)
         option = self._with_data_flags(option_of(prediction, settings)) if sized else None
         lora = None
         if isinstance(workload, Finetuning) and workload.recipe().tunes_weights:

@@ -139,6 +139,7 @@ class LayerSpec:
     has_experts: bool
     gated_mlp: bool = False  # The MLP's output is scaled by a sigmoid of its input.
     ngrams: NgramSpec | None = None
+    drafts: bool = False  # It is no part of the model's answers, but guesses them. Only the last layer may.
 
     @property
     def mixers(self) -> tuple[Mixer, ...]:
@@ -183,6 +184,17 @@ class Architecture:
     def residual(self) -> int:
         """The values that a token carries from layer to layer."""
         return self.hidden * (self.streams.number if self.streams else 1)
+
+    @property
+    def drafter(self) -> int | None:
+        """The number of the drafting layer. A model has one only while it is served with speculation."""
+        return len(self.layers) - 1 if self.layers[-1].drafts else None
+
+    def without_drafter(self) -> "Architecture":
+        if (drafter := self.drafter) is None:
+            return self
+        encodings = tuple(item for item in self.encodings if item[0][0] != drafter)
+        return dataclasses.replace(self, layers=self.layers[:drafter], encodings=encodings)
 
     @functools.cached_property
     def encoding_of(self) -> dict[MatrixKey, Encoding]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -45,6 +46,8 @@ from .text.vocabulary import Vocabulary
 
 _PATHS = ("model", "expert_placement", "routing_trace")  # Options that may differ between the hosts of a job.
 _MOVE_TRIES = 3
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
@@ -94,6 +97,7 @@ class Engine:
         self.schedulers = [self._new_scheduler(rank) for rank in range(model.mesh.ranks)]
         self.modes = ModeSwitch(self.limits.paging_mode, model.layout)
         self.controller = new_controller(model.deployment, self.scheduler)
+        self._answering_layers = len(architecture.without_drafter().expert_layers)  # Of those with experts.
         self._trace: TraceWriter | None = None
         self._formats: Callable[[], WeightFormats] | None = None
         if self.limits.paging_mode != "cache":
@@ -116,7 +120,7 @@ class Engine:
         adapters, room = adapters or {}, later.room if later else NO_ROOM
         if 0 < room.places < len(adapters):
             raise UserError(f"There are {len(adapters)} adapters, but --max_loras is {room.places}; raise it")
-        tokenizer, architecture, moe, read = source.tokenizer, source.architecture, source.architecture.moe, []
+        tokenizer, moe, read = source.tokenizer, source.architecture.moe, []
         tracing = options.routing_trace is not None
         if tracing and moe is None:
             raise UserError(f"{source.name} has no experts, so there is no routing for --routing_trace to record")
@@ -134,13 +138,21 @@ class Engine:
         }
         processes.require_same(given, "give them all the same flags")
 
-        task = ServingTask(model_options, options, tuple(read), room)
-        model = load(plan_here(architecture, task), source, model_options.random_weights, progress)
+        task, served = ServingTask(model_options, options, tuple(read), room), options.served(source)
+        model = load(plan_here(served.architecture, task), served, model_options.random_weights, progress)
+        if model.architecture.drafter:
+            _log.info("Drafts come from the model's layer for multi-token prediction; --nomtp leaves it out")
+        elif served.architecture.drafter:
+            _log.warning(
+                "%s lacks the layer for multi-token prediction that its config has; drafts come from prompt lookup",
+                source.name,
+            )
         bank = place_bank(task.bank(model.deployment), model.layout, model.memories.device)
         engine = cls(model, tokenizer, bank, tracing)
         engine._formats = functools.partial(model_options.formats, source)
         if model.plan.on_disk and isinstance(model.experts, PagedExperts):
-            engine.executor.policy_file = PolicyFile(source.name, model.experts.policy, *architecture.routing_sizes[:2])
+            sizes = model.architecture.routing_sizes[:2]
+            engine.executor.policy_file = PolicyFile(source.name, model.experts.policy, *sizes)
         for name, adapter in zip(adapters, read, strict=True):
             engine.adapters.add(name, engine._own_vocabulary(adapter))
         if options.routing_trace is not None and moe and processes.is_first():  # Only now is an earlier trace replaced.
@@ -249,10 +261,16 @@ class Engine:
         for _, answer in parts:
             answer.started_at = answer.started_at or time.monotonic()
         bucket = self.executor.bucket(max(self._rank_tokens(parts)))
-        launch = launch_step(self.executor, parts, bucket, self.modes.choose(bucket)) if parts else None
+        drafts = [self._draft_count(chunk, answer) for chunk, answer in parts]
+        launch = launch_step(self.executor, parts, drafts, bucket, self.modes.choose(bucket)) if parts else None
         self._collect()
         self._in_flight = launch
         return sum(chunk.end - chunk.start for chunk in chunks)
+
+    def _draft_count(self, chunk: Chunk, answer: Answer) -> int:
+        """Those that a drafting layer is to make."""
+        wanted = 0 if answer.masked else self.executor.programs.layer_drafts
+        return wanted and self.schedulers[chunk.job.rank].room_to_draft(chunk, wanted)
 
     def _own_vocabulary(self, adapter: Adapter) -> Vocabulary:
         return Vocabulary(adapter.chat.applied_to(self.tokenizer)) if adapter.chat else self.vocabulary
@@ -324,13 +342,14 @@ class Engine:
         self.counters.expert_misses += int(activity.misses)
         self._count_copies(int(activity.copies))
         decoding = all(chunk.start >= answer.prompt_length for chunk, answer in launch.parts)
-        if activity.sizes.size:
-            self.modes.observe(launch.bucket, float((activity.sizes > 0).mean()))
+        layers = self._answering_layers
+        if layers:
+            self.modes.observe(launch.bucket, float((activity.sizes[:layers] > 0).mean()))
         if self.controller:
             self.controller.observe(activity.sizes, sum(chunk.samples for chunk, _ in launch.parts), decoding)
         if self._trace:
             real = np.concatenate([np.arange(launch.bucket) < count for count in self._rank_tokens(launch.parts)])
-            self._trace.add(activity.expert_ids[:, real], activity.logits[:, real], decoding)
+            self._trace.add(activity.expert_ids[:layers, real], activity.logits[:layers, real], decoding)
 
     def _collect(self) -> None:
         launch, self._in_flight = self._in_flight, None
@@ -340,13 +359,13 @@ class Engine:
         self._observe(launch, output.activity)
         for answer, count, scores in launch.prompt_scores:
             answer.prompt_logprobs += read_tokens(jax.device_get(scores), slice(count), answer.params.prompt_logprobs)
-        for row, (chunk, answer) in zip(launch.rows, launch.parts, strict=True):
+        for row, count, (chunk, answer) in zip(launch.rows, launch.draft_counts, launch.parts, strict=True):
             if chunk.samples and chunk.job in self._answers:
-                self._deliver(
-                    chunk, answer, read_tokens(output.scores, (row, slice(output.emitted[row])), answer.params.logprobs)
-                )
+                sampled = read_tokens(output.scores, (row, slice(output.emitted[row])), answer.params.logprobs)
+                self._deliver(chunk, answer, sampled, None if output.drafts is None else output.drafts[row, :count])
 
-    def _deliver(self, chunk: Chunk, answer: Answer, sampled: Sequence[Token]) -> None:
+    def _deliver(self, chunk: Chunk, answer: Answer, sampled: Sequence[Token], drafts: np.ndarray | None) -> None:
+        """`drafts` are a drafting layer's, if there is one."""
         update, counters = answer.advance(sampled), self.counters
         if answer.generated == 0:
             counters.prompt_tokens += answer.prompt_length
@@ -358,6 +377,8 @@ class Engine:
         if update.finish_reason:
             self.abort(answer)
             self.executor.keep_policy_state()
+        elif drafts is not None:
+            chunk.job.drafts = drafts.tolist()
         elif self.limits.speculative_tokens and not answer.masked:
             chunk.job.drafts = answer.lookup.propose(chunk.job.tokens, self.limits.speculative_tokens)
         answer.listener(update)

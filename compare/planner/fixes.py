@@ -74,7 +74,8 @@ def speed_fixes(source: ModelSource, prediction: Prediction, settings: Settings)
     found, most = [], result.capacity and result.capacity.within_target
     if most and most.request_throughput and (rate := workload.request_rates[0]) < math.inf:
         found.append(f"share the load among {max(machines_for(rate, most.request_throughput), 2)} such machines")
-    if result.resolved["disk_bytes"] and (needed := _host_needed(source.architecture, platform, workload, settings)):
+    architecture = settings.architecture(source, workload)
+    if result.resolved["disk_bytes"] and (needed := _host_needed(architecture, platform, workload, settings)):
         sizes = (x for x in (needed, 2 * needed) if works(dataclasses.replace(platform, host_memory=x), settings))
         found += [f"give the host {format_size(size)}" for size in itertools.islice(sizes, 1)]
     free = _with_model(settings, device_memory=None, host_memory=None, resident_experts=None, mesh=None)
@@ -86,7 +87,7 @@ def speed_fixes(source: ModelSource, prediction: Prediction, settings: Settings)
     def helps(task: Task) -> bool:
         return works(platform, _with_task(settings, task), prediction.calibration)
 
-    return [*found, *_lossy(source.architecture, workload, settings, helps)]
+    return [*found, *_lossy(architecture, workload, settings, helps)]
 
 
 def carries(result: Result) -> bool:

@@ -37,7 +37,8 @@ def predict(
     calibration: Calibration | None = None,
 ) -> Prediction:
     """A model that does not fit is an answer. A request that no machine could run is a `UserError`."""
-    settings, architecture = (settings or Settings()).on(platform), source.architecture
+    settings = (settings or Settings()).on(platform)
+    architecture = settings.architecture(source, workload)
     if refusal := settings.program.refusal(platform, workload):
         raise UserError(refusal)
     calibration = calibration or Calibration.of(settings.program, platform)

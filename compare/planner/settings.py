@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from ...common.options import declared
+from ...models.architecture import Architecture
 from ...models.loading.options import ModelOptions
+from ...models.weights.source import ModelSource
 from ...serve.memory.limits import EngineOptions
 from ..platforms import Platform
-from ..workloads import Serving
+from ..workloads import Serving, Workload
 from .engines import OURS, PROGRAMS, Program, program_named
 
 _OPTIONS = [pair for options in (ModelOptions, EngineOptions) for pair in declared(options)]
@@ -53,6 +55,10 @@ class Settings:
             return dataclasses.replace(options, **{name: flags[name] for name in vars(options) if name in flags})
 
         return dataclasses.replace(self, model=own(self.model), engine=own(self.engine))
+
+    def architecture(self, source: ModelSource, workload: Workload) -> Architecture:
+        """With a drafting layer, if `serve` would load one."""
+        return (self.engine.served(source) if isinstance(workload, Serving) else source).architecture
 
     def lasts(self, workload: Serving) -> bool:
         """Whether it has a rate that goes on without end. A burst is over after its `num_prompts`."""

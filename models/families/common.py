@@ -6,9 +6,10 @@ from typing import Any
 
 from ...common.errors import UserError
 from ...kernels.numerics import GELU_TANH, SILU
-from ..architecture import Architecture, LayerSpec, MoeSpec, Router
+from ..architecture import Architecture, LayerSpec, MatrixKey, MoeSpec, Router
 from ..hf.config import Config
 from ..network.attention import AttentionSpec
+from ..state import Pages
 from .gguf import GgufForm
 from .rope import read_rope
 
@@ -30,6 +31,7 @@ GGUF_SHARED_NAMES: Names = {f"{SHARED}.{name}_proj": (f"ffn_{name}_shexp",) for 
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 
+_DRAFTER_KEYS = "mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_layers"
 _ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU_TANH, "gelu_new": GELU_TANH}
 
 
@@ -42,6 +44,8 @@ class Family:
       fused_experts: Possible names of a layer's two tensors [E, 2F, H] (gate, then up) and [E, H, F].
       separate_experts: Possible names of one expert's gate, up and down, with `{}` for its number.
       alternating: Fused gates and ups take turns, as do their biases, and unquantised matrices are [inputs, outputs].
+      drafter: The prefix of its drafting layer, with `{}` for that layer's number, if the family may have one.
+        `names` or `own_names` then has the parts of `Drafter`.
     """
 
     name: str
@@ -53,6 +57,27 @@ class Family:
     alternating: bool = False
     gguf: GgufForm | None = None
     own_names: Names = dataclasses.field(default_factory=lambda: OWN_NAMES)
+    drafter: str | None = None
+
+    def prefix(self, architecture: Architecture, layer: int) -> str:
+        return (self.drafter if self.drafter and layer == architecture.drafter else "layers.{}.").format(layer)
+
+    def tensor_names(self, architecture: Architecture, key: MatrixKey) -> list[str]:
+        """What a parameter may be called in a checkpoint, without the prefix of the whole text model."""
+        layer, path = key
+        if layer is None or any(path.startswith(own) for own in self.own_names if own.startswith("drafter.")):
+            return spellings(self.own_names, None, path)
+        names = spellings(self.names, architecture.layers[layer], path)
+        return [self.prefix(architecture, layer) + name for name in names]
+
+    def with_drafter(self, config: Config, architecture: Architecture) -> Architecture:
+        """If the config has drafting layers, with the first. It is like the last layer with pages and any experts."""
+        text, has_experts = text_part(config, tied_head=False), architecture.moe is not None
+        alike = [x for x in architecture.layers if isinstance(x.mixer.state, Pages) and x.has_experts == has_experts]
+        if not (self.drafter and alike and any(text.get(key, int, 0) > 0 for key in _DRAFTER_KEYS)):
+            return architecture
+        drafter = dataclasses.replace(alike[-1], ngrams=None, drafts=True)
+        return dataclasses.replace(architecture, layers=(*architecture.layers, drafter))
 
 
 def spellings(names: Names, layer: LayerSpec | None, path: str) -> list[str]:

@@ -19,6 +19,10 @@ GGUF_NAMES: Mapping[str, tuple[str, ...]] = {
     **{f"mlp.{name}_proj": (f"ffn_{name}",) for name in ("gate", "up", "down")},
     "moe_norm": ("ffn_norm",),
     "moe.router": ("ffn_gate_inp",),
+    "drafter.embedding_norm": ("nextn.enorm",),
+    "drafter.hidden_norm": ("nextn.hnorm",),
+    "drafter.projection": ("nextn.eh_proj",),
+    "drafter.norm": ("nextn.shared_head_norm",),
 }
 
 _KEYS = {
@@ -34,6 +38,7 @@ _KEYS = {
     "num_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",
     "moe_intermediate_size": "expert_feed_forward_length",
+    "num_nextn_predict_layers": "nextn_predict_layers",
 }
 _ROPE_KEYS = {
     "rope_theta": "rope.freq_base",

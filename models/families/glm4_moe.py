@@ -92,8 +92,13 @@ FAMILY = common.Family(
         common.SHARED: ("mlp.shared_experts",),
         "moe.router": ("mlp.gate",),
         "moe.choice_bias": ("mlp.gate.e_score_correction_bias",),
+        "drafter.embedding_norm": ("enorm",),
+        "drafter.hidden_norm": ("hnorm",),
+        "drafter.projection": ("eh_proj",),
+        "drafter.norm": ("shared_head.norm",),
     },
     fused_experts=(common.fused("mlp.experts"),),
     separate_experts=(common.separate("mlp.experts"),),
     gguf=GgufForm("glm4moe", _from_gguf, _GGUF_NAMES),
+    drafter="layers.{}.",
 )

@@ -85,8 +85,21 @@ _GGUF_NAMES = {
     **dict.fromkeys(["mlp_norm", "moe_norm"], ("post_attention_norm",)),
 }
 
+_OWN_NAMES = {
+    **common.OWN_NAMES,
+    **{f"drafter.{x}_norm": (f"mtp.pre_fc_norm_{x}",) for x in ("embedding", "hidden")},
+    "drafter.projection": ("mtp.fc",),
+    "drafter.norm": ("mtp.norm",),
+}
+
 DENSE = common.Family(
-    "qwen3_5", ("qwen3_5", "qwen3_5_text"), _read, _NAMES, gguf=GgufForm("qwen35", _from_gguf, _GGUF_NAMES)
+    name="qwen3_5",
+    model_types=("qwen3_5", "qwen3_5_text"),
+    read=_read,
+    names=_NAMES,
+    own_names=_OWN_NAMES,
+    drafter="mtp.layers.0.",
+    gguf=GgufForm("qwen35", _from_gguf, _GGUF_NAMES),
 )
 FAMILY = dataclasses.replace(
     DENSE,

@@ -90,6 +90,12 @@ FAMILY = dataclasses.replace(
         "ngrams.convolution_scale": ("ple.norm_conv.weight",),
         **{f"ngrams.{x}_scale": (f"ple.norm_{x}.weight",) for x in ("key", "query")},
     },
-    own_names={**common.OWN_NAMES, **_gate_names("norm", "hyper_connection_mixer")},
+    own_names={
+        **qwen3_5.FAMILY.own_names,
+        **_gate_names("norm", "hyper_connection_mixer"),
+        **_gate_names("drafter.gate", "mtp.hyper_connection_mixer"),
+        **{f"drafter.{x}_projection": (f"mtp.fc_{x}",) for x in ("embedding", "hidden")},
+        "drafter.hidden_scale": ("mtp.pre_fc_norm_hidden.weight",),
+    },
     gguf=None,
 )

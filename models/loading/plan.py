@@ -80,7 +80,7 @@ def _in_best_format(
     outline: Outline, machine: Machine, task: Task, raw_experts: int, may_pack: bool, revise: Callable[..., Deployment]
 ) -> Deployment:
     architecture = outline.architecture
-    policy = load_policy(task.options.paging_policy, *architecture.routing_sizes)
+    policy = load_policy(task.options.paging_policy, *architecture.routing_sizes, architecture.drafter is not None)
 
     def in_format(format: Format, raw_experts: int = 0) -> Deployment:
         own = _for_format(outline, task, format)

@@ -88,7 +88,8 @@ def count_places(bank: Bank | None) -> int:
 
 
 def _stacks(layout: Layout) -> Iterator[tuple[tuple[int, ...], dict[str, Target]]]:
-    return ((layers, layer_targets(layout.architecture, layers[0])) for layers in layout.architecture.stacked_layers)
+    whole = layout.architecture
+    return ((x, {} if x[0] == whole.drafter else layer_targets(whole, x[0])) for x in whole.stacked_layers)
 
 
 def _rank(adapter: Adapter, layers: Sequence[int], name: str) -> int:

@@ -20,6 +20,7 @@ from ..architecture import Architecture
 from ..parallel.layout import Axis, Layout
 from ..parallel.spreading import cut_by
 from .coded import describe_coded
+from .drafter import Drafter, StreamDrafter
 from .layers import Context, Layer, Norm, Runtime, Site
 from .linear import Linear
 from .streams import StreamGate, StreamLayer
@@ -60,9 +61,11 @@ class Decoder(nnx.Module):
             return nnx.Param(described, axes=axes, parts=parts, coded=(), never_coded=False, own_dtype=own_dtype)
 
         def stack(layers: tuple[int, ...]) -> Layer:
-            return (StreamLayer if streams else Layer)(
-                partial(declare, len(layers)), architecture, architecture.layers[layers[0]]
-            )
+            stacked, spec = partial(declare, len(layers)), architecture.layers[layers[0]]
+            layer = (StreamLayer if streams else Layer)(stacked, architecture, spec)
+            if spec.drafts:
+                layer.drafter = (StreamDrafter if streams else Drafter)(stacked, architecture)
+            return layer
 
         table = Axis("vocabulary", architecture.vocabulary), Axis("hidden", architecture.hidden)
         self.architecture, self.dtype, self.backend = architecture, np.dtype(dtype), backend
@@ -100,6 +103,18 @@ class Decoder(nnx.Module):
         wrap_layer: Callable[[Any], Any] = lambda run: run,
     ) -> tuple[jax.Array, S]:
         """Final hidden states [T, H]. `wrap_layer`, such as `jax.checkpoint`, wraps the function of a layer."""
+        carried, state = self.carried(tokens, positions, runtime, state, wrap_layer)
+        return self.hidden(carried), state
+
+    def carried[S](
+        self,
+        tokens: jax.Array,
+        positions: jax.Array,
+        runtime: Runtime[S],
+        state: S,
+        wrap_layer: Callable[[Any], Any] = lambda run: run,
+    ) -> tuple[jax.Array, S]:
+        """What the layers carry out of each token: its final hidden state, or its streams before they are joined."""
         architecture = self.architecture
         x = jnp.tile(self.embed(tokens), architecture.residual // architecture.hidden)
         context = Context.of(architecture, tokens, positions)
@@ -118,10 +133,31 @@ class Decoder(nnx.Module):
             return carry
 
         for segment, group in zip(architecture.segments, self.groups, strict=True):
+            if segment.first == architecture.drafter:
+                break
             step = partial(run_group, list(map(Stack, group, segment.runs)), segment.repeats)
             attached = [_attached(stack, segment.repeats) for stack in group]
             x, state = _count_through(step, (x, state), segment.repeats, attached)
-        return self._joined(x) if architecture.streams else self.final_norm(x), state
+        return x if architecture.streams else self.final_norm(x), state
+
+    def hidden(self, carried: jax.Array) -> jax.Array:
+        return self._joined(carried) if self.architecture.streams else carried
+
+    def predict_ahead[S](
+        self, tokens: jax.Array, positions: jax.Array, runtime: Runtime[S], state: S, carried: jax.Array
+    ) -> tuple[tuple[jax.Array, jax.Array], S]:
+        """A pass of the drafting layer, as `Drafter.leave` gives it. `carried` is of the tokens before `tokens`."""
+        *_, stack = self.stacks()
+        turn = self._turn(stack.layers, 1, 0, 0, [])
+        layer, context = self._take_layer(stack.module, turn), Context.of(self.architecture, tokens, positions)
+        x, state = layer(layer.drafter.enter(self.embed(tokens), carried), context, runtime, state, turn.site)
+        return layer.drafter.leave(x), state
+
+    def remember[S](
+        self, tokens: jax.Array, positions: jax.Array, runtime: Runtime[S], state: S, carried: jax.Array
+    ) -> tuple[None, S]:
+        """Only writes the drafting layer's KV. The compiler drops what follows that, and no expert is asked for."""
+        return None, self.predict_ahead(tokens, positions, _WithoutExperts(runtime), state, carried)[1]
 
     @property
     def final_norm(self) -> RmsNorm:
@@ -226,6 +262,14 @@ class _Turn(NamedTuple):
     place: jax.Array  # In its stack.
     site: Site
     attached: list[jax.Array]  # Its adapters' arrays. As a scan's inputs, their gradients are written once.
+
+
+class _WithoutExperts:
+    def __init__(self, runtime: Runtime[Any]) -> None:
+        self.mix = runtime.mix
+
+    def mix_experts[S](self, state: S, layer: jax.Array, x: jax.Array, *_: Any, **__: Any) -> tuple[jax.Array, S]:
+        return x, state
 
 
 def _is_parameter(node: Any) -> bool:

@@ -151,6 +151,7 @@ class Layer(nnx.Module):
         self.moe_out_norm = norm(sandwich and spec.mlp_width and moe)
         self.ffn_out_norm = norm(sandwich)
         self.output_scale = declare(1) if sandwich else None
+        self.drafter: Any = nnx.data(None)  # Of a drafting layer. The decoder builds and calls it.
         self.mixer, self.residual_scale = spec.mixer, architecture.residual_scale
 
     def __call__[S](

@@ -13,6 +13,12 @@ from .linear import Declare, Linear, read
 from .ngrams import Ngrams
 
 
+def norm_streams(x: jax.Array, scale: nnx.Param, count: int, epsilon: float, offset: float) -> jax.Array:
+    """Each of `count` streams by itself."""
+    normed = normalise(x.reshape(len(x), count, -1), epsilon).reshape(x.shape)
+    return (normed * (read(scale).astype(jnp.float32) + offset)).astype(x.dtype)
+
+
 class StreamGate(nnx.Module):
     """Mixes the streams into a branch's input. If it `injects`, it also says how much of the output each one takes."""
 
@@ -27,9 +33,7 @@ class StreamGate(nnx.Module):
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
         """[T, H] and [T, streams], from `x` [T, streams * H]."""
-        apart = len(x), self.count, -1
-        normed = normalise(x.reshape(apart), self.epsilon).reshape(x.shape)
-        normed = (normed * (read(self.scale).astype(jnp.float32) + self.offset)).astype(x.dtype)
+        apart, normed = (len(x), self.count, -1), norm_streams(x, self.scale, self.count, self.epsilon, self.offset)
         low = jax.nn.silu(self.down.unrounded(normed) / self.count).astype(x.dtype)
         mixed = (jax.nn.sigmoid(self.up.unrounded(low)) * normed).reshape(apart).mean(1).astype(x.dtype)
         return mixed, 2 * jax.nn.sigmoid(self.inject.unrounded(normed) / self.count) if self.inject else None

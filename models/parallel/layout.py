@@ -114,8 +114,10 @@ class Layout:
         """[L, E] as in `Placement`. Place p is on part `p // local.moe.experts` of the logical axis `experts`."""
         assert self.architecture.moe is not None
         parts, experts = self.parts("experts"), self.architecture.moe.experts
-        neighbours = np.tile(contiguous_places(experts, parts), (len(self.architecture.expert_layers), 1))
-        return neighbours if self.placement is None else np.array(self.placement, np.int32)
+        places = np.tile(contiguous_places(experts, parts), (len(self.architecture.expert_layers), 1))
+        if self.placement:  # It has no row for a drafting layer.
+            places[: len(self.placement)] = self.placement
+        return places
 
     @property
     def placed_experts(self) -> np.ndarray:

@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 def read_placement(path: str, architecture: Architecture, parts: int) -> Placement | None:
     """Fitted on a routing trace, for experts that are spread over `parts` devices."""
-    trace, own = read_trace(path), architecture.routing_sizes[:2]
+    trace, own = read_trace(path), architecture.without_drafter().routing_sizes[:2]
     if (trace.layers, trace.experts) != own:
         raise UserError(
             f"--expert_placement={path} has {trace.layers} layers of {trace.experts} experts, but the model has "

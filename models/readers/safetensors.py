@@ -9,8 +9,8 @@ import numpy as np
 
 from ...common.errors import UserError
 from ...kernels.formats.coded import Encoding
-from ..architecture import EXPERT_MATRICES, Architecture, MatrixKey, NgramSpec
-from ..families.common import Family, spellings
+from ..architecture import EXPERT_MATRICES, Architecture, MatrixKey, MoeSpec, NgramSpec
+from ..families.common import Family
 from ..hf.config import Config
 from ..hf.tensor_files import FLOAT_TYPES, TensorFiles
 from .ngram_table import TYPES, NgramTable
@@ -42,9 +42,11 @@ def expected_encoding(
         if path in EXPERT_MATRICES:
             fused = family.fused_experts[0]
             name = (family.separate_experts or [(fused[0], *fused)])[0][EXPERT_MATRICES.index(path)]
+            name = family.prefix(architecture, layer) + name.format(0)
         else:
-            name = spellings(family.names, architecture.layers[layer], path)[0]
-        module = f"model.{'language_model.' * ('text_config' in config.values)}layers.{layer}.{name.format(0)}"
+            name = family.tensor_names(architecture, key)[0]
+        text_model = f"model.{'language_model.' * ('text_config' in config.values)}"
+        module = text_model * name.startswith("layers.") + name
     scheme = quantisation.choose(module.removesuffix(".weight"))
     return scheme.encoding if scheme else None
 
@@ -57,23 +59,20 @@ class Safetensors(Contents):
         self._family, self._quantisation = family, quantisation
         self._names = {_PREFIX.sub("", name): name for name in map(_plain_name, files.tensors)}
 
-    def has(self, path: str) -> bool:
-        return self._family.own_names[path][0] in self._names
+    def has(self, architecture: Architecture, key: MatrixKey) -> bool:
+        return self._family.tensor_names(architecture, key)[0] in self._names
 
     def parameter(self, architecture: Architecture, key: MatrixKey, shape: Shape) -> Stored:
-        layer, path = key
-        if layer is None:
-            return self._find(spellings(self._family.own_names, None, path), shape)
-        names = spellings(self._family.names, architecture.layers[layer], path)
-        names = [f"layers.{layer}.{name}" for name in names]
+        names, path = self._family.tensor_names(architecture, key), key[1]
         if self._family.alternating and path in _BIASES:
             return self._find(names, (shape[0], 2 * shape[1])).viewed(shape, lambda x: x[:, _BIASES.index(path) :: 2])
         if path.endswith(".convolution"):  # torch gives it an axis for the one channel that each output reads.
             return self._find(names, (shape[0], 1, shape[1])).viewed(shape, lambda x: x.reshape(shape))
         return self._find(names, shape)
 
-    def experts(self, layer: int, count: int, width: int, hidden: int) -> list[list[Stored]]:
-        prefix = f"layers.{layer}."
+    def experts(self, architecture: Architecture, layer: int, moe: MoeSpec) -> list[list[Stored]]:
+        count, width, hidden = moe.experts, moe.width, architecture.hidden
+        prefix = self._family.prefix(architecture, layer)
         for names in self._family.separate_experts:
             if any(prefix + name.format(0) in self._names for name in names):
                 each = list(zip(names, expert_shapes(width, hidden), strict=True))

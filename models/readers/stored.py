@@ -9,13 +9,13 @@ import numpy as np
 
 from ...common.errors import UserError
 from ...kernels.formats.coded import Encoded, Encoding
-from ..architecture import Architecture, MatrixKey, NgramSpec
+from ..architecture import Architecture, MatrixKey, MoeSpec, NgramSpec
 from ..hf.tensor_files import TensorFiles
 
 type Rows = Encoded | np.ndarray
 type Shape = tuple[int, ...]
 
-# Only a layer for multi-token prediction has this matrix.
+# Only a drafting layer has this matrix. Such a layer may be left unread, and has copies of the embedding and the head.
 _PREDICTS_AHEAD = re.compile(r"(.*\b(?:layers|blk)\.\d+\.)(?:nextn\.)?eh_proj\.")
 
 
@@ -89,14 +89,13 @@ class Contents(abc.ABC):
         self.used: set[str] = set()
 
     @abc.abstractmethod
-    def has(self, path: str) -> bool:
-        """Of the parameters outside the layers."""
+    def has(self, architecture: Architecture, key: MatrixKey) -> bool: ...
 
     @abc.abstractmethod
     def parameter(self, architecture: Architecture, key: MatrixKey, shape: Shape) -> Stored: ...
 
     @abc.abstractmethod
-    def experts(self, layer: int, count: int, width: int, hidden: int) -> list[list[Stored]]:
+    def experts(self, architecture: Architecture, layer: int, moe: MoeSpec) -> list[list[Stored]]:
         """The gate [F, H], up [F, H] and down [H, F] of each."""
 
     def ngram_table(self, layer: int, spec: NgramSpec) -> Callable[[np.ndarray], np.ndarray]:

@@ -58,6 +58,9 @@ class Activity(NamedTuple):
     expert_ids: Any = None  # [L, T, K] and...
     logits: Any = None  # ...[L, T, E], if routing is recorded.
 
+    def with_counts_of(self, other: "Activity") -> "Activity":
+        return Activity(*(own + more for own, more in zip(self[:4], other[:4], strict=True)), *self[4:])
+
 
 class _Carry(NamedTuple):
     kv: tuple[jax.Array, ...]
@@ -162,8 +165,12 @@ def forward(
     streaming: bool = False,
     record_routing: bool = False,
     script: RoutingScript | None = None,
-) -> tuple[jax.Array, Caches, Activity]:
-    """Final hidden states [T, H]. Call it under `Layout.run`, and compile it with `COMPILER_OPTIONS`."""
+    through: Callable[..., tuple[Any, Any]] = Decoder.__call__,
+) -> tuple[Any, Caches, Activity]:
+    """Final hidden states [T, H], or what `through`, another such method of the decoder, gives.
+
+    Call it under `Layout.run`, and compile it with `COMPILER_OPTIONS`.
+    """
     sequences = [Sequences(batch.query_starts, batch.kv_lengths, table) for table in batch.page_tables]
     owners, positions, real = locate_tokens(sequences[0], len(batch.tokens))
     if bank is not None:
@@ -176,7 +183,7 @@ def forward(
     runtime = _PagedRuntime(decoder.layout, store, arranged, batch.query_starts[-1], backend, reroute)
     experts: Any = start_stream(caches.experts) if streaming and caches.experts else caches.experts
     state = _Carry(caches.kv, experts, _no_activity(decoder.layout, len(real) if record_routing else None))
-    hidden, (kv, experts, activity) = decoder(batch.tokens, positions, runtime, state)
+    hidden, (kv, experts, activity) = through(decoder, batch.tokens, positions, runtime, state)
     activity = activity._replace(hits=(activity.sizes > 0).sum(dtype=jnp.int32) - activity.misses)
     if isinstance(experts, LayerStream):
         return hidden, Caches(kv, experts.cache), activity._replace(copies=experts.copies)

@@ -60,7 +60,7 @@ def with_run(source: ModelSource, path: str) -> ModelSource:
         name=path,
         location=str(checkpoint),
         commit=None,
-        tuning=Tuning(source, record.tuned_chat, lambda: overlaid(source.open_checkpoint(), files())),
+        tuning=Tuning(source, record.tuned_chat, lambda base: overlaid(base, files())),
     )
 
 

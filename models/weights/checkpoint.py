@@ -10,15 +10,18 @@ from ..architecture import EXPERT_MATRICES, Architecture, MatrixKey, NgramSpec
 from ..network.decoder import Decoder
 from ..network.ngrams import LookUp
 from ..readers.stored import Contents, Rows, Stored
+from .matrices import drafter_expert_encodings
 
 _EMBEDDING, _HEAD = (None, "embedding"), (None, "head")
+_OF_EVERY_DRAFTER = "drafter.embedding_norm.weight"
 
 
 class Checkpoint:
     """Finds the tensors behind every parameter and expert, and refuses any that is missing, misshapen or surplus.
 
     Attributes:
-      architecture: The given one, with the encodings that the files have, and untied if they hold a different head.
+      architecture: The given one, with the encodings that the files have. It is untied if they hold a different
+        head, and has no drafting layer if they lack it.
       parameters: By (layer, path in the layer), with None for the layer of the decoder's own parameters.
       experts: For each layer with experts, the gate [F, H], up [F, H] and down [H, F] of each expert.
       repeated_head: A tied head that the files hold all the same.
@@ -27,9 +30,11 @@ class Checkpoint:
     def __init__(self, contents: Contents, architecture: Architecture) -> None:
         self.files = contents.files
         architecture = dataclasses.replace(architecture, encodings=())
+        if architecture.drafter and not contents.has(architecture, (architecture.drafter, _OF_EVERY_DRAFTER)):
+            architecture = architecture.without_drafter()  # transformers saves a model without it, but keeps the key.
         table, tied, moe = (architecture.vocabulary, architecture.hidden), architecture.tied_head, architecture.moe
-        has_head = contents.has("head")
-        only_head = tied and has_head and not contents.has("embedding")
+        has_head = contents.has(architecture, _HEAD)
+        only_head = tied and has_head and not contents.has(architecture, _EMBEDDING)
         self.parameters: dict[MatrixKey, Stored] = {
             _EMBEDDING: contents.parameter(architecture, _HEAD if only_head else _EMBEDDING, table),
         }
@@ -53,9 +58,7 @@ class Checkpoint:
             x.ngrams: contents.ngram_table(n, x.ngrams) for n, x in enumerate(architecture.layers) if x.ngrams
         }
         self.experts = {
-            layer: contents.experts(layer, moe.experts, moe.width, architecture.hidden)
-            for layer in architecture.expert_layers
-            if moe
+            layer: contents.experts(architecture, layer, moe) for layer in architecture.expert_layers if moe
         }
         if surplus := contents.surplus():
             raise UserError(
@@ -63,6 +66,9 @@ class Checkpoint:
                 f"{surplus[0]}; {contents.advice}"
             )
         self.architecture = with_encodings(dataclasses.replace(architecture, tied_head=tied), self._encodings())
+        for expert in self.experts.get(architecture.drafter or -1, ()):
+            wanted = (self.architecture.encoding_of.get((architecture.drafter, path)) for path in EXPERT_MATRICES)
+            expert[:] = [x if x.encoding == own else x.viewed(x.shape) for x, own in zip(expert, wanted, strict=True)]
 
     def read_parameter(
         self, layer: int | None, path: str, region: tuple[slice, ...], shape: tuple[int, ...]
@@ -70,7 +76,7 @@ class Checkpoint:
         return self.parameters[layer, path].read_plain(region[0])[:, *region[1:]]
 
     def read_matrix(self, key: MatrixKey, rows: slice, expert: int | None = None) -> Encoded | np.ndarray:
-        """Some outputs of a matrix [outputs, inputs], in `architecture.encoding_of[key]` if it has one."""
+        """Some outputs of a matrix [outputs, inputs], plain or in `architecture.encoding_of[key]`."""
         layer, path = key
         if layer is None or expert is None:
             return self.parameters[key].read(rows)
@@ -100,6 +106,7 @@ class Checkpoint:
 
 def with_encodings(architecture: Architecture, encodings: dict[MatrixKey, Encoding | None]) -> Architecture:
     """In one order, so that a config and its files give equal architectures."""
+    encodings = encodings | drafter_expert_encodings(architecture, encodings)
     quantised = ((key, encoding) for key, encoding in encodings.items() if encoding)
     return dataclasses.replace(architecture, encodings=tuple(sorted(quantised, key=lambda item: str(item[0]))))
 

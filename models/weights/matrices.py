@@ -1,6 +1,7 @@
 """The matrices that may be quantised, and the encodings that `--weight_dtype` gives them."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -45,6 +46,28 @@ def with_weight_dtype(architecture: Architecture, weight_dtype: str, experts: bo
         if not path.startswith("moe.") and (experts or path not in EXPERT_MATRICES)
     )
     return dataclasses.replace(architecture, encodings=encodings)
+
+
+def drafter_expert_encodings(
+    architecture: Architecture, encodings: Mapping[MatrixKey, Encoding | None]
+) -> dict[MatrixKey, Encoding | None]:
+    """Those that replace the stored `encodings` of a drafting layer's experts, which change no answer.
+
+    Every slot has room for the largest expert, and quantised releases often leave that layer's plain.
+    """
+    if (moe := architecture.moe) is None or architecture.drafter is None:
+        return {}
+
+    def bits(layer: Sequence[Encoding | None]) -> float:
+        inputs = architecture.hidden, architecture.hidden, moe.width
+        return sum(each.bits(size) if each else 16 for each, size in zip(layer, inputs, strict=True))
+
+    *others, own = ([encodings.get((n, path)) for path in EXPERT_MATRICES] for n in architecture.expert_layers)
+    chosen = [None] * 3
+    if any(map(any, others)):
+        room, choices = max(map(bits, others)), [own, [INT8] * 3, [INT6] * 3, [INT4] * 3]
+        chosen = next((each for each in choices if bits(each) <= room), min(choices, key=bits))
+    return {(architecture.drafter, path): each for path, each in zip(EXPERT_MATRICES, chosen, strict=True)}
 
 
 def in_encoding(stored: Encoded | np.ndarray, encoding: Encoding, dtype: np.dtype, key: MatrixKey) -> Encoded:

@@ -36,7 +36,7 @@ class Tuning(NamedTuple):
 
     base: "ModelSource"
     chat: AdapterChat
-    open_checkpoint: Callable[[], Checkpoint]
+    overlay: Callable[[Checkpoint], Checkpoint]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +44,7 @@ class ModelSource:
     """Attributes:
     name: As the user gave it.
     location: A name that opens it from any working directory.
+    encoded: Gives an architecture the encodings that its matrices are expected to have.
     folder: With its tokenizer and generation config; for a GGUF, in the cache. A description has none.
     fetch: Downloads the weights if need be. A description in `configs/models` has none.
     commit: Of a hub model.
@@ -57,6 +58,7 @@ class ModelSource:
     config: Config
     family: Family
     architecture: Architecture
+    encoded: Callable[[Architecture], Architecture]
     folder: Path | None = None
     fetch: Callable[[], Contents] | None = None
     commit: str | None = None
@@ -86,10 +88,16 @@ class ModelSource:
             )
         return tokenizer.derived(stop_ids=TokenizerFiles(self.folder).end_ids() if self.folder else ())
 
+    def with_drafter(self) -> "ModelSource":
+        """With its drafting layer, if its config has one."""
+        extended = self.family.with_drafter(self.config, self.architecture)
+        return dataclasses.replace(self, architecture=self.encoded(extended)) if extended.drafter else self
+
     def open_checkpoint(self) -> Checkpoint:
         """Downloads the weights if need be, and checks their names and shapes."""
         if self.tuning:
-            return self.tuning.open_checkpoint()
+            base = dataclasses.replace(self.tuning.base, architecture=self.architecture)
+            return self.tuning.overlay(base.open_checkpoint())
         if self.fetch is None:
             raise UserError(f"{self.name} is only a description; add --random_weights, or give a hub id or a folder")
         return Checkpoint(self.fetch(), self.architecture)
@@ -117,8 +125,7 @@ def _open(name: str, revision: str | None) -> ModelSource:
     if path.name == "config.json" and path.is_file():
         return _open_folder(name, path.parent)
     if name in config_names("models"):
-        family, architecture, _ = _read(config := Config(read_config("models", name), name), None)
-        return ModelSource(name, name, config, family, architecture)
+        return _read(name, Config(read_config("models", name), name), None)[0]
     if place and (folder := Path(place).expanduser()).is_dir():
         return _open_gguf(name, LocalShards(folder / choose_model(place, _files_in(folder), tag)[0]))
     if _starts_as_gguf(path) or (is_gguf(name) and (not place or _is_path(name))):
@@ -133,26 +140,29 @@ def _open(name: str, revision: str | None) -> ModelSource:
 
 
 def _open_folder(name: str, folder: Path, on_hub: bool = False) -> ModelSource:
-    config = Config.read(folder / "config.json")
-    family, architecture, quantisation = _read(config, folder)
+    source, quantisation = _read(name, Config.read(folder / "config.json"), folder)
 
     def fetch() -> Contents:
         if on_hub:
             from ..hf.hub import fetch_weights
 
             fetch_weights(name, folder)
-        return Safetensors(TensorFiles.of_safetensors(folder), family, quantisation)
+        return Safetensors(TensorFiles.of_safetensors(folder), source.family, quantisation)
 
     location, commit = (name, folder.name) if on_hub else (os.path.abspath(folder), None)
-    return ModelSource(name, location, config, family, architecture, folder, fetch, commit)
+    return dataclasses.replace(source, location=location, fetch=fetch, commit=commit)
 
 
-def _read(config: Config, folder: Path | None) -> tuple[Family, Architecture, Quantisation]:
+def _read(name: str, config: Config, folder: Path | None) -> tuple[ModelSource, Quantisation]:
+    """With no weights."""
     family, quantisation = family_of(config), read_quantisation(config, folder)
-    architecture = family.read(config)
-    keys = matrix_shapes(architecture) if quantisation.schemes else ()
-    encodings = {key: expected_encoding(config, family, architecture, quantisation, key) for key in keys}
-    return family, with_encodings(architecture, encodings), quantisation
+
+    def encoded(architecture: Architecture) -> Architecture:
+        keys = matrix_shapes(architecture) if quantisation.schemes else ()
+        encodings = {key: expected_encoding(config, family, architecture, quantisation, key) for key in keys}
+        return with_encodings(architecture, encodings)
+
+    return ModelSource(name, name, config, family, encoded(family.read(config)), encoded, folder), quantisation
 
 
 def _open_gguf(name: str, shards: Shards) -> ModelSource:
@@ -160,14 +170,27 @@ def _open_gguf(name: str, shards: Shards) -> ModelSource:
     shapes = {tensor: entry.shape for tensor, entry in description.tensors.items()}
     config, form = config_of_gguf(Config(description.metadata, shards.origin(next(iter(shards.sizes)))), shapes)
     family = family_of(config)
-    architecture = Checkpoint(Gguf(shards, description, form), family.read(config)).architecture
+
+    def encoded(architecture: Architecture) -> Architecture:
+        return Checkpoint(Gguf(shards, description, form), architecture).architecture
 
     def fetch() -> Contents:
         shards.fetch()
         return Gguf(shards, description, form)
 
-    source = ModelSource(name, shards.location, config, family, architecture, description.folder, fetch, shards.commit)
-    return dataclasses.replace(source, is_gguf=True, tokenizer_refusal=description.tokenizer_refusal)
+    return ModelSource(
+        name,
+        shards.location,
+        config,
+        family,
+        encoded(family.read(config)),
+        encoded,
+        description.folder,
+        fetch,
+        shards.commit,
+        is_gguf=True,
+        tokenizer_refusal=description.tokenizer_refusal,
+    )
 
 
 def find_tokenizer(name: str) -> tuple[str, Path]:

@@ -19,15 +19,18 @@ _BUILT_IN = {DEFAULT_POLICY: Successors, "lru": LeastRecentlyUsed, "static": Sta
 POLICY_FORMS = f"{', '.join(_BUILT_IN)}, static:TRACE or module:Class"
 
 
-def load_policy(name: str, layers: int, experts: int, top_k: int) -> Policy:
-    """A policy that is not built in is tried on shapes, so that a mistake in it shows before a model loads."""
+def load_policy(name: str, layers: int, experts: int, top_k: int, untraced: int = 0) -> Policy:
+    """A policy that is not built in is tried on shapes, so that a mistake in it shows before a model loads.
+
+    `untraced` is as in `Static`.
+    """
     if name in _BUILT_IN:
         return _BUILT_IN[name]()
     prefix, _, rest = name.partition(":")
     if not prefix or not rest:
         raise UserError(f"There is no --paging_policy={name}; use {POLICY_FORMS}")
     try:
-        policy = Static.profiled(rest) if prefix == "static" else _construct(prefix, rest)
+        policy = Static.profiled(rest, untraced) if prefix == "static" else _construct(prefix, rest)
         if layers:
             _check(policy, layers, experts, top_k)
     except UserError as error:

@@ -16,6 +16,7 @@ from ...models.model import tree_bytes
 from ...models.state import Blocks, Load
 from ...models.step.forward import describe_kv
 from ...models.step.scratch import serving_scratch
+from ...models.weights.source import ModelSource
 from ...paging.budget import Demand, Limits
 from ...paging.stream.double_buffer import overlaps_copies
 from ...paging.stream.serving import wave_size
@@ -44,7 +45,8 @@ class EngineOptions:
     kv_dtype: str | None = ENGINE.option(
         None, "Round keys and values, which changes the answers a little. Default: --dtype.", choices=tuple(KV_DTYPES)
     )
-    speculative_tokens: int = ENGINE.option(0, "Tokens to draft by prompt lookup in each step.")
+    speculative_tokens: int = ENGINE.option(0, "Tokens to guess in each step, and to check in the next.")
+    mtp: bool = ENGINE.option(True, "Guess with the model's layer for multi-token prediction, if it has one.")
     prefix_caching: bool = ENGINE.option(True, "Reuse the KV of prompts that begin alike.")
     paging_mode: str = MEMORY.option("auto", "Cache experts, stream them, or choose for each step.", choices=MODES)
     memory_splits: int = MEMORY.option(3, "How many ways to divide memory between experts and KV, each compiled.")
@@ -64,6 +66,10 @@ class EngineOptions:
             raise UserError(
                 f"--kv_dtype={self.kv_dtype} is not supported; use {' or '.join(KV_DTYPES)}, or leave it out"
             )
+
+    def served(self, source: ModelSource) -> ModelSource:
+        """With its drafting layer, if that is to be used."""
+        return source.with_drafter() if self.speculative_tokens and self.mtp else source
 
     def length_for(self, architecture: Architecture) -> int:
         if (self.max_model_len or 0) > (positions := architecture.max_positions):

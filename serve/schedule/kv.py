@@ -74,6 +74,15 @@ class KvManager:
             table.grow(start, end, drafts, holding.names)
         return True
 
+    def hold_ahead(self, holding: Holding, end: int, wanted: int) -> int:
+        """After `reserve`, takes free pages for up to so many positions past `end`. Returns how many they hold."""
+        tables = _paged(holding)
+        while wanted and not all(table.can_grow(end + wanted) for table in tables):
+            wanted -= 1
+        for table in tables:
+            table.grow(end, end + wanted, 0, holding.names)
+        return wanted
+
     def publish(self, holding: Holding, tokens: Sequence[int], computed: int) -> None:
         """Offers the full pages among the first `computed` positions to the prefix cache."""
         full = min(computed, len(tokens)) // self.page_size if self.prefix_caching else 0

@@ -81,6 +81,11 @@ class Scheduler:
             budget -= chunk.end - chunk.start
         return chunks
 
+    def room_to_draft(self, chunk: Chunk, wanted: int) -> int:
+        """How many drafts a drafting layer may make in a scheduled chunk. Each but the first needs a position's KV."""
+        ahead = min(wanted - 1, chunk.job.max_length - 1 - chunk.end)
+        return 1 + self.kv.hold_ahead(chunk.job.holding, chunk.end, ahead) if chunk.samples and ahead >= 0 else 0
+
     def complete(self, chunk: Chunk, tokens: Sequence[int]) -> None:
         """Takes what a chunk that `samples` gave: the drafts that were right, and one token more."""
         job = chunk.job

@@ -23,17 +23,20 @@ class Launch(NamedTuple):
 
     parts: Sequence[tuple[Chunk, Answer]]
     rows: Sequence[int]  # Of each part, in the output.
+    draft_counts: Sequence[int]  # Of each part: how many of `output.drafts` count.
     bucket: int
     output: StepOutput
     prompt_scores: Sequence[tuple[Answer, int, Scores]]  # The first so many of each count.
 
 
-def launch_step(executor: Executor, parts: Sequence[tuple[Chunk, Answer]], bucket: int, mode: Mode) -> Launch:
-    """No rank has more than `bucket` tokens in `parts`."""
+def launch_step(
+    executor: Executor, parts: Sequence[tuple[Chunk, Answer]], draft_counts: Sequence[int], bucket: int, mode: Mode
+) -> Launch:
+    """No rank has more than `bucket` tokens in `parts`. A drafting layer makes `draft_counts` for each."""
     inputs, ranks = executor.programs.blank_input(bucket), executor.model.mesh.ranks
     by_rank = [_rank_view(inputs, rank, ranks) for rank in range(ranks)]
     taken, rows, starts = [0] * ranks, [], []
-    for chunk, answer in parts:
+    for (chunk, answer), drafts in zip(parts, draft_counts, strict=True):
         rank = chunk.job.rank
         own, row = by_rank[rank], taken[rank]
         if chunk.admitted and _adjusted(answer):
@@ -41,6 +44,9 @@ def launch_step(executor: Executor, parts: Sequence[tuple[Chunk, Answer]], bucke
         _fill_tokens(own, row, chunk, answer)
         if chunk.samples:
             _fill_settings(own, row, chunk, answer)
+        if own.drafting:
+            own.drafting.following[row] = -1 if chunk.samples else chunk.job.tokens[chunk.end]
+            own.drafting.counts[row] = drafts
         taken[rank] += 1
         rows.append(rank * len(own.logit_tokens) + row)
         starts.append(own.batch.query_starts[row])
@@ -48,7 +54,7 @@ def launch_step(executor: Executor, parts: Sequence[tuple[Chunk, Answer]], bucke
     prompt_scores = [
         scored for start, part in zip(starts, parts, strict=True) for scored in _score_prompt(executor, start, *part)
     ]
-    return Launch(parts, rows, bucket, jax.copy_to_host_async(output), prompt_scores)
+    return Launch(parts, rows, draft_counts, bucket, jax.copy_to_host_async(output), prompt_scores)
 
 
 def _load_lane(executor: Executor, answer: Answer) -> None:

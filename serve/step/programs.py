@@ -32,7 +32,8 @@ from ...paging.store import ExpertStore
 from ..memory.limits import SCORED_ROWS, EngineLimits
 from ..memory.paging_mode import Mode
 from ..memory.splits import at_split, copy_pages
-from .sampler import SamplerSettings, SamplerState, Scores, describe_state, load_lane, sample, score
+from .drafting import DraftInput, Verified, draft
+from .sampler import SamplerSettings, SamplerState, Scores, describe_state, guess, load_lane, sample, score
 
 _PARCEL_BYTES = 16 * 2**20
 # That pass counts the slots and the KV cache again for each kernel that updates them, and recomputes for no reason.
@@ -43,6 +44,7 @@ class StepInput(NamedTuple):
     batch: Batch  # The token `-1 - lane` stands for the one that the step before sampled in that lane.
     logit_tokens: Any  # [R, C] the tokens of the batch whose logits are sampled.
     settings: SamplerSettings
+    drafting: DraftInput | None  # If a drafting layer is used.
 
 
 class StepOutput(NamedTuple):
@@ -50,6 +52,7 @@ class StepOutput(NamedTuple):
 
     scores: Scores
     emitted: Any
+    drafts: Any  # [R, C - 1] for the next step, if a drafting layer is used.
     activity: Activity
 
 
@@ -78,6 +81,11 @@ class Programs:
     @property
     def pages(self) -> list[int]:
         return self.limits.pages(self.model.deployment)
+
+    @property
+    def layer_drafts(self) -> int:
+        """The most that a drafting layer makes for a sequence in a step."""
+        return self.limits.speculative_tokens if self.model.architecture.drafter else 0
 
     @functools.cached_property
     def state_spec(self) -> DeviceState:
@@ -119,13 +127,14 @@ class Programs:
             rows(value=BASE),
             np.zeros(ranks * bucket, bool),
         )
-        return StepInput(batch, rows(1 + limits.speculative_tokens), settings)
+        drafting = DraftInput(rows(value=-1), rows()) if self.layer_drafts else None
+        return StepInput(batch, rows(1 + limits.speculative_tokens), settings, drafting)
 
     def compile_step(self, bucket: int, mode: Mode = "cache") -> jax.stages.Compiled:
         """(decoder, experts, bank, state, `StepInput`) -> (state, `StepOutput`, hidden states to score)."""
         model, layout, by_rank = self.model, self.model.layout, self._by_rank
         options = {"streaming": mode == "stream", "record_routing": self.record_routing, "script": self.script}
-        run = partial(forward, backend=model.backend, **options)
+        run = partial(forward, backend=model.backend, through=Decoder.carried, **options)
         step = partial(_step, run=run, valid_ids=self.valid_ids, hidden_rows=self._hidden_rows)
         state = DeviceState._make([cache_specs(layout), by_rank])
         specs = model.decoder.specs, layout.named_spec("pager"), bank_specs(self.bank, layout), state, by_rank
@@ -263,12 +272,26 @@ def _step(
 ) -> tuple[DeviceState, StepOutput, jax.Array]:
     tokens = inputs.batch.tokens
     tokens = jnp.where(tokens < 0, state.sampler.last_tokens.at[-1 - tokens].get(mode="clip"), tokens)
-    hidden, caches, activity = run(decoder, store, state.caches, inputs.batch._replace(tokens=tokens), bank=bank)
+    batch, settings, drafts = inputs.batch._replace(tokens=tokens), inputs.settings, None
+    carried, caches, activity = run(decoder, store, state.caches, batch, bank=bank)
+    hidden, rows = decoder.hidden(carried), inputs.logit_tokens
     with jax.named_scope("sampler"):
-        logits = decoder.logits(hidden[inputs.logit_tokens.ravel()]).reshape(*inputs.logit_tokens.shape, -1)
-        scores, emitted, sampler = sample(logits, inputs.settings, state.sampler, valid_ids)
+        if rows.size > len(hidden):  # With drafts, most of the rows of a small step are padding.
+            logits = decoder.logits(hidden)[rows]
+        else:
+            logits = decoder.logits(hidden[rows.ravel()]).reshape(*rows.shape, -1)
+        scores, emitted, sampler = sample(logits, settings, state.sampler, valid_ids)
+    if inputs.drafting:
+
+        def choose(logits: jax.Array, turn: jax.Array) -> jax.Array:
+            return guess(logits, settings._replace(positions=settings.positions + emitted + turn), sampler, valid_ids)
+
+        rejected, most = (settings.drafts >= 0).sum(1) + 1 - emitted, settings.drafts.shape[1]
+        verified = Verified(batch, carried, rejected, scores.tokens[jnp.arange(len(rows)), emitted - 1])
+        drafts, caches, activity = draft(decoder, store, caches, activity, verified, inputs.drafting, choose, most)
     hidden = jnp.pad(hidden, ((0, hidden_rows - len(hidden)), (0, 0)))
-    output = StepOutput(*decoder.layout.join((scores, emitted), "tokens"), whole_activity(decoder.layout, activity))
+    layout = decoder.layout
+    output = StepOutput(*layout.join((scores, emitted, drafts), "tokens"), whole_activity(layout, activity))
     return DeviceState(caches, sampler), output, hidden
 
 

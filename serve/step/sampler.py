@@ -1,8 +1,8 @@
 """One fixed-shape call that samples for every sequence of a step, with its own settings, and verifies its drafts.
 
 A sequence has C = 1 + (most drafts) rows of logits. Each row is sampled by Gumbel-max with noise that depends only on
-the seed and the position, and a draft is right if it equals the sample. For drafts that are guesses rather than
-samples, that accepts as often as rejection sampling does, and a seed gives the same answer with or without them.
+the seed and the position, and a draft is right if it equals the sample. So a seed gives the same answer with or
+without drafts.
 """
 
 from typing import Any, NamedTuple
@@ -87,6 +87,15 @@ def sample(
         counts=state.counts.at[settings.lanes[:, None], tokens].add(uses, mode="drop"),
     )
     return score(logits, tokens, settings.wants_alternatives.any(), valid_ids), emitted, state
+
+
+def guess(logits: jax.Array, settings: SamplerSettings, state: SamplerState, valid_ids: int) -> jax.Array:
+    """Drafts [R], from a drafting layer's `logits` [R, V].
+
+    They are drawn with the noise that the samples at those positions will have, so where the layer's distribution is
+    the model's, they are right at any temperature.
+    """
+    return sample(logits[:, None], settings._replace(drafts=settings.drafts[:, :0]), state, valid_ids)[0].tokens[:, 0]
 
 
 def score(logits: jax.Array, tokens: jax.Array, with_alternatives: jax.Array, valid_ids: int) -> Scores:

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from ...architecture import Architecture, MatrixKey
+from ...architecture import Architecture, MatrixKey, MoeSpec
 from ...families.common import spellings
 from ...families.gguf import ROPE_FACTORS, GgufForm
 from ...hf.tensor_files import TensorFiles, TensorInfo
@@ -38,19 +38,24 @@ class Gguf(Contents):
         super().__init__(TensorFiles(shards.folder / next(iter(shards.sizes)), mapped))
         self.used |= {ROPE_FACTORS} if form.rope_factors else set()
 
-    def has(self, path: str) -> bool:
-        return _OWN_NAMES[path] in self._tensors
+    def has(self, architecture: Architecture, key: MatrixKey) -> bool:
+        return self._name(architecture, key) in self._tensors
 
     def parameter(self, architecture: Architecture, key: MatrixKey, shape: Shape) -> Stored:
         if architecture.norm_offset and key[1].endswith("norm.weight"):  # The converter has added it.
             return self._stored(architecture, key, shape).viewed(shape, lambda x: x - architecture.norm_offset)
         return self._stored(architecture, key, shape)
 
-    def _stored(self, architecture: Architecture, key: MatrixKey, shape: Shape) -> Stored:
+    def _name(self, architecture: Architecture, key: MatrixKey) -> str:
         layer, path = key
         if layer is None:
-            return self._find(_OWN_NAMES[path], shape)
-        name = f"blk.{layer}.{spellings(self._form.names, architecture.layers[layer], path)[0]}"
+            return _OWN_NAMES[path]
+        return f"blk.{layer}.{spellings(self._form.names, architecture.layers[layer], path)[0]}"
+
+    def _stored(self, architecture: Architecture, key: MatrixKey, shape: Shape) -> Stored:
+        (layer, path), name = key, self._name(architecture, key)
+        if layer is None:
+            return self._find(name, shape)
         module, suffix = name.split(".")[-2:]
         attention, fused = architecture.layers[layer].mixer, f"blk.{layer}.attn_qkv.{suffix}"
         if isinstance(attention, LatentSpec) and module == "attn_kv_b" and name not in self._tensors:
@@ -69,7 +74,8 @@ class Gguf(Contents):
             return stored.taken(shape[0], functools.partial(_in_halves, attention.head_size))
         return stored
 
-    def experts(self, layer: int, count: int, width: int, hidden: int) -> list[list[Stored]]:
+    def experts(self, architecture: Architecture, layer: int, moe: MoeSpec) -> list[list[Stored]]:
+        count, width, hidden = moe.experts, moe.width, architecture.hidden
         prefix, matrices = f"blk.{layer}.ffn_", list(zip(_EXPERT_MATRICES, expert_shapes(width, hidden), strict=True))
         if f"{prefix}gate.0.weight" in self._tensors:  # As Mixtral's first files have them.
             return [[self._find(f"{prefix}{name}.{e}.weight", shape) for name, shape in matrices] for e in range(count)]
