@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support import blocks, meshes
+from support import blocks, drafters, drafting, meshes
 from support.adapters import write_tiny_adapter
 from support.gguf_files import mixed_model, write
 from support.tiny import resized_model, write_checkpoint, write_tiny_model
@@ -76,6 +76,13 @@ def test_blocks_train_as_in_pytorch_with_placed_and_paged_experts(on_eight, tmp_
     options = placed_and_paged(write_tiny_model(tmp_path, name), tmp_path / "trace")
     options = options if "expert" in mesh else {"resident_experts": 0.5}
     on_eight(blocks.assert_matches_pytorch, tmp_path, name, mesh=mesh, **options)
+
+
+@slow
+def test_a_drafting_layer_predicts_what_transformers_does(on_eight, tmp_path):
+    folder = write_checkpoint(tmp_path, *drafters.with_drafter("deepseek"))
+    found = on_eight(drafting.overheard, folder, mesh=SHARDED, **placed_and_paged(folder, tmp_path / "trace"))
+    drafting.assert_as_transformers("deepseek", *found)
 
 
 @slow

@@ -59,6 +59,12 @@ class Device:
                     self.kv[kind, block, 0], writers[block] = tokens[:position], job
         assert all(writers.get(block, job) is job for job, block in readers.items())
 
+    def draft(self, chunk, count):
+        """A drafting layer writes past the chunk. Here that spoils the pages, so no job may need what they held."""
+        for kind, table in self.tables(chunk.job, PageTable):
+            for at in range(chunk.end, chunk.end + count - 1):
+                self.kv[kind, table.row[at // PAGE], at % PAGE] = None
+
     def run(self, chunks):
         fed, results = [], []
         for job, start, end, drafts, _, _ in chunks:
@@ -148,6 +154,8 @@ def test_every_job_reads_its_own_kv_and_ends(requests, windows, pages, lanes, st
         assert sum(chunk.end - chunk.start for chunk in chunks) <= step_tokens
         assert len({chunk.job.lane for chunk in chunks}) == len(chunks) <= lanes
         launched = device.run(chunks)
+        for chunk in chunks if drafts and windows in ([None], [BLOCKS, None]) else ():
+            device.draft(chunk, scheduler.room_to_draft(chunk, drafts))
         collect()
         in_flight += launched
         assert_accounted_for(scheduler)

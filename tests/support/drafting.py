@@ -32,8 +32,7 @@ class Overheard:
 
     def run(self):
         """The answers, and logits by request, by the answer's token that they follow, and by turn."""
-        guess, logits, counts = programs.guess, {}, {}
-        deliver, self._heard[:] = self.engine._deliver, []
+        guess, deliver, logits, counts, self._heard[:] = programs.guess, self.engine._deliver, {}, {}, []
 
         def listening(found, settings, *others):
             jax.debug.callback(lambda *x: self._heard.append(x), found, settings.seeds[:, 1], settings.positions)
