@@ -4,6 +4,7 @@ vocab_size: 129280
 hidden_size: 7168
 intermediate_size: 18432
 num_hidden_layers: 61
+num_nextn_predict_layers: 1
 num_attention_heads: 128
 q_lora_rank: 1536
 kv_lora_rank: 512

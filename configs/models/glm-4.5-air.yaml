@@ -4,6 +4,7 @@ vocab_size: 151552
 hidden_size: 4096
 intermediate_size: 10944
 num_hidden_layers: 46
+num_nextn_predict_layers: 1
 first_k_dense_replace: 1
 num_attention_heads: 96
 num_key_value_heads: 8

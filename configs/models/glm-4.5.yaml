@@ -4,6 +4,7 @@ vocab_size: 151552
 hidden_size: 5120
 intermediate_size: 12288
 num_hidden_layers: 92
+num_nextn_predict_layers: 1
 first_k_dense_replace: 3
 num_attention_heads: 96
 num_key_value_heads: 8

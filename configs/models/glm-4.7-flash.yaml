@@ -4,6 +4,7 @@ vocab_size: 154880
 hidden_size: 2048
 intermediate_size: 10240
 num_hidden_layers: 47
+num_nextn_predict_layers: 1
 num_attention_heads: 20
 q_lora_rank: 768
 kv_lora_rank: 512

@@ -4,6 +4,7 @@ vocab_size: 248320
 hidden_size: 5120
 intermediate_size: 17408
 num_hidden_layers: 64
+mtp_num_hidden_layers: 1
 num_attention_heads: 24
 num_key_value_heads: 4
 linear_num_key_heads: 16

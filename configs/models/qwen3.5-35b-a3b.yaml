@@ -3,6 +3,7 @@ model_type: qwen3_5_moe_text
 vocab_size: 248320
 hidden_size: 2048
 num_hidden_layers: 40
+mtp_num_hidden_layers: 1
 num_attention_heads: 16
 num_key_value_heads: 2
 linear_num_key_heads: 16

@@ -3,6 +3,7 @@ model_type: qwen4_exp_text
 vocab_size: 248320
 hidden_size: 2560
 num_hidden_layers: 48
+mtp_num_hidden_layers: 1
 num_attention_heads: 24
 num_key_value_heads: 2
 indexer_n_heads: 4

@@ -11,28 +11,12 @@ from pagedmoe.models.readers.gguf.blocks import BLOCK_TYPES
 from pagedmoe.models.readers.gguf.recurrence import restored
 from pagedmoe.models.readers.stored import Stored
 from pagedmoe.models.weights.source import open_model
-from support.checkpoints import all_weights, refusal
-from support.gguf_files import contents, converted, random_blocks, write
+from support.checkpoints import refusal
+from support.gguf_files import random_blocks
 from support.stepping import Stepper, load
-from support.tiny import PROMPT, seeded_tensor, tiny_model, write_checkpoint, write_tiny_model
+from support.tiny import PROMPT, seeded_tensor, tiny_model, write_checkpoint
 
 BIAS = "mlp.gate.e_score_correction_bias"
-
-
-def test_a_layer_for_multi_token_prediction_is_skipped_and_any_other_is_surplus(tmp_path):
-    config, tensors = tiny_model("glm")
-    more = tensors | {name.replace(".2.", ".3.", 1): x for name, x in tensors.items() if "layers.2." in name}
-    assert "no use for, such as model.layers.3." in refusal(write_checkpoint(tmp_path / "more", config, more))
-    ahead = write_checkpoint(tmp_path / "ahead", config, more | {"model.layers.3.eh_proj.weight": np.ones((32, 64))})
-    np.testing.assert_equal(all_weights(ahead), all_weights(write_tiny_model(tmp_path / "plain", "glm")))
-
-
-def test_a_ggufs_block_count_includes_such_a_layer(tmp_path):
-    metadata, tensors = contents(plain := converted(tmp_path, "glm"))
-    metadata |= {"glm4moe.block_count": 4, "glm4moe.nextn_predict_layers": 1}
-    tensors |= dict.fromkeys(["blk.3.nextn.eh_proj.weight", "blk.3.attn_q.weight"], tensors["blk.0.attn_q.weight"])
-    ahead = write(tmp_path / "ahead.gguf", metadata, tensors)
-    assert open_model(str(ahead)).architecture == open_model(str(plain)).architecture
 
 
 @pytest.mark.slow
@@ -95,12 +79,6 @@ def test_deepseek_in_fp8_is_its_dequantised_twin(tmp_path):
     np.testing.assert_allclose(found, logits_of(tmp_path / "twin", config, twin), atol=1e-4, rtol=0)
     source = open_model(str(tmp_path / "fp8"))
     assert source.open_checkpoint().architecture == source.architecture
-
-
-def test_qwens_layer_for_multi_token_prediction_is_skipped(tmp_path):
-    config, tensors = tiny_model("qwen3_5")
-    ahead = write_checkpoint(tmp_path / "ahead", config, tensors | {"mtp.fc.weight": np.ones((32, 64))})
-    np.testing.assert_equal(all_weights(ahead), all_weights(write_tiny_model(tmp_path / "plain", "qwen3_5")))
 
 
 @pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "Q8_0"])

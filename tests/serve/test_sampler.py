@@ -6,7 +6,7 @@ import pytest
 from scipy.special import softmax
 from scipy.stats import chisquare
 
-from pagedmoe.serve.step.sampler import SamplerSettings, SamplerState, sample
+from pagedmoe.serve.step.sampler import SamplerSettings, SamplerState, guess, sample
 
 ROWS, VOCABULARY, VALID_IDS = 8000, 160, 150
 RANDOM = np.random.RandomState(0)
@@ -55,7 +55,7 @@ def probabilities(logits, answer, case):
     return weights / weights.sum()
 
 
-def run(case, drafts, logits=LOGITS):
+def arguments(case, drafts, logits=LOGITS):
     """Each row has its own seed or its own position."""
 
     def rows(value, dtype):
@@ -78,9 +78,11 @@ def run(case, drafts, logits=LOGITS):
         **{name: rows((NEUTRAL | case)[name], np.int32 if name == "top_k" else np.float32) for name in NEUTRAL},
     )
     state = SamplerState(0 * index, rows(counts, np.int32), rows(bias, np.float32))
-    scores, emitted, _ = jax.device_get(
-        _sample(rows(logits[: 1 + len(drafts)], np.float32), settings, state, VALID_IDS)
-    )
+    return rows(logits[: 1 + len(drafts)], np.float32), settings, state, VALID_IDS
+
+
+def run(case, drafts, logits=LOGITS):
+    scores, emitted, _ = jax.device_get(_sample(*arguments(case, drafts, logits)))
     return scores.tokens, emitted
 
 
@@ -104,6 +106,13 @@ def test_frequencies_pass_a_chi_squared_test_with_and_without_drafts(name):
     np.testing.assert_array_equal(tokens[:, 0], plain[:, 0])
     np.testing.assert_array_equal(emitted, 1 + (tokens[:, 0] == 7))
     assert_drawn_from(tokens[emitted == 2, 1], probabilities(LOGITS[1], [*ANSWER, 7], case))
+
+
+def test_a_drafting_layer_with_the_models_logits_is_right_at_any_temperature():
+    logits, *others = arguments(case := {"temperature": 2.0}, [])
+    tokens = run(case, [])[0][:, 0]
+    assert len(set(tokens)) > 10
+    np.testing.assert_array_equal(jax.jit(guess, static_argnums=3)(logits[:, 0], *others), tokens)
 
 
 @pytest.mark.parametrize("case", [{"temperature": 0}, {"top_p": 0}, {"top_k": 1}, {"min_p": 1}], ids=str)

@@ -12,9 +12,14 @@ def floats(rows):
     return rows.astype(np.float32) if isinstance(rows, np.ndarray) else rows.values()
 
 
-def all_weights(model):
+def _checkpoint(model, drafter, **options):
+    source = open_model(str(model), **options)
+    return (source.with_drafter() if drafter else source).open_checkpoint()
+
+
+def all_weights(model, drafter=False):
     """Each is read in two pieces, cut within a head and a block of scales."""
-    checkpoint = open_model(str(model)).open_checkpoint()
+    checkpoint = _checkpoint(model, drafter)
     rows = {(key, None): stored.shape[0] for key, stored in checkpoint.parameters.items()}
     for layer, experts in checkpoint.experts.items():
         for expert, matrices in enumerate(experts):
@@ -27,8 +32,8 @@ def all_weights(model):
     return {place: read(*place, count) for place, count in rows.items()}
 
 
-def refusal(model, **options):
+def refusal(model, drafter=False, **options):
     with pytest.raises(UserError) as caught:
-        open_model(str(model), **options).open_checkpoint()
+        _checkpoint(model, drafter, **options)
     assert "\n" not in str(caught.value)
     return str(caught.value)
