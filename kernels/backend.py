@@ -22,9 +22,8 @@ type MissCopy = Literal["kernel", "loop", "host"]
 COMPILER_OPTIONS = {"xla_allow_excess_precision": False}
 
 _MODULES = {"pallas-tpu": "tpu", "pallas-gpu": "gpu", "native": "native", "xla": "xla", "reference": "reference"}
-NOT_IN_PALLAS = frozenset(
-    {"delta_rule", "indexed_attention", "recall"}
-)  # The ops that XLA computes on every accelerator.
+# The ops that XLA computes on every accelerator.
+NOT_IN_PALLAS = frozenset({"delta_training", "indexed_attention", "recall"})
 
 
 @dataclasses.dataclass(frozen=True)

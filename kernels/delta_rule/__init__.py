@@ -20,10 +20,12 @@ from .inputs import Inputs, Sizes
 
 __all__: list[str] = []
 
+_ANY_SIZES = "xla", "reference"
+
 
 def unsupported(sizes: Sizes, dtype: DTypeLike, backend: Backend) -> str | None:
     """Why the back end cannot run heads of these sizes, or None if it can."""
-    return backend.module(__name__).unsupported(sizes, dtype) if backend.family(__name__) == "native" else None
+    return backend.module(__name__).unsupported(sizes, dtype) if backend.family(__name__) not in _ANY_SIZES else None
 
 
 def step(
@@ -37,7 +39,7 @@ def step(
     Each back end orders a block in its own way.
     """
     with jax.named_scope("delta_rule"):
-        return backend.module(__name__).step(inputs, cache, layer, sequences, sizes)
+        return backend.module(__name__).step(inputs, cache, layer, sequences, sizes, **backend.options(__name__))
 
 
 def over_segments(inputs: Inputs, segments: jax.Array, sizes: Sizes) -> jax.Array:

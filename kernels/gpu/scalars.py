@@ -8,7 +8,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, gpu, llvm, vector
+from jaxlib.mlir.dialects import arith, gpu, llvm, math, vector
 
 from .compat import READ_ONLY
 from .inline import TILE_ROWS, Ref, swizzle_bytes, tile_transforms
@@ -45,6 +45,15 @@ def from_other_lane(value: jax.Array, distance: int) -> jax.Array:
     return plgpu.inline_mgpu(arg_types=[_SCALAR], return_type=_scalar(value.dtype))(shuffle)(value)
 
 
+def multiply_add(a: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:
+    """`a * b + c` of float32 values in one instruction. The compiler would round twice, and so take two."""
+
+    def fused(_: Any, *values: Any) -> Any:
+        return mgpu.FragmentedArray.splat(math.fma(*(value.registers.item() for value in values)), ())
+
+    return plgpu.inline_mgpu(arg_types=[_SCALAR] * 3, return_type=_scalar(jnp.float32))(fused)(a, b, c)
+
+
 def bits_as(value: jax.Array, dtype: Any) -> jax.Array:
     """`lax.bitcast_convert_type`, which Pallas lowers only for vectors."""
     signed = utils.is_signed(dtype)
@@ -57,18 +66,22 @@ def bits_as(value: jax.Array, dtype: Any) -> jax.Array:
     return plgpu.inline_mgpu(arg_types=[_SCALAR], return_type=_scalar(dtype))(bitcast)(value)
 
 
-def load_eight(row: Ref, first: jax.Array) -> list[jax.Array]:
-    """Eight values of a bfloat16 vector, as float32. `first` must be a multiple of eight."""
+def load_wide(row: Ref, first: jax.Array) -> list[jax.Array]:
+    """16 aligned bytes of a bfloat16 or float32 vector, from the value `first` on, as float32."""
+    count = 16 // row.dtype.itemsize
 
     def load(_: Any, row: Any, first: Any) -> Any:
         i32, f32 = ir.IntegerType.get_signless(32), ir.F32Type.get()
         address = utils.getelementptr(utils.memref_ptr(row), [first.registers.item()], row.type.element_type)
         loaded = llvm.load(ir.VectorType.get((4,), i32), address, alignment=16)
         words = [vector.extract(loaded, [], ir.DenseI64ArrayAttr.get([index])) for index in range(4)]
-        halves = [(arith.shli(word, utils.c(16, i32)), arith.andi(word, utils.c(-0x10000, i32))) for word in words]
-        return [mgpu.FragmentedArray.splat(arith.bitcast(f32, half), ()) for pair in halves for half in pair]
+        if count > len(words):
+            pairs = [(arith.shli(word, utils.c(16, i32)), arith.andi(word, utils.c(-0x10000, i32))) for word in words]
+            words = [half for pair in pairs for half in pair]
+        return [mgpu.FragmentedArray.splat(arith.bitcast(f32, word), ()) for word in words]
 
-    return plgpu.inline_mgpu(arg_types=[READ_ONLY, _SCALAR], return_type=[_scalar(jnp.float32)] * 8)(load)(row, first)
+    results = [_scalar(jnp.float32)] * count
+    return plgpu.inline_mgpu(arg_types=[READ_ONLY, _SCALAR], return_type=results)(load)(row, first)
 
 
 def swizzled_place(row: Any, column: Any, columns: int, line: int) -> Any:

@@ -80,7 +80,7 @@ class Block:
 
     def read_run(self, row: Ref, run: Index) -> list[jax.Array]:
         """As float32, the `run`th `RUN` values of a row of bfloat16."""
-        return scalars.load_eight(row, jnp.int32(run * RUN))
+        return scalars.load_wide(row, jnp.int32(run * RUN))
 
 
 def _in_turns(own: jax.Array, workers: int, count: int, visit: Callable[[jax.Array], None]) -> None:

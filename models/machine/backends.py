@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from ...common.cache import cache_folder
 from ...common.errors import UserError
 from ...kernels import expert_ffn, native
-from ...kernels.backend import NOT_IN_PALLAS, Backend, Platform
+from ...kernels.backend import Backend, Platform
 from ...kernels.chips import gpu_chip, tpu_chip
 from ...kernels.native import library
 from ..architecture import Architecture
@@ -35,8 +35,7 @@ def choose_backend(platform: Platform, generation: str, architecture: Architectu
     reason = next(filter(None, reasons), None)
     if reason is not None:
         return Backend("xla", platform, reason=f"no Pallas kernel: {reason}")
-    ops = sorted(NOT_IN_PALLAS.intersection(mixer.kernel(False)[0] for mixer in architecture.mixers))
-    return best.changed(f"XLA computes {', '.join(ops)}, for lack of a Pallas kernel") if ops else best
+    return best
 
 
 def load_kernels(backend: Backend) -> None:

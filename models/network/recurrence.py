@@ -64,7 +64,7 @@ class DeltaSpec:
         return delta_rule.over_segments(inputs[0], segments, inputs[1])
 
     def kernel(self, training: bool) -> tuple[str, tuple[Any, ...]]:
-        return "delta_rule", self.sizes
+        return "delta_training" if training else "delta_rule", self.sizes
 
     def unsupported(self, dtype: DTypeLike, backend: Backend, training: bool) -> str | None:
         return delta_rule.unsupported(self.sizes, dtype, backend)

@@ -39,7 +39,7 @@ def serving_scratch(outline: Outline, tokens: int, logit_rows: int, expert_adapt
         matrices = 2 * matrices + 3 * (moe.width if moe else 0) * hidden * 4
         plain_head = (None, "embedding" if own.tied_head else "head") not in outline.architecture.encoding_of
         lasting += (backend.platform == "cpu" and size == 2 and plain_head) * own.vocabulary * hidden * size
-    if backend.family("delta_rule") != "native":  # XLA gathers the block of every sequence, and makes its next.
+    if backend.family("delta_rule") in ("xla", "reference"):  # XLA gathers each sequence's block, and makes its next.
         dense += 3 * logit_rows * max(each.cost(training=False).block_bytes for each in own.mixers)
     lasting += _decoding_bytes(outline, "expert_train" if expert_adapters else "expert_ffn")
     # Only the GPU's compiler is known to give the experts the memory of the dense part.

@@ -12,6 +12,8 @@ from pagedmoe.kernels.backend import Backend
 from pagedmoe.kernels.delta_rule.inputs import Inputs, Sizes
 from pagedmoe.kernels.paged_attention.sequences import Sequences
 from pagedmoe.models.machine.backends import load_host_functions
+from support import tpu
+from support.gpu_threads import in_step
 
 SIZES, TOKENS = Sizes(2, 4, 32, 64, 4), 160
 # For each step, each sequence's tokens and its row of the table. Later steps go on from the states kept on the way.
@@ -22,11 +24,11 @@ STEPS = [
 ]
 
 
-def random_inputs(dtype, seed):
+def random_inputs(dtype, seed, sizes=SIZES, tokens=TOKENS):
     """Neighbouring tokens are alike and hardly decay, which is what makes a chunk's equations hard to solve."""
-    normal = np.random.default_rng(seed).standard_normal
-    channels = normal((TOKENS, SIZES.channels)) * 0.3 + normal(SIZES.channels)
-    rest = normal((4, SIZES.channels)), -np.exp(3 * normal((TOKENS, 4)) - 4), 1 / (1 + np.exp(normal((TOKENS, 4)) - 2))
+    normal, gates = np.random.default_rng(seed).standard_normal, (tokens, sizes.value_heads)
+    channels = normal((tokens, sizes.channels)) * 0.3 + normal(sizes.channels)
+    rest = normal((4, sizes.channels)), -np.exp(3 * normal(gates) - 4), 1 / (1 + np.exp(normal(gates) - 2))
     return Inputs(jnp.asarray(channels, dtype), *(jnp.float32(x) for x in rest))
 
 
@@ -35,11 +37,11 @@ def sequences_of(step):
     return Sequences(np.cumsum([0, *(count for count, _ in step)], dtype=np.int32), table[:, 1::2].max(1), table)
 
 
-def outputs(name, dtype, steps=STEPS):
-    step = jax.jit(partial(delta_rule.step, sizes=SIZES, backend=Backend(name, "cpu")))
-    cache, outs = jnp.full((2, 10, *SIZES.block_shape), np.nan), []
+def outputs(name, dtype, steps=STEPS, sizes=SIZES, tokens=TOKENS):
+    step = jax.jit(partial(delta_rule.step, sizes=sizes, backend=Backend(name, name.partition("-")[2] or "cpu")))
+    cache, outs = jnp.full((2, 10, *sizes.block_shape), np.nan), []
     for seed, sequences in enumerate(steps):
-        out, cache = step(random_inputs(dtype, seed), cache, np.int32(1), sequences_of(sequences))
+        out, cache = step(random_inputs(dtype, seed, sizes, tokens), cache, np.int32(1), sequences_of(sequences))
         outs.append(np.float32(out))
     assert np.isnan(cache[0]).all() and np.isnan(cache[1, 9]).all()
     return np.stack(outs)
@@ -55,6 +57,27 @@ def test_the_native_kernel_differs_by_a_rounding_of_its_output():
     if why := load_host_functions():
         pytest.skip(why)
     np.testing.assert_allclose(outputs("native", jnp.bfloat16), outputs("reference", jnp.bfloat16), 2**-7, 1e-5)
+
+
+def test_the_gpu_kernels_go_on_from_every_kept_state_without_a_race():
+    with in_step():
+        found = outputs("pallas-gpu", jnp.float32)
+    np.testing.assert_allclose(found, outputs("reference", jnp.float32), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("dma", ["on_wait", tpu.slow("eager")])
+def test_so_does_the_tpu_kernel(dma, monkeypatch):
+    monkeypatch.setattr("pagedmoe.kernels.delta_rule.tpu._TILE", 8)
+    steps = [
+        [(9, [9, 2, 1, 7, 2, 9, 3]), (1, [9, 1, 4]), (0, []), (2, [9, 2, 5])],
+        [(1, [3, 10, 3]), (2, [2, 9, 6]), (2, [1, 3, 7, 4, 8]), (1, [4, 2, 0])],
+        [(0, []), (1, [7, 4, 7]), (0, []), (0, [])],
+        [(0, [])] * 4,
+    ]
+    given = jnp.float32, steps, Sizes(2, 4, 128, 128, 4), 13
+    with tpu.interpreted(dma=dma):
+        found = outputs("pallas-tpu", *given)
+    np.testing.assert_allclose(found, outputs("reference", *given), atol=1e-5, rtol=0)
 
 
 def test_packed_examples_share_no_state_and_no_gradient():

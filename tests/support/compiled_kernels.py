@@ -7,18 +7,22 @@ import jax.numpy as jnp
 
 from kernel_figures.ptxas import built_kernels
 from pagedmoe.kernels.chips import gpu_chip
+from pagedmoe.kernels.delta_rule import gpu as delta_rule
+from pagedmoe.kernels.delta_rule.inputs import Inputs as DeltaInputs
+from pagedmoe.kernels.delta_rule.inputs import Sizes
 from pagedmoe.kernels.expert_ffn import gpu as expert_ffn
 from pagedmoe.kernels.expert_train import gpu as expert_train
 from pagedmoe.kernels.expert_train.arrays import Backward, Inputs
 from pagedmoe.kernels.flash_attention import gpu as flash_attention
 from pagedmoe.kernels.formats.quantised import DTYPE, Quantised, quantised_shape
 from pagedmoe.kernels.numerics import GELU_TANH
+from pagedmoe.kernels.paged_attention.sequences import Sequences
 from pagedmoe.kernels.targets import absent_devices, absent_shardings
 from pagedmoe.kernels.work import Work
 
 
 def build_kernels(platform, expert_cases, head_size):
-    """For each (function, bits, blocks, rows, width, hidden) of quantised experts, and for attention's backward."""
+    """For each (function, bits, blocks, rows, width, hidden) of quantised experts, and for two mixers' kernels."""
     device, _ = absent_shardings(absent_devices("gpu", platform.compiler_target)[0])
 
     def array(*shape, dtype=jnp.bfloat16):
@@ -46,4 +50,8 @@ def build_kernels(platform, expert_cases, head_size):
         module = expert_train if name == "backward" else expert_ffn
         built[case] = build(getattr(module, name), *arguments, activation=GELU_TANH)
     q, kv, log_sums = array(2048, 16, head_size), array(2048, 2, head_size), array(16, 2048, dtype=jnp.float32)
+    sizes, floats = Sizes(16, 32, 128, 128, 4), partial(array, dtype=jnp.float32)
+    inputs = DeltaInputs(array(2048, sizes.channels), floats(4, sizes.channels), floats(2048, 32), floats(2048, 32))
+    arguments = floats(30, 18, *sizes.block_shape), indices(), Sequences(indices(65), indices(64), indices(64, 11))
+    built["recurrence"] = build(delta_rule.step, inputs, *arguments, sizes=sizes)
     return built | {"attention": build(flash_attention.backward, q, kv, kv, indices(2048), q, log_sums, q, scale=0.1)}

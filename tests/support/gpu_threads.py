@@ -100,6 +100,14 @@ class _Grid:
             carry = self.run(jaxpr, [*inputs[:constants], *carry], active)
         return carry
 
+    def _while(self, active, *inputs, cond_jaxpr, body_jaxpr, cond_nconsts, body_nconsts):
+        constants = cond_nconsts + body_nconsts
+        of_condition, of_body, carry = inputs[:cond_nconsts], inputs[cond_nconsts:constants], inputs[constants:]
+        while (active := active & self.run(cond_jaxpr, [*of_condition, *carry], active)[0]).any():
+            after = self.run(body_jaxpr, [*of_body, *carry], active)
+            carry = [np.where(active, *pair) for pair in zip(after, carry, strict=True)]
+        return carry
+
     def _get(self, active, memory, *indices, tree, **_):
         return [self._read(active, memory, _scalars_in(tree.unflatten(indices)))]
 
@@ -124,12 +132,14 @@ class _Grid:
                 assert _together(active, threads.LANES), "only some of a warp's lanes reach a shuffle"
                 distance = inspect.getclosurevars(mgpu_fn).nonlocals["distance"]
                 return [np.broadcast_to(inputs[0], active.shape)[self.thread ^ distance]]
+            case "fused":
+                return [np.float32(np.float64(inputs[0]) * inputs[1] + inputs[2])]
             case "bitcast":
                 return [inputs[0].view(flat_ret_ty[0].dtype)]
         memory, first = inputs[:2]
         row = _scalars_in(pytree_ref_transforms.unflatten(inputs[2:])[0])
-        assert not (self._places(active, memory, [*row, first]) % 8).any(), "a wide load is not aligned"
-        return [self._read(active, memory, [*row, first + at]).astype(np.float32) for at in range(8)]
+        assert not (self._places(active, memory, [*row, first]) % len(flat_ret_ty)).any(), "a wide load is not aligned"
+        return [self._read(active, memory, [*row, first + at]).astype(np.float32) for at in range(len(flat_ret_ty))]
 
     def _read(self, active, memory, indices):
         places, out = self._places(active, memory, indices), np.zeros(active.shape, memory.values.dtype)
