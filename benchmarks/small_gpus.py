@@ -28,6 +28,7 @@ from pagedmoe.serve.step.programs import Programs
 from pagedmoe.train.lora.tuner import lower_step
 from pagedmoe.train.task import TrainingTask
 
+_DRAFTING = "--speculative_tokens=3"
 _TUNING = ["--max_length=2048", "--batch_size=1"]
 # Fine-tuning fills what it is given with experts, so its budgets leave the driver its part.
 CASES = {
@@ -37,6 +38,7 @@ CASES = {
     ],
     "qwen3.5-35b-a3b": [
         ("serve", "12GiB", ["--resident_experts=0.4", "--max_num_seqs=1", "--max_model_len=32768"]),
+        ("serve", "12GiB", ["--resident_experts=0.4", "--max_num_seqs=1", "--max_model_len=32768", _DRAFTING]),
         ("finetune", "16GiB", ["--device_memory=15GiB", *_TUNING]),
     ],
     "qwen3.8-flash-next": [
@@ -51,7 +53,8 @@ def report(command: str, memory: str, flags: list[str]) -> str:
     values = serve.FLAGS if command == "serve" else finetune.FLAGS
     parse_flags(values, flags)
     options, platform = read_options(values, ModelOptions), read_platform("gpu-rtx3090", {"device_memory": memory})
-    architecture, task = open_model(options.model).architecture, _task(command, values, options)
+    source, task = open_model(options.model), _task(command, values, options)
+    architecture = (task.engine.served(source) if isinstance(task, ServingTask) else source).architecture
     deployment = plan(architecture, platform.machine, task)
     model, rows = describe(deployment, platform.memories(deployment.mesh)), [f"{deployment.backend}: {deployment.plan}"]
     if isinstance(task, TrainingTask):

@@ -14,11 +14,8 @@ from .inputs import Inputs, Sizes, heads
 def step(
     inputs: Inputs, cache: jax.Array, layer: jax.Array, sequences: Sequences, sizes: Sizes
 ) -> tuple[jax.Array, jax.Array]:
-    blocks, first_block = cache.reshape(-1, *sizes.block_shape), layer * cache.shape[1]
-    out, blocks = _decode(inputs, blocks, first_block, sequences, sizes)
-    if len(out) > 1:
-        out, blocks = _prefill(inputs, out, blocks, first_block, sequences, sizes)
-    return out, blocks.reshape(cache.shape)
+    out, cache = _decode(inputs, cache, layer, sequences, sizes)
+    return _prefill(inputs, out, cache, layer, sequences, sizes) if len(out) > 1 else (out, cache)
 
 
 def open_block(block: jax.Array, position: jax.Array, sizes: Sizes) -> tuple[jax.Array, jax.Array]:
@@ -33,7 +30,7 @@ def close_block(state: jax.Array, past: jax.Array, sizes: Sizes) -> jax.Array:
 
 
 def _decode(
-    inputs: Inputs, blocks: jax.Array, first_block: jax.Array, sequences: Sequences, sizes: Sizes
+    inputs: Inputs, cache: jax.Array, layer: jax.Array, sequences: Sequences, sizes: Sizes
 ) -> tuple[jax.Array, jax.Array]:
     """For the sequences with one token."""
 
@@ -47,18 +44,18 @@ def _decode(
         return (q[..., None] * state).sum(1), close_block(state, window[1:], sizes)
 
     tokens, table, single = sequences.query_starts[:-1], sequences.page_table, jnp.diff(sequences.query_starts) == 1
-    own, updated = jax.vmap(update)(blocks[first_block + table[:, 0]], tokens, sequences.kv_lengths - 1)
+    own, updated = jax.vmap(update)(cache[layer, table[:, 0]], tokens, sequences.kv_lengths - 1)
     out = jnp.zeros((len(inputs.channels), *own.shape[1:]), inputs.channels.dtype)
     out = out.at[jnp.where(single, tokens, len(out))].set(own.astype(out.dtype), mode="drop")
-    return out, blocks.at[jnp.where(single, first_block + table[:, 2], len(blocks))].set(updated, mode="drop")
+    return out, cache.at[layer, jnp.where(single, table[:, 2], cache.shape[1])].set(updated, mode="drop")
 
 
 def _prefill(
-    inputs: Inputs, out: jax.Array, blocks: jax.Array, first_block: jax.Array, sequences: Sequences, sizes: Sizes
+    inputs: Inputs, out: jax.Array, cache: jax.Array, layer: jax.Array, sequences: Sequences, sizes: Sizes
 ) -> tuple[jax.Array, jax.Array]:
     """For the sequences with several tokens. A *run* is those up to the next state that is kept."""
     table, counts, length = sequences.page_table, jnp.diff(sequences.query_starts), chunk_length(len(out))
-    ends, sources, targets = table[:, 1::2], first_block + table[:, :-1:2], first_block + table[:, 2::2]
+    ends, sources, targets = table[:, 1::2], table[:, :-1:2], table[:, 2::2]
     starts = jnp.concatenate([(sequences.kv_lengths - counts)[:, None], ends[:, :-1]], 1)
     tokens = sequences.query_starts[:-1, None] + starts - starts[:, :1]
     live = ((counts > 1)[:, None] & (ends > starts)).ravel()
@@ -66,7 +63,7 @@ def _prefill(
     runs = runs[jnp.nonzero(live, size=len(live))]
 
     def run(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        (position, first, end, source, target), (out, blocks) = runs[index], carry
+        (position, first, end, source, target), (out, cache) = runs[index], carry
 
         def chunk(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             (out, state, past), rows = carry, first + index * length + jnp.arange(length)
@@ -79,8 +76,9 @@ def _prefill(
             out = out.at[jnp.where(rows < end, rows, len(out))].set(own.astype(out.dtype), mode="drop")
             return out, state, lax.dynamic_slice_in_dim(window, (rows < end).sum(), len(past))
 
-        opened = open_block(blocks[source], position, sizes)
+        opened = open_block(cache[layer, source], position, sizes)
         out, state, past = lax.fori_loop(0, -((first - end) // length), chunk, (out, *opened))
-        return out, lax.dynamic_update_index_in_dim(blocks, close_block(state, past, sizes), target, 0)
+        closed = close_block(state, past, sizes)[None, None]
+        return out, lax.dynamic_update_slice(cache, closed, (layer, target, 0, 0, 0))
 
-    return lax.fori_loop(0, live.sum(), run, (out, blocks))
+    return lax.fori_loop(0, live.sum(), run, (out, cache))

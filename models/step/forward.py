@@ -59,7 +59,7 @@ class Activity(NamedTuple):
     logits: Any = None  # ...[L, T, E], if routing is recorded.
 
     def with_counts_of(self, other: "Activity") -> "Activity":
-        return Activity(*(own + more for own, more in zip(self[:4], other[:4], strict=True)), *self[4:])
+        return Activity._make([*map(jnp.add, self[:4], other[:4]), *self[4:]])
 
 
 class _Carry(NamedTuple):

@@ -7,8 +7,11 @@ import pytest
 
 from pagedmoe.compare.compilers import with_compiler
 from pagedmoe.compare.platforms import read_platform
+from pagedmoe.serve.memory.limits import EngineOptions
 from support.compiled_desktop import compile_finetune, compile_serve
 from support.compiled_mesh import compile_serving
+from support.lowered import lower_serving
+from support.planning import on_one_device
 
 pytestmark = pytest.mark.compiler
 
@@ -37,6 +40,15 @@ def test_gpt_oss_20b_fine_tunes_on_12_gib():
     backend, plan, _, steps, built = with_compiler("gpu", compile_finetune, read_platform("gpu-rtx3090"), flags)
     check(backend, plan, steps, 11 * 2**30, ["flash_attention_backward", "expert_forward", "expert_backward"])
     assert not any(kernel.spill_bytes for kernel in built)
+
+
+def test_a_hybrids_step_with_drafts_lowers_for_one_v5e_chip():
+    options = on_one_device(weight_dtype="int4", resident_experts=0.4)
+    engine = EngineOptions(max_num_seqs=1, max_model_len=32768, speculative_tokens=2)
+    deployment, kernels = lower_serving("tpu-v5e-1", "qwen3.5-35b-a3b", options, engine, 4)
+    print(f"\nplan: {deployment.plan}")
+    assert deployment.architecture.drafter and not deployment.backend.reason
+    assert {f"pagedmoe_{name}" for name in ("delta_rule", "paged_attention", "linear")} <= kernels
 
 
 @pytest.mark.parametrize("name", ["gpu-h100-8", "tpu-v6e-8"])

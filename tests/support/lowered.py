@@ -80,6 +80,16 @@ def lower_steps(name, model, device_memory):
         return (served.plan, trained.plan), [*steps, kernels_in(lower_step(trained, recipe, 2048))]
 
 
+def lower_serving(name, model, options, engine, tokens):
+    """The deployment, and the kernels of a step of so many tokens."""
+    architecture = engine.served(open_model(model)).architecture
+    with lowering_for(name, architecture) as rig:
+        deployment = plan(architecture, read_platform(name).machine, ServingTask(options, engine))
+        with mock.patch("pagedmoe.serve.step.programs.compile_program", kernels_in):
+            programs = Programs(describe_model(deployment, rig.memories), architecture.vocabulary)
+            return deployment, programs.compile_step(tokens)
+
+
 def lower_blocks(name, model, recipe, length):
     """The plan of a run of blocks, and the kernels of all its programs."""
     architecture, task = open_model(model).architecture, TrainingTask(on_one_device(), recipe, length)
