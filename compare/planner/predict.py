@@ -211,6 +211,8 @@ def _notes(
             )
         if settings.engine.speculative_tokens:
             notes.append("No draft is taken to be accepted, as that depends on the text.")
+        if deployment.architecture.drafter:
+            notes.append("Memory includes the drafting layer. A step's time has one pass of it, and no drafted token.")
     else:
         notes.append("The hours leave out compiling, evaluation and checkpoints.")
         if workload.data and not workload.mean_length:
