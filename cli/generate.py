@@ -29,7 +29,8 @@ from .terminal import shown
 
 FLAGS = command_flags()
 define_options(FLAGS, ModelOptions, processes.ProcessOptions)
-define_options(FLAGS, EngineOptions, only=["kv_dtype", "max_num_seqs", "paging_mode", "routing_trace"])
+_ENGINE_FLAGS = "kv_dtype", "max_num_seqs", "speculative_tokens", "mtp", "paging_mode", "routing_trace"
+define_options(FLAGS, EngineOptions, only=_ENGINE_FLAGS)
 answer_flags.define_answer_flags(FLAGS, max_tokens=256)
 flags.DEFINE_string("prompt", None, "The user's message. `-` reads it from standard input.", flag_values=FLAGS)
 flags.DEFINE_string(
@@ -66,7 +67,8 @@ def main() -> None:
     print(memory_table([engine.model], engine.limits), end="\n\n", file=sys.stderr)
     if FLAGS.prompts_file is None:
         length, chunk = len(questions[0].prompt), engine.limits.max_step_tokens
-        engine.executor.prepare(progress, [1, min(length, chunk), length % chunk or chunk])
+        decoding = range(1, min(engine.limits.speculative_tokens + 1, chunk) + 1)
+        engine.executor.prepare(progress, [*decoding, min(length, chunk), length % chunk or chunk])
         _answer_one(engine, questions[0])
     else:
         most = min(sum(len(question.prompt) for question in questions), engine.limits.max_step_tokens)
@@ -159,5 +161,7 @@ def _record(pieces: Sequence[Completion]) -> dict[str, Any]:
 
 
 def _summarise(engine: Engine, speed: str, paging: str) -> None:
-    lines = f"\nspeed     {speed}, measured", paging and f"paging    {paging}", f"back end  {engine.model.backend}"
+    accepted, drafted = engine.counters.accepted_tokens, engine.counters.drafted_tokens
+    lines = [f"\nspeed     {speed}, measured", paging and f"paging    {paging}"]
+    lines += [f"drafts    {accepted} of {drafted} were right" * bool(drafted), f"back end  {engine.model.backend}"]
     print("\n".join(filter(None, lines)), file=sys.stderr)

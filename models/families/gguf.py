@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ...common.errors import UserError
 from ..hf.config import Config
 
-ROPE_FACTORS = "rope_freqs.weight"
+ROPE_FACTORS, NGRAM_TABLE = "rope_freqs.weight", "per_layer_token_embd.weight"
 
 # As `common.LAYER_NAMES`.
 GGUF_NAMES: Mapping[str, tuple[str, ...]] = {

@@ -45,7 +45,7 @@ def read_hybrid(
     return common.read_architecture(config, layers, moe, norm_offset=1.0)
 
 
-def _from_gguf(header: Header) -> dict[str, Any]:
+def from_gguf(header: Header) -> dict[str, Any]:
     metadata = header.metadata
     count = header.main_layers()
     sizes = header.renamed(
@@ -77,7 +77,7 @@ _RECURRENT = {
     "output_scale": ("norm.weight", "ssm_norm.weight"),
 }
 _NAMES = {**common.LAYER_NAMES, **{f"attention.{x}": (f"linear_attn.{name}",) for x, (name, _) in _RECURRENT.items()}}
-_GGUF_NAMES = {
+HYBRID_GGUF_NAMES = {
     **GGUF_NAMES,
     **{f"attention.{ours}": (name,) for ours, (_, name) in _RECURRENT.items()},
     **common.GGUF_SHARED_NAMES,
@@ -99,7 +99,7 @@ DENSE = common.Family(
     names=_NAMES,
     own_names=_OWN_NAMES,
     drafter="mtp.layers.0.",
-    gguf=GgufForm("qwen35", _from_gguf, _GGUF_NAMES),
+    gguf=GgufForm("qwen35", from_gguf, HYBRID_GGUF_NAMES),
 )
 FAMILY = dataclasses.replace(
     DENSE,
@@ -113,5 +113,5 @@ FAMILY = dataclasses.replace(
     },
     fused_experts=(common.fused("mlp.experts"),),
     separate_experts=(common.separate("mlp.experts"),),
-    gguf=GgufForm("qwen35moe", _from_gguf, _GGUF_NAMES),
+    gguf=GgufForm("qwen35moe", from_gguf, HYBRID_GGUF_NAMES),
 )

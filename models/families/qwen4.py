@@ -1,6 +1,7 @@
 """The Qwen4 architecture, text only: Qwen3.5 with gated residual streams, indexed attention and n-gram embeddings."""
 
 import dataclasses
+from typing import Any
 
 from ...common.errors import UserError
 from ..architecture import Architecture, NgramSpec, Streams
@@ -10,6 +11,7 @@ from ..network.indexed import IndexedSpec
 from ..network.ngrams import RecallSpec
 from ..network.routers import SoftmaxRouter
 from . import common, qwen3_5
+from .gguf import NGRAM_TABLE, GgufForm, Header
 
 _DEFAULTS = {"num_experts_per_tok": 10, "hc_count": 4, "hc_lowrank": 320}
 _DEFAULTS |= {"ple_conv_kernel_size": 4, "ngram_size": 3, "heads_per_ngram": 8}
@@ -74,6 +76,59 @@ def _gate_names(ours: str, theirs: str) -> common.Names:
     return {f"{ours}.{part}": (f"{theirs}.{name}",) for part, name in parts.items()}
 
 
+def _from_gguf(header: Header) -> dict[str, Any]:
+    """The file does not record the output gate, which llama.cpp takes to be a sigmoid."""
+    config, metadata = qwen3_5.from_gguf(header), header.metadata
+    ratios, layers = metadata.require("attention.compress_ratios", list), metadata.get("ple.layers", list, [])
+    ratios = {ratio for ratio, kind in zip(ratios, config["layer_types"], strict=False) if kind == common.FULL}
+    if len(ratios) != 1 or 0 in ratios:
+        raise UserError(
+            f"attention.compress_ratios in {metadata.origin} must have one ratio above 0 for all its indexers, not "
+            f"{sorted(ratios)}; use another release"
+        )
+    if len(layers) > 1:
+        raise UserError(f"{metadata.origin} has {len(layers)} layers of n-grams, but a GGUF has only one table")
+    config |= header.renamed(
+        hc_count="hyper_connection.count",
+        hc_lowrank="hyper_connection.low_rank",
+        indexer_n_heads="attention.indexer.head_count",
+        indexer_head_dim="attention.indexer.key_length",
+        indexer_budget="attention.indexer.top_k",
+        ngram_size="ple.ngram_size",
+        heads_per_ngram="ple.heads_per_ngram",
+        ple_conv_kernel_size="ple.conv_kernel",
+    )
+    if layers and NGRAM_TABLE in header.shapes:
+        heads = (metadata.count("ple.ngram_size") - 1) * metadata.count("ple.heads_per_ngram")
+        config["ple_embed_dim"] = heads * header.shapes[NGRAM_TABLE][-1]
+    return config | {
+        "indexer_compress_ratio": ratios.pop(),
+        "output_gate_type": "sigmoid",
+        "ple_layer_ids": [layer + 1 for layer in layers],
+        "eos_token_id": metadata.get("ple.eos_token_id", int, None),
+    }
+
+
+def _gguf_gate_names(ours: str, theirs: str) -> common.Names:
+    parts = {"scale": "norm.weight", "down": "down", "up": "up", "inject": "inject"}
+    return {f"{ours}.{part}": (f"{theirs}_{name}",) for part, name in parts.items()}
+
+
+_GGUF_NAMES = {
+    **qwen3_5.HYBRID_GGUF_NAMES,
+    **_gguf_gate_names("attention_gate", "hc_attn"),
+    **_gguf_gate_names("mlp_gate", "hc_ffn"),
+    **_gguf_gate_names("drafter.gate", "nextn.hc_head"),
+    **dict.fromkeys(["drafter.embedding_projection", "drafter.hidden_projection"], ("nextn.eh_proj",)),
+    "drafter.hidden_scale": ("nextn.hnorm.weight",),
+    "attention.index_proj": ("indexer.q_proj",),
+    **{f"attention.index_{x}_norm": (f"indexer.{x}_norm",) for x in "qk"},
+    **{f"ngrams.{x}_proj": (f"ple_{x}",) for x in ("key", "value")},
+    **{f"ngrams.{x}_scale": (f"ple_norm_{x}.weight",) for x in ("key", "query")},
+    "ngrams.convolution": ("ple_conv1d.weight",),
+    "ngrams.convolution_scale": ("ple_norm_conv.weight",),
+}
+
 FAMILY = dataclasses.replace(
     qwen3_5.FAMILY,
     name="qwen4",
@@ -97,5 +152,5 @@ FAMILY = dataclasses.replace(
         **{f"drafter.{x}_projection": (f"mtp.fc_{x}",) for x in ("embedding", "hidden")},
         "drafter.hidden_scale": ("mtp.pre_fc_norm_hidden.weight",),
     },
-    gguf=None,
+    gguf=GgufForm("qwen4exp", _from_gguf, _GGUF_NAMES),
 )

@@ -3,7 +3,8 @@
 import functools
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -20,7 +21,8 @@ class NgramTable:
     """A `LookUp`. Its rows go through the system's page cache, which keeps the popular ones if memory allows.
 
     Each head hashes the n-grams of one length into its own `sizes` rows from `offsets` on. `multipliers` has a factor
-    for each token of the longest. The rows are those of the tensors `shards` in turn, times `scale`.
+    for each token of the longest. The rows are those of the tensors `shards` in turn, and `values` makes
+    float32 of some.
     """
 
     def __init__(
@@ -29,9 +31,9 @@ class NgramTable:
         hashing: tuple[np.ndarray, np.ndarray, np.ndarray],
         files: TensorFiles,
         shards: Sequence[str],
-        scale: float,
+        values: Callable[[np.ndarray], Any],
     ) -> None:
-        self._spec, (self._multipliers, self._sizes, self._offsets), self._scale = spec, hashing, np.float32(scale)
+        self._spec, (self._multipliers, self._sizes, self._offsets), self._values = spec, hashing, values
         self._shards = [files.tensors[name] for name in shards]
         self._firsts = np.cumsum([0, *(shard.shape[0] for shard in self._shards)])
         if not ((self._sizes > 0) & (self._offsets >= 0) & (self._offsets + self._sizes <= self._firsts[-1])).all():
@@ -39,7 +41,8 @@ class NgramTable:
                 f"The n-gram table in {files.origin} has {self._firsts[-1]} rows, but its heads reach outside them; "
                 "check that the download is complete"
             )
-        self._versions = {shard.file: shard.file.stat() for shard in self._shards}
+        # A GGUF model is described before it is downloaded.
+        self._versions = {shard.file: shard.file.stat() for shard in self._shards if shard.file.exists()}
 
     def __call__(self, ngrams: np.ndarray) -> np.ndarray:
         rows, places = np.unique(self._rows(ngrams), return_inverse=True)
@@ -53,7 +56,8 @@ class NgramTable:
         return hashes.repeat(len(self._sizes) // hashes.shape[1], 1) % self._sizes + self._offsets
 
     def _read(self, rows: np.ndarray) -> np.ndarray:
-        dtype, owners = TYPES[self._shards[0].dtype], np.searchsorted(self._firsts, rows, side="right") - 1
+        dtype = TYPES.get(self._shards[0].dtype, np.dtype(np.uint8))  # Quantised blocks are bytes.
+        owners = np.searchsorted(self._firsts, rows, side="right") - 1
         size, shards = self._shards[0].shape[1] * dtype.itemsize, [self._shards[owner] for owner in owners.tolist()]
         within = (rows - self._firsts[owners]).tolist()
         try:
@@ -66,7 +70,7 @@ class NgramTable:
         for file in {shard.file for shard in shards}:
             if has_changed(self._opened[file], self._versions[file]):
                 raise UserError(f"{file} changed while its n-gram table was read; start again")
-        return np.frombuffer(content, dtype).reshape(len(rows), -1).astype(np.float32) * self._scale
+        return self._values(np.frombuffer(content, dtype).reshape(len(rows), -1))
 
     @functools.cached_property
     def _opened(self) -> dict[os.PathLike, int]:

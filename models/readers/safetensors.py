@@ -109,7 +109,7 @@ class Safetensors(Contents):
             for name, count in zip(_NGRAM_HASHING, (spec.length, spec.heads, spec.heads), strict=True)
         )
         scale = 1 if first.dtype in FLOAT_TYPES else self.files.read(self._taken(f"{table}.weight_scale", 1)).item()
-        return NgramTable(spec, (multipliers, sizes, offsets), self.files, shards, scale)
+        return NgramTable(spec, (multipliers, sizes, offsets), self.files, shards, lambda x: np.float32(x) * scale)
 
     def _taken(self, short: str, size: int | None) -> str:
         """The name of a tensor that is read as it is stored, and has so many values."""

@@ -98,8 +98,8 @@ class Contents(abc.ABC):
     def experts(self, architecture: Architecture, layer: int, moe: MoeSpec) -> list[list[Stored]]:
         """The gate [F, H], up [F, H] and down [H, F] of each."""
 
-    def ngram_table(self, layer: int, spec: NgramSpec) -> Callable[[np.ndarray], np.ndarray]:
-        raise UserError(f"The n-gram table of {self.files.origin} cannot be read; use a safetensors release")
+    @abc.abstractmethod
+    def ngram_table(self, layer: int, spec: NgramSpec) -> Callable[[np.ndarray], np.ndarray]: ...
 
     def surplus(self) -> list[str]:
         skipped = tuple(found[1] for found in map(_PREDICTS_AHEAD.match, self.files.tensors) if found)

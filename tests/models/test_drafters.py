@@ -37,14 +37,14 @@ def test_a_layer_that_is_there_in_part_is_refused(tmp_path):
     assert "lacks the tensor mtp.fc.weight" in refusal(write_checkpoint(tmp_path, config, tensors), drafter=True)
 
 
-@pytest.mark.parametrize("name", ["glm", "qwen3_5"])
+@pytest.mark.parametrize("name", ["glm", "qwen3_5", "qwen4"])
 def test_the_converters_file_has_the_same_layer(tmp_path, name):
-    models = converted(tmp_path, f"{name}_mtp"), write_checkpoint(tmp_path / "original", *with_drafter(name))
+    models = converted(tmp_path, name), write_checkpoint(tmp_path / "original", *with_drafter(name))
     ours, original = (open_model(str(model)) for model in models)
     assert ours.architecture == original.architecture
     assert ours.with_drafter().architecture == original.with_drafter().architecture
     found, expected = ({k: x for k, x in all_weights(model, drafter=True).items() if k[0][0] == 3} for model in models)
-    assert ((3, "drafter.projection.weight"), None) in found
+    assert ((3, "drafter.embedding_norm.weight"), None) in found
     np.testing.assert_equal(found, expected)
 
 

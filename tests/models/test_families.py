@@ -87,7 +87,7 @@ def test_a_ggufs_value_heads_are_put_in_order_within_its_blocks(kind):
     block, sizes = BLOCK_TYPES[kind], Sizes(2, 6, 128, 128, 4)
     encoded = block.decode(random_blocks(kind, (5, 768), 0))
     found = Stored("out", (5, 768), block.encoding, lambda _: encoded)
-    stored = restored(lambda *_: found, (), "blk.0.ssm_out.weight", found.shape, sizes)
+    stored = restored(found, "ssm_out", sizes)
     expected = encoded.values().reshape(5, 3, 2, 128).swapaxes(1, 2).reshape(5, 768)
     np.testing.assert_array_equal(stored.read().values(), expected)
     assert stored.read().encoding == stored.encoding

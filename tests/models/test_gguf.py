@@ -56,6 +56,7 @@ def test_blocks_have_exactly_the_librarys_values(kind, rows, blocks, seed):
         "deepseek",
         "qwen3_5",
         "qwen3_5_dense",
+        "qwen4",
     ],
 )
 def test_the_converters_file_is_the_model_that_it_was_made_from(name, tmp_path):
@@ -74,8 +75,8 @@ def test_the_converters_file_is_the_model_that_it_was_made_from(name, tmp_path):
     np.testing.assert_equal(read, expected)
     chat = [{"role": "user", "content": "Grüße, 12 <end>"}]
     assert ours.tokenizer.encode_chat(chat) == original.tokenizer.encode_chat(chat)
-    # The converter reads that one with Qwen's tokenizer class, which adds a token of its own.
-    assert (ours.tokenizer.encode("a"), ours.tokenizer.size) == ([256, 97], 260 + (name == "qwen3_5"))
+    # The converter reads those with Qwen's tokenizer class, which adds a token of its own.
+    assert (ours.tokenizer.encode("a"), ours.tokenizer.size) == ([256, 97], 260 + (name in ("qwen3_5", "qwen4")))
 
 
 def test_llama_3s_scaling_is_read_from_its_factors(tmp_path):

@@ -2,13 +2,15 @@
 
 import os
 
+import gguf
 import ml_dtypes
 import numpy as np
 import pytest
 
 from pagedmoe.common.errors import UserError
 from pagedmoe.models.weights.source import open_model
-from support.tiny import tiny_model, write_checkpoint
+from support.gguf_files import Type, contents, converted, write
+from support.tiny import resized_model, seeded_tensor, tiny_model, write_checkpoint
 
 TABLE = "model.layers.0.ple.ple_embedding.ngram_embedding"
 SHARDS = [f"{TABLE}.shard_{number}.weight" for number in range(2)]
@@ -44,6 +46,23 @@ def test_one_tensor_and_shards_in_fp8_give_the_same_rows(tmp_path):
 def test_a_table_that_cannot_be_read_is_refused(tmp_path, changes, words):
     with pytest.raises(UserError, match=words):
         table_of(tmp_path, changes)
+
+
+@pytest.mark.parametrize("kind", ["BF16", "Q5_0"])
+def test_a_ggufs_table_gives_the_rows_of_its_plain_twin(tmp_path, kind):
+    """The converter's file is changed to have rows of one block."""
+    (metadata, tensors), config = contents(converted(tmp_path, "qwen4")), tiny_model("qwen4")[0]
+    stored = gguf.quantize(seeded_tensor("table", (256, 32)), Type[kind])
+    tensors["per_layer_token_embd.weight"] = Type[kind], stored
+    twin = resized_model("qwen4", {"ple.key_proj": (96, 128), "ple.value_proj": (32, 128)})[1]
+    for name in ("key", "value"):
+        tensors[f"blk.1.ple_{name}.weight"] = Type.F32, next(x for key, x in twin.items() if f"ple.{name}_proj" in key)
+    shards = np.split(gguf.dequantize(stored, Type[kind]), 2)
+    twin |= dict(zip(sorted(name for name in twin if ".shard_" in name), shards, strict=True))
+    config["text_config"]["ple_embed_dim"] = 128
+    models = write(tmp_path / "wide.gguf", metadata, tensors), write_checkpoint(tmp_path / "twin", config, twin)
+    checkpoints, ngrams = [open_model(str(x)).open_checkpoint() for x in models], np.hstack([NGRAMS, NGRAMS[::-1, :1]])
+    np.testing.assert_array_equal(*(x.ngram_table(x.architecture.layers[1].ngrams)(ngrams) for x in checkpoints))
 
 
 def test_a_file_that_shrinks_under_a_run_is_named(tmp_path):

@@ -42,7 +42,8 @@ def write(path, metadata, tensors, **options):
     writer = gguf.GGUFWriter(path, metadata["general.architecture"], **options)
     for key, value in metadata.items():
         if key != "general.architecture" and value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            wide = gguf.GGUFValueType.UINT64 if key.endswith("multipliers") else None
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value), wide)
     for name, (kind, data) in ((name, tensor) for name, tensor in tensors.items() if tensor):
         writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()

@@ -1,16 +1,21 @@
 """A GGUF model's tensors, with what llama.cpp's converter did to them undone."""
 
 import functools
+import re
 
 import numpy as np
 
-from ...architecture import Architecture, MatrixKey, MoeSpec
+from ....common.errors import UserError
+from ...architecture import Architecture, MatrixKey, MoeSpec, NgramSpec
 from ...families.common import spellings
-from ...families.gguf import ROPE_FACTORS, GgufForm
+from ...families.gguf import NGRAM_TABLE, ROPE_FACTORS, GgufForm
+from ...hf.config import Config
 from ...hf.tensor_files import TensorFiles, TensorInfo
 from ...network.attention import AttentionSpec
+from ...network.indexed import IndexedSpec
 from ...network.latent import LatentSpec
 from ...network.recurrence import DeltaSpec
+from ..ngram_table import NgramTable
 from ..stored import Contents, Shape, Stored, expert_shapes, values_of
 from . import recurrence
 from .blocks import BLOCK_TYPES
@@ -18,6 +23,14 @@ from .description import Description
 from .places import Shards
 
 _OWN_NAMES = {"embedding": "token_embd.weight", "norm.weight": "output_norm.weight", "head": "output.weight"}
+_OWN_NAMES |= {"norm.scale": "output_hc_norm.weight"}
+_OWN_NAMES |= {f"norm.{x}.weight": f"output_hc_{x}.weight" for x in ("down", "up")}
+_OFFSET = re.compile(r"(norm\.weight|(?<!output_)scale)$")  # The parameters that have `Architecture.norm_offset`.
+# Newer files hold two matrices that read the same input as one.
+_JOINED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+_JOINED |= {f"hc_{x}_down_inject": (f"hc_{x}_down", f"hc_{x}_inject") for x in ("attn", "ffn")}
+_HALVES = "drafter.embedding_projection.weight", "drafter.hidden_projection.weight"  # Of one matrix's inputs.
+_HASHING = "layer_multipliers", "head_vocab_sizes", "head_offsets"
 _QKV = "attn_q", "attn_k", "attn_v"
 _EXPERT_MATRICES: tuple[str, ...] = "gate", "up", "down"
 
@@ -28,7 +41,8 @@ class Gguf(Contents):
     advice = "it is of a variant of the model that is not supported, or was converted wrongly"
 
     def __init__(self, shards: Shards, description: Description, form: GgufForm) -> None:
-        self._tensors, self._form = description.tensors, form
+        self._tensors, self._metadata, self._form = description.tensors, description.metadata, form
+        self._joined_rows: dict[str, dict[str, int]] = {}  # Of each half that has been asked for.
         mapped = {
             name: TensorInfo(shards.folder / each.shard, (*each.shape[:-1], each.row_bytes), "U8", each.offset)
             if each.kind in BLOCK_TYPES
@@ -42,7 +56,7 @@ class Gguf(Contents):
         return self._name(architecture, key) in self._tensors
 
     def parameter(self, architecture: Architecture, key: MatrixKey, shape: Shape) -> Stored:
-        if architecture.norm_offset and key[1].endswith("norm.weight"):  # The converter has added it.
+        if architecture.norm_offset and _OFFSET.search(key[1]):  # The converter has added it.
             return self._stored(architecture, key, shape).viewed(shape, lambda x: x - architecture.norm_offset)
         return self._stored(architecture, key, shape)
 
@@ -61,9 +75,16 @@ class Gguf(Contents):
         if isinstance(attention, LatentSpec) and module == "attn_kv_b" and name not in self._tensors:
             return self._expansion(layer, attention, shape)
         if isinstance(attention, DeltaSpec) and path.startswith("attention."):
-            return recurrence.restored(self._find, self._tensors, name, shape, attention.sizes)
+            return recurrence.restored(self._maybe_joined(name, shape), name.split(".")[2], attention.sizes)
+        if path in _HALVES:
+            both = self._find(name, (shape[0], 2 * shape[1]))
+            return both.viewed(shape, lambda x: np.hsplit(x, 2)[_HALVES.index(path)])
+        if isinstance(attention, IndexedSpec):
+            if path == "attention.index_proj.weight":
+                return self._indexer(name, attention, shape)
+            attention = attention.attention
         if module not in _QKV or not isinstance(attention, AttentionSpec):
-            return self._find(name, shape)
+            return self._maybe_joined(name, shape)
         if fused in self._tensors:
             queries = attention.heads * (1 + attention.gated)
             sizes = [heads * attention.head_size for heads in (queries, attention.kv_heads, attention.kv_heads)]
@@ -86,6 +107,35 @@ class Gguf(Contents):
             for name, shape in matrices
         ]
         return [[matrix for stack in stacks for matrix in stack[expert]] for expert in range(count)]
+
+    def ngram_table(self, layer: int, spec: NgramSpec) -> NgramTable:
+        if (tensor := self._tensors.get(NGRAM_TABLE)) is None:
+            raise self.lacking([NGRAM_TABLE])
+        self._find(NGRAM_TABLE, (tensor.shape[0], spec.width // spec.heads))
+        metadata, block = Config(self._metadata, str(self.files.origin)), BLOCK_TYPES.get(tensor.kind)
+        multipliers, sizes, offsets = (
+            np.array(metadata.require(f"{self._form.architecture}.ple.{name}", list), np.int64) for name in _HASHING
+        )
+        if (len(multipliers), len(sizes), len(offsets)) != (spec.length, spec.heads, spec.heads):
+            raise UserError(f"{self.files.origin} has the wrong count of numbers to hash n-grams with; {self.advice}")
+        values = (lambda rows: block.decode(rows).values()) if block else np.float32
+        return NgramTable(spec, (multipliers, sizes, offsets), self.files, [NGRAM_TABLE], values)
+
+    def _maybe_joined(self, name: str, shape: Shape) -> Stored:
+        module = name.split(".")[2]
+        for joined, halves in _JOINED.items():
+            if module in halves and (whole := name.replace(module, joined)) in self._tensors:
+                rows, asked = self._tensors[whole].shape[0], self._joined_rows.setdefault(whole, {})
+                asked[module] = shape[0]
+                stored = self._find(whole, (sum(asked.values()) if len(asked) == len(halves) else rows, shape[1]))
+                return stored.part(halves.index(module) * (rows - shape[0]), shape[0])
+        return self._find(name, shape)
+
+    def _indexer(self, name: str, spec: IndexedSpec, shape: Shape) -> Stored:
+        """The converter parts its queries from its key."""
+        queries = self._find(name, (shape[0] - spec.head_size, shape[1]))
+        key = self._find(name.replace("q_proj", "k_proj"), (spec.head_size, shape[1]))
+        return queries.viewed(shape, lambda x: np.concatenate([x, values_of(key.read())], dtype=np.float32))
 
     def _expansion(self, layer: int, spec: LatentSpec, shape: Shape) -> Stored:
         """The converter parts each head's keys from its values, and transposes the keys."""
