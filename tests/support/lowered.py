@@ -13,6 +13,7 @@ from pagedmoe.models.machine.backends import choose_backend
 from pagedmoe.models.model import describe as describe_model
 from pagedmoe.models.trials.arrays import AnyDevice, describe
 from pagedmoe.models.trials.cases import kernel_cases
+from pagedmoe.models.trials.mixers import MIXER_CASES
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.paging.pools.buffers import Memories
 from pagedmoe.serve.memory.limits import EngineOptions
@@ -50,12 +51,14 @@ def kernels_in(lowered):
     return set(re.findall(r"pagedmoe_[a-z_]*[a-z]", lowered.as_text()))
 
 
-def lower_cases(name, model):
-    """The kernels of each of `check`'s cases, by its name and format."""
+def lower_cases(name, model, recurrent_model):
+    """The kernels of each of `check`'s cases, by its name and format. The second model adds those of its recurrence."""
     architecture, found = open_model(model).architecture, {}
+    recurrence = open_model(recurrent_model).architecture.mixers[0]
     with lowering_for(name, architecture) as rig:
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # Their routing is worked out here.
             cases = list(kernel_cases(architecture, rig.dtype, rig.backend, 256))
+            cases += MIXER_CASES[type(recurrence)](recurrence, rig.backend, 256)
         for case in cases:
             if (case.name, case.stored) not in found:
                 lowered = jax.jit(case.kernel, donate_argnums=case.donated).lower(*describe(case.arguments, rig))
