@@ -14,6 +14,11 @@ def text_of(content: bytes, encoding: str | None = None) -> str:
     return content.decode(encoding if encoding and marked == "utf-8" else marked)
 
 
+def version_of(status: os.stat_result) -> tuple[int, int, int]:
+    """It differs once a file is rewritten, even by a tool that restores its time of modification."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def has_changed(descriptor: int, before: os.stat_result) -> bool:
     """The time of the last change cannot be set back, but removing a file moves it too."""
     now = os.fstat(descriptor)

@@ -15,6 +15,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ...common.errors import UserError
+from ...common.files import version_of
 from .config import Config
 from .gguf_names import choice_needed, only_gguf
 
@@ -76,9 +77,8 @@ class TensorFiles(NamedTuple):
         return cls(folder, tensors)
 
     def versions(self) -> list[tuple[str, int, int, int]]:
-        """They differ once a file is rewritten, even by a tool that restores its time of modification."""
         files = {file.name: file.stat() for file in {info.file for info in self.tensors.values()}}
-        return sorted((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in files.items())
+        return sorted((name, *version_of(stat)) for name, stat in files.items())
 
     def read(self, name: str, rows: slice = slice(None), row: tuple[int, ...] | None = None) -> np.ndarray:
         """A read-only view of some rows of a tensor, in its stored type or, for FP8, as bytes.

@@ -20,7 +20,7 @@ import numpy as np
 from ...common import cache, checksums
 from ...common.cache import cache_folder
 from ...common.errors import UserError
-from ...common.files import write_whole
+from ...common.files import version_of, write_whole
 from ...common.sizes import format_size
 from ...kernels import formats
 from ...paging.disk.pool import DiskPool, ReadRow, padded
@@ -82,7 +82,7 @@ def from_store(
                 return found[0].read
             manifest = {"stamp": stamp, "about": f"{origin}, {form[0]}", "apart": _write(folder, pool, write, written)}
             file = RowFile(folder / _ROWS)
-            write_whole(folder / _MANIFEST, json.dumps(manifest | {"file": _version(file)}).encode())
+            write_whole(folder / _MANIFEST, json.dumps(manifest | {"file": version_of(file.opened)}).encode())
             return file.read
     except OSError as error:
         raise UserError(f"Cannot keep the experts in {folder}: {error.strerror}; {cache.MOVE_IT}") from error
@@ -92,15 +92,11 @@ def _open(folder: Path, stamp: str) -> tuple[RowFile, list[int]] | None:
     """The rows, and the experts that they lack."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         manifest, file = json.loads((folder / _MANIFEST).read_bytes()), RowFile(folder / _ROWS)
-        if (manifest["stamp"], manifest["file"]) == (stamp, _version(file)):
+        if (manifest["stamp"], manifest["file"]) == (stamp, list(version_of(file.opened))):
             with contextlib.suppress(OSError):
                 (folder / _MANIFEST).touch()  # For the cache, which removes what was used least recently.
             return file, list(map(int, manifest["apart"]))
     return None
-
-
-def _version(file: RowFile) -> list[int]:
-    return [file.opened.st_size, file.opened.st_mtime_ns, file.opened.st_ctime_ns]
 
 
 def _write(folder: Path, pool: DiskPool, write: WriteRow, written: Callable[[int], None]) -> list[int]:

@@ -26,8 +26,9 @@ from ...models.step.forward import Caches
 from ...paging.disk.policy_file import PolicyFile
 from ..memory.paging_mode import Mode, bucket_modes
 from ..memory.parking import Parked, park, restore
+from .on_device import DeviceState, StepInput, StepOutput
 from .program_cache import cached_program
-from .programs import DeviceState, Programs, StepInput, StepOutput
+from .programs import Programs
 from .sampler import Scores
 
 _COMPILING_THREADS = 4  # Each takes memory of its own.

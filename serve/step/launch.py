@@ -12,7 +12,7 @@ from ..memory.paging_mode import Mode
 from ..request import Token
 from ..schedule.scheduler import Chunk
 from .executor import Executor
-from .programs import StepInput, StepOutput
+from .on_device import StepInput, StepOutput
 from .sampler import Scores
 
 _COPIED_PARAMS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")

@@ -3,12 +3,11 @@
 import dataclasses
 import functools
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from ...kernels.backend import COMPILER_OPTIONS
 from ...models.lora.bank import BASE, Bank, bank_specs, with_place
@@ -18,47 +17,23 @@ from ...models.network.decoder import Decoder
 from ...models.network.routing_script import RoutingScript
 from ...models.parallel.spreading import cut_by, describe_spread
 from ...models.step.forward import (
-    Activity,
     Batch,
-    Caches,
     cache_specs,
     describe_caches,
     describe_kv,
     forward,
     slot_maker,
-    whole_activity,
 )
-from ...paging.store import ExpertStore
 from ..memory.limits import SCORED_ROWS, EngineLimits
 from ..memory.paging_mode import Mode
 from ..memory.splits import at_split, copy_pages
-from .drafting import DraftInput, Verified, draft
-from .sampler import SamplerSettings, SamplerState, Scores, describe_state, guess, load_lane, sample, score
+from .drafting import DraftInput
+from .on_device import DeviceState, StepInput, score_prompt, step
+from .sampler import SamplerSettings, SamplerState, describe_state, load_lane
 
 _PARCEL_BYTES = 16 * 2**20
 # That pass counts the slots and the KV cache again for each kernel that updates them, and recomputes for no reason.
 _GPU_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
-
-
-class StepInput(NamedTuple):
-    batch: Batch  # The token `-1 - lane` stands for the one that the step before sampled in that lane.
-    logit_tokens: Any  # [R, C] the tokens of the batch whose logits are sampled.
-    settings: SamplerSettings
-    drafting: DraftInput | None  # If a drafting layer is used.
-
-
-class StepOutput(NamedTuple):
-    """Every device has all of it, with the ranks' rows in turn."""
-
-    scores: Scores
-    emitted: Any
-    drafts: Any  # [R, C - 1] for the next step, if a drafting layer is used.
-    activity: Activity
-
-
-class DeviceState(NamedTuple):
-    caches: Caches
-    sampler: SamplerState
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,12 +110,12 @@ class Programs:
         model, layout, by_rank = self.model, self.model.layout, self._by_rank
         options = {"streaming": mode == "stream", "record_routing": self.record_routing, "script": self.script}
         run = partial(forward, backend=model.backend, through=Decoder.carried, **options)
-        step = partial(_step, run=run, valid_ids=self.valid_ids, hidden_rows=self._hidden_rows)
+        on_device = partial(step, run=run, valid_ids=self.valid_ids, hidden_rows=self._hidden_rows)
         state = DeviceState._make([cache_specs(layout), by_rank])
         specs = model.decoder.specs, layout.named_spec("pager"), bank_specs(self.bank, layout), state, by_rank
         bank, inputs = self._described(self.bank, specs[2]), self._described(self.blank_input(bucket), by_rank)
         arguments = model.decoder, model.experts, bank, self.state_spec, inputs
-        return self._compile(step, arguments, specs, (state, jax.P(), by_rank), donated=(3,))
+        return self._compile(on_device, arguments, specs, (state, jax.P(), by_rank), donated=(3,))
 
     def parcel_pages(self, kind: int) -> int:
         """How many pages of one mixer go to or from the host at a time. It is the same at every split."""
@@ -193,7 +168,7 @@ class Programs:
         inputs = self._described((np.int32(0), np.int32(0), np.zeros(SCORED_ROWS, np.int32)))
         arguments = model.decoder, self._described(hidden, self._by_rank), *inputs
         specs = model.decoder.specs, self._by_rank, *[jax.P()] * len(inputs)
-        return self._compile(partial(_score_prompt, valid_ids=self.valid_ids), arguments, specs, jax.P())
+        return self._compile(partial(score_prompt, valid_ids=self.valid_ids), arguments, specs, jax.P())
 
     def compile_lane_loading(self) -> jax.stages.Compiled:
         """`load_lane`, with a rank before the lane."""
@@ -246,7 +221,7 @@ class Programs:
     ) -> jax.stages.Compiled:
         options: dict[str, Any] = {"out_shardings": self._shardings(out_specs)} if self.model.mesh.devices > 1 else {}
         run: Any = partial(self.model.layout.run(function, in_specs, out_specs))
-        run.__name__ = getattr(function, "func", function).__name__.strip("_") + self.suffix
+        run.__name__ = getattr(function, "func", function).__name__ + self.suffix
         own = _GPU_OPTIONS if self.model.backend.platform == "gpu" else {}
         jitted = jax.jit(run, donate_argnums=donated, compiler_options=COMPILER_OPTIONS | own, **options)
         return compile_program(jitted.lower(*arguments))
@@ -257,46 +232,3 @@ class Programs:
 
         zeros.__name__ += self.suffix
         return jax.jit(zeros, out_shardings=jax.tree.map(lambda spec: spec.sharding, specs)).lower().compile()
-
-
-def _step(
-    decoder: Decoder,
-    store: ExpertStore | None,
-    bank: Bank | None,
-    state: DeviceState,
-    inputs: StepInput,
-    *,
-    run: Any,
-    valid_ids: int,
-    hidden_rows: int,
-) -> tuple[DeviceState, StepOutput, jax.Array]:
-    tokens = inputs.batch.tokens
-    tokens = jnp.where(tokens < 0, state.sampler.last_tokens.at[-1 - tokens].get(mode="clip"), tokens)
-    batch, settings, drafts = inputs.batch._replace(tokens=tokens), inputs.settings, None
-    carried, caches, activity = run(decoder, store, state.caches, batch, bank=bank)
-    hidden, rows = decoder.hidden(carried), inputs.logit_tokens
-    with jax.named_scope("sampler"):
-        if rows.size > len(hidden):  # With drafts, most of the rows of a small step are padding.
-            logits = decoder.logits(hidden)[rows]
-        else:
-            logits = decoder.logits(hidden[rows.ravel()]).reshape(*rows.shape, -1)
-        scores, emitted, sampler = sample(logits, settings, state.sampler, valid_ids)
-    if inputs.drafting:
-
-        def choose(logits: jax.Array, turn: jax.Array) -> jax.Array:
-            return guess(logits, settings._replace(positions=settings.positions + emitted + turn), sampler, valid_ids)
-
-        rejected, most = (settings.drafts >= 0).sum(1) + 1 - emitted, settings.drafts.shape[1]
-        verified = Verified(batch, carried, rejected, scores.tokens[jnp.arange(len(rows)), emitted - 1])
-        drafts, caches, activity = draft(decoder, store, caches, activity, verified, inputs.drafting, choose, most)
-    hidden = jnp.pad(hidden, ((0, hidden_rows - len(hidden)), (0, 0)))
-    layout = decoder.layout
-    output = StepOutput(*layout.join((scores, emitted, drafts), "tokens"), whole_activity(layout, activity))
-    return DeviceState(caches, sampler), output, hidden
-
-
-def _score_prompt(
-    decoder: Decoder, hidden: jax.Array, rank: jax.Array, first: jax.Array, tokens: jax.Array, *, valid_ids: int
-) -> Scores:
-    rows = decoder.layout.join(lax.dynamic_slice_in_dim(hidden, first, len(tokens))[None], "tokens")[rank]
-    return score(decoder.logits(rows), tokens, jnp.bool(True), valid_ids)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from pagedmoe.serve import LLM, SamplingParams
-from pagedmoe.serve.step import programs
+from pagedmoe.serve.step import on_device
 from support import drafters, tiny
 
 PARAMS = [
@@ -32,7 +32,7 @@ class Overheard:
 
     def run(self):
         """The answers, and logits by request, by the answer's token that they follow, and by turn."""
-        guess, deliver, logits, counts, self._heard[:] = programs.guess, self.engine._deliver, {}, {}, []
+        guess, deliver, logits, counts, self._heard[:] = on_device.guess, self.engine._deliver, {}, {}, []
 
         def listening(found, settings, *others):
             jax.debug.callback(lambda *x: self._heard.append(x), found, settings.seeds[:, 1], settings.positions)
@@ -47,7 +47,7 @@ class Overheard:
                     if 0 <= key[2] < len(drafts):
                         counts[key[:2]], logits[key] = len(drafts), np.asarray(found[row])[:: drafters.STRIDE]
 
-        with mock.patch.object(programs, "guess", listening), mock.patch.object(self.engine, "_deliver", delivering):
+        with mock.patch.object(on_device, "guess", listening), mock.patch.object(self.engine, "_deliver", delivering):
             answers = [completion.token_ids for completion in self.llm.generate(PROMPTS, PARAMS)]
         assert len(logits) == sum(counts.values())
         return answers, logits

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ....common.errors import UserError
+from ....common.files import version_of
 from ...hf.gguf_names import choose_model, shards_of
 
 
@@ -48,7 +49,7 @@ class LocalShards(Shards):
             fix = "put all the shards in one folder" if len(names) > 1 else "check the path"
             raise UserError(f"Cannot read {error.filename} ({error.strerror}); {fix}") from error
         self.sizes = {name: stat.st_size for name, stat in stats.items()}
-        self.identity = self.location, [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats.values()]
+        self.identity = self.location, list(map(version_of, stats.values()))
 
     def fetch(self) -> None:
         pass
