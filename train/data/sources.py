@@ -12,6 +12,7 @@ from typing import Any
 from etils import epath
 
 from ...common.errors import UserError
+from ...common.files import version_of
 from .files import file_rows, find_files, reading
 from .findings import DataFindings
 from .options import DataOptions
@@ -120,8 +121,7 @@ def _version(file: epath.Path) -> list[Any] | None:
         stored = file.stat()
         return [str(file), stored.length, stored.mtime] if stored.mtime else None
     status = os.stat(file)
-    times = status.st_mtime_ns, status.st_ctime_ns
-    return [os.path.realpath(file), status.st_size, *times] if os.path.isfile(file) else None
+    return [os.path.realpath(file), *version_of(status)] if os.path.isfile(file) else None
 
 
 def _plain(value: Any) -> Any:
