@@ -85,6 +85,10 @@ class Backend:
         name = op.rpartition(".")[2]
         return "xla" if name in self.failed or (name in NOT_IN_PALLAS and "pallas" in self.name) else self.name
 
+    def has_kernel(self, op: str) -> bool:
+        """If not, XLA's ops compute it."""
+        return self.family(op) not in ("xla", "reference")
+
     def is_pallas(self, op: str) -> bool:
         return self.family(op).startswith("pallas")
 

@@ -20,12 +20,10 @@ from .inputs import Inputs, Sizes
 
 __all__: list[str] = []
 
-_ANY_SIZES = "xla", "reference"
-
 
 def unsupported(sizes: Sizes, dtype: DTypeLike, backend: Backend) -> str | None:
     """Why the back end cannot run heads of these sizes, or None if it can."""
-    return backend.module(__name__).unsupported(sizes, dtype) if backend.family(__name__) not in _ANY_SIZES else None
+    return backend.module(__name__).unsupported(sizes, dtype) if backend.has_kernel(__name__) else None
 
 
 def step(
@@ -39,7 +37,7 @@ def step(
     Each back end orders a block in its own way.
     """
     with jax.named_scope("delta_rule"):
-        return backend.module(__name__).step(inputs, cache, layer, sequences, sizes, **backend.options(__name__))
+        return backend.module(__name__).step(inputs, cache, layer, sequences, sizes)
 
 
 def over_segments(inputs: Inputs, segments: jax.Array, sizes: Sizes) -> jax.Array:

@@ -15,7 +15,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from ..chips import Chip
 from ..gpu import scalars, threads
 from ..gpu.common import Ref, div, rem
 from ..gpu.threads import WARPGROUP, Block, floats
@@ -48,7 +47,7 @@ def unsupported(sizes: Sizes, dtype: DTypeLike) -> str | None:
 
 
 def step(
-    inputs: Inputs, cache: jax.Array, layer: jax.Array, sequences: Sequences, sizes: Sizes, chip: Chip
+    inputs: Inputs, cache: jax.Array, layer: jax.Array, sequences: Sequences, sizes: Sizes
 ) -> tuple[jax.Array, jax.Array]:
     heads, out = _make_heads(inputs, cache, layer, sequences, sizes)
     per_sequence = sizes.sections[2] // _COLUMNS
@@ -205,14 +204,11 @@ def _recur(
 
 
 def _product(own: list[jax.Array], state: list[jax.Array]) -> jax.Array:
-    """With a whole column. Its lanes all get the same bits. Two partial sums halve the chain of additions."""
+    """With a whole column. Two partial sums halve the chain of additions."""
     sums = list(map(jnp.multiply, own[:2], state[:2]))
     for row in range(2, len(own)):
         sums[row % 2] = scalars.multiply_add(own[row], state[row], sums[row % 2])
-    total = sums[0] + sums[1]
-    for distance in (4, 2, 1):
-        total += scalars.from_other_lane(total, distance)
-    return total
+    return threads.sum_lanes(sums[0] + sums[1], _SHARERS)
 
 
 def _keep_past(channels: Ref, blocks: _Blocks, sequence: _Sequence, channel: jax.Array) -> None:

@@ -50,7 +50,7 @@ def fuses(backend: Backend, under_lora: bool = False) -> bool:
     """Whether the back end's `expert_ffn` takes `Packed` weights, or `under_lora` its `expert_train`."""
     if under_lora:
         return backend.family("expert_train") == "pallas-gpu"
-    return backend.family(__name__) not in ("xla", "reference")
+    return backend.has_kernel(__name__)
 
 
 def check_weights(weights: Weights | Packed, hidden: int, backend: Backend) -> None:

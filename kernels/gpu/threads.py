@@ -105,7 +105,12 @@ def _warp_sum(length: int, term: Callable[[jax.Array], Any]) -> Any:
     total = take(0)
     if turns > 1:
         total = fold(turns - 1, lambda turn, total: jax.tree.map(jnp.add, total, take(turn + 1)), total)
-    for distance in (16, 8, 4, 2, 1):
+    return sum_lanes(total, LANES)
+
+
+def sum_lanes(total: Any, lanes: int) -> Any:
+    """Over each run of so many `lanes`, a power of two. All end with the same bits. A whole warp must ask at once."""
+    for distance in (lanes >> shift for shift in range(1, lanes.bit_length())):
         total = jax.tree.map(lambda x, distance=distance: x + scalars.from_other_lane(x, distance), total)
     return total
 

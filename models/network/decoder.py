@@ -74,7 +74,7 @@ class Decoder(nnx.Module):
         self.norm: Any = (
             StreamGate(declare, architecture, streams, injects=False)
             if streams
-            else Norm(declare, architecture.hidden, architecture.norm_epsilon, architecture.norm_offset)
+            else Norm.of_hidden(declare, architecture)
         )
         self.head = None if architecture.tied_head else declare(*table)
         for layers, path, parameter in self.parameters() if architecture.encodings else ():
@@ -148,9 +148,9 @@ class Decoder(nnx.Module):
     ) -> tuple[tuple[jax.Array, jax.Array], S]:
         """A pass of the drafting layer, as `Drafter.leave` gives it. `carried` is of the tokens before `tokens`."""
         *_, stack = self.stacks()
-        turn = self._turn(stack.layers, 1, 0, 0, [])
-        layer, context = self._take_layer(stack.module, turn), Context.of(self.architecture, tokens, positions)
-        x, state = layer(layer.drafter.enter(self.embed(tokens), carried), context, runtime, state, turn.site)
+        layer, site = self.layer(stack, jnp.int32(stack.layers[0]))
+        context = Context.of(self.architecture, tokens, positions)
+        x, state = layer(layer.drafter.enter(self.embed(tokens), carried), context, runtime, state, site)
         return layer.drafter.leave(x), state
 
     def remember[S](

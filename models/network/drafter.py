@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ..architecture import Architecture, Axis
-from .layers import Norm
+from .layers import Norm, norm_streams
 from .linear import Declare, Linear
-from .streams import StreamGate, norm_streams
+from .streams import StreamGate
 
 
 class Drafter(nnx.Module):
     def __init__(self, declare: Declare, architecture: Architecture) -> None:
         hidden = architecture.hidden
-        self.embedding_norm, self.hidden_norm, self.norm = (_norm(declare, architecture) for _ in range(3))
+        self.embedding_norm, self.hidden_norm, self.norm = (Norm.of_hidden(declare, architecture) for _ in range(3))
         self.projection = Linear(declare, Axis("hidden", 2 * hidden), Axis(None, hidden))
 
     def enter(self, embedded: jax.Array, carried: jax.Array) -> jax.Array:
@@ -34,19 +34,15 @@ class StreamDrafter(nnx.Module):
     def __init__(self, declare: Declare, architecture: Architecture) -> None:
         assert architecture.streams is not None
         axes = Axis("hidden", architecture.hidden), Axis(None, architecture.hidden)
-        self.embedding_norm, self.hidden_scale = _norm(declare, architecture), declare(architecture.residual)
+        self.embedding_norm, self.hidden_scale = Norm.of_hidden(declare, architecture), declare(architecture.residual)
         self.embedding_projection, self.hidden_projection = Linear(declare, *axes), Linear(declare, *axes)
         self.gate = StreamGate(declare, architecture, architecture.streams, injects=False)
 
     def enter(self, embedded: jax.Array, carried: jax.Array) -> jax.Array:
         (tokens, hidden), gate = embedded.shape, self.gate
-        normed = norm_streams(carried, self.hidden_scale, gate.count, gate.epsilon, gate.offset)
+        normed = norm_streams(carried, self.hidden_scale, gate.count, gate.epsilon, gate.offset).astype(carried.dtype)
         streams = self.hidden_projection(normed.reshape(-1, hidden)).reshape(tokens, -1, hidden)
         return (streams + self.embedding_projection(self.embedding_norm(embedded))[:, None]).reshape(carried.shape)
 
     def leave(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         return x, self.gate(x)[0]
-
-
-def _norm(declare: Declare, architecture: Architecture) -> Norm:
-    return Norm(declare, architecture.hidden, architecture.norm_epsilon, architecture.norm_offset)

@@ -123,7 +123,7 @@ class LatentSpec:
     def unsupported(self, dtype: DTypeLike, backend: Backend, training: bool) -> str | None:
         if training:
             return flash_attention.unsupported(self.heads, self.heads, self.expanded_size, dtype, backend)
-        if self.rotary_size != _ROTARY_IN_KERNELS and backend.family("paged_attention") not in ("xla", "reference"):
+        if self.rotary_size != _ROTARY_IN_KERNELS and backend.has_kernel("paged_attention"):
             return f"a latent's rotary key has {self.rotary_size} values, not {_ROTARY_IN_KERNELS}"
         return paged_attention.unsupported(self.heads, 1, self.rank, dtype, backend)
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ...kernels.norms import RmsNorm, project
+from ...kernels.norms import RmsNorm, normalise, project
 from ...kernels.numerics import Activation
 from ...kernels.routing import Softmax, choose
 from ..architecture import Architecture, Axis, LayerSpec, Mixer, MoeSpec
@@ -63,6 +63,10 @@ class Norm(nnx.Module):
         self.weight = declare(size)
         self.epsilon, self.offset = epsilon, offset
 
+    @classmethod
+    def of_hidden(cls, declare: Declare, architecture: Architecture) -> "Norm":
+        return cls(declare, architecture.hidden, architecture.norm_epsilon, architecture.norm_offset)
+
     def bind(self, stack: jax.Array, index: Any) -> None:
         """Before a call, the decoder says where in the stack of `weight` this layer's scale is."""
         self.op = nnx.data(RmsNorm(self.epsilon, stack, index, self.offset))
@@ -75,6 +79,12 @@ class Norm(nnx.Module):
         product_type = dtype if all(linear.is_bare for linear in linears) else jnp.float32
         normed, products = project(x, self.op, [each.matrix for each in linears], product_type, linears[0].backend)
         return normed, [each.completed(normed, y).astype(dtype) for each, y in zip(linears, products, strict=True)]
+
+
+def norm_streams(x: jax.Array, scale: nnx.Param, count: int, epsilon: float, offset: float) -> jax.Array:
+    """float32 [T, count, H]: each of so many streams, normed by itself."""
+    scales = read(scale).astype(jnp.float32).reshape(count, -1) + offset
+    return normalise(x.reshape(len(x), count, -1), epsilon) * scales
 
 
 class Mlp(nnx.Module):
@@ -136,7 +146,7 @@ class Layer(nnx.Module):
 
         def norm(present: object = True) -> Norm | None:
             present = present and not architecture.streams
-            return Norm(declare, hidden, epsilon, architecture.norm_offset) if present else None
+            return Norm.of_hidden(declare, architecture) if present else None
 
         self.attention_norm = norm()
         self.attention = spec.mixer.build(declare, Axis("hidden", hidden), epsilon)

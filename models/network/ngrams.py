@@ -13,11 +13,10 @@ from jax.typing import DTypeLike
 
 from ...kernels import recall
 from ...kernels.backend import Backend
-from ...kernels.norms import normalise
 from ...kernels.paged_attention.sequences import Sequences
 from ..architecture import Architecture, Axis, MixerCost, NgramSpec
 from ..state import Blocks
-from .layers import Runtime
+from .layers import Runtime, norm_streams
 from .linear import Declare, Linear, read
 
 type LookUp = Callable[[np.ndarray], np.ndarray]  # From tokens [T, n], the latest first, to float32 [T, width].
@@ -87,8 +86,7 @@ class Ngrams(nnx.Module):
 
     def __call__[S](self, x: jax.Array, tokens: jax.Array, runtime: Runtime[S], state: S) -> tuple[jax.Array, S]:
         def normed(values: jax.Array, scale: nnx.Param) -> jax.Array:
-            scales = read(scale).astype(jnp.float32).reshape(-1, self.hidden) + self.offset
-            return normalise(values.reshape(len(x), -1, self.hidden), self.epsilon) * scales
+            return norm_streams(values, scale, x.shape[1] // self.hidden, self.epsilon, self.offset)
 
         # Before a sequence's start, a recall gives zeros, which thus stand for the end token.
         end, first = self.spec.end_token, jnp.int32(0)

@@ -6,17 +6,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ...kernels.norms import normalise
 from ..architecture import Architecture, LayerSpec, Streams
-from .layers import Context, Layer, Norm, Runtime, Site
-from .linear import Declare, Linear, read
+from .layers import Context, Layer, Norm, Runtime, Site, norm_streams
+from .linear import Declare, Linear
 from .ngrams import Ngrams
-
-
-def norm_streams(x: jax.Array, scale: nnx.Param, count: int, epsilon: float, offset: float) -> jax.Array:
-    """Each of `count` streams by itself."""
-    normed = normalise(x.reshape(len(x), count, -1), epsilon).reshape(x.shape)
-    return (normed * (read(scale).astype(jnp.float32) + offset)).astype(x.dtype)
 
 
 class StreamGate(nnx.Module):
@@ -33,7 +26,8 @@ class StreamGate(nnx.Module):
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
         """[T, H] and [T, streams], from `x` [T, streams * H]."""
-        apart, normed = (len(x), self.count, -1), norm_streams(x, self.scale, self.count, self.epsilon, self.offset)
+        apart = len(x), self.count, -1
+        normed = norm_streams(x, self.scale, self.count, self.epsilon, self.offset).reshape(x.shape).astype(x.dtype)
         low = jax.nn.silu(self.down.unrounded(normed) / self.count).astype(x.dtype)
         mixed = (jax.nn.sigmoid(self.up.unrounded(low)) * normed).reshape(apart).mean(1).astype(x.dtype)
         return mixed, 2 * jax.nn.sigmoid(self.inject.unrounded(normed) / self.count) if self.inject else None

@@ -39,7 +39,7 @@ def serving_scratch(outline: Outline, tokens: int, logit_rows: int, expert_adapt
         matrices = 2 * matrices + 3 * (moe.width if moe else 0) * hidden * 4
         plain_head = (None, "embedding" if own.tied_head else "head") not in outline.architecture.encoding_of
         lasting += (backend.platform == "cpu" and size == 2 and plain_head) * own.vocabulary * hidden * size
-    if backend.family("delta_rule") in ("xla", "reference"):  # XLA gathers each sequence's block, and makes its next.
+    if not backend.has_kernel("delta_rule"):  # XLA gathers each sequence's block, and makes its next.
         dense += 3 * logit_rows * max(each.cost(training=False).block_bytes for each in own.mixers)
     lasting += _decoding_bytes(outline, "expert_train" if expert_adapters else "expert_ffn")
     # Only the GPU's compiler is known to give the experts the memory of the dense part.
@@ -88,11 +88,11 @@ def _copied(outline: Outline, keys: Iterable[MatrixKey]) -> float:
 
 def _decoding_bytes(outline: Outline, expert_op: str) -> int:
     """XLA decodes a dense matrix in pieces, but each of an expert's three whole."""
-    own, by_xla = outline.layout.local, lambda op: outline.backend.family(op) in ("xla", "reference")
+    own, backend = outline.layout.local, outline.backend
     paths, size = {path for (_, path), _ in own.encodings}, 0
-    if paths.difference(EXPERT_MATRICES) and by_xla("linear"):
+    if paths.difference(EXPERT_MATRICES) and not backend.has_kernel("linear"):
         size += _DECODING_BYTES["linear"] * min(PIECE_WEIGHTS, max(own.vocabulary, *_widths(outline)) * own.hidden)
-    if own.moe and paths.intersection(EXPERT_MATRICES) and by_xla(expert_op):
+    if own.moe and paths.intersection(EXPERT_MATRICES) and not backend.has_kernel(expert_op):
         size += _DECODING_BYTES[expert_op] * own.moe.width * own.hidden
     return size
 

@@ -53,5 +53,5 @@ def build_kernels(platform, expert_cases, head_size):
     sizes, floats = Sizes(16, 32, 128, 128, 4), partial(array, dtype=jnp.float32)
     inputs = DeltaInputs(array(2048, sizes.channels), floats(4, sizes.channels), floats(2048, 32), floats(2048, 32))
     arguments = floats(30, 18, *sizes.block_shape), indices(), Sequences(indices(65), indices(64), indices(64, 11))
-    built["recurrence"] = build(delta_rule.step, inputs, *arguments, sizes=sizes)
+    built["recurrence"] = build(lambda *given, chip: delta_rule.step(*given, sizes), inputs, *arguments)
     return built | {"attention": build(flash_attention.backward, q, kv, kv, indices(2048), q, log_sums, q, scale=0.1)}
