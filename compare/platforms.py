@@ -50,7 +50,7 @@ class Platform:
     memory_bandwidth: int = 0
     compute_units: int = 1  # What a kernel's tiles are shared among: multiprocessors, TensorCores or cores.
     host_link: int = 0
-    coherent_host_link: bool = False  # Kernels read host memory at the link's full rate, beside their own.
+    coherent_host_link: bool = False  # A GPU's kernels then read missing experts in place.
     interconnect: int = 0  # To the other devices.
     host_memory: int = 0  # Of the machine, as is the price.
     price_per_hour: float | None = None  # US dollars.
@@ -90,6 +90,7 @@ class Platform:
             usable,
             self.host_memory,
             has_disk=self.disk_bandwidth > 0,
+            coherent_link=self.coherent_host_link,
         )
 
     def memories(self, mesh: MeshShape | None = None) -> Memories:

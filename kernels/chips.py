@@ -12,6 +12,7 @@ class Chip(NamedTuple):
     fast_bytes: int  # Shared memory of an SM, or VMEM of a core.
     bytes_per_s: float  # Of device memory.
     flops: float  # Dense bfloat16 products, summed in float32.
+    coherent: bool = False  # Whether a GPU with TMA has a coherent link to its host, as a GH200 does.
 
     @property
     def hopper(self) -> bool:
@@ -39,11 +40,12 @@ V6E = Chip("TPU v6 lite", 1, 128 << 20, 1640e9, 918e12)
 V7X = Chip("TPU7x", 1, 64 << 20, 3690e9, 1153e12)  # Half of a chip, whose two cores are two devices.
 
 
-def gpu_chip(generation: str) -> Chip | None:
+def gpu_chip(generation: str, coherent_link: bool = False) -> Chip | None:
     """For a compute capability, or None if the kernels do not cover it."""
     known = next((chip for chip in (A100, RTX_4090, H100) if chip.generation == generation), None)
     # No other chip of the same major version has less shared memory.
-    return known or {"8": RTX_3090, "10": B200, "12": RTX_5090}.get(generation.partition(".")[0])
+    chip = known or {"8": RTX_3090, "10": B200, "12": RTX_5090}.get(generation.partition(".")[0])
+    return chip and chip._replace(coherent=coherent_link and (chip.hopper or chip.blackwell))
 
 
 def tpu_chip(generation: str) -> Chip | None:

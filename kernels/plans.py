@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from .chips import Chip
+
 #   fused       one kernel gathers the tokens and computes gate, up, the activation and down
 #   split       one kernel gathers and computes up to the activation, and a second computes down
 #   tall        as split, for blocks that several warpgroups of a Hopper share
@@ -41,6 +43,13 @@ class Plan(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.form}, {self.block_rows} rows"
+
+    def reads_in_place(self, tokens: int, chip: Chip) -> bool:
+        """Whether the products read missing experts from the pool, rather than wait for their copies.
+
+        An expert with two blocks would cross the link twice, and a fused one would cross it for a single SM.
+        """
+        return chip.coherent and self.form == "split" and tokens <= self.block_rows < 128
 
 
 def skewed_routing(tokens: int, top_k: int, experts: int, seed: int = 0) -> np.ndarray:

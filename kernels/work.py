@@ -29,6 +29,7 @@ class Arriving(NamedTuple):
     present: Copying  # The experts that have their slots, and the copies that bring...
     missing: Part  # ...the others.
     both: Part
+    origins: jax.Array  # [B] where the pool has each item's expert.
 
 
 class Work(NamedTuple):

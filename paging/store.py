@@ -113,7 +113,7 @@ class PagedExperts:
 
         planned, cache = plan_waves(cache, need.layer, need.usage, need.work, self.policy, self.least_quota)
 
-        (copies, work, first_wave, _), pool, slots = planned, self.pool, jax.new_ref(cache.slots)
+        (copies, work, origins, first_wave, _), pool, slots = planned, self.pool, jax.new_ref(cache.slots)
 
         def of_wave[T: (Copies, Work)](items: T, wave: Any) -> T:
             return items._replace(size=Part(items.size, jnp.int32(wave)))
@@ -124,7 +124,7 @@ class PagedExperts:
             return lax.optimization_barrier((compute(slots, of_wave(work, wave), carry[0]), slots))
 
         hits, misses = (Part(first_wave, jnp.int32(part)) for part in range(2))
-        arriving = Arriving(Copying(hits, pool, of_wave(copies, 0)), misses, of_wave(work, 0).size)
+        arriving = Arriving(Copying(hits, pool, of_wave(copies, 0)), misses, of_wave(work, 0).size, origins)
         results = compute(slots, work._replace(size=arriving), results)  # pyright: ignore[reportArgumentType]
         waves, carry = len(work.size) - 1, (results, jax.freeze(slots))
         if waves > 1:  # A loop's counter costs launches in each turn.

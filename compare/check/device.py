@@ -50,7 +50,9 @@ class DeviceCheck:
         self.sizes = ON_CPU if hardware.platform == "cpu" else ON_ACCELERATOR
         self._dtype = jnp.dtype(dtype)
         # Without what earlier checks found, so that a kernel which failed then is tried again.
-        self._best = choose_backend(hardware.platform, hardware.generation, architecture, self._dtype)
+        self._best = choose_backend(
+            hardware.platform, hardware.generation, architecture, self._dtype, hardware.coherent_link
+        )
         self._build = build_of(self._best, self._dtype)
 
     @property

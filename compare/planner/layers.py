@@ -10,12 +10,13 @@ from collections import Counter
 
 import numpy as np
 
+from ...kernels.expert_ffn.routed import choose_plan
 from ...kernels.formats.coded import Encoding
 from ...models.architecture import EXPERT_MATRICES, MixerCost
 from ...models.deployment import Deployment
 from ...models.lora.adapter import layer_targets
 from ...models.parallel.exchange import expert_rows, own_block_rows
-from ...models.step.experts import routes_in_kernel
+from ...models.step.experts import own_layer, routes_in_kernel
 from .coded import Reading, reading, together
 from .roofline import Column, Cost, Roofline, cost, hidden_behind, seconds
 
@@ -88,6 +89,12 @@ class Layers:
     def routes_in_kernel(self, padded: int) -> bool:
         biased = self.whole.moe and self.whole.moe.biased
         return not biased and routes_in_kernel(self.deployment.layout, padded, self.deployment.backend)
+
+    def reads_in_place(self, padded: int) -> bool:
+        """The first wave's missing experts, where one kernel plans the waves."""
+        deployment, chip = self.deployment, self.deployment.backend.built_for
+        layer = own_layer(deployment.layout, padded)
+        return chip.coherent and choose_plan(layer, deployment.dtype, deployment.backend).reads_in_place(padded, chip)
 
     def block_rows(self, padded: int) -> int:
         return own_block_rows(self.deployment.layout, padded * self.expert_parts, self.deployment.backend)

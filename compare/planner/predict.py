@@ -193,11 +193,6 @@ def _notes(
         notes.append("Predicted speeds have not been validated against pagedmoe on a TPU or GPU.")
     if deployment.plan.on_disk:
         notes.append(f"The time of the host link includes the disk's, at {platform.disk_bandwidth / 1e9:g} GB/s.")
-    if platform.coherent_host_link and deployment.plan.paged:
-        notes.append(
-            "Missing experts are taken to be read over the coherent link while the others are computed. The kernels "
-            "copy them first, which `coherent_host_link: false` predicts."
-        )
     known = calibration.fit or any(one.resolved.get("weight_formats") for one in calibration.used)
     if deployment.architecture.encodings and not known:
         notes.append("The cost of decoding quantised weights is not calibrated: no result that was used has any.")

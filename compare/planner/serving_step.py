@@ -178,14 +178,16 @@ class ServingStep:
         else:
             waves = min(copies, 1) if own <= quota else math.ceil(own / quota) + 1
         link = demand.layers * roofline.fetch(copies * demand.expert_bytes, plan)
+        planned = layers.routes_in_kernel(bucket) and backend.miss_copy == "kernel" and not streams
         if streams and overlaps_copies(backend):
             link = hidden_behind(link, seconds(costs))
-        elif roofline.platform.coherent_host_link or plan.on_disk:
+        elif plan.on_disk:
             link = hidden_behind(link, seconds(costs[Part.EXPERTS]))
+        elif planned and own <= quota and layers.reads_in_place(bucket):  # A layer with no miss has nothing to hide.
+            link = hidden_behind(link, min(copies, 1) * seconds(costs[Part.EXPERTS]))
         link[Column.COPIED] *= layers.mesh.devices * (
             1 if streams or not copies else misses / layers.expert_parts / copies
         )
-        planned = layers.routes_in_kernel(bucket) and backend.miss_copy == "kernel" and not streams
         launches = _PLANNED_LAUNCHES * waves if planned else _POLICY_LAUNCHES + waves * _WAVE_LAUNCHES
         total = link + roofline.elementwise(0, demand.layers * launches)
         if backend.miss_copy == "loop" and not streams:

@@ -117,10 +117,8 @@ def _streaming(layers: Layers, working: float, passes: float) -> Cost:
     """Each pass fetches every expert that is not kept. `working` is the seconds of the experts' kernels."""
     roofline, plan = layers.roofline, layers.deployment.plan
     kept, wave = divide_slots(plan)
-    streamed, platform = plan.demand.experts - kept, roofline.platform
+    streamed = plan.demand.experts - kept
     link = roofline.fetch(passes * plan.demand.layers * streamed * plan.demand.expert_bytes, plan, in_turn=True)
-    if platform.coherent_host_link:
-        link = hidden_behind(link, working)
-    elif overlaps_copies(layers.deployment.backend):  # The last wave's arithmetic has no copy beside it.
+    if overlaps_copies(layers.deployment.backend):  # The last wave's arithmetic has no copy beside it.
         link = hidden_behind(link, working * (1 - wave / plan.demand.experts))
     return link + roofline.loop(passes * plan.demand.layers * streamed / wave, 8)

@@ -94,7 +94,7 @@ def _present_first(launch: Callable[[Work, Any], jax.Array], work: Work, result:
     """`launch(work, result)`, twice if some experts are still `Arriving`. Also gives the work, once they have."""
     if not isinstance(work.size, Arriving):
         return launch(work, result), work
-    present, missing, both = (work._replace(size=size) for size in work.size)
+    present, missing, both = (work._replace(size=size) for size in work.size[:3])
     return launch(missing, launch(present, result)), both
 
 
@@ -111,9 +111,12 @@ def split_ffn(
 ) -> jax.Array:
     """`real_rows` is as in `Routed`."""
     matmul = partial(block_matmul, chip=chip)
-    inner, work = _present_first(
-        lambda own, so_far: gate_and_up(matmul, x, weights, own, activation, row_tokens, so_far), work
-    )
+    if Plan("split", row_tokens.shape[1]).reads_in_place(len(x), chip):
+        inner = gate_and_up(matmul, x, weights, work, activation, row_tokens)
+    else:
+        inner, work = _present_first(
+            lambda own, so_far: gate_and_up(matmul, x, weights, own, activation, row_tokens, so_far), work
+        )
     if 32 < row_tokens.shape[1] < TALL_ROWS:
         return down(matmul, inner, weights, work, out)
     # Short blocks are mostly padding, which would be read again for every tile of columns. A team gathers all its rows.

@@ -17,7 +17,7 @@ from ..formats.coded.tiles import Window, decode_run, windows
 from .common import TILE_ROWS, Index, Ref, div, rem, smem_tile, span
 from .floats import small_floats
 from .inline import copy_layout
-from .pipeline import Load
+from .pipeline import Load, send_back
 from .weights import on_every_row, replace_tile
 
 
@@ -79,6 +79,12 @@ class CodedTile(NamedTuple):
                 )
                 loads.append(Load(source.at[slot, pl.ds(block * stride, window.rows), columns], buffer.at[stage]))
         return loads
+
+    def keep(
+        self, slots: Ref, slot: Index, place: tuple[jax.Array, Index], scratch: Sequence[Any], stage: Index
+    ) -> None:
+        """Steps that share a block of scales each write it."""
+        send_back(self.loads(slots, slot, place, scratch, stage))
 
     def read(self, chip: Chip, scratch: Sequence[Any], stage: Index, place: tuple[jax.Array, Index]) -> Ref:
         """The bfloat16 tile, once the stage's loads have landed. It is good until the next call."""

@@ -1,11 +1,12 @@
-"""Copying experts from the pinned pool with a kernel's own threads, alone or beside the products of other experts.
+"""Bringing experts from the pinned pool to their slots, alone or beside the products of other experts.
 
-It uses ordinary loads, the one way into mapped host memory that CUDA documents, rather than TMA.
+Threads read the pool themselves, the one way into mapped host memory that CUDA documents, rather than with TMA. Over a
+coherent link a product's own pipeline may do so *in place*, and pass each tile on to the expert's slot.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from ..work import Copying, Work
+from ..work import Arriving, Copying, Work
 from .common import Ref, as_operand, div, launch, listed_items, rem, span, update
 
 THREADS = 128
@@ -22,6 +23,21 @@ THREADS = 128
 _VECTOR_BYTES = 16
 _PIECE_BYTES = 32 * 1024  # A piece is in flight all at once, in 64 registers of each thread.
 _COPIERS = 32  # Warpgroups beside a product. They keep 1 MiB in flight, which is more than any host link holds.
+_READERS = 64  # Thread blocks that read in place. They must also decode and multiply as fast as the link delivers.
+
+
+class InPlace(NamedTuple):
+    pool: Ref  # With one leading axis, like the slots' matrices.
+    origins: Ref  # As in `Arriving`.
+
+
+class Share(NamedTuple):
+    """Thread block `own`, of `among` that divide the `work` between them."""
+
+    own: jax.Array
+    among: int
+    work: Work
+    in_place: InPlace | None = None  # If their experts are still to reach their slots.
 
 
 def piece_rows(width: int, hidden: int, dtype: DTypeLike) -> int:
@@ -57,30 +73,44 @@ def launch_on_slots(
     scratch: Sequence[Any],
     warpgroups: int = 1,
 ) -> list[jax.Array]:
-    """`outs` after `body(thread block, matrices, work, operands, *outs, *scratch)`. A shape in `outs` is a new array.
+    """`outs` after `body(share, matrices, operands, *outs, *scratch)`. A shape in `outs` is a new array.
 
     The matrices are the weights with one leading axis, as a tiled TMA copy has room for no more. If the work is
-    `Copying`, the first few thread blocks make its copies, and the weights must be a reference to the slots.
+    `Copying`, a few more thread blocks make its copies. If it is `Arriving`, they take its missing experts in place.
+    For either, the weights must be a reference to the slots.
     """
-    (slots,) = jax.tree.leaves(weights)
+    (slots,), size = jax.tree.leaves(weights), work.size
     matrices = lax.collapse(slots[...], 0, 2)
     outs = [lax.empty(out.shape, out.dtype) if isinstance(out, jax.ShapeDtypeStruct) else out for out in outs]
-    if not isinstance(work.size, Copying):
-        kernel = launch(
-            lambda *refs: body(lax.axis_index("block"), *refs), name, {"block": thread_blocks}, (), scratch, warpgroups
-        )
-        return update(kernel, (matrices, work._replace(size=as_operand(work.size)), operands), outs)
+    if not isinstance(size, Copying | Arriving):
 
-    def with_copies(work: Work, operands: Any, pool: Ref, copies: Any, matrices: Ref, *rest: Ref) -> None:
-        own = lax.axis_index("block")
+        def alone(matrices: Ref, work: Work, *rest: Any) -> None:
+            body(Share(lax.axis_index("block"), thread_blocks, work), matrices, *rest)
+
+        kernel = launch(alone, name, {"block": thread_blocks}, (), scratch, warpgroups)
+        return update(kernel, (matrices, work._replace(size=as_operand(size)), operands), outs)
+
+    def copy(own: jax.Array, work: Work, pool: Ref, copies: Any, matrices: Ref, *_: Any) -> None:
         copier = own * warpgroups + (lax.axis_index("warpgroup") if warpgroups > 1 else 0)
-        pl.when(own < copiers)(lambda: copy_pieces(pool, copies, matrices, copier, copiers * warpgroups))
-        pl.when(own >= copiers)(lambda: body(own - copiers, matrices, work, operands, *rest))
+        copy_pieces(pool, copies, matrices, copier, helpers * warpgroups)
 
-    (size, pool, copies), copiers = work.size, -(-_COPIERS // warpgroups)
-    kernel = launch(with_copies, f"{name}_and_miss_copy", {"block": copiers + thread_blocks}, (), scratch, warpgroups)
+    def read(own: jax.Array, work: Work, pool: Ref, missing: Any, *rest: Any) -> None:
+        body(Share(own, helpers, work._replace(size=missing[0]), InPlace(pool, missing[1])), *rest)
+
+    if isinstance(size, Copying):
+        (present, pool, missing), bring, helpers, name = size, copy, -(-_COPIERS // warpgroups), f"{name}_and_miss_copy"
+    else:
+        present, pool, missing = size.present.size, lax.collapse(size.present.pool, 0, 2), (size.missing, size.origins)
+        bring, helpers, name = read, min(_READERS, thread_blocks), f"{name}_in_place"
+
+    def with_helpers(work: Work, operands: Any, pool: Ref, missing: Any, matrices: Ref, *rest: Ref) -> None:
+        own = lax.axis_index("block")  # The helpers come first, so that the link is busy from the start.
+        pl.when(own < helpers)(lambda: bring(own, work, pool, missing, matrices, operands, *rest))
+        pl.when(own >= helpers)(lambda: body(Share(own - helpers, thread_blocks, work), matrices, operands, *rest))
+
+    kernel = launch(with_helpers, name, {"block": helpers + thread_blocks}, (), scratch, warpgroups)
     matrices, *outs = update(
-        kernel, (work._replace(size=as_operand(size)), operands, pool, as_operand(copies)), [matrices, *outs]
+        kernel, (work._replace(size=as_operand(present)), operands, pool, as_operand(missing)), [matrices, *outs]
     )
     slots[...] = matrices.reshape(slots.shape)
     return outs

@@ -18,7 +18,7 @@ from ..formats import Weights
 from ..formats.packed.layout import Packed
 from ..work import Work
 from .common import Ref, count_stages, div, listed_items, rem, smem_tile, span
-from .copying import launch_on_slots
+from .copying import Share, launch_on_slots
 from .inline import load_row_numbers
 from .matmul import tile_rows
 from .packed import PackedTile
@@ -62,8 +62,8 @@ def fused_matmuls(
     stages = max(_count_stages(chip, rows, pair), 2)
     thread_blocks = min(blocks, 2 * chip.cores)
 
-    def body(own: jax.Array, weights_ref: Ref, work_refs: Work, operands: Any, out_ref: Ref, *scratch: Ref) -> None:
-        x_ref, tokens_ref = operands
+    def body(share: Share, weights_ref: Ref, operands: Any, out_ref: Ref, *scratch: Ref) -> None:
+        (x_ref, tokens_ref), work_refs = operands, share.work
         inner, ((row_tiles, *pair_tiles), (edge, *down_tiles)), pair_barriers, down_barriers = scratch
 
         def gate_and_up(block: jax.Array, gate: jax.Array) -> None:
@@ -105,7 +105,7 @@ def fused_matmuls(
 
         first, count = listed_items(work_refs.size)
 
-        @pl.loop(first + own, first + count, step=thread_blocks)
+        @pl.loop(first + share.own, first + count, step=share.among)
         def _(item: jax.Array) -> None:
             block, first_matrix = work_refs.blocks[item], 3 * work_refs.slots[item]
             gate_and_up(block, first_matrix)

@@ -31,7 +31,7 @@ from .common import (
     span,
 )
 from .compat import store
-from .copying import launch_on_slots
+from .copying import Share, launch_on_slots
 from .inline import load_row_numbers
 from .packed import PackedTile
 from .pipeline import TEAM, Add, Load, Pipeline, Team, barriers, load_tiles, own_warpgroup, send_tiles, sum_products
@@ -139,17 +139,22 @@ def block_matmul(
     # Terms take turns, so those that need the same scratch share it and the others' overlap.
     kinds = list(dict.fromkeys(tiling.weights))
 
-    def body(own: jax.Array, weights_ref: Ref, work_refs: Work, operands: Any, *rest: Ref) -> None:
-        term_refs, extra_refs = operands
+    def body(share: Share, slots_ref: Ref, operands: Any, *rest: Ref) -> None:
+        (term_refs, extra_refs), (own, among, work_refs, in_place) = operands, share
+        weights_ref, origins = in_place or (slots_ref, work_refs.slots)
         *out_refs, (*stage_tiles, all_edges), stage_barriers, extras_barrier, team = rest
         warpgroup, turns = own_warpgroup(team), pieces // warpgroups
         edge_tiles = [tiles.at[warpgroup] for tiles in all_edges]
 
-        def multiply(add: Add, total: Any, term: int, block: jax.Array, slot: jax.Array, column: jax.Array) -> Any:
+        def multiply(add: Add, total: Any, term: int, block: jax.Array, item: jax.Array, column: jax.Array) -> Any:
             (rows_ref, picks), part = term_refs[term], tiling.weights[term]
             row_tiles, *weight_tiles = stage_tiles[kinds.index(part)]
             row_tiles = row_tiles.at[warpgroup]
-            source: Any = slot if isinstance(part, CodedTile) else [slot * per_slot + m for m in terms[term].matrices]
+
+            def matrices(slot: jax.Array) -> Any:
+                return slot if isinstance(part, CodedTile) else [slot * per_slot + m for m in terms[term].matrices]
+
+            source = matrices(origins[item])
             if gathers:
                 picks = load_row_numbers(picks.at[block], row_tiles.at[0, :block_rows])
             else:
@@ -166,10 +171,17 @@ def block_matmul(
                 ]
 
             def compute(step: jax.Array, stage: jax.Array, total: Any) -> Any:
+                if in_place:
+                    plgpu.commit_smem()  # For TMA and `wgmma` to see what `cp.async` brought.
+                    part.keep(slots_ref, matrices(work_refs.slots[item]), place(step), weight_tiles, stage)
                 matrix = part.read(chip, weight_tiles, stage, place(step))
-                return add(total, row_tiles.at[stage], matrix.transpose((1, 0)) if tiling.turned else matrix)
+                total = add(total, row_tiles.at[stage], matrix.transpose((1, 0)) if tiling.turned else matrix)
+                if in_place and chip.hopper:  # A pipeline with no barriers has no lag.
+                    plgpu.wgmma_wait(0)
+                return total
 
-            pipeline = Pipeline(steps, tiling.stages, stage_barriers[kinds.index(part)], loads, gathers, True, team)
+            landed = None if in_place else stage_barriers[kinds.index(part)]  # Pallas keeps TMA from host memory.
+            pipeline = Pipeline(steps, tiling.stages, landed, loads, gathers, True, team)
             pipeline.start()
             part.begin(weights_ref, source, column, weight_tiles)
             return pipeline.fold(compute, total, 0, steps)
@@ -177,17 +189,17 @@ def block_matmul(
         first_item, size = listed_items(work_refs.size)
         size *= turns
 
-        @pl.loop(own, size * column_tiles, step=thread_blocks)
+        @pl.loop(own, size * column_tiles, step=among)
         def _(tile: jax.Array) -> None:
             first = div(tile, _PANEL * column_tiles) * _PANEL
             within, items = tile - first * column_tiles, jnp.minimum(size - first, _PANEL)
             turn, column = first + rem(within, items), div(within, items)
             item, column_span = first_item + div(turn, turns), span(column, tiling.columns)
-            block, slot = work_refs.blocks[item] * pieces + rem(turn, turns) + warpgroup, work_refs.slots[item]
+            block = work_refs.blocks[item] * pieces + rem(turn, turns) + warpgroup
 
             def sum_terms(add: Add, total: Any) -> Any:
                 for term in range(len(terms)):
-                    total = multiply(add, total, term, block, slot, column)
+                    total = multiply(add, total, term, block, item, column)
                 return total
 
             sums = sum_products(chip, (rows, products * tiling.columns), sum_terms)

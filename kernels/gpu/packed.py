@@ -17,7 +17,7 @@ from . import scalars, threads
 from .common import Index, Ref, div, rem, smem_tile, span
 from .compat import store
 from .inline import copy_layout, meet, shift_pairs
-from .pipeline import Load, publish_tiles
+from .pipeline import Load, publish_tiles, send_back
 from .weights import Place
 
 _HALF = RECORD_ROWS // 2  # So few rows are copied with no swizzle, and a thread can then read single words.
@@ -75,6 +75,14 @@ class PackedTile(NamedTuple):
             for index, record in enumerate(() if self.along_rows else self._records(source, matrices, place[0]))
             for half in range(2)
         ]
+
+    def keep(self, slots: Ref, matrices: Sequence[Index], place: Place, scratch: Sequence[Ref], stage: Index) -> None:
+        send_back(self.loads(slots, matrices, place, scratch, stage)[: self.stacked])
+
+        @pl.when(place[1] == 0)
+        def _() -> None:
+            records, tiles = self._records(slots, matrices, place[0]), scratch[2].at[0 if self.along_rows else stage]
+            send_back([Load(record, tiles.at[index]) for index, record in enumerate(records)])
 
     def read(self, chip: Chip, scratch: Sequence[Ref], stage: Index, place: Place) -> Ref:
         tile, words, records = scratch

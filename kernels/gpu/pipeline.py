@@ -90,6 +90,13 @@ def send_tiles(chip: Chip, tiles: Sequence[Ref], destinations: Sequence[Ref]) ->
     await_sends(chip)
 
 
+def send_back(loads: Sequence[Load]) -> None:
+    """Copies tiles that are published the other way, with TMA. On return they are free again."""
+    for destination, tile, _ in loads:
+        plgpu.copy_smem_to_gmem(tile, destination)
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
 def publish_tiles(chip: Chip) -> None:
     """Lets TMA and `wgmma` see what threads have written to shared memory."""
     if chip.hopper:

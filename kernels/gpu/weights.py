@@ -21,7 +21,7 @@ from ..formats.quantised.layout import BITS_OF_64, BITS_OF_128, BITS_OF_256, LEA
 from .common import TILE_ROWS, Index, Ref, div, rem, smem_tile, span
 from .compat import store
 from .inline import copy_layout, shift_pairs
-from .pipeline import Load, publish_tiles
+from .pipeline import Load, publish_tiles, send_back
 
 type Place = tuple[Index, Index]  # Of a tile in its matrix, counted in tiles down and across.
 
@@ -90,6 +90,11 @@ class WeightTile(NamedTuple):
             for index, matrix in enumerate(matrices)
             for rows, tiles in zip((codes, scales), scratch[1:], strict=True)
         ]
+
+    def keep(self, slots: Ref, matrices: Sequence[Index], place: Place, scratch: Sequence[Ref], stage: Index) -> None:
+        """Writes what has landed to these `matrices` of `slots`. The tiles of a matrix write each part of it once."""
+        loads = self.loads(slots, matrices, place, scratch, stage)
+        pl.when(not self.bits or self.rows >= GROUP or rem(place[0], 2) == 0)(lambda: send_back(loads))
 
     def read(self, chip: Chip, scratch: Sequence[Ref], stage: Index, place: Place = (0, 0)) -> Ref:
         """The bfloat16 tile, once the stage's loads have landed. It is good until the next call."""

@@ -16,12 +16,14 @@ from ..architecture import Architecture
 _CPU_KERNELS = "PAGEDMOE_CPU_KERNELS"
 
 
-def choose_backend(platform: Platform, generation: str, architecture: Architecture, dtype: DTypeLike) -> Backend:
+def choose_backend(
+    platform: Platform, generation: str, architecture: Architecture, dtype: DTypeLike, coherent_link: bool = False
+) -> Backend:
     """Our own kernels where they can run this model, else the XLA path with the reason."""
     if platform == "cpu":
         return _cpu_backend(architecture, dtype)
     if platform == "gpu":
-        best = Backend("pallas-gpu", platform, miss_copy="kernel", chip=gpu_chip(generation))
+        best = Backend("pallas-gpu", platform, miss_copy="kernel", chip=gpu_chip(generation, coherent_link))
         if best.chip is None:
             reason = f"the Pallas kernels need compute capability 8.x, 9.0, 10.x or 12.x, not {generation}"
             return Backend("xla", platform, reason=reason)

@@ -49,6 +49,7 @@ OPS = {
     "unpack": "packing",
     "miss_copy": "miss_copy",
     "pager": "miss_copy",
+    "in_place": "in_place",
 }
 
 _MOST_PASSES = 1000
@@ -138,6 +139,8 @@ class Findings:
                 changes, remedy = {"miss_copy": form}, f"misses are copied by the {form}"
             elif backend.name == "xla":
                 changes, remedy = {}, "nothing can take its place"
+            elif kernel == "in_place":
+                changes, remedy = {"chip": backend.built_for._replace(coherent=False)}, "misses are copied first"
             elif kernel == "routed_ffn":
                 changes, remedy = {"expert_forms": ("dispatched",)}, "XLA gathers the experts' tokens"
             elif kernel in OPS:

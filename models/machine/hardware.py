@@ -10,6 +10,7 @@ import functools
 import importlib.util
 import logging
 import os
+import re
 from typing import Any
 
 import jax
@@ -34,6 +35,11 @@ class Hardware:
     usable: tuple[int, ...] = ()  # The bytes that a run may take of each accelerator.
     total: int = 0  # The whole memory of the smallest one.
     runtime: str = ""  # The versions of the driver and its library.
+
+    @property
+    def coherent_link(self) -> bool:
+        """Whether NVLink-C2C joins the GPU to a Grace CPU."""
+        return re.search(r"\bG[HB]\d00\b", self.device_kind) is not None
 
 
 def is_open() -> bool:

@@ -30,6 +30,7 @@ class Machine:
     findings: Findings = dataclasses.field(default_factory=Findings)
     processes: int = 1
     has_disk: bool = True  # To page experts from.
+    coherent_link: bool = False
 
     def pages_from_disk(self, devices: int) -> bool:
         return self.has_disk and devices == 1
@@ -41,11 +42,12 @@ class Machine:
         usable = tuple(itertools.accumulate((size for each in everyone for size in each.usable), min))
         devices, on_host = sum(each.devices for each in everyone), processes.host_devices(own.devices)
         findings = Findings.read(own.device_kind).shared()
-        return cls(own.platform, own.generation, devices, on_host, usable, min(free), findings, len(everyone))
+        sizes, coherent = (devices, on_host, usable, min(free)), all(each.coherent_link for each in everyone)
+        return cls(own.platform, own.generation, *sizes, findings, len(everyone), coherent_link=coherent)
 
     def kernels(self, architecture: Architecture, dtype: DTypeLike) -> Backend:
         """The best for one device's part of a model, whatever has been found of them."""
-        return choose_backend(self.platform, self.generation, architecture, jnp.dtype(dtype))
+        return choose_backend(self.platform, self.generation, architecture, jnp.dtype(dtype), self.coherent_link)
 
     def budget(
         self,

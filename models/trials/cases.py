@@ -29,6 +29,7 @@ from ...kernels.miss_copy import reference as miss_copy_reference
 from ...kernels.numerics import einsum, from_storage
 from ...kernels.plans import ExpertLayer, Plan, skewed_routing
 from ..architecture import Architecture
+from . import in_place
 from .arrays import STREAMS, Case, Random, beside_reference
 from .coded import dense_slots, expert_slots
 from .mixers import MIXER_CASES
@@ -221,6 +222,11 @@ def _expert_cases(architecture: Architecture, dtype: DTypeLike, backend: Backend
             plan = choose_plan(expert_layer(architecture, count), dtype, backend.unfused)
             yield routed_case(architecture, count, plan, backend, CODED, coded)
         yield from (_coded(case.name.replace("expert", CODED), case, coded) for case in passes)
+    if in_place.applies(architecture, dtype, backend):
+        quantised = [] if unsupported_quantised(moe.width, hidden, dtype, backend) else BITS
+        kinds = [(stored, ()) for stored in (None, *[PACKED] * packs, *quantised)]
+        for stored, own in kinds + [(CODED, [slot]) for slot in coded if not unsupported_coded(slot, dtype, backend)]:
+            yield in_place.in_place_case(routed_case(architecture, STREAMS, in_place.PLAN, backend, stored, own))
     factor = Random((experts, _RANK, hidden))
     yield Case("grouped_matmul", f"{shape}, rank {_RANK}", *beside_reference(low_rank, backend), (wide, factor, groups))
     outer = beside_reference(grouped_matmul.outer, backend)

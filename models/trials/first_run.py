@@ -21,6 +21,7 @@ from ..deployment import Deployment
 from ..formats import CodedFormat
 from ..machine.findings import OPS, Failure, Findings, build_of
 from ..machine.hardware import Hardware
+from . import in_place
 from .cases import CODED, PACKED, Case, expert_layer, fitting_experts, kernel_cases, routed_case, routed_name
 from .coded import dense_encodings, expert_slots
 from .isolation import FirstDevice, attempt_all
@@ -72,6 +73,8 @@ class Use:
         if (moe := self.architecture.moe) and self.work != "training":  # Not every adapter is on the experts.
             names += ["routing"] * routing.has_kernel(moe.top_k, moe.experts, backend)
         names += ["unpack"] * (self.stored == PACKED and not reads_packed and packing.has_kernel(backend))
+        if self.paged and self.work == "serving" and in_place.applies(self.architecture, self.rig.dtype, backend):
+            names.append("in_place")
         ours = [name for name in dict.fromkeys(names) if backend.family(OPS.get(name, name)) != "xla"]
         copies = self.paged and backend.miss_copy != "host"
         return ours + ["miss_copy"] * copies + ["pager"] * (copies and self.work == "serving")

@@ -26,6 +26,7 @@ class Waves(NamedTuple):
 
     copies: Copies
     work: Work
+    origins: jax.Array  # [B] where the pool has the expert of each item of the work.
     first_wave: jax.Array  # [3] where its hits begin, where its misses do, and its end.
     misses: jax.Array
 
@@ -98,7 +99,7 @@ def plan_waves(
 
         def list_block(index: jax.Array) -> None:
             place = rank(index, blocks, own.turns.__getitem__)
-            out.work.blocks[place] = work.blocks[index]
+            out.work.blocks[place], out.origins[place] = work.blocks[index], work.slots[index]
             out.work.slots[place] = first_slot + own.homes[work.slots[index] - layer * experts]
 
         def find_end(turn: jax.Array) -> None:
@@ -118,12 +119,13 @@ def plan_waves(
 
     by_expert, by_block, bounds = integers(experts), integers(blocks), integers(waves + 1)
     own = _Layer(*[by_expert] * 4, floats(experts), floats(2, experts), integers(2, experts), by_block)  # pyright: ignore[reportCallIssue]
+    lists = Copies(by_expert, by_expert, bounds), Work(by_block, by_block, bounds)
     (owners, state), planned = threads.run(
         body,
         "plan_waves",
         (layer, cache.quotas, usage, work, given),
         updated=(cache.owners, form and cache.policy_state),
-        outputs=Waves(Copies(by_expert, by_expert, bounds), Work(by_block, by_block, bounds), integers(3), integers(1)),
+        outputs=Waves(*lists, by_block, integers(3), integers(1)),
         shared=(own, form.memory(policy) if form else ()),
     )
     cache = cache._replace(owners=owners, policy_state=state if form else cache.policy_state)

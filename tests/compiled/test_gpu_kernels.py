@@ -4,6 +4,7 @@ import pytest
 
 from pagedmoe.compare.compilers import with_compiler
 from pagedmoe.compare.platforms import read_platform
+from support.compiled_in_place import build_in_place
 from support.compiled_kernels import build_kernels
 
 pytestmark = pytest.mark.compiler
@@ -29,3 +30,10 @@ def test_quantised_experts_and_the_largest_heads_fit_without_spills(name, archit
     cases = [*QUANTISED, ("fused_ffn", 8, 128, 64, widest_fused, 2048)]
     for case, built in with_compiler("gpu", build_kernels, read_platform(name), cases, 512).items():
         assert {(each.architecture, each.spill_bytes) for each in built} == {(architecture, 0)}, (case, built)
+
+
+def test_experts_are_read_in_place_from_host_memory_without_spills():
+    memory, built = with_compiler("gpu", build_in_place, read_platform("gpu-gh200-1"), "qwen3-30b-a3b", None)
+    assert memory.host_arguments == 128 * 3 * 768 * 2048 * 2 and not memory.host_temporaries
+    expected = {(f"pagedmoe_expert_ffn_{product}_in_place", 0) for product in ("gate_up", "down")}
+    assert {(each.name, each.spill_bytes) for each in built} == expected

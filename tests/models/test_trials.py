@@ -130,6 +130,16 @@ def test_every_name_has_a_case(work, stored):
         assert {case.name for case in use.cases(use.names)} == set(use.names)
 
 
+def test_a_grace_gpu_reads_in_place_unless_that_fails_its_trial(monkeypatch):
+    gh200 = dataclasses.replace(H100, device_kind="NVIDIA GH200 480GB")
+    assert not Device(monkeypatch).backend().chip.coherent
+    device = Device(monkeypatch, hardware=gh200)
+    assert device.backend().chip.coherent and "in_place" in device.rounds[0]
+    failing = Device(monkeypatch, lambda name, _: "wrong" if name == "in_place" else None, gh200)
+    backend = failing.backend(expert_dtype="int8", resident_experts=0.1)
+    assert (backend.chip.coherent, backend.miss_copy) == (False, "kernel") and "copied first" in str(backend)
+
+
 def test_a_new_driver_is_tried_again(monkeypatch):
     Device(monkeypatch).backend()
     device = Device(monkeypatch, hardware=dataclasses.replace(H100, runtime="driver 2"))

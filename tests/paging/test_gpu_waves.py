@@ -51,7 +51,8 @@ def test_waves_copy_what_xla_copies_and_compute_each_block_once_with_its_own_exp
     slots = np.full(sum(quotas), -1)
     for step in random_steps(tokens, 16):
         with in_step():
-            (copies, planned, first, misses), cache, work, expected, its_misses = jax.device_get(both(cache, *step))
+            waves, cache, work, expected, its_misses = jax.device_get(both(cache, *step))
+        copies, planned, origins, first, misses = waves
         jax.tree.map(np.testing.assert_array_equal, cache, expected)
         assert misses == its_misses == copies.size[-1]
         hits, arrivals = (planned.slots[slice(*first[part : part + 2])] for part in range(2))
@@ -62,6 +63,7 @@ def test_waves_copy_what_xla_copies_and_compute_each_block_once_with_its_own_exp
             own, items = (slice(*bounds[wave : wave + 2]) for bounds in (copies.size, planned.size))
             slots[copies.targets[own]] = copies.sources[own]
             seen += zip(planned.blocks[items], slots[planned.slots[items]], strict=True)
+        assert [expert for _, expert in seen] == origins[: work.size].tolist()
         assert sorted(seen) == list(zip(work.blocks, work.slots, strict=True))[: work.size]
 
 

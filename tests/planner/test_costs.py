@@ -1,7 +1,5 @@
 """The cost model against arithmetic done by hand."""
 
-import dataclasses
-
 import jax.numpy as jnp
 import pytest
 
@@ -78,15 +76,16 @@ def test_streamed_training_copies_the_experts_twice():
     assert 0.95 * serial.step_seconds < overlapped.step_seconds < serial.step_seconds
 
 
-def test_a_coherent_link_hides_misses_behind_the_other_experts():
-    flags = {"resident_experts": 0.5, "pack_experts": False, "paging_mode": "stream", "kernels": "miss_copy=loop"}
-    platform = read_platform("gpu-gh200-1")
-    serial, coherent = (
-        ideal("mixtral-8x7b", dataclasses.replace(platform, coherent_host_link=on), ALONE, **flags).phases["decode"]
-        for on in (False, True)
-    )
-    reading = 32 * 2 * MIXTRAL_EXPERT / 4000e9
-    assert serial.step_seconds - coherent.step_seconds == pytest.approx(reading, rel=0.01)
+def test_a_coherent_link_gains_only_where_the_kernels_read_in_place():
+    def gain(workload, phase, **flags):
+        platforms = (read_platform("gpu-gh200-1", {"coherent_host_link": on}) for on in (False, True))
+        flags |= {"resident_experts": 0.25, "pack_experts": False}
+        serial, coherent = (ideal("mixtral-8x7b", each, workload, **flags).phases[phase] for each in platforms)
+        return serial.step_seconds - coherent.step_seconds
+
+    assert gain(ALONE, "decode") == pytest.approx(32 * 2 * MIXTRAL_EXPERT / 4000e9, rel=0.01)
+    assert gain(ALONE, "decode", kernels="miss_copy=loop") == gain(ALONE, "decode", paging_mode="stream") == 0
+    assert gain(Finetuning(steps=1, batch_size=1, max_length=256), "train") == 0
 
 
 def test_tensor_parallelism_halves_the_reading_and_adds_collectives():
