@@ -36,7 +36,7 @@ def memory_table(splits: Sequence[Model], limits: EngineLimits) -> str:
     if plan.demand.count:
         stored = splits[0].deployment.format.name or "not packed"
         stored += f" but for {plan.demand.raw_experts}, counted as weights" if plan.demand.raw_experts else ""
-        stored += f", {format_size(plan.demand.all_experts)} on disk" * plan.on_disk
+        stored += f", {format_size(plan.disk_bytes)} on disk" * plan.on_disk
         lines.append(f"experts   {stored}, " + (f"paging mode {limits.paging_mode}" if plan.paged else "all resident"))
     return "\n".join([*mesh_lines(splits[0]), *lines])
 

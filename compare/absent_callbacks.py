@@ -19,9 +19,12 @@ def absent_callbacks(deployment: Deployment) -> Iterator[None]:
     def without_callbacks(backend: Any, module: Any, devices: Any, options: Any, host_callbacks: Any) -> Any:
         return compile_and_load(backend, module, devices, options, [])
 
+    def client(_: Any, optional: bool = False) -> Any:
+        """A TPU's kernels ask whether there is one."""
+        return None if optional else jax.devices("cpu")[0].client
+
     with contextlib.ExitStack() as patches:
         if deployment.calls_host and deployment.backend.platform != "cpu":
-            client = jax.devices("cpu")[0].client
             patches.enter_context(mock.patch.object(compiler, "backend_compile_and_load", without_callbacks))
-            patches.enter_context(mock.patch("jax._src.interpreters.mlir.ModuleContext.get_backend", lambda _: client))
+            patches.enter_context(mock.patch("jax._src.interpreters.mlir.ModuleContext.get_backend", client))
         yield

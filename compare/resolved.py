@@ -14,7 +14,7 @@ def resolved(deployment: Deployment) -> dict[str, Any]:
         "model_shape": model_shape(deployment.architecture),
         "planned_device_bytes": deployment.plan.device_bytes,
         "host_pool_bytes": deployment.plan.host_bytes,
-        "disk_bytes": deployment.plan.demand.all_experts * deployment.plan.on_disk,
+        "disk_bytes": deployment.plan.disk_bytes,
         "resident_experts": deployment.resident_share,
         "pack_experts": deployment.format == PACKED,
         "expert_format": deployment.format.name,

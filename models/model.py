@@ -10,6 +10,7 @@ import numpy as np
 
 from ..kernels.backend import Backend
 from ..paging.budget import Demand, MemoryPlan
+from ..paging.disk.mesh_pool import MeshPool
 from ..paging.disk.pool import DiskPool
 from ..paging.pools.buffers import Memories
 from ..paging.store import ExpertStore, PagedExperts, store_spec
@@ -56,9 +57,18 @@ class Model:
         return self.deployment.plan
 
     @property
+    def disk_pool(self) -> MeshPool | None:
+        return pool if isinstance(pool := getattr(self.experts, "pool", None), MeshPool) else None
+
+    @property
     def bytes_read(self) -> int:
-        """Of experts from disk, since it was loaded."""
-        return pool.bytes_read if isinstance(pool := getattr(self.experts, "pool", None), DiskPool) else 0
+        """Of experts from disk, by all devices since it was loaded."""
+        return self.disk_pool.bytes_read if self.disk_pool else 0
+
+    def check_reads(self) -> None:
+        """On a mesh, a step outlives a failed read from disk. Call this once it has ended, before using its results."""
+        if self.disk_pool:
+            self.disk_pool.check()
 
     def under(self, deployment: Deployment) -> "Model":
         """The same weights under a deployment that differs only in its slots and sizes."""
@@ -76,7 +86,8 @@ def describe(deployment: Deployment, memories: Memories | None = None) -> Model:
         row, decoding = deployment.format.row(layout, dtype, backend), deployment.format.decoding(layout)
         experts = store_spec(row.shape, row.dtype, deployment.plan, memories, deployment.policy, decoding)
         if isinstance(experts, PagedExperts) and (cached := deployment.plan.cached):
-            pool = DiskPool(experts.pool.shape, row.dtype, cached, shares_memory=backend.platform == "cpu")
+            pools = [DiskPool(experts.pool.shape, row.dtype, cached) for _ in range(layout.shape.devices)]
+            pool = MeshPool(pools, layout.mesh_axes("pager"), shares_memory=backend.platform == "cpu")
             experts = dataclasses.replace(experts, pool=pool)
     decoder = Decoder(layout.architecture, dtype, memories.device, backend, layout)
     return Model(deployment, decoder, describe_spread(layout, experts, "pager"), memories)
@@ -99,4 +110,5 @@ def weight_demand(
         expert_bytes=3 * moe.width * architecture.hidden * dtype.itemsize if moe else 0,
         weights=device_bytes(decoder, layout.shape, decoder.specs),
         expert_parts=layout.parts("experts"),
+        width_parts=layout.parts("width"),
     )

@@ -7,7 +7,7 @@ import math
 from ..common.errors import DoesNotFit, HostIsShort, UserError
 from ..common.sizes import format_size
 
-# The experts that host memory holds at the least, on their way from disk: about so many bytes, within these counts.
+# The experts that a host holds on their way from disk: about so many bytes, within these counts for each device.
 _READING_BYTES, _FEWEST_READ, _MOST_READ = 2**28, 3, 16
 
 
@@ -25,6 +25,7 @@ class Demand:
     unpacked_bytes: int | None = None  # Of one expert, if they are stored packed or quantised.
     raw_experts: int = 0  # Those that do not pack. They stay on the device, beside the slots.
     expert_parts: int = 1  # The devices that a layer's experts are shared among.
+    width_parts: int = 1  # Those that each expert is cut among.
     host_devices: int = 1  # Those whose pools are in one host's memory.
 
     @property
@@ -60,11 +61,12 @@ class Limits:
     on_disk: bool = False  # Paged experts stay there, and `host` only bounds a cache of them.
 
     def cached(self, demand: Demand) -> int | None:
-        """The experts in that cache. A CPU's slots are the same memory, so there it is as small as it can be."""
+        """A device's experts in that cache. A CPU's slots are the same memory, so there it only keeps reads going."""
         if not self.on_disk:
             return None
-        least = min(max(_READING_BYTES // demand.expert_bytes, _FEWEST_READ), _MOST_READ)
-        return min(least if self.combined else max(self.host // demand.expert_bytes, least), demand.count)
+        one_each = demand.expert_bytes * demand.host_devices
+        reading = min(_READING_BYTES, _MOST_READ * one_each, self.host or _READING_BYTES)
+        return min(max((reading if self.combined else self.host) // one_each, _FEWEST_READ), demand.count)
 
     def pool(self, demand: Demand) -> int:
         """Its bytes, if the experts are paged."""
@@ -109,6 +111,11 @@ class MemoryPlan:
     def host_bytes(self) -> int:
         return self.pool_bytes * self.demand.host_devices
 
+    @property
+    def disk_bytes(self) -> int:
+        """Devices that hold the same part of the experts read one copy of it."""
+        return self.demand.all_experts * self.demand.expert_parts * self.demand.width_parts * self.on_disk
+
     def fits(self, limits: Limits) -> bool:
         together = limits.combined is None or self.device_bytes + self.pool_bytes <= limits.combined
         return together and self.device_bytes <= limits.device and (self.on_disk or self.host_bytes <= limits.host)
@@ -123,7 +130,7 @@ class MemoryPlan:
             "optimiser state": demand.optimiser,
         }
         listed = ", ".join(f"{name} {format_size(size)}" for name, size in parts.items())
-        disk = f", disk {format_size(demand.all_experts)}" * self.on_disk
+        disk = f", disk {format_size(self.disk_bytes)}" * self.on_disk
         return f"device {format_size(self.device_bytes)} ({listed}), host pool {format_size(self.host_bytes)}{disk}"
 
 

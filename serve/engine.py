@@ -151,8 +151,8 @@ class Engine:
         engine = cls(model, tokenizer, bank, tracing)
         engine._formats = functools.partial(model_options.formats, source)
         if model.plan.on_disk and isinstance(model.experts, PagedExperts):
-            sizes = model.architecture.routing_sizes[:2]
-            engine.executor.policy_file = PolicyFile(source.name, model.experts.policy, *sizes)
+            sizes, owner = model.architecture.routing_sizes[:2], (source.name, str(model.mesh), model.layout.placement)
+            engine.executor.policy_file = PolicyFile(owner, model.experts.policy, *sizes)
         for name, adapter in zip(adapters, read, strict=True):
             engine.adapters.add(name, engine._own_vocabulary(adapter))
         if options.routing_trace is not None and moe and processes.is_first():  # Only now is an earlier trace replaced.
@@ -356,6 +356,7 @@ class Engine:
         if launch is None:
             return
         output = jax.device_get(launch.output)
+        self.model.check_reads()
         self._observe(launch, output.activity)
         for answer, count, scores in launch.prompt_scores:
             answer.prompt_logprobs += read_tokens(jax.device_get(scores), slice(count), answer.params.prompt_logprobs)

@@ -128,6 +128,7 @@ class Trainer:
         start, batch, rate = time.perf_counter(), self._batches[self.step], learning_rate(self.job.recipe, self.step)
         metrics = self._tuner.step(self.step, batch, np.float32(rate))
         loss, router_loss, grad_norm, finite, figures = jax.tree.map(np.ndarray.item, jax.device_get(metrics))
+        self.model.check_reads()
         if not finite:
             kept = f"the checkpoint of step {self.saved_step} is unharmed" if self.saved_step else "nothing was saved"
             raise UserError(
@@ -147,6 +148,7 @@ class Trainer:
             return
         with from_callbacks():
             tally = self._examiner.losses(stopped)
+        self.model.check_reads()
         if tally is None:
             return
         answers = self._answer(tally)

@@ -32,7 +32,7 @@ def disk_rate(folder: Path) -> float:
 
 def read_rate(file: RowFile, rows: int, row_bytes: int, most: int | None = None) -> float:
     """Of its rows in a random order, or of the first `most` of those."""
-    pool = DiskPool((rows, row_bytes), np.dtype(np.uint8), _AT_ONCE, shares_memory=True)
+    pool = DiskPool((rows, row_bytes), np.dtype(np.uint8), _AT_ONCE)
     pool.open(file.read)
     order, target = np.random.default_rng(0).permutation(rows)[:most].tolist(), np.zeros(row_bytes, np.uint8)
     start = time.perf_counter()

@@ -21,6 +21,10 @@ class HostPool:
     def __init__(self, array: np.ndarray) -> None:
         self.array, self.shape, self.dtype = array, array.shape, array.dtype
 
+    def on_host(self, sources: jax.Array) -> jax.Array:
+        """In a step: the numbers by which the methods below know these rows of the device's pool."""
+        return sources
+
     def row(self, index: int) -> np.ndarray:
         return self.array[index]
 
@@ -44,7 +48,7 @@ def announce(pool: Any, sources: jax.Array, size: Any, then: jax.Array) -> jax.A
     def expect(_: Any, out: Any, sources: Any, size: Any, then: Any) -> None:
         pool.expect(np.asarray(sources)[: int(np.asarray(size))].tolist())
 
-    like = jax.ShapeDtypeStruct(then.shape, then.dtype)
+    like, sources = jax.ShapeDtypeStruct(then.shape, then.dtype), pool.on_host(sources)
     if pool.shares_memory:
         return buffer_callback(expect, like, input_output_aliases={2: 0})(sources, size, then)
 
@@ -72,6 +76,7 @@ def empty_slots(pool: Any, count: int) -> jax.Array:
 
 
 def miss_copy(pool: HostPool, slots: jax.Array, sources: jax.Array, targets: jax.Array, size: jax.Array) -> jax.Array:
+    sources = pool.on_host(sources)
     if pool.shares_memory:
         return _in_place(pool, slots, sources, targets, size)
     one_expert = jax.ShapeDtypeStruct(slots.shape[1:], slots.dtype)

@@ -65,7 +65,8 @@ def load(deployment: Deployment, source: ModelSource, random: bool = False, prog
     """
     backend = deployment.backend
     allocators.check_pinned_limit(backend.platform, deployment.plan.pinned_bytes)
-    if deployment.plan.paged and backend.miss_copy == "host" and deployment.mesh.devices > 1:
+    in_memory = deployment.plan.paged and not deployment.plan.on_disk
+    if in_memory and backend.miss_copy == "host" and deployment.mesh.devices > 1:
         raise UserError(f"Paging here works on one device only ({backend.reason}); use --mesh={MeshShape()}")
     weights = RandomWeights(source.architecture, deployment.dtype) if random else source.open_checkpoint()
     if weights.architecture != source.architecture:

@@ -6,7 +6,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -44,10 +44,21 @@ def plan(architecture: Architecture, machine: Machine, task: Task) -> Deployment
         deployment = on_mesh(choose_mesh(asked, workable, on_mesh))
     except DoesNotFit as error:
         raise DoesNotFit(f"{error}{smaller_formats(architecture, machine, task, asked or workable[0])}") from None
+    if asked is None and deployment.plan.on_disk:
+        deployment = _in_memory(workable, on_mesh) or deployment
     if options.expert_placement is None:
         return deployment
     placement = read_placement(options.expert_placement, architecture, deployment.layout.parts("experts"))
     return deployment.revise(placement=placement)
+
+
+def _in_memory(meshes: Sequence[MeshShape], on_mesh: Callable[[MeshShape], Deployment]) -> Deployment | None:
+    """On the first that needs no disk. The pools of some meshes hold the experts several times."""
+    for mesh in meshes:
+        with contextlib.suppress(UserError):
+            if not on_mesh(mesh).plan.on_disk:
+                return on_mesh(mesh)
+    return None
 
 
 def plan_on(
@@ -70,9 +81,11 @@ def plan_on(
 
     try:
         return planned(on_disk=False)
-    except HostIsShort:
-        if not machine.pages_from_disk(mesh.devices):
+    except HostIsShort as error:
+        if not machine.has_disk:
             raise
+        if not machine.pages_from_disk:
+            raise HostIsShort(f"{error}. Only a job of one process can leave experts on disk") from None
     return planned(on_disk=True)
 
 
@@ -188,7 +201,7 @@ def _outline(
         backend = backend.changed(f"XLA computes {', '.join(lacking)}, for lack of a Pallas kernel")
     budget = machine.budget(mesh.devices, options.device_memory, options.host_memory, options.resident_experts, on_disk)
     if on_disk and budget.combined:  # The slots would otherwise leave the runtime and the system nothing.
-        margin = _TRAINING_MARGIN if training else _MARGIN
+        margin = (_TRAINING_MARGIN if training else _MARGIN) // mesh.devices
         budget = dataclasses.replace(budget, combined=budget.combined - min(margin, budget.combined // 8))
     outline = Outline(layout, dtype, task.kv_dtype, _for_dense_matrices(layout, dtype, backend), budget)
     reason = task.missing_kernel(outline)

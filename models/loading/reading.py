@@ -13,7 +13,7 @@ from flax import nnx
 
 from ...common.progress import Progress, no_progress
 from ...kernels.formats.coded.packing import pack
-from ...paging.disk.pool import DiskPool
+from ...paging.disk.mesh_pool import MeshPool
 from ...paging.pools.buffers import Piece, assemble, fill_rows
 from ...paging.pools.packed import Packing
 from ...paging.store import ExpertStore, assemble_experts, fill_store
@@ -93,7 +93,7 @@ class _Reader:
 
     def store(self, described: ExpertStore) -> ExpertStore:
         size = math.prod(self._expert_shape) * self._model.dtype.itemsize
-        if isinstance(pool := getattr(described, "pool", None), DiskPool):
+        if pool := self._model.disk_pool:
             self._open(pool, lambda rows: self._count(rows * size))
             return described
         (whole,) = jax.tree.leaves(described)
@@ -121,21 +121,32 @@ class _Reader:
             return fill_store(described, stored(device, whole), backend)
         return jax.tree.map(lambda _: make(device, whole), described)
 
-    def _open(self, pool: DiskPool, written: Callable[[int], None]) -> None:
-        """Plain experts need only be turned as they are read. Those of another format would take too long to make."""
-        (device,), format = self.raw, self._model.deployment.format
-        own = self._expert_writer(device)
+    def _open(self, pool: MeshPool, written: Callable[[int], None]) -> None:
+        """Plain experts need only be turned as they are read. Those of another format would take too long to make.
+
+        Nor can a part of an expert's width be read alone from a checkpoint, where it has a piece of each row of `down`.
+        """
+        layout, format, count = self._layout, self._model.deployment.format, pool.shape[0]
+        axes = layout.mesh_axes("experts") + layout.mesh_axes("width")
+        parts = {device: part_on(layout, device, axes) for device in self.raw}
+        holders = {part: device for device, part in parts.items()}  # One stands for all that have the same part.
+        self.raw = {device: self.raw[holders[part]] for device, part in parts.items()}
+        writers = {part: self._expert_writer(device) for part, device in holders.items()}
+        rows = jax.ShapeDtypeStruct((len(holders) * count, *pool.shape[1:]), pool.dtype)
 
         def write(index: int, row: np.ndarray) -> bool:
-            own(index, row)
-            return index not in self.raw[device]
+            part, own = divmod(index, count)
+            writers[part](own, row)
+            return own not in self.raw[holders[part]]
 
-        if format.name is None:
-            pool.open(from_checkpoint(pool, self._weights, write))
-            written(pool.shape[0])
+        if format.name is None and layout.parts("width") == 1:
+            read = from_checkpoint(rows, self._weights, write)
+            written(count * len(parts))
         else:
-            form = format.name, format, self._model.dtype, self._layout.placement
-            pool.open(from_store(pool, self._weights, write, form, written))
+            cut = layout.parts("experts"), layout.parts("width"), layout.placement
+            form, copies = (format.name or "plain", format, self._model.dtype, *cut), len(parts) // len(holders)
+            read = from_store(rows, self._weights, write, form, lambda done: written(done * copies))
+        pool.open(read, [part * count for part in parts.values()])
 
     def _pieces(self, device: Any, layer: int | None, path: str, parameter: nnx.Param) -> Iterator[Piece]:
         axes, dtype = parameter.axes[layer is not None :], np.dtype(parameter.own_dtype or self._model.dtype)

@@ -32,8 +32,10 @@ class Machine:
     has_disk: bool = True  # To page experts from.
     coherent_link: bool = False
 
-    def pages_from_disk(self, devices: int) -> bool:
-        return self.has_disk and devices == 1
+    @property
+    def pages_from_disk(self) -> bool:
+        """One process would not learn in time that a read of another has failed."""
+        return self.has_disk and self.processes == 1
 
     @classmethod
     def of(cls, own: Hardware) -> "Machine":
@@ -65,7 +67,7 @@ class Machine:
 
         if self.platform == "cpu":
             device = self.free_host if device_memory is None else device_memory
-            if device_memory is not None and host_memory is None and self.pages_from_disk(devices):
+            if device_memory is not None and host_memory is None and self.pages_from_disk:
                 host_memory = 0  # The one budget is then that of the whole process.
             combined = self.free_host // on_host
             return Limits(device, within(host_memory, self.free_host), resident, combined, on_disk)

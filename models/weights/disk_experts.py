@@ -2,12 +2,15 @@
 
 A store is a folder in the cache, with every expert as the slots hold it. Its manifest is written last, and holds the
 size and the times of the rows' file. So a store that was cut short, or changed since, is written again.
+
+A `pool` here describes the rows of all devices: each distinct part of the experts in turn.
 """
 
 import contextlib
 import functools
 import json
 import logging
+import math
 import shutil
 import threading
 from collections.abc import Callable, Sequence
@@ -23,7 +26,7 @@ from ...common.errors import UserError
 from ...common.files import version_of, write_whole
 from ...common.sizes import format_size
 from ...kernels import formats
-from ...paging.disk.pool import DiskPool, ReadRow, padded
+from ...paging.disk.pool import ReadRow, padded
 from ...paging.disk.row_file import RowFile, writing_rows
 from ...paging.pools.buffers import host_array
 from ..hf.tensor_files import copied_reads
@@ -40,7 +43,7 @@ _ROWS, _MANIFEST = "rows", "manifest.json"
 _log = logging.getLogger(__name__)
 
 
-def from_checkpoint(pool: DiskPool, weights: Checkpoint | RandomWeights, write: WriteRow) -> ReadRow:
+def from_checkpoint(pool: jax.ShapeDtypeStruct, weights: Checkpoint | RandomWeights, write: WriteRow) -> ReadRow:
     files = weights.files if isinstance(weights, Checkpoint) else None
     # With one tensor of each file, as every read looks at them all.
     files = files and files._replace(tensors={info.file.name: info for info in files.tensors.values()})
@@ -60,7 +63,7 @@ def from_checkpoint(pool: DiskPool, weights: Checkpoint | RandomWeights, write: 
 
 
 def from_store(
-    pool: DiskPool,
+    pool: jax.ShapeDtypeStruct,
     weights: Checkpoint | RandomWeights,
     write: WriteRow,
     form: Sequence[object],
@@ -99,10 +102,10 @@ def _open(folder: Path, stamp: str) -> tuple[RowFile, list[int]] | None:
     return None
 
 
-def _write(folder: Path, pool: DiskPool, write: WriteRow, written: Callable[[int], None]) -> list[int]:
+def _write(folder: Path, pool: jax.ShapeDtypeStruct, write: WriteRow, written: Callable[[int], None]) -> list[int]:
     for name in (_MANIFEST, _ROWS):  # A run that has the old rows open keeps them.
         (folder / name).unlink(missing_ok=True)
-    row_bytes, own = padded(pool.row_bytes), threading.local()
+    row_bytes, own = padded(_row_bytes(pool)), threading.local()
     size = pool.shape[0] * row_bytes
     cache.make_room(size, keep=folder)
     if (free := shutil.disk_usage(folder).free - cache.SPARE_DISK) < size:
@@ -134,5 +137,9 @@ def _write(folder: Path, pool: DiskPool, write: WriteRow, written: Callable[[int
     return apart
 
 
-def _shaped(pool: DiskPool, row: np.ndarray) -> np.ndarray:
-    return row[: pool.row_bytes].view(pool.dtype).reshape(pool.shape[1:])
+def _row_bytes(pool: jax.ShapeDtypeStruct) -> int:
+    return math.prod(pool.shape[1:]) * pool.dtype.itemsize
+
+
+def _shaped(pool: jax.ShapeDtypeStruct, row: np.ndarray) -> np.ndarray:
+    return row[: _row_bytes(pool)].view(pool.dtype).reshape(pool.shape[1:])

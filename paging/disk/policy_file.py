@@ -13,11 +13,14 @@ from ..policies.base import Policy
 
 
 class PolicyFile:
-    """One for each model and policy. It decides only which experts keep their slots, so a run can do without it."""
+    """One for each policy and `owner`: a model and how its experts lie on the devices, as JSON values.
 
-    def __init__(self, model: str, policy: Policy, layers: int, experts: int) -> None:
+    It decides only which experts keep their slots, so a run can do without it.
+    """
+
+    def __init__(self, owner: object, policy: Policy, layers: int, experts: int) -> None:
         parts, self._tree = jax.tree.flatten(jax.device_get(policy.init(layers, experts)))
-        key = [model, type(policy).__module__, type(policy).__qualname__, *map(checksums.of_array, parts)]
+        key = [owner, type(policy).__module__, type(policy).__qualname__, *map(checksums.of_array, parts)]
         self._path = cache_folder() / "policies" / checksums.of_json(key)
 
     def read(self) -> Any:

@@ -11,7 +11,6 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 import jax
 import numpy as np
 
-from ...kernels.miss_copy.host import HostPool
 from ..pools.buffers import host_array
 
 ALIGNMENT = 4096  # Of a read that passes the system's page cache by: its place in the file, its size and its memory.
@@ -28,14 +27,11 @@ def padded(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-@jax.tree_util.register_static
-class DiskPool(HostPool):
-    """It holds `cached` rows in host memory. Until it is opened, it can only be compiled with."""
+class DiskPool:
+    """One device's, with the methods of a `HostPool`. Once it is opened, it holds `cached` rows in host memory."""
 
-    reads_ahead = True
-
-    def __init__(self, shape: tuple[int, ...], dtype: np.dtype, cached: int, shares_memory: bool) -> None:
-        self.shape, self.dtype, self.shares_memory = shape, np.dtype(dtype), shares_memory
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype, cached: int) -> None:
+        self.shape, self.dtype = shape, np.dtype(dtype)
         self.row_bytes, self.bytes_read = math.prod(shape[1:]) * self.dtype.itemsize, 0
         self._cached, self._lock = cached, threading.Lock()
         self._held: collections.OrderedDict[int, tuple[np.ndarray, Future[None]]] = collections.OrderedDict()

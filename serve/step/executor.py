@@ -21,7 +21,7 @@ from ...models.lora.bank import Bank, place_bank
 from ...models.machine.device import out_of_memory, return_freed_memory
 from ...models.model import Model, tree_bytes
 from ...models.parallel import processes
-from ...models.parallel.spreading import put
+from ...models.parallel.spreading import cut_by, put
 from ...models.step.forward import Caches
 from ...paging.disk.policy_file import PolicyFile
 from ..memory.paging_mode import Mode, bucket_modes
@@ -205,7 +205,8 @@ class Executor:
             sampler = jax.block_until_ready(self._program(0, Programs.compile_new_sampler)())
             self._state = DeviceState(Caches((), None), sampler)
             learnt = self.policy_file and self.policy_file.read()
-            self._fill_or_fail([[] for _ in kinds], park(jax.device_put(learnt, self.model.memories.device)))
+            by_device = cut_by(self.model.memories.device, self.model.layout.named_spec("pager"))
+            self._fill_or_fail([[] for _ in kinds], park(jax.device_put(learnt, by_device)))
 
     def _compiling_threads(self) -> int:
         """On a GPU, each may hold a copy of the largest stack of weights."""

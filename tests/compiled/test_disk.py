@@ -2,11 +2,20 @@ import pytest
 
 from pagedmoe.compare.compilers import with_compiler
 from pagedmoe.compare.platforms import read_platform
+from pagedmoe.models.loading.options import ModelOptions
 from support.compiled_disk import compile_on_disk
+from support.lowered import lower_from_disk
 
-pytestmark = pytest.mark.compiler
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "call"), [("tpu-v6e-4", "is_host_transfer"), ("gpu-h100-4", "python_gpu_callback")])
+def test_a_step_that_reads_from_disk_lowers_on_a_mesh(name, call):
+    options = ModelOptions(mesh="expert=2,tensor=2", resident_experts=0.25, host_memory=2**28)
+    plan, text = lower_from_disk(name, "granite-3.1-1b-a400m", options)
+    assert plan.on_disk and call in text and "pagedmoe_expert" in text
 
 
+@pytest.mark.compiler
 def test_steps_that_read_from_disk_compile_within_their_plans():
     platform = read_platform("gpu-rtx3090")
     for plan, step in with_compiler(platform.kind, compile_on_disk, platform, "granite-3.1-1b-a400m", 2**31, 2**30):

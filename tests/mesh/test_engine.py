@@ -2,12 +2,13 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 
 from pagedmoe.paging.trace import read_trace
 from pagedmoe.serve import SamplingParams
-from support import meshes
+from support import disk_meshes, meshes
 
 pytestmark = pytest.mark.slow
 
@@ -35,6 +36,21 @@ def test_requests_spread_over_the_ranks_and_get_the_answers_of_one_device(on_eig
         np.testing.assert_allclose(*scores, atol=1e-4)
     assert used == [True] * 4
     assert cached >= 32  # The repeated prompt went to the rank that had its pages.
+
+
+def test_each_device_reads_its_part_of_one_store_and_a_failed_read_on_one_is_named(on_eight, tmp_path):
+    folder = meshes.write_wide_granite(tmp_path / "model")
+    counters, read = on_eight(disk_meshes.decode, folder)
+    assert all(read) and sum(read) == counters.expert_bytes_read <= counters.expert_bytes_copied
+    (rows,) = folder.glob("cache/stores/*/rows")
+    named = f"Cannot read an expert from {rows}: Input/output error"
+
+    (kept, begun), error, tokens = on_eight(disk_meshes.decode_with_a_failing_read, folder)
+    assert kept.chosen.any() and named in error and not tokens
+    jax.tree.map(np.testing.assert_array_equal, begun, kept)
+
+    status, _, err = on_eight(disk_meshes.finetune_with_a_failing_read, folder, tmp_path / "run")
+    assert status == 1 and named in err and not list(tmp_path.glob("run/checkpoints/*"))
 
 
 def test_generate_chooses_a_mesh_and_its_trace_places_experts(on_eight, granite, tmp_path):

@@ -12,8 +12,8 @@ from pagedmoe.cli.main import main
 from pagedmoe.common.errors import UserError
 from pagedmoe.kernels.backend import Backend
 from pagedmoe.models.architecture import Axis
+from pagedmoe.models.loading import plan as planning
 from pagedmoe.models.loading.options import ModelOptions
-from pagedmoe.models.loading.plan import plan_on
 from pagedmoe.models.loading.task import Task
 from pagedmoe.models.model import weight_demand
 from pagedmoe.models.parallel.layout import Layout
@@ -30,9 +30,10 @@ GRANITE, MIXTRAL, GEMMA_MOE, GEMMA = (
 sizes = st.integers(1, 16)
 
 
-def plan(architecture, mesh, limits):
+def plan(architecture, mesh, limits, **changes):
     options = ModelOptions(host_memory=limits.host, resident_experts=limits.resident_experts, pack_experts=False)
-    return plan_on(architecture, with_kernels(Backend("xla", "tpu"), memory=limits.device), Task(options), mesh).plan
+    machine = dataclasses.replace(with_kernels(Backend("xla", "tpu"), memory=limits.device), **changes)
+    return planning.plan_on(architecture, machine, Task(options), mesh).plan
 
 
 @given(st.builds(MeshShape, sizes, sizes, sizes, sizes))
@@ -118,7 +119,31 @@ def test_a_device_holds_its_share_of_the_weights_and_pages_its_share_of_the_pool
     assert own.demand.weights == pytest.approx(whole.weights / 4, rel=0.01)
     assert own.paged and own.pool_bytes * 8 == own.host_bytes == whole.all_experts
     with pytest.raises(UserError, match=r"--host_memory=168"):  # `data` copies the pool.
-        plan(MIXTRAL, dataclasses.replace(mesh, data=2), Limits(8 * GIB, 100 * GIB))
+        plan(MIXTRAL, dataclasses.replace(mesh, data=2), Limits(8 * GIB, 100 * GIB), has_disk=False)
+
+
+@pytest.mark.parametrize("mesh", ["expert=4", "tensor=4", "data=2,expert=2,tensor=2"])
+@pytest.mark.parametrize("host", [5 * GIB, 40 * GIB])
+def test_the_caches_of_a_disk_share_the_hosts_budget(mesh, host):
+    own = plan(MIXTRAL, mesh := MeshShape.parse(mesh), Limits(16 * GIB, host))
+    assert own.on_disk and host - mesh.devices * own.demand.expert_bytes < own.host_bytes <= host
+    assert own.disk_bytes == weight_demand(MIXTRAL, BF16).all_experts
+
+
+def test_the_default_mesh_is_one_that_needs_no_disk_if_there_is_any():
+    machine = dataclasses.replace(with_kernels(Backend("xla", "tpu")), devices=34, host_devices=1)
+
+    def chosen(host):
+        options = ModelOptions(host_memory=host, resident_experts=0.5, pack_experts=False)
+        deployment = planning.plan(GRANITE, machine, Task(options))
+        return deployment.mesh.data, deployment.plan.on_disk
+
+    assert [chosen(size * 2**20) for size in (200, 100, 10)] == [(2, False), (1, False), (2, True)]
+
+
+def test_several_processes_cannot_page_from_disk():
+    with pytest.raises(UserError, match=r"--host_memory=84.*Only a job of one process can leave experts on disk"):
+        plan(MIXTRAL, MeshShape(expert=4), Limits(16 * GIB, 40 * GIB), processes=2)
 
 
 def test_slots_round_down_to_at_least_one_on_each_device():

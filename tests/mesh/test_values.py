@@ -1,5 +1,6 @@
 """On eight CPU devices, float32 logits and LoRA gradients are those of one device."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -12,6 +13,7 @@ from support.training import assert_gradients_close
 slow = pytest.mark.slow
 MIX, SHARDED = "data=2,expert=2,tensor=2", "fsdp=2,expert=2,tensor=2"
 OTHERS = "data=8", "fsdp=8", "expert=8", "tensor=8", SHARDED
+ON_DISK = {"resident_experts": 0.25, "host_memory": 1}
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +38,22 @@ def test_gradients_match_one_device(on_eight, granites, mesh, resident):
     for same, folder in granites.items():
         found = on_eight(meshes.gradients, folder, mesh, same, resident_experts=resident)
         assert_gradients_close(found, on_eight(meshes.gradients, folder, None, same))
+
+
+@slow
+@pytest.mark.parametrize("mesh", [MIX, "expert=8"])  # From a store, and from the checkpoint.
+def test_experts_on_disk_change_no_bit_and_no_count(on_eight, granites, mesh):
+    folder = granites[False]
+    logits, misses = on_eight(meshes.logits, folder, mesh, **ON_DISK)
+    np.testing.assert_array_equal(logits, on_eight(meshes.logits, folder, mesh)[0])
+    assert misses == on_eight(meshes.logits, folder, mesh, resident_experts=0.25)[1]
+
+
+@slow
+def test_experts_on_disk_change_no_bit_of_the_gradients(on_eight, granites):
+    found = on_eight(meshes.gradients, granites[False], MIX, False, **ON_DISK)
+    expected = on_eight(meshes.gradients, granites[False], MIX, False, resident_experts=0.25)
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
 
 
 def placed_and_paged(folder, trace):

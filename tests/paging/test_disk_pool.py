@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from pagedmoe.common.errors import UserError
 from pagedmoe.compare.check.disk import disk_rate
+from pagedmoe.paging.disk.mesh_pool import MeshPool
 from pagedmoe.paging.disk.pool import ALIGNMENT, DiskPool
 from pagedmoe.paging.disk.row_file import RowFile
 
@@ -16,7 +17,7 @@ _INDICES = st.lists(st.integers(0, ROWS - 1), max_size=ROWS)
 
 
 def opened(read, cached=3):
-    pool = DiskPool((ROWS, 5), np.uint16, cached, shares_memory=True)
+    pool = DiskPool((ROWS, 5), np.uint16, cached)
     pool.open(read)
     return pool
 
@@ -69,6 +70,23 @@ def test_a_read_that_failed_is_never_served_and_is_tried_again():
     with pytest.raises(UserError, match="once"):
         copied(pool, [3])
     assert copied(pool, [3, 1, 2, 0]) == [3, 1, 2, 0]
+
+
+@pytest.mark.parametrize("fetch", [copied, lambda pool, indices: [pool.row(index)[-1] for index in indices]])
+def test_devices_read_their_own_rows_and_outlive_a_failure_which_stays(fetch):
+    def read(index, row):
+        if index == 105:
+            raise UserError("a file")
+        numbered(index, row)
+
+    pool = MeshPool([DiskPool((ROWS, 5), np.uint16, 3) for _ in range(2)], ("expert",), shares_memory=True)
+    pool.open(read, [20, 100])
+    assert (fetch(pool, [1, 2]), fetch(pool, [ROWS + 1])) == ([21, 22], [101]) and pool.bytes_read == 3 * 10
+    pool.check()
+    assert fetch(pool, [ROWS + 5]) == [0]
+    for _ in range(2):
+        with pytest.raises(UserError, match="a file"):
+            pool.check()
 
 
 @pytest.fixture

@@ -146,7 +146,7 @@ def test_a_mesh_may_not_cut_through_groups(tmp_path):
 
 
 def test_a_model_that_does_not_fit_is_offered_each_format_with_what_it_needs(monkeypatch):
-    monkeypatch.setattr("pagedmoe.models.machine.machine.Machine.pages_from_disk", lambda *_: False)
+    monkeypatch.setattr("pagedmoe.models.machine.machine.Machine.pages_from_disk", False)
     architecture = open_model("granite-3.1-1b-a400m").architecture
 
     def describe(device, host, expert_dtype=None):

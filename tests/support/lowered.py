@@ -1,16 +1,19 @@
 """Programs lowered for an accelerator with no compiler for it. Pallas does all of its own work by then."""
 
 import contextlib
+import dataclasses
 import re
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 
+from pagedmoe.compare.absent_callbacks import absent_callbacks
 from pagedmoe.compare.platforms import read_platform
 from pagedmoe.models.loading.plan import plan
 from pagedmoe.models.machine.backends import choose_backend
 from pagedmoe.models.model import describe as describe_model
+from pagedmoe.models.parallel.mesh import AXES
 from pagedmoe.models.trials.arrays import AnyDevice, describe
 from pagedmoe.models.trials.cases import kernel_cases
 from pagedmoe.models.trials.mixers import MIXER_CASES
@@ -28,12 +31,13 @@ from support.planning import on_one_device
 
 
 @contextlib.contextmanager
-def lowering_for(name, architecture):
-    """Yields a `Rig`. Inside, `jit(...).lower` is for that platform."""
+def lowering_for(name, architecture, shape=None):
+    """Yields a `Rig`. Inside, `jit(...).lower` is for that platform, on one device or on a mesh of that `shape`."""
     platform, lower = read_platform(name), jax.stages.Traced.lower
     kind = "cuda" if platform.kind == "gpu" else "tpu"
     device = jax.sharding.AbstractDevice(device_kind=platform.generation, num_cores=1, platform=kind)
-    mesh = jax.sharding.AbstractMesh((1,), ("device",), (jax.sharding.AxisType.Auto,), abstract_device=device)
+    sizes, axes = (dataclasses.astuple(shape), AXES) if shape else ((1,), ("device",))
+    mesh = jax.sharding.AbstractMesh(sizes, axes, (jax.sharding.AxisType.Auto,) * len(axes), abstract_device=device)
     memories = Memories(*(jax.NamedSharding(mesh, jax.P(), memory_kind=kind) for kind in ("device", "pinned_host")))
     backend = choose_backend(platform.kind, platform.generation, architecture, "bfloat16")
     with contextlib.ExitStack() as stack:
@@ -91,6 +95,21 @@ def lower_serving(name, model, options, engine, tokens):
         with mock.patch("pagedmoe.serve.step.programs.compile_program", kernels_in):
             programs = Programs(describe_model(deployment, rig.memories), architecture.vocabulary)
             return deployment, programs.compile_step(tokens)
+
+
+def lower_from_disk(name, model, options):
+    """The plan of a server whose experts stay on disk, and the text of its decode step on the options' mesh."""
+    architecture, machine = open_model(model).architecture, read_platform(name, {"disk_bandwidth": "3GB/s"}).machine
+    deployment = plan(architecture, machine, ServingTask(options, EngineOptions(kv_cache_tokens=4096)))
+    with (
+        lowering_for(name, architecture, deployment.mesh) as rig,
+        absent_callbacks(deployment),
+        # A callback needs the devices only to choose one, and on a mesh each makes its own.
+        mock.patch("jax._src.dispatch.prim_requires_devices_during_lowering", set()),
+        mock.patch("pagedmoe.serve.step.programs.compile_program", jax.stages.Lowered.as_text),
+    ):
+        programs = Programs(describe_model(deployment, rig.memories), architecture.vocabulary)
+        return deployment.plan, programs.compile_step(1)
 
 
 def lower_blocks(name, model, recipe, length):

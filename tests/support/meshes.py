@@ -24,6 +24,14 @@ TOKENS = np.random.RandomState(0).randint(VOCABULARY, size=(8, 18))
 ROWS = [[(tokens[:7], 1 + row % 3), (tokens[7 : 11 + row], 3)] for row, tokens in enumerate(TOKENS[:7])]
 LENGTH = 20
 
+_CACHING = (
+    "models.weights.disk_experts",
+    "models.weights.identity",
+    "models.weights.quantising",
+    "paging.disk.policy_file",
+    "train.data.cache",
+)
+
 
 def write_wide_granite(folder, same_experts=False):
     """With 8 heads and 16 experts, for eight devices along any axis. A router of zeros picks the first experts."""
@@ -46,10 +54,18 @@ def _in_chunks():
     return mock.patch.object(exchange, "CHUNK_ROWS", 4)
 
 
+@contextlib.contextmanager
+def caching_in(folder):
+    with contextlib.ExitStack() as patches:
+        for module in _CACHING:
+            patches.enter_context(mock.patch(f"pagedmoe.{module}.cache_folder", lambda: folder / "cache"))
+        yield
+
+
 @functools.cache
 def logits(folder, mesh=None, adapters=(), **options):
     """[8, 18, V] from two padded steps, and the misses. With `adapters`, sequences take turns."""
-    with mock.patch("pagedmoe.models.weights.quantising.cache_folder", lambda: folder / "cache"):
+    with caching_in(folder):
         model, bank, results, misses = load(folder, mesh=mesh, **options), None, [], 0
     if adapters:
         read = [read_adapter(str(path), open_model(str(folder))) for path in adapters]
@@ -61,13 +77,18 @@ def logits(folder, mesh=None, adapters=(), **options):
             steps = [stepper.feed(TOKENS[rows, :14], 16), stepper.feed(TOKENS[rows, 14:], 16)]
             results.append(np.concatenate(steps, 1))
             misses += sum(int(activity.misses) for activity in stepper.traffic)
+    assert bool(model.bytes_read) == ("host_memory" in options)
+    assert model.bytes_read <= misses * model.plan.demand.expert_bytes
     return np.concatenate(results), misses
 
 
 @functools.cache
 def gradients(folder, mesh=None, same_experts=False, **options):
     """By layer and target, with dropout, accumulation, and seven rows, which no mesh of several ranks divides."""
-    training = Training(load(folder, mesh=mesh, **options), lora_dropout=0.1, batch_size=7, micro_batch_size=1)
+    with caching_in(folder):
+        model = load(folder, mesh=mesh, **options)
+    assert model.plan.on_disk == ("host_memory" in options)
+    training = Training(model, lora_dropout=0.1, batch_size=7, micro_batch_size=1)
     routers = [key for key in training.first if same_experts and key[1] == "moe.router"]
     training.restart(training.first | {key: jax.tree.map(np.zeros_like, training.first[key]) for key in routers})
     with _in_chunks():
