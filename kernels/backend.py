@@ -23,7 +23,7 @@ COMPILER_OPTIONS = {"xla_allow_excess_precision": False}
 
 _MODULES = {"pallas-tpu": "tpu", "pallas-gpu": "gpu", "native": "native", "xla": "xla", "reference": "reference"}
 # The ops that XLA computes on every accelerator.
-NOT_IN_PALLAS = frozenset({"delta_training", "indexed_attention", "recall"})
+NOT_IN_PALLAS = frozenset({"indexed_attention", "recall"})
 
 
 @dataclasses.dataclass(frozen=True)

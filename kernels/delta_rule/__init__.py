@@ -15,7 +15,6 @@ from jax.typing import DTypeLike
 
 from ..backend import Backend
 from ..paged_attention.sequences import Sequences
-from . import chunks
 from .inputs import Inputs, Sizes
 
 __all__: list[str] = []
@@ -38,9 +37,3 @@ def step(
     """
     with jax.named_scope("delta_rule"):
         return backend.module(__name__).step(inputs, cache, layer, sequences, sizes)
-
-
-def over_segments(inputs: Inputs, segments: jax.Array, sizes: Sizes) -> jax.Array:
-    """The outputs of tokens in which each run of equal `segments` [T] is a sequence. JAX can differentiate it."""
-    with jax.named_scope("delta_rule"):
-        return chunks.over_segments(inputs, segments, sizes)

@@ -19,19 +19,18 @@ from ..gpu import scalars, threads
 from ..gpu.common import Ref, div, rem
 from ..gpu.threads import WARPGROUP, Block, floats
 from ..paged_attention.sequences import Sequences
+from . import columns
+from .columns import COLUMNS, ROW_MULTIPLE, SHARERS, Share
 from .inputs import EPSILON, Inputs, Sizes
 
-_SHARERS = 8  # Lanes with one column. Their widest loads of a key are then one line of the cache.
-_COLUMNS = WARPGROUP // _SHARERS  # In a block of threads.
-_RUN = 4  # The float32 values in the widest load.
 _LARGEST_KEY = 256  # A thread has registers for an eighth of a column, and of two tokens' queries and keys.
 
 
 class _Token(NamedTuple):
     """A thread's share."""
 
-    q: list[jax.Array]
-    k: list[jax.Array]
+    q: Share
+    k: Share
     v: jax.Array
     log_decay: jax.Array
     strength: jax.Array
@@ -40,8 +39,8 @@ class _Token(NamedTuple):
 def unsupported(sizes: Sizes, dtype: DTypeLike) -> str | None:
     """Each channel of the convolution needs a thread to keep its last values."""
     keys, values = sizes.key_size, sizes.value_size
-    has_threads = sizes.channels <= sizes.sections[2] * _SHARERS
-    if keys % (_SHARERS * _RUN) or keys > _LARGEST_KEY or values % _COLUMNS or not has_threads:
+    has_threads = sizes.channels <= sizes.sections[2] * SHARERS
+    if keys % ROW_MULTIPLE or keys > _LARGEST_KEY or values % COLUMNS or not has_threads:
         return f"the recurrence has keys of {keys} and values of {values}"
     return None
 
@@ -50,7 +49,7 @@ def step(
     inputs: Inputs, cache: jax.Array, layer: jax.Array, sequences: Sequences, sizes: Sizes
 ) -> tuple[jax.Array, jax.Array]:
     heads, out = _make_heads(inputs, cache, layer, sequences, sizes)
-    per_sequence = sizes.sections[2] // _COLUMNS
+    per_sequence = sizes.sections[2] // COLUMNS
 
     def body(block: Block, given: Any, updated: Any, *_: Any) -> None:
         (heads, inputs, layer, sequences), (cache, out) = given, updated
@@ -176,14 +175,13 @@ def _recur(
     heads: Ref, inputs: Any, out: Ref, blocks: _Blocks, sequence: _Sequence, strip: jax.Array, thread: jax.Array
 ) -> None:
     """`strip` counts the sequence's blocks of threads."""
-    sizes, share = blocks.sizes, rem(thread, _SHARERS)
-    column, head = strip * _COLUMNS + div(thread, _SHARERS), div(strip, sizes.value_size // _COLUMNS)
-    first_key = div(head, sizes.value_heads // sizes.key_heads) * sizes.key_size + share * _RUN
-    keys, rows = sizes.sections[0], sizes.key_size // _SHARERS
+    sizes, share = blocks.sizes, rem(thread, SHARERS)
+    column, head = strip * COLUMNS + div(thread, SHARERS), div(strip, sizes.value_size // COLUMNS)
+    first_key = div(head, sizes.value_heads // sizes.key_heads) * sizes.key_size
+    keys, rows = sizes.sections[0], sizes.key_size // SHARERS
 
     def read(token: jax.Array) -> _Token:
-        row, runs = heads.at[token], range(0, sizes.key_size, _SHARERS * _RUN)
-        q, k = ([x for run in runs for x in scalars.load_wide(row, first_key + at + run)] for at in (0, keys))
+        q, k = (columns.read(heads.at[token], first_key + at, sizes.key_size, thread) for at in (0, keys))
         gates = inputs.log_decay[token, head], inputs.strength[token, head]
         return _Token(q, k, heads[token, 2 * keys + column], *gates)
 
@@ -191,9 +189,9 @@ def _recur(
         """The next token's loads are in flight meanwhile."""
         (state, own), following = carry, read(jnp.minimum(token + 1, sequence.end - 1))
         decay = jnp.exp(own.log_decay)
-        written = own.strength * (own.v - decay * _product(own.k, state))
-        state = [scalars.multiply_add(key, written, decay * value) for value, key in zip(state, own.k, strict=True)]
-        result = _product(own.q, state).astype(out.dtype)
+        written = own.strength * (own.v - decay * columns.product(own.k, state))
+        state = columns.add([decay * value for value in state], own.k, written)
+        result = columns.product(own.q, state).astype(out.dtype)
         pl.when(share == 0)(lambda: out.__setitem__((token, column), result))
         return state, following
 
@@ -201,14 +199,6 @@ def _recur(
         return lax.fori_loop(first, end, take, (state, read(first)))[0]
 
     sequence.keep(blocks, [(strip * rows + row) * WARPGROUP + thread for row in range(rows)], advance)
-
-
-def _product(own: list[jax.Array], state: list[jax.Array]) -> jax.Array:
-    """With a whole column. Two partial sums halve the chain of additions."""
-    sums = list(map(jnp.multiply, own[:2], state[:2]))
-    for row in range(2, len(own)):
-        sums[row % 2] = scalars.multiply_add(own[row], state[row], sums[row % 2])
-    return threads.sum_lanes(sums[0] + sums[1], _SHARERS)
 
 
 def _keep_past(channels: Ref, blocks: _Blocks, sequence: _Sequence, channel: jax.Array) -> None:

@@ -1,4 +1,4 @@
-"""The delta rule's arguments, and the heads that it makes of them."""
+"""The delta rule's arguments, the heads that it makes of them, and what one token does with those."""
 
 from typing import NamedTuple
 
@@ -45,13 +45,28 @@ class Inputs(NamedTuple):
 
 def heads(convolved: jax.Array, sizes: Sizes) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The queries, keys and values [..., value heads, size] from [..., C]."""
+    q, k, v = shared_heads(convolved, sizes)
+    group = sizes.value_heads // sizes.key_heads
+    return q.repeat(group, -2), k.repeat(group, -2), v
+
+
+def shared_heads(convolved: jax.Array, sizes: Sizes) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The same with each key head once."""
     keys, _, _ = sizes.sections
     q, k, v = jnp.split(jax.nn.silu(convolved), [keys, 2 * keys], -1)
 
     def of_unit_length(x: jax.Array) -> jax.Array:
         x = x.reshape(*x.shape[:-1], sizes.key_heads, sizes.key_size)
-        x *= lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + EPSILON)
-        return x.repeat(sizes.value_heads // sizes.key_heads, -2)
+        return x * lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + EPSILON)
 
     values = v.reshape(*v.shape[:-1], sizes.value_heads, sizes.value_size)
     return of_unit_length(q) * sizes.key_size**-0.5, of_unit_length(k), values
+
+
+def take_token(
+    state: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, log_decay: jax.Array, strength: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The states of all heads after one token, and its output."""
+    state *= jnp.exp(log_decay)[:, None, None]
+    state += k[..., None] * (strength[:, None] * (v - (k[..., None] * state).sum(1)))[:, None]
+    return state, (q[..., None] * state).sum(1)

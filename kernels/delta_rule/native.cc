@@ -1,59 +1,9 @@
-// The delta rule, a token after another. A state's columns do not depend on each other, so a block holds each head as
-// strips [key size, kStateStrip], and a strip stays in the first cache while many tokens pass over it.
+// The delta rule, a token after another. A block holds each head as strips.
 #include "../native/calls.h"
+#include "../native/strips.h"
 
 namespace pagedmoe {
 namespace {
-
-using FloatBuffer = ffi::Buffer<ffi::F32>;
-
-constexpr int kStripVectors = kLanes == 8 ? 4 : 2, kStateStrip = kStripVectors * kLanes;
-constexpr int64_t kDeltaTokens = 64;  // Whose heads are made at once.
-
-// A state that decays passes through the subnormal numbers, with which many CPUs are far slower.
-struct WithoutSubnormals {
-#if defined(__AVX2__)
-  const unsigned before = _mm_getcsr();
-  WithoutSubnormals() { _mm_setcsr(before | 0x8040); }
-  ~WithoutSubnormals() { _mm_setcsr(before); }
-#endif
-};
-
-// Some tokens of one value head.
-struct DeltaTokens {
-  int64_t count, key_size;
-  Matrix<float> q, k, v, strength;
-  Matrix<Bf16> out;
-};
-
-// Takes a strip from `source` to `target`. Each pass writes one token, and reads with the next one's key.
-void advance_strip(const DeltaTokens& tokens, int64_t column, const float* decays, const float* source, float* target) {
-  Floats read[kStripVectors] = {};
-  for (int64_t i = 0; i < tokens.key_size; ++i) {
-    UNROLL for (int v = 0; v < kStripVectors; ++v) {
-      accumulate(read[v], load<Floats>(source + i * kStateStrip + v * kLanes), tokens.k[0][i] - Floats{});
-    }
-  }
-  for (int64_t t = 0; t < tokens.count; ++t, source = target) {
-    const float *const q = tokens.q[t], *const k = tokens.k[t], *const next = tokens.k[std::min(t + 1, tokens.count - 1)];
-    const Floats decay = decays[t] - Floats{};
-    Floats written[kStripVectors], out[kStripVectors] = {};
-    UNROLL for (int v = 0; v < kStripVectors; ++v) {
-      written[v] = (load<Floats>(tokens.v[t] + column + v * kLanes) - decay * read[v]) * *tokens.strength[t];
-      read[v] = Floats{};
-    }
-    for (int64_t i = 0; i < tokens.key_size; ++i) {
-      UNROLL for (int v = 0; v < kStripVectors; ++v) {
-        Floats state = load<Floats>(source + i * kStateStrip + v * kLanes) * decay;
-        accumulate(state, written[v], k[i] - Floats{});
-        store(target + i * kStateStrip + v * kLanes, state);
-        accumulate(out[v], state, q[i] - Floats{});
-        accumulate(read[v], state, next[i] - Floats{});
-      }
-    }
-    UNROLL for (int v = 0; v < kStripVectors; ++v) narrow(tokens.out[t] + column + v * kLanes, out[v]);
-  }
-}
 
 // The SiLU of the convolution of `width` channels. `earlier` has those before the first token, and is null for zeros.
 // `later` gets the last ones, and may be the same memory.
@@ -96,7 +46,7 @@ ffi::Error delta_rule(ffi::ThreadPool pool, int64_t key_size, float epsilon, Val
 
   // Takes a key head and its value heads from the block `source`, or from nothing, to `target`.
   const auto advance = [&](int64_t head, int64_t first, int64_t count, const float* source, float* target) {
-    const Matrix<float> q = workspace<float, DeltaTokens>(count, 2 * key_size + group * value_size);
+    const Matrix<float> q = workspace<float, StripTokens>(count, 2 * key_size + group * value_size);
     const Matrix<float> k = q.from(0, key_size), v = k.from(0, key_size);
     const auto make = [&](int64_t channel, int64_t width, Matrix<float> own) {
       const int64_t past = value_heads * head_values + channel;
@@ -110,13 +60,17 @@ ffi::Error delta_rule(ffi::ThreadPool pool, int64_t key_size, float epsilon, Val
     }
     if (!source) std::fill_n(target + head * group * head_values, group * head_values, 0.f), source = target;
     for (int64_t own = head * group; own < (head + 1) * group; ++own) {
-      const DeltaTokens tokens{count, key_size, q, k, v.from(0, own % group * value_size),
-                               as_rows(strength).from(first, own), out.from(first, own * value_size)};
-      float decays[kDeltaTokens];
+      const Matrix<float> strengths = as_rows(strength).from(first, own);
+      float decays[kStripTokens];
       for (int64_t t = 0; t < count; ++t) decays[t] = std::exp(as_rows(log_decay)[first + t][own]);
       for (int64_t column = 0; column < value_size; column += kStateStrip) {
-        const int64_t at = own * head_values + column * key_size;
-        advance_strip(tokens, column, decays, source + at, target + at);
+        const int64_t strip = own * head_values + column * key_size;
+        const Matrix<float> values = v.from(0, own % group * value_size + column);
+        const Matrix<Bf16> outputs = out.from(first, own * value_size + column);
+        advance_strip(
+            {count, key_size, k, k, q, decays}, source + strip, target + strip,
+            [&](int64_t t, int at, Floats seen) INLINE_LAMBDA { return (load<Floats>(values[t] + at) - seen) * *strengths[t]; },
+            [&](int64_t t, int at, Floats result) INLINE_LAMBDA { narrow(outputs[t] + at, result); });
       }
     }
   };
@@ -127,7 +81,7 @@ ffi::Error delta_rule(ffi::ThreadPool pool, int64_t key_size, float epsilon, Val
     const int32_t* pair = as_rows(table)[sequence] + 1;
     const float* source = starts[sequence] > origin ? blocks[pair[-1]] : nullptr;
     for (int64_t token = starts[sequence], count; token < end; token += count) {
-      count = std::min(origin + pair[0] - token, kDeltaTokens);
+      count = std::min(origin + pair[0] - token, kStripTokens);
       advance(task % key_heads, token, count, source, blocks[pair[1]]);
       source = blocks[pair[1]];
       if (token + count == origin + pair[0]) pair += 2;

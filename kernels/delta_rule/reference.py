@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..paged_attention.sequences import Sequences, locate_tokens
-from .inputs import Inputs, Sizes, heads
+from .inputs import Inputs, Sizes, heads, take_token
 from .xla import close_block, open_block
 
 
@@ -20,12 +20,10 @@ def step(
         block = jnp.where(index == sequences.query_starts[owner], cache[layer, row[0]], block)
         state, past = open_block(block, position, sizes)
         window = jnp.concatenate([past, channels[None]], dtype=jnp.float32)
-        q, k, v = heads((window * inputs.weights).sum(0), sizes)
-        state *= jnp.exp(log_decay)[:, None, None]
-        state += k[..., None] * (strength[:, None] * (v - (k[..., None] * state).sum(1)))[:, None]
+        state, out = take_token(state, *heads((window * inputs.weights).sum(0), sizes), log_decay, strength)
         block, kept = close_block(state, window[1:], sizes), real & (row[1::2] == position + 1)
         cache = cache.at[layer, jnp.where(kept, row[2::2], cache.shape[1])].set(block, mode="drop")
-        return (cache, block), ((q[..., None] * state).sum(1) * real).astype(channels.dtype)
+        return (cache, block), (out * real).astype(channels.dtype)
 
     count = len(inputs.channels)
     tokens = jnp.arange(count), *locate_tokens(sequences, count), inputs.channels, *inputs[2:]

@@ -8,7 +8,7 @@ from jax import lax
 
 from ..paged_attention.sequences import Sequences
 from .chunks import advance, chunk_length
-from .inputs import Inputs, Sizes, heads
+from .inputs import Inputs, Sizes, heads, take_token
 
 
 def step(
@@ -37,11 +37,9 @@ def _decode(
     def update(block: jax.Array, token: jax.Array, position: jax.Array) -> tuple[jax.Array, jax.Array]:
         state, past = open_block(block, position, sizes)
         window = jnp.concatenate([past, inputs.channels[token][None]], dtype=jnp.float32)
-        q, k, v = heads((window * inputs.weights).sum(0), sizes)
-        state *= jnp.exp(inputs.log_decay[token])[:, None, None]
-        written = inputs.strength[token][:, None] * (v - (k[..., None] * state).sum(1))
-        state += k[..., None] * written[:, None]
-        return (q[..., None] * state).sum(1), close_block(state, window[1:], sizes)
+        gates = inputs.log_decay[token], inputs.strength[token]
+        state, out = take_token(state, *heads((window * inputs.weights).sum(0), sizes), *gates)
+        return out, close_block(state, window[1:], sizes)
 
     tokens, table, single = sequences.query_starts[:-1], sequences.page_table, jnp.diff(sequences.query_starts) == 1
     own, updated = jax.vmap(update)(cache[layer, table[:, 0]], tokens, sequences.kv_lengths - 1)

@@ -11,6 +11,7 @@ namespace ffi = xla::ffi;
 
 // Holds bfloat16, typed as uint16 so that XLA does not widen it around the call.
 using Values = ffi::Buffer<ffi::U16>;
+using FloatBuffer = ffi::Buffer<ffi::F32>;
 using Indices = ffi::Buffer<ffi::S32>;
 using Layouts = ffi::Span<const int32_t>;
 

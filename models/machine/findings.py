@@ -29,6 +29,7 @@ OPS = {
     "fp8_attention": "paged_attention",
     "flash_attention": "flash_attention",
     "delta_rule": "delta_rule",
+    "delta_training": "delta_training",
     "routed_ffn": "expert_ffn",
     "expert_ffn": "expert_ffn",
     "packed_ffn": "expert_ffn",

@@ -11,7 +11,7 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
-from ...kernels import delta_rule
+from ...kernels import delta_rule, delta_training
 from ...kernels.backend import Backend
 from ...kernels.delta_rule.chunks import LONGEST_CHUNK
 from ...kernels.delta_rule.inputs import Inputs, Sizes
@@ -61,13 +61,13 @@ class DeltaSpec:
         return delta_rule.step(inputs[0], cache, layer, arranged, inputs[1], backend)
 
     def train(self, inputs: Any, segments: jax.Array, backend: Backend) -> jax.Array:
-        return delta_rule.over_segments(inputs[0], segments, inputs[1])
+        return delta_training.over_segments(inputs[0], segments, inputs[1], backend)
 
     def kernel(self, training: bool) -> tuple[str, tuple[Any, ...]]:
         return "delta_training" if training else "delta_rule", self.sizes
 
     def unsupported(self, dtype: DTypeLike, backend: Backend, training: bool) -> str | None:
-        return delta_rule.unsupported(self.sizes, dtype, backend)
+        return (delta_training if training else delta_rule).unsupported(self.sizes, dtype, backend)
 
     def why_indivisible(self, tensor: int) -> str | None:
         heads = self.sizes.key_heads

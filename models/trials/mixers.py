@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...kernels import delta_rule
+from ...kernels import delta_rule, delta_training
 from ...kernels.backend import Backend
 from ...kernels.delta_rule.inputs import Inputs
 from ...kernels.flash_attention import flash_attention
@@ -41,10 +42,23 @@ def _latent_cases(kind: LatentSpec, backend: Backend, tokens: int) -> Iterator[C
 def _delta_cases(kind: DeltaSpec, backend: Backend, tokens: int) -> Iterator[Case]:
     """Each back end orders a block in its own way, so a case checks one by going on from it."""
     sizes = kind.sizes
+    heads = f"{sizes.value_heads}/{sizes.key_heads} heads of {sizes.key_size} x {sizes.value_size}"
+
+    def inputs_of(channels: jax.Array, rest: Any) -> Inputs:
+        weights, a, b = (x.astype(jnp.float32) for x in rest)
+        return Inputs(channels, weights, -jnp.exp(2 * a - 3), jax.nn.sigmoid(b))
+
+    def drawn(count: int) -> tuple[Random, Any]:
+        gate = Random((count, sizes.value_heads))
+        return Random((count, sizes.channels)), (Random((sizes.taps, sizes.channels), 0.5), gate, gate)
+
+    def both_passes(channels: jax.Array, rest: Any, d_out: jax.Array, segments: jax.Array, backend: Backend) -> Any:
+        over = partial(delta_training.over_segments, segments=segments, sizes=sizes, backend=backend)
+        out, pull_back = jax.vjp(over, inputs_of(channels, rest))
+        return out, pull_back(d_out)
 
     def two_steps(channels: jax.Array, rest: Any, steps: list[Sequences], backend: Backend) -> list[jax.Array]:
-        weights, a, b = (x.astype(jnp.float32) for x in rest)
-        inputs, outs = Inputs(channels, weights, -jnp.exp(2 * a - 3), jax.nn.sigmoid(b)), []
+        inputs, outs = inputs_of(channels, rest), []
         cache = jnp.zeros((2, len(steps[0].kv_lengths), *sizes.block_shape))
         for sequences in steps:
             out, cache = delta_rule.step(inputs, cache, jnp.int32(1), sequences, sizes, backend)
@@ -55,10 +69,12 @@ def _delta_cases(kind: DeltaSpec, backend: Backend, tokens: int) -> Iterator[Cas
         starts, blocks = np.cumsum([0, *queries], dtype=np.int32), np.arange(len(queries), dtype=np.int32)
         ends = (count * np.diff(starts) for count in (1, 2))
         steps = [Sequences._make((starts, end, np.stack([blocks, end, blocks], 1))) for end in ends]
-        rest = Random((sizes.taps, sizes.channels), 0.5), *[Random((sum(queries), sizes.value_heads))] * 2
-        about = f"{step} twice, {sizes.value_heads}/{sizes.key_heads} heads of {sizes.key_size} x {sizes.value_size}"
-        arguments = Random((sum(queries), sizes.channels)), rest, steps
-        yield Case("delta_rule", about, *beside_reference(two_steps, backend), arguments)
+        arguments = *drawn(sum(queries)), steps
+        yield Case("delta_rule", f"{step} twice, {heads}", *beside_reference(two_steps, backend), arguments)
+    arguments = *drawn(tokens), Random((tokens, sizes.value_heads, sizes.value_size)), _two_examples(tokens)
+    yield Case(
+        "delta_training", f"both passes of {tokens}, {heads}", *beside_reference(both_passes, backend), arguments
+    )
 
 
 MIXER_CASES: dict[type, Callable[..., Iterator[Case]]] = {
@@ -99,7 +115,11 @@ def _training_case(about: str, sizes: tuple[int, int, int], backend: Backend, to
         return out, pull_back(d_out)
 
     q, kv = (Random((tokens, count, sizes[2])) for count in sizes[:2])
-    arguments = (q, kv, kv), q, (np.arange(tokens) > tokens // 3).astype(np.int32)
+    arguments = (q, kv, kv), q, _two_examples(tokens)
     return Case(
         "flash_attention", f"both passes of {tokens}, {about}", *beside_reference(both_passes, backend), arguments
     )
+
+
+def _two_examples(tokens: int) -> np.ndarray:
+    return (np.arange(tokens) > tokens // 3).astype(np.int32)

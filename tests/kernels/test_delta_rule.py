@@ -1,5 +1,6 @@
-"""The delta rule's chunked, one-step and native forms, against a token after another."""
+"""The delta rule's forms for serving and for training, against a token after another."""
 
+import contextlib
 from functools import partial
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pagedmoe.kernels import delta_rule
+from pagedmoe.kernels import delta_rule, delta_training
 from pagedmoe.kernels.backend import Backend
 from pagedmoe.kernels.delta_rule.inputs import Inputs, Sizes
 from pagedmoe.kernels.paged_attention.sequences import Sequences
@@ -37,8 +38,12 @@ def sequences_of(step):
     return Sequences(np.cumsum([0, *(count for count, _ in step)], dtype=np.int32), table[:, 1::2].max(1), table)
 
 
+def backend_of(name):
+    return Backend(name, name.partition("-")[2] or "cpu")
+
+
 def outputs(name, dtype, steps=STEPS, sizes=SIZES, tokens=TOKENS):
-    step = jax.jit(partial(delta_rule.step, sizes=sizes, backend=Backend(name, name.partition("-")[2] or "cpu")))
+    step = jax.jit(partial(delta_rule.step, sizes=sizes, backend=backend_of(name)))
     cache, outs = jnp.full((2, 10, *sizes.block_shape), np.nan), []
     for seed, sequences in enumerate(steps):
         out, cache = step(random_inputs(dtype, seed, sizes, tokens), cache, np.int32(1), sequences_of(sequences))
@@ -80,11 +85,42 @@ def test_so_does_the_tpu_kernel(dma, monkeypatch):
     np.testing.assert_allclose(found, outputs("reference", *given), atol=1e-5, rtol=0)
 
 
-def test_packed_examples_share_no_state_and_no_gradient():
-    lengths, inputs = [70, 1, 2, 87], random_inputs(jnp.float32, 0)
-    over = partial(delta_rule.over_segments, segments=np.repeat(range(4), lengths), sizes=SIZES)
+def both_passes(name, lengths, sizes=SIZES, first_scored=0):
+    """The outputs and the inputs' gradients, in float32 for every back end."""
+    inputs, segments = random_inputs(jnp.float32, 0, sizes, sum(lengths)), np.repeat(range(len(lengths)), lengths)
+    d_out = np.random.default_rng(1).standard_normal((sum(lengths), sizes.value_heads, sizes.value_size), np.float32)
+    d_out[:first_scored] = 0
+
+    def run(inputs, segments, d_out):
+        out, pull_back = jax.vjp(lambda x: delta_training.over_segments(x, segments, sizes, backend_of(name)), inputs)
+        return out, *pull_back(d_out)
+
+    return jax.tree.map(np.asarray, jax.jit(run)(inputs, segments, d_out))
+
+
+def test_a_packed_example_gives_the_outputs_that_it_is_served_with():
+    lengths = [70, 1, 2, 87]
     alone = outputs("reference", jnp.float32, [[(count, [9, count, block]) for block, count in enumerate(lengths)]])
-    np.testing.assert_allclose(jax.jit(over)(inputs), alone[0], atol=1e-5, rtol=0)
-    slopes = jax.jit(jax.grad(lambda inputs: over(inputs)[73:].sum()))(inputs)
+    np.testing.assert_allclose(both_passes("reference", lengths)[0], alone[0], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "lengths", "sizes", "running"),
+    [
+        ("xla", [70, 1, 2, 87], SIZES, contextlib.nullcontext),
+        ("native", [70, 1, 2, 87], SIZES, contextlib.nullcontext),
+        ("pallas-gpu", [5, 1, 18], SIZES, in_step),
+        ("pallas-tpu", [20, 1, 250], Sizes(2, 4, 128, 128, 4), tpu.interpreted),
+    ],
+)
+def test_training_gives_the_gradients_of_the_definition_and_none_to_another_example(name, lengths, sizes, running):
+    if name == "native" and (why := load_host_functions()):
+        pytest.skip(why)
+    others = sum(lengths[:-1])
+    with running():
+        _, slopes = found = both_passes(name, lengths, sizes, others)
+    expected = both_passes("reference", lengths, sizes, others)
+    for own, its in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(own, its, atol=1e-5 * abs(its).max(), rtol=0, equal_nan=False)
     for slope in (slopes.channels, slopes.log_decay, slopes.strength):
-        assert not slope[:73].any() and np.isfinite(slope).all() and slope[74:].any()
+        assert not slope[:others].any() and slope[others:].any()

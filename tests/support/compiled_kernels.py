@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from kernel_figures.ptxas import built_kernels
+from pagedmoe.kernels import delta_training
+from pagedmoe.kernels.backend import Backend
 from pagedmoe.kernels.chips import gpu_chip
 from pagedmoe.kernels.delta_rule import gpu as delta_rule
 from pagedmoe.kernels.delta_rule.inputs import Inputs as DeltaInputs
@@ -54,4 +56,7 @@ def build_kernels(platform, expert_cases, head_size):
     inputs = DeltaInputs(array(2048, sizes.channels), floats(4, sizes.channels), floats(2048, 32), floats(2048, 32))
     arguments = floats(30, 18, *sizes.block_shape), indices(), Sequences(indices(65), indices(64), indices(64, 11))
     built["recurrence"] = build(lambda *given, chip: delta_rule.step(*given, sizes), inputs, *arguments)
+    backend = Backend("pallas-gpu", "gpu")
+    slopes = jax.grad(lambda *given, chip: delta_training.over_segments(*given, sizes, backend).sum())
+    built["its gradient"] = build(slopes, inputs, indices(2048))
     return built | {"attention": build(flash_attention.backward, q, kv, kv, indices(2048), q, log_sums, q, scale=0.1)}

@@ -1,0 +1,39 @@
+"""The gated delta rule of `delta_rule` for training: over packed examples, with its gradient, and keeping no block.
+
+XLA computes the convolution. Each implementation has the rest, as a function that JAX can differentiate:
+
+    recur(convolved [T, C], log_decay, strength, sizes) -> float32 outputs [T, value heads, value size]
+"""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from ..backend import Backend
+from ..delta_rule.inputs import Inputs, Sizes
+
+__all__: list[str] = []
+
+_FORGET = -1e4  # A log-decay whose exponential is zero, and stays so in a sum with others.
+
+
+def unsupported(sizes: Sizes, dtype: DTypeLike, backend: Backend) -> str | None:
+    """Why the back end cannot train heads of these sizes, or None if it can."""
+    return backend.module(__name__).unsupported(sizes, dtype) if backend.has_kernel(__name__) else None
+
+
+def over_segments(inputs: Inputs, segments: jax.Array, sizes: Sizes, backend: Backend) -> jax.Array:
+    """The outputs of tokens in which each run of equal `segments` [T] is a sequence."""
+
+    def earlier(x: jax.Array, by: int, fill: int = 0) -> jax.Array:
+        return jnp.pad(x, [(by, 0)] + [(0, 0)] * (x.ndim - 1), constant_values=fill)[: len(x)]
+
+    def continues(by: int) -> jax.Array:
+        return (earlier(segments, by, -1) == segments)[:, None]
+
+    with jax.named_scope("delta_training"):
+        past = (jnp.where(continues(by), earlier(inputs.channels, by), 0) for by in reversed(range(sizes.taps)))
+        convolved = sum(map(jnp.multiply, past, inputs.weights))
+        log_decay = jnp.where(continues(1), inputs.log_decay, _FORGET)
+        out = backend.module(__name__).recur(convolved, log_decay, inputs.strength, sizes)
+        return out.astype(inputs.channels.dtype)
