@@ -21,6 +21,7 @@ class Copying(NamedTuple):
     size: Part
     pool: Any
     copies: Any
+    thirds: tuple[int, int] = (0, 3)  # It makes only this range of them.
 
 
 class Arriving(NamedTuple):
@@ -64,9 +65,8 @@ def only_if(wanted: jax.Array, table: Selection) -> Selection:
 
 def _size_if(wanted: jax.Array, size: Any) -> Any:
     if isinstance(size, Copying):
-        return Copying(
-            _size_if(wanted, size.size), size.pool, size.copies._replace(size=_size_if(wanted, size.copies.size))
-        )
+        copies = size.copies._replace(size=_size_if(wanted, size.copies.size))
+        return size._replace(size=_size_if(wanted, size.size), copies=copies)
     if isinstance(size, Arriving):
         return Arriving._make(_size_if(wanted, each) for each in size)
     return jax.tree.map(lambda numbers: jnp.where(wanted, numbers, 0), size)

@@ -19,9 +19,10 @@ from .policies.successors import Successors
 from .pools import StorageFormat
 from .pools.buffers import Memories, Piece, assemble
 from .pools.packed import Compute, Packing
-from .slots import SlotCache, Wave, run_waves, slot_table
+from .slots import SlotCache, Wave, count_waves, run_waves, slot_table
 
 _UNROLLED_WAVES = 4
+_FEW_TOKENS = 64  # Up to here a launch has few blocks as it is, so waves are not halved, which takes more launches.
 
 
 class Need(NamedTuple):
@@ -108,27 +109,36 @@ class PagedExperts:
     def _run_planned[R](
         self, cache: SlotCache, need: Any, compute: Compute[R], results: R, backend: Backend
     ) -> tuple[R, SlotCache, jax.Array]:
-        """The first wave's copies are made by the kernel that computes its hits."""
+        """The first wave's copies are made by the kernel that computes its hits, and a half's by the half before."""
         from .gpu.waves import plan_waves  # Pallas is slow to import.
 
-        planned, cache = plan_waves(cache, need.layer, need.usage, need.work, self.policy, self.least_quota)
+        (layer, usage, work), pool, halved = need, self.pool, len(need.usage.expert_ids) > _FEW_TOKENS
+        planned, cache = plan_waves(cache, layer, usage, work, self.policy, self.least_quota, halved)
+        copies, work, origins, first_wave, _ = planned
 
-        (copies, work, origins, first_wave, _), pool, slots = planned, self.pool, jax.new_ref(cache.slots)
+        def of_turn[T: (Copies, Work)](items: T, turn: Any) -> T:
+            return items._replace(size=Part(items.size, jnp.int32(turn)))
 
-        def of_wave[T: (Copies, Work)](items: T, wave: Any) -> T:
-            return items._replace(size=Part(items.size, jnp.int32(wave)))
+        def while_copying(size: Arriving | Copying, results: R, slots: jax.Array) -> tuple[R, jax.Array]:
+            ref: Any = jax.new_ref(slots)
+            return lax.optimization_barrier((compute(ref, work._replace(size=size), results), jax.freeze(ref)))
 
-        def run_wave(wave: jax.Array, carry: tuple[R, jax.Array]) -> tuple[R, jax.Array]:
-            slots = miss_copy(pool, carry[1], of_wave(copies, wave), backend=backend)
+        def run_half(turn: jax.Array, carry: tuple[R, jax.Array]) -> tuple[R, jax.Array]:
+            return while_copying(Copying(of_turn(work, turn).size, pool, of_turn(copies, turn + 1)), *carry)
+
+        def run_wave(turn: jax.Array, carry: tuple[R, jax.Array]) -> tuple[R, jax.Array]:
+            slots = miss_copy(pool, carry[1], of_turn(copies, turn), backend=backend)
             # Without the barrier, XLA would copy all the slots so as to start the next wave before this one ends.
-            return lax.optimization_barrier((compute(slots, of_wave(work, wave), carry[0]), slots))
+            return lax.optimization_barrier((compute(slots, of_turn(work, turn), carry[0]), slots))
 
         hits, misses = (Part(first_wave, jnp.int32(part)) for part in range(2))
-        arriving = Arriving(Copying(hits, pool, of_wave(copies, 0)), misses, of_wave(work, 0).size, origins)
-        results = compute(slots, work._replace(size=arriving), results)  # pyright: ignore[reportArgumentType]
-        waves, carry = len(work.size) - 1, (results, jax.freeze(slots))
-        if waves > 1:  # A loop's counter costs launches in each turn.
-            carry = lax.fori_loop(1, waves, run_wave, lax.optimization_barrier(carry), unroll=waves <= _UNROLLED_WAVES)
+        arriving = Arriving(Copying(hits, pool, of_turn(copies, 0)), misses, of_turn(work, 0).size, origins)
+        carry, later = while_copying(arriving, results, cache.slots), len(work.size) - 2
+        if later and halved:
+            carry = carry[0], miss_copy(pool, carry[1], of_turn(copies, 1), backend=backend)
+        if later:  # A loop's counter costs launches in each turn.
+            unroll = count_waves(usage, self.least_quota) <= _UNROLLED_WAVES
+            carry = lax.fori_loop(1, later + 1, run_half if halved else run_wave, carry, unroll=unroll)
         results, slots = carry
         return results, cache._replace(slots=slots), planned.misses
 

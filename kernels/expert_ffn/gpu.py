@@ -20,7 +20,7 @@ from ..gpu.matmul import MULTIPLE, TALL_COLUMNS, TALL_ROWS, block_matmul, tile_r
 from ..gpu.weights import QUANTISED_COLUMNS
 from ..numerics import Activation
 from ..plans import ExpertLayer, Plan, overlapped
-from ..work import Arriving, Work
+from ..work import Arriving, Copying, Work
 from .launches import down, gate_and_up
 
 # Assumptions of `predict_plans`. On a real GPU, `pagedmoe check` measures the plans instead.
@@ -84,7 +84,7 @@ def expert_ffn(
     rows: jax.Array, weights: Weights, work: Work, out: jax.Array, *, activation: Activation, chip: Chip = H100
 ) -> jax.Array:
     matmul = partial(block_matmul, chip=chip)
-    inner, work = _present_first(
+    inner, work = _before_down(
         lambda own, so_far: gate_and_up(matmul, rows, weights, own, activation, None, so_far), work
     )
     return down(matmul, inner, weights, work, out)
@@ -96,6 +96,14 @@ def _present_first(launch: Callable[[Work, Any], jax.Array], work: Work, result:
         return launch(work, result), work
     present, missing, both = (work._replace(size=size) for size in work.size[:3])
     return launch(missing, launch(present, result)), both
+
+
+def _before_down(launch: Callable[[Work, Any], jax.Array], work: Work) -> tuple[jax.Array, Work]:
+    """As `_present_first`, for gate and up. If the work is `Copying`, they leave a third of its copies to down."""
+    if not isinstance(work.size, Copying):
+        return _present_first(launch, work)
+    first, last = (work._replace(size=work.size._replace(thirds=thirds)) for thirds in ((0, 2), (2, 3)))
+    return launch(first, None), last
 
 
 def split_ffn(
@@ -111,10 +119,10 @@ def split_ffn(
 ) -> jax.Array:
     """`real_rows` is as in `Routed`."""
     matmul = partial(block_matmul, chip=chip)
-    if Plan("split", row_tokens.shape[1]).reads_in_place(len(x), chip):
+    if isinstance(work.size, Arriving) and Plan("split", row_tokens.shape[1]).reads_in_place(len(x), chip):
         inner = gate_and_up(matmul, x, weights, work, activation, row_tokens)
     else:
-        inner, work = _present_first(
+        inner, work = _before_down(
             lambda own, so_far: gate_and_up(matmul, x, weights, own, activation, row_tokens, so_far), work
         )
     if 32 < row_tokens.shape[1] < TALL_ROWS:

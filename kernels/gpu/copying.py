@@ -46,16 +46,22 @@ def piece_rows(width: int, hidden: int, dtype: DTypeLike) -> int:
     return max((rows for rows in counts if width % rows == 0 and rows * hidden % THREADS == 0), default=0)
 
 
-def copy_pieces(pool: Ref, copies: Sequence[Any], slots: Ref, own: jax.Array, thread_blocks: int) -> None:
-    """The share of thread block `own`. `slots` is [S * matrices, rows, columns], and `copies` as in `Copies`."""
+def copy_pieces(
+    pool: Ref, copies: Sequence[Any], slots: Ref, own: jax.Array, thread_blocks: int, thirds: tuple[int, int] = (0, 3)
+) -> None:
+    """The share of thread block `own`. `slots` is [S * matrices, rows, columns], and `copies` as in `Copies`.
+
+    `thirds` is as in `Copying`.
+    """
     (_, matrices, width, hidden), (sources, targets, size) = pool.shape, copies
     rows = piece_rows(width, hidden, pool.dtype)
     matrix_pieces, (first, count) = width // rows, listed_items(size)
     expert_pieces = matrices * matrix_pieces
     vector = math.gcd(_VECTOR_BYTES // pool.dtype.itemsize, rows * hidden // THREADS, hidden)
     layout = plgpu.Layout.WG_STRIDED((rows, hidden), vec_size=vector)
+    start, end = (div(count * expert_pieces * third, 3) for third in thirds)
 
-    @pl.loop(own, count * expert_pieces, step=thread_blocks)
+    @pl.loop(start + own, end, step=thread_blocks)
     def _(index: jax.Array) -> None:
         item, piece = first + div(index, expert_pieces), rem(index, expert_pieces)
         matrix, part = div(piece, matrix_pieces), span(rem(piece, matrix_pieces), rows)
@@ -91,14 +97,16 @@ def launch_on_slots(
         return update(kernel, (matrices, work._replace(size=as_operand(size)), operands), outs)
 
     def copy(own: jax.Array, work: Work, pool: Ref, copies: Any, matrices: Ref, *_: Any) -> None:
+        assert isinstance(size, Copying)
         copier = own * warpgroups + (lax.axis_index("warpgroup") if warpgroups > 1 else 0)
-        copy_pieces(pool, copies, matrices, copier, helpers * warpgroups)
+        copy_pieces(pool, copies, matrices, copier, helpers * warpgroups, size.thirds)
 
     def read(own: jax.Array, work: Work, pool: Ref, missing: Any, *rest: Any) -> None:
         body(Share(own, helpers, work._replace(size=missing[0]), InPlace(pool, missing[1])), *rest)
 
     if isinstance(size, Copying):
-        (present, pool, missing), bring, helpers, name = size, copy, -(-_COPIERS // warpgroups), f"{name}_and_miss_copy"
+        present, pool, missing = size[:3]
+        bring, helpers, name = copy, -(-_COPIERS // warpgroups), f"{name}_and_miss_copy"
     else:
         present, pool, missing = size.present.size, lax.collapse(size.present.pool, 0, 2), (size.missing, size.origins)
         bring, helpers, name = read, min(_READERS, thread_blocks), f"{name}_in_place"

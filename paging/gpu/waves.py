@@ -1,4 +1,8 @@
-"""`slots.run_waves` as a GPU kernel, which plans all of a layer's waves before the first is run."""
+"""`slots.run_waves` as a GPU kernel, which plans all of a layer's waves before the first is run.
+
+A wave is one *turn* of copying and computing, unless it is *halved*. A wave mostly refills the slots of the one before,
+so the two cannot overlap. Halves can: from the second turn of halves on, none fills a slot that the one before reads.
+"""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from ...kernels.gpu import threads
-from ...kernels.gpu.common import Ref, div
+from ...kernels.gpu.common import Index, Ref, div
 from ...kernels.gpu.threads import Block, count_if, floats, integers, rank
 from ...kernels.miss_copy import Copies
 from ...kernels.work import Work
@@ -22,9 +26,9 @@ _PENDING = -1
 
 
 class Waves(NamedTuple):
-    """The items of all waves in turn. In the place of its size, each list has where every wave begins, and its end."""
+    """The items of all turns. In the place of its size, each list has where every turn begins, and its end."""
 
-    copies: Copies
+    copies: Copies  # With one more turn, which is empty.
     work: Work
     origins: jax.Array  # [B] where the pool has the expert of each item of the work.
     first_wave: jax.Array  # [3] where its hits begin, where its misses do, and its end.
@@ -36,20 +40,24 @@ class _Layer(NamedTuple):
 
     owners: Ref  # [E]
     table: Ref  # [E] each expert's slot, or -1.
-    waves: Ref  # [E] that compute each expert: `_PENDING` until planned, and their count if it is not needed...
+    turns: Ref  # [E] that compute each expert: `_PENDING` until planned, and their count if it is not needed...
     homes: Ref  # [E] ...and its slot at that time.
     priority: Ref  # [E]
     keys: Ref  # [2, E] of the experts to copy and of the slots to fill...
     order: Ref  # [2, E] ...and both in ascending order of those.
-    turns: Ref  # [B] 0 for a hit's block, and otherwise 1 more than its wave.
+    places: Ref  # [B] 0 for a hit's block, and otherwise 1 more than its turn.
 
 
 def plan_waves(
-    cache: SlotCache, layer: jax.Array, usage: Usage, work: Work, policy: Policy, least_quota: int
+    cache: SlotCache, layer: jax.Array, usage: Usage, work: Work, policy: Policy, least_quota: int, halved: bool
 ) -> tuple[Waves, SlotCache]:
-    """For the `work` that `routing.route` lists. The cache is as the waves will leave it, but for its slots."""
+    """For the `work` that `routing.route` lists. The cache is as the waves will leave it, but for its slots.
+
+    The first wave is never `halved`.
+    """
     experts, blocks, form, given = len(usage.sizes), len(work.blocks), in_kernel(policy), None
-    waves = count_waves(usage, least_quota)
+    waves, parts = count_waves(usage, least_quota), 1 + halved
+    turns = 1 + parts * (waves - 1)
     if form is None:
         state = policy.observe(cache.layer_state(layer), usage)
         cache, given = cache.with_layer_state(layer, state), policy.priority(state).astype(jnp.float32)
@@ -61,14 +69,14 @@ def plan_waves(
 
         def read(index: jax.Array) -> None:
             own.owners[index], own.table[index], own.homes[index] = owners[layer, index], jnp.int32(-1), jnp.int32(0)
-            own.waves[index] = jnp.where(usage.sizes[index] > 0, jnp.int32(_PENDING), waves)
+            own.turns[index] = jnp.where(usage.sizes[index] > 0, jnp.int32(_PENDING), turns)
 
         def enter_owner(slot: jax.Array) -> None:
             pl.when(own.owners[slot] >= 0)(lambda: own.table.__setitem__(own.owners[slot], slot))
 
         block.each(experts, read)
         block.each(experts, enter_owner)
-        needed, misses = block.total(experts, lambda e: _ones(own.waves[e] == _PENDING, _is_missing(own, e)))
+        needed, misses = block.total(experts, lambda e: _ones(own.turns[e] == _PENDING, _is_missing(own, e)))
         most = div(misses + (full := jnp.maximum(div(needed + quotas[layer] - 1, quotas[layer]), 1)) - 1, full)
         if form is None:
             own = own._replace(priority=given)
@@ -76,50 +84,62 @@ def plan_waves(
             form.observe(policy, block, state, layer, memory, usage)
             pl.when(misses > 0)(partial(form.prioritise, policy, block, state, layer, memory, own.priority))
 
+        def take_hit(expert: jax.Array) -> None:
+            @pl.when((own.turns[expert] == _PENDING) & (own.table[expert] >= 0))
+            def _() -> None:
+                own.turns[expert], own.homes[expert] = jnp.int32(0), own.table[expert]
+
         def plan_wave(wave: jax.Array, done: jax.Array) -> jax.Array:
-            def note_copy(index: jax.Array, expert: jax.Array, slot: jax.Array) -> None:
-                out.copies.sources[done + index] = layer * experts + expert
-                out.copies.targets[done + index] = first_slot + slot
+            last, copies = parts * wave, _choose(block, own, quotas[layer], most)
+            early = _halve(block, own, copies, wave) if halved else 0  # The copies that come a turn before the last.
 
-            def take_if_present(expert: jax.Array) -> None:
-                pl.when(expert == 0)(lambda: out.copies.size.__setitem__(wave + 1, done + copies))
-
-                @pl.when((own.waves[expert] == _PENDING) & (own.table[expert] >= 0))
+            def replace(index: jax.Array) -> None:
+                @pl.when(index < copies)
                 def _() -> None:
-                    own.waves[expert], own.homes[expert] = wave, own.table[expert]
+                    expert, slot = own.order[0, index], own.order[1, index]
+                    evicted, place = own.owners[slot], _rank(own, 0, index) if halved else index
+                    pl.when(evicted >= 0)(lambda: own.table.__setitem__(evicted, jnp.int32(-1)))
+                    own.owners[slot], own.table[expert], own.homes[expert] = expert, slot, slot
+                    own.turns[expert] = jnp.where(place < early, last - 1, last)
+                    out.copies.sources[done + place] = layer * experts + expert
+                    out.copies.targets[done + place] = first_slot + slot
 
-            copies = _evict(block, own, quotas[layer], most, note_copy)
-            block.each(experts, take_if_present)
+                @pl.when(index == 0)
+                def _() -> None:
+                    out.copies.size[last], out.copies.size[last + 1] = done + early, done + copies
+
+            block.each(experts, replace)
+            pl.when(wave == 0)(lambda: block.each(experts, take_hit))
             return done + copies
 
         def find_turn(index: jax.Array) -> None:
             expert = work.slots[index] - layer * experts
-            is_hit = (own.waves[expert] == 0) & (owners[layer, own.homes[expert]] == expert)
-            own.turns[index] = jnp.where(index < work.size[0], jnp.where(is_hit, 0, own.waves[expert] + 1), waves + 1)
+            is_hit = (own.turns[expert] == 0) & (owners[layer, own.homes[expert]] == expert)
+            own.places[index] = jnp.where(index < work.size[0], jnp.where(is_hit, 0, own.turns[expert] + 1), turns + 1)
 
         def list_block(index: jax.Array) -> None:
-            place = rank(index, blocks, own.turns.__getitem__)
+            place = rank(index, blocks, own.places.__getitem__)
             out.work.blocks[place], out.origins[place] = work.blocks[index], work.slots[index]
             out.work.slots[place] = first_slot + own.homes[work.slots[index] - layer * experts]
 
         def find_end(turn: jax.Array) -> None:
-            end = count_if(blocks, lambda index: own.turns[index] <= turn)
+            end = count_if(blocks, lambda index: own.places[index] <= turn)
             out.work.size[turn] = jnp.where(turn > 0, end, 0)
             pl.when(turn < 2)(lambda: out.first_wave.__setitem__(turn + 1, end))
 
             @pl.when(turn == 0)
             def _() -> None:
-                out.copies.size[0], out.first_wave[0], out.misses[0] = jnp.int32(0), jnp.int32(0), misses
+                out.copies.size[turns + 1], out.first_wave[0], out.misses[0] = misses, jnp.int32(0), misses
 
         lax.fori_loop(0, waves, plan_wave, jnp.int32(0))
         block.each(blocks, find_turn)
         block.each(blocks, list_block)
-        block.each(waves + 1, find_end)
+        block.each(turns + 1, find_end)
         block.each(experts, lambda slot: owners.__setitem__((layer, slot), own.owners[slot]))
 
-    by_expert, by_block, bounds = integers(experts), integers(blocks), integers(waves + 1)
+    by_expert, by_block = integers(experts), integers(blocks)
     own = _Layer(*[by_expert] * 4, floats(experts), floats(2, experts), integers(2, experts), by_block)  # pyright: ignore[reportCallIssue]
-    lists = Copies(by_expert, by_expert, bounds), Work(by_block, by_block, bounds)
+    lists = Copies(by_expert, by_expert, integers(turns + 2)), Work(by_block, by_block, integers(turns + 1))
     (owners, state), planned = threads.run(
         body,
         "plan_waves",
@@ -137,16 +157,20 @@ def _ones(*conditions: jax.Array) -> list[jax.Array]:
 
 
 def _is_missing(own: _Layer, expert: jax.Array) -> jax.Array:
-    return (own.waves[expert] == _PENDING) & (own.table[expert] < 0)
+    return (own.turns[expert] == _PENDING) & (own.table[expert] < 0)
 
 
-def _evict(block: Block, own: _Layer, quota: jax.Array, most: jax.Array, note_copy: Any) -> jax.Array:
-    """`slots.plan_wave`. Calls `note_copy(i, expert, slot)` for each copy, and gives their count."""
+def _rank(own: _Layer, which: Index, index: jax.Array) -> jax.Array:
+    return rank(index, own.table.shape[0], lambda other: own.keys[which, other])
+
+
+def _choose(block: Block, own: _Layer, quota: jax.Array, most: jax.Array) -> jax.Array:
+    """As in `slots.plan_wave`, puts the experts to copy and their slots first in `order`, and gives their count."""
     experts = own.table.shape[0]
 
     def is_evictable(slot: jax.Array) -> jax.Array:
         owner = own.owners[slot]
-        return (slot < quota) & ((owner < 0) | (own.waves[jnp.maximum(owner, 0)] != _PENDING))
+        return (slot < quota) & ((owner < 0) | (own.turns[jnp.maximum(owner, 0)] != _PENDING))
 
     def priority(expert: jax.Array) -> jax.Array:
         value = own.priority[expert]
@@ -158,16 +182,7 @@ def _evict(block: Block, own: _Layer, quota: jax.Array, most: jax.Array, note_co
         own.keys[1, index] = jnp.where(is_evictable(index), worth, jnp.inf)
 
     def sort(which: jax.Array, index: jax.Array) -> None:
-        own.order[which, rank(index, experts, lambda other: own.keys[which, other])] = index
-
-    def replace(index: jax.Array) -> None:
-        @pl.when(index < copies)
-        def _() -> None:
-            expert, slot = own.order[0, index], own.order[1, index]
-            evicted = own.owners[slot]
-            pl.when(evicted >= 0)(lambda: own.table.__setitem__(evicted, jnp.int32(-1)))
-            own.owners[slot], own.table[expert] = expert, slot
-            note_copy(index, expert, slot)
+        own.order[which, _rank(own, which, index)] = index
 
     missing, evictable = block.total(experts, lambda index: _ones(_is_missing(own, index), is_evictable(index)))
     copies = jnp.minimum(jnp.minimum(missing, evictable), most)
@@ -176,6 +191,23 @@ def _evict(block: Block, own: _Layer, quota: jax.Array, most: jax.Array, note_co
     def _() -> None:
         block.each(experts, set_keys)
         block.each_pair(2, experts, sort)
-        block.each(experts, replace)
 
     return copies
+
+
+def _halve(block: Block, own: _Layer, copies: jax.Array, wave: jax.Array) -> jax.Array:
+    """The size of the wave's first half. `keys[0]` sorts first the copies to slots that the turn before leaves free."""
+    experts = own.table.shape[0]
+
+    def set_key(index: jax.Array) -> None:
+        own.keys[0, index] = jnp.float32(jnp.inf)
+
+        @pl.when(index < copies)
+        def _() -> None:
+            owner = own.owners[own.order[1, index]]
+            is_read = (wave > 1) & (owner >= 0) & (own.turns[jnp.maximum(owner, 0)] == 2 * wave - 2)
+            own.keys[0, index] = jnp.where(is_read, 1.0, 0.0)
+
+    block.each(experts, set_key)
+    (free,) = block.total(experts, lambda index: _ones(own.keys[0, index] == 0))
+    return jnp.where(wave > 0, jnp.minimum(free, div(copies + 1, 2)), 0)

@@ -33,11 +33,11 @@ def random_steps(tokens, count):
 
 
 @pytest.mark.parametrize(
-    ("policy", "tokens", "quotas"),
-    [(LeastRecentlyUsed(), 4, (5, 4)), (Static(), 1, (3, 7)), (Perverse(), 4, (1, 12))],
+    ("policy", "tokens", "quotas", "halved"),
+    [(LeastRecentlyUsed(), 4, (5, 4), True), (Static(), 1, (3, 2), False), (Perverse(), 4, (1, 12), True)],
     ids=lambda value: type(value).__name__,
 )
-def test_waves_copy_what_xla_copies_and_compute_each_block_once_with_its_own_expert(policy, tokens, quotas):
+def test_waves_copy_what_xla_copies_and_compute_each_block_once_with_its_own_expert(policy, tokens, quotas, halved):
     @jax.jit
     def both(cache, logits, real, layer):
         usage, work = routed(logits, real, layer)
@@ -45,10 +45,10 @@ def test_waves_copy_what_xla_copies_and_compute_each_block_once_with_its_own_exp
         planning = cache.owners[layer], cache.quotas[layer], min(quotas), usage, lambda: policy.priority(state)
         _, owners, misses = run_waves(*planning, lambda *_: None, None, branch=True)
         expected = cache.with_layer_state(layer, state)._replace(owners=cache.owners.at[layer].set(owners))
-        return *plan_waves(cache, layer, usage, work, policy, min(quotas)), work, expected, misses
+        return *plan_waves(cache, layer, usage, work, policy, min(quotas), halved), work, expected, misses
 
     cache = SlotCache(None, np.full((LAYERS, EXPERTS), -1, np.int32), np.int32(quotas), policy.init(LAYERS, EXPERTS))
-    slots = np.full(sum(quotas), -1)
+    slots, overlaps = np.full(sum(quotas), -1), 0
     for step in random_steps(tokens, 16):
         with in_step():
             waves, cache, work, expected, its_misses = jax.device_get(both(cache, *step))
@@ -59,12 +59,17 @@ def test_waves_copy_what_xla_copies_and_compute_each_block_once_with_its_own_exp
         assert set(arrivals) == set(copies.targets[: copies.size[1]]) and not set(hits) & set(arrivals)
         assert (first[0], first[2]) == (0, planned.size[1])
         seen = []
-        for wave in range(len(copies.size) - 1):
-            own, items = (slice(*bounds[wave : wave + 2]) for bounds in (copies.size, planned.size))
+        for turn in range(len(planned.size) - 1):
+            own, items = (slice(*bounds[turn : turn + 2]) for bounds in (copies.size, planned.size))
+            if halved and turn:  # The next turn's copies run beside this one's products.
+                ahead = set(copies.targets[slice(*copies.size[turn + 1 : turn + 3])])
+                assert not ahead & set(planned.slots[items])
+                overlaps += bool(ahead) and items.stop > items.start
             slots[copies.targets[own]] = copies.sources[own]
             seen += zip(planned.blocks[items], slots[planned.slots[items]], strict=True)
         assert [expert for _, expert in seen] == origins[: work.size].tolist()
         assert sorted(seen) == list(zip(work.blocks, work.slots, strict=True))[: work.size]
+    assert overlaps >= 8 * (halved and min(quotas) > 1)
 
 
 def test_the_default_policy_keeps_its_history_and_votes_as_in_xla():

@@ -1,0 +1,26 @@
+"""A prefill's later waves on a GPU, each half of which is copied by the kernels that compute the half before."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from pagedmoe.kernels.chips import H100
+from pagedmoe.models.trials import pager
+from pagedmoe.models.trials.arrays import AnyDevice
+from pagedmoe.models.weights.source import open_model
+from pagedmoe.paging import store
+from pagedmoe.paging.pools.buffers import Memories
+from support.gpu import GPU, interpreted
+
+
+def test_they_give_the_bits_of_resident_experts(monkeypatch):
+    qwen = open_model("qwen3-30b-a3b").architecture
+    small = dataclasses.replace(qwen, hidden=64, moe=dataclasses.replace(qwen.moe, experts=8, top_k=2, width=64))
+    backend = dataclasses.replace(GPU, chip=H100._replace(cores=1), expert_forms=("split",))
+    rig = AnyDevice(jnp.dtype("bfloat16"), backend, Memories.of(jax.devices()[0]))
+    monkeypatch.setattr(store, "_FEW_TOKENS", 0)
+    monkeypatch.setattr(pager, "LAYERS", 1)
+    monkeypatch.setattr(pager, "STEPS", 2)
+    with interpreted():
+        assert pager.run_pager(small, rig)[0] == 0
