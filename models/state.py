@@ -58,7 +58,7 @@ class Blocks(NamedTuple):
         return min(one + load.tokens // min(_TOKENS_FOR_A_BLOCK, max(load.length // 2, 1)), one * load.sequences)
 
     def table_width(self, load: Load) -> int:
-        """Of a row as `delta_rule.step` reads it."""
+        """Of a row as `delta_rule.arrange` reads it."""
         return 1 + 2 * (1 + max(MARKS, load.drafts))
 
     def describe(self, layers: int, count: int, kv_dtype: DTypeLike, backend: Backend) -> jax.ShapeDtypeStruct:

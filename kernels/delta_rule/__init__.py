@@ -10,6 +10,8 @@ divided by the root of its size. Neighbouring value heads share a key head.
 A *block* holds all that a sequence needs to go on in one layer: every S, and the channels of its last tokens.
 """
 
+from typing import Any
+
 import jax
 from jax.typing import DTypeLike
 
@@ -25,15 +27,23 @@ def unsupported(sizes: Sizes, dtype: DTypeLike, backend: Backend) -> str | None:
     return backend.module(__name__).unsupported(sizes, dtype) if backend.has_kernel(__name__) else None
 
 
-def step(
-    inputs: Inputs, cache: jax.Array, layer: jax.Array, sequences: Sequences, sizes: Sizes, backend: Backend
-) -> tuple[jax.Array, jax.Array]:
-    """The outputs [T, value heads, value size], and `cache` [L, blocks, *sizes.block_shape] after these tokens.
+def arrange(sequences: Sequences, tokens: int, backend: Backend) -> Any:
+    """What `step` needs to know of a step's sequences. It is the same for every layer.
 
     A sequence's row of the table names the block that it goes on from, which it ignores at position 0. Pairs of a
     position and a block follow, ascending to the sequence's end: that block gets the state after so many tokens. The
     last pair's block may be the one that it goes on from. Zeros fill the row.
+    """
+    own = getattr(backend.module(__name__), "arrange", None)
+    return own(sequences, tokens) if own else sequences
+
+
+def step(
+    inputs: Inputs, cache: jax.Array, layer: jax.Array, arranged: Any, sizes: Sizes, backend: Backend
+) -> tuple[jax.Array, jax.Array]:
+    """The outputs [T, value heads, value size], and `cache` [L, blocks, *sizes.block_shape] after these tokens.
+
     Each back end orders a block in its own way.
     """
     with jax.named_scope("delta_rule"):
-        return backend.module(__name__).step(inputs, cache, layer, sequences, sizes)
+        return backend.module(__name__).step(inputs, cache, layer, arranged, sizes)

@@ -27,7 +27,7 @@ _NONE = -1
 class _Route(NamedTuple):
     """Which blocks a step reads and writes. A sequence's *turn* counts only those that have tokens."""
 
-    counts: Any  # [3] the layer, the real tokens and the turns.
+    counts: Any  # [2] the real tokens and the turns.
     sources: Any  # [R] by turn: the block that it goes on from, or `_NONE` at position 0.
     starts: Any  # [R + 1] by turn: its first token.
     turns: Any  # [T]
@@ -41,7 +41,7 @@ def unsupported(sizes: Sizes, dtype: DTypeLike) -> str | None:
 
 
 def step(
-    inputs: Inputs, cache: jax.Array, layer: jax.Array, sequences: Sequences, sizes: Sizes
+    inputs: Inputs, cache: jax.Array, layer: jax.Array, route: _Route, sizes: Sizes
 ) -> tuple[jax.Array, jax.Array]:
     tokens, rows = len(inputs.channels), sizes.channels // LANES
     tile = min(tokens, _TILE)
@@ -50,11 +50,11 @@ def step(
         jnp.pad(x.astype(jnp.float32), ((0, padded - tokens), (0, 0)))
         for x in (inputs.channels, jnp.concatenate([jnp.exp(inputs.log_decay), inputs.strength], 1))
     )
-    arguments = _route(sequences, layer, tokens), channels.reshape(padded, rows, LANES), gates
+    arguments = route, jnp.atleast_1d(layer), channels.reshape(padded, rows, LANES), gates
     arguments += inputs.weights.reshape(sizes.taps, rows, LANES), cache
 
     def by_tile(*shape: int, **options: Any) -> pl.BlockSpec:
-        return pl.BlockSpec((tile, *shape), lambda index, _: (index, *[0] * len(shape)), **options)
+        return pl.BlockSpec((tile, *shape), lambda index, *_: (index, *[0] * len(shape)), **options)
 
     out, cache = pl.pallas_call(
         functools.partial(_kernel, sizes=sizes),
@@ -63,7 +63,7 @@ def step(
             jax.ShapeDtypeStruct(cache.shape, cache.dtype),
         ],
         grid_spec=pltpu.PrefetchScalarGridSpec(
-            num_scalar_prefetch=1,
+            num_scalar_prefetch=2,
             grid=(padded // tile,),
             in_specs=[by_tile(rows, LANES), by_tile(gates.shape[1], memory_space=pltpu.SMEM), pl.BlockSpec(), IN_HBM],
             out_specs=[by_tile(sizes.value_heads, LANES), IN_HBM],
@@ -79,12 +79,12 @@ def step(
     return out[:tokens].astype(inputs.channels.dtype), cache
 
 
-def _route(sequences: Sequences, layer: jax.Array, tokens: int) -> _Route:
+def arrange(sequences: Sequences, tokens: int) -> _Route:
     (starts, lengths, table), counts = sequences, jnp.diff(sequences.query_starts)
     (order, turns), (owners, positions, _) = compact(counts > 0), locate_tokens(sequences, tokens)
     kept = table[owners, 1::2] == positions[:, None] + 1
     return _Route(
-        counts=jnp.stack([layer, starts[-1], turns]).astype(jnp.int32),
+        counts=jnp.stack([starts[-1], turns]).astype(jnp.int32),
         sources=jnp.where(lengths > counts, table[:, 0], _NONE)[order],
         starts=jnp.append(jnp.where(counts > 0, starts[:-1], starts[-1])[order], starts[-1]),
         turns=(jnp.cumsum(counts > 0, dtype=jnp.int32) - 1)[owners],
@@ -94,6 +94,7 @@ def _route(sequences: Sequences, layer: jax.Array, tokens: int) -> _Route:
 
 def _kernel(
     route: _Route,
+    layer_ref: Ref,
     channels: Ref,
     gates: Ref,
     weights: Ref,
@@ -105,7 +106,7 @@ def _kernel(
     *,
     sizes: Sizes,
 ) -> None:
-    layer, real_tokens, turns = (route.counts[index] for index in range(3))
+    layer, real_tokens, turns = layer_ref[0], route.counts[0], route.counts[1]
     first = pl.program_id(0) * out.shape[0]
 
     def load(turn: Any) -> Any:

@@ -19,7 +19,7 @@ def step(
 ) -> tuple[jax.Array, jax.Array]:
     """[T, distances, W] from `x` [T, W], and `cache` [L, blocks, 1, depth, W] after these tokens.
 
-    The table of `sequences` is that of `delta_rule.step`.
+    The table of `sequences` is that of `delta_rule.arrange`.
     """
     (_, count, _, depth, width), table = cache.shape, sequences.page_table
     blocks, starts = cache.reshape(-1, depth, width), sequences.kv_lengths - jnp.diff(sequences.query_starts)

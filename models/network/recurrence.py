@@ -54,8 +54,8 @@ class DeltaSpec:
     def encode(self, positions: jax.Array) -> None:
         return None
 
-    def arrange(self, sequences: Sequences, tokens: int, backend: Backend) -> Sequences:
-        return sequences
+    def arrange(self, sequences: Sequences, tokens: int, backend: Backend) -> Any:
+        return delta_rule.arrange(sequences, tokens, backend)
 
     def serve(self, inputs: Any, cache: jax.Array, layer: jax.Array, arranged: Any, backend: Backend) -> Any:
         return delta_rule.step(inputs[0], cache, layer, arranged, inputs[1], backend)

@@ -61,7 +61,8 @@ def _delta_cases(kind: DeltaSpec, backend: Backend, tokens: int) -> Iterator[Cas
         inputs, outs = inputs_of(channels, rest), []
         cache = jnp.zeros((2, len(steps[0].kv_lengths), *sizes.block_shape))
         for sequences in steps:
-            out, cache = delta_rule.step(inputs, cache, jnp.int32(1), sequences, sizes, backend)
+            arranged = delta_rule.arrange(sequences, len(channels), backend)
+            out, cache = delta_rule.step(inputs, cache, jnp.int32(1), arranged, sizes, backend)
             outs.append(out)
         return outs
 

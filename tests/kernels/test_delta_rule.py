@@ -1,7 +1,6 @@
 """The delta rule's forms for serving and for training, against a token after another."""
 
 import contextlib
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +42,11 @@ def backend_of(name):
 
 
 def outputs(name, dtype, steps=STEPS, sizes=SIZES, tokens=TOKENS):
-    step = jax.jit(partial(delta_rule.step, sizes=sizes, backend=backend_of(name)))
+    @jax.jit
+    def step(inputs, cache, layer, sequences):
+        arranged = delta_rule.arrange(sequences, tokens, backend_of(name))
+        return delta_rule.step(inputs, cache, layer, arranged, sizes, backend_of(name))
+
     cache, outs = jnp.full((2, 10, *sizes.block_shape), np.nan), []
     for seed, sequences in enumerate(steps):
         out, cache = step(random_inputs(dtype, seed, sizes, tokens), cache, np.int32(1), sequences_of(sequences))
