@@ -12,7 +12,6 @@ from ..train.data.files import read_rows
 from ..train.data.findings import DataFindings
 from ..train.data.options import DataOptions
 from ..train.data.rows import Row, column_key, listed
-from ..train.data.text import ENCODING_HINT
 
 _log = logging.getLogger(__name__)
 
@@ -43,10 +42,12 @@ def read_prompts(path: str, column: str) -> list[FilePrompt]:
 
 
 def _rows(path: str, column: str, findings: DataFindings) -> list[Row]:
+    """Its errors name the flags of `finetune`."""
     try:
         return list(read_rows(path, DataOptions(text_column=column), findings))
     except UserError as error:
-        raise UserError(str(error).removesuffix(ENCODING_HINT)) from error  # Only `finetune` has that flag.
+        message = str(error).replace("--text_column", "--prompt_column").partition(", or name its encoding")[0]
+        raise UserError(message) from error
 
 
 def _lines(path: str) -> list[Row]:

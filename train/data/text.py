@@ -10,7 +10,6 @@ from typing import IO
 from ...common.errors import UserError
 
 PIECE_BYTES, HEAD_CHARACTERS = 2**20, 2**18
-ENCODING_HINT = ", or name its encoding, such as --data_encoding=cp1252 for a CSV file from Excel"
 
 
 class TextFile:
@@ -52,8 +51,10 @@ def decoded(stream: IO[bytes], name: str, encoding: str | None) -> Iterator[str]
         except UnicodeDecodeError as error:
             tried = encoding if encoding and not error.encoding.startswith("utf") else error.encoding
             line = lines + error.object[: error.start].decode(tried, "replace").count("\n") + 1
-            cause = f"{name}, line {line}: the text is not {tried.upper()}"
-            raise UserError(f"{cause}; save it as UTF-8{ENCODING_HINT}") from error
+            raise UserError(
+                f"{name}, line {line}: the text is not {tried.upper()}; save it as UTF-8, "
+                "or name its encoding, such as --data_encoding=cp1252 for a CSV file from Excel"
+            ) from error
         ready = text.rstrip("\r") if content else text  # The line feed may come with the next piece.
         lines, held = lines + ready.count("\n"), text[len(ready) :]
         yield ready.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
