@@ -1,8 +1,13 @@
-"""The GPU kernel under every product of blocks of rows with their slots' matrices."""
+"""The GPU kernel under every product of blocks of rows with their slots' matrices.
+
+A thread block takes tile after tile of the result. Where it can, one pipeline runs *across* them, so that the next
+tile's loads are in flight while this one is finished. A tile then leaves through the rows of the last stage it read.
+"""
 
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +26,7 @@ from ..work import Work
 from .coded import CodedTile
 from .common import (
     WGMMA_ROWS,
+    Index,
     Ref,
     count_stages,
     div,
@@ -52,6 +58,12 @@ class _Tiling(NamedTuple):
     stages: int
     turned: bool  # Whether a tile of weights is [columns, depth].
     weights: list[WeightTile | CodedTile | PackedTile]  # Of each term.
+
+
+class _Tile(NamedTuple):
+    item: jax.Array
+    block: jax.Array
+    column: jax.Array
 
 
 def tile_rows(chip: Chip, block_rows: int, columns: int) -> int:
@@ -98,9 +110,8 @@ def _choose_tiling(
 def _team_tiling(chip: Chip, weights: Any, products: int, transposed: bool) -> _Tiling:
     columns, step = TALL_COLUMNS // products, 64
     part = WeightTile.of(weights, products, *((columns, step) if transposed else (step, columns)))
-    return _Tiling(
-        columns, step, step, count_stages(chip, 0, 2 * TALL_ROWS * step + part.stage_bytes), transposed, [part]
-    )
+    stages = count_stages(chip, 0, 2 * TALL_ROWS * step + part.stage_bytes)
+    return _Tiling(columns, step, step, stages, transposed, [part])
 
 
 def block_matmul(
@@ -133,8 +144,13 @@ def block_matmul(
         tiling = _team_tiling(chip, weights, products, transposed)
     else:
         tiling = _choose_tiling(chip, weights, terms, outs[0], rows, transposed)
-    column_tiles, steps, across = columns // tiling.columns, depth // tiling.depth, min(tiling.columns, 128)
-    thread_blocks = min(blocks // warpgroups * column_tiles, chip.cores * (2 if warpgroups == 1 else 1))
+    column_tiles, steps = columns // tiling.columns, depth // tiling.depth
+    tiles = blocks // warpgroups * column_tiles
+    thread_blocks = min(tiles, chip.cores * (2 if warpgroups == 1 else 1))
+    plain = not extras and [out.dtype for out in outs] == [jnp.bfloat16]
+    fits_rows = plain and tiling.depth >= 32 and tiling.columns % tiling.depth == 0  # Four warps need eight each.
+    across = warpgroups > 1 or (fits_rows and len(terms) == 1 and tiling.stages > 1 and tiles > thread_blocks)
+    edge_columns, sums_shape = tiling.depth if across else tiling.columns, (rows, products * tiling.columns)
     parts = weights.shape[3] // depth if transposed and sums_inputs(weights, terms[0], transposed) else 1
     # Terms take turns, so those that need the same scratch share it and the others' overlap.
     kinds = list(dict.fromkeys(tiling.weights))
@@ -142,92 +158,105 @@ def block_matmul(
     def body(share: Share, slots_ref: Ref, operands: Any, *rest: Ref) -> None:
         (term_refs, extra_refs), (own, among, work_refs, in_place) = operands, share
         weights_ref, origins = in_place or (slots_ref, work_refs.slots)
-        *out_refs, (*stage_tiles, all_edges), stage_barriers, extras_barrier, team = rest
+        *out_refs, (*stage_tiles, edge_tiles), stage_barriers, extras_barrier, team = rest
         warpgroup, turns = own_warpgroup(team), pieces // warpgroups
-        edge_tiles = [tiles.at[warpgroup] for tiles in all_edges]
+        first_item, size = listed_items(work_refs.size)
+        size *= turns
+        count = div(size * column_tiles + among - 1 - own, among)
 
-        def multiply(add: Add, total: Any, term: int, block: jax.Array, item: jax.Array, column: jax.Array) -> Any:
-            (rows_ref, picks), part = term_refs[term], tiling.weights[term]
-            row_tiles, *weight_tiles = stage_tiles[kinds.index(part)]
-            row_tiles = row_tiles.at[warpgroup]
+        def locate(number: Index) -> _Tile:
+            """This thread block's tile of that number."""
+            tile = own + number * among
+            first = div(tile, _PANEL * column_tiles) * _PANEL
+            within, items = tile - first * column_tiles, jnp.minimum(size - first, _PANEL)
+            turn = first + rem(within, items)
+            item = first_item + div(turn, turns)
+            return _Tile(item, work_refs.blocks[item] * pieces + rem(turn, turns) + warpgroup, div(within, items))
 
-            def matrices(slot: jax.Array) -> Any:
-                return slot if isinstance(part, CodedTile) else [slot * per_slot + m for m in terms[term].matrices]
+        def scratch_of(term: int) -> tuple[Any, Ref, Any]:
+            row_tiles, *weight_tiles = stage_tiles[kinds.index(part := tiling.weights[term])]
+            return part, row_tiles.at[warpgroup], weight_tiles
 
-            source = matrices(origins[item])
+        def matrices(term: int, slot: jax.Array) -> Any:
+            return slot if isinstance(weights, Coded) else [slot * per_slot + m for m in terms[term].matrices]
+
+        def place(tile: _Tile, step: jax.Array) -> tuple[jax.Array, jax.Array]:
+            step = step + rem(tile.block, parts) * steps if parts > 1 else step
+            return (tile.column, step) if tiling.turned else (step, tile.column)
+
+        def loads_of(term: int, tile: _Tile) -> Callable[[jax.Array, jax.Array], list[Load]]:
+            (rows_ref, picks), (part, row_tiles, weight_tiles) = term_refs[term], scratch_of(term)
             if gathers:
-                picks = load_row_numbers(picks.at[block], row_tiles.at[0, :block_rows])
+                picks = load_row_numbers(picks.at[tile.block], row_tiles.at[0, :block_rows])
             else:
-                rows_ref = rows_ref.at[block]
+                rows_ref = rows_ref.at[tile.block]
+            source = matrices(term, origins[tile.item])
+            return lambda step, stage: [
+                Load(rows_ref.at[:, span(step, tiling.depth)], row_tiles.at[stage, :block_rows], picks),
+                *part.loads(weights_ref, source, place(tile, step), weight_tiles, stage),
+            ]
 
-            def place(step: jax.Array) -> tuple[jax.Array, jax.Array]:
-                step = step + rem(block, parts) * steps if parts > 1 else step
-                return (column, step) if tiling.turned else (step, column)
+        def start(term: int, length: Index, loads: Callable[[jax.Array, jax.Array], list[Load]]) -> Pipeline:
+            # Pallas keeps TMA from host memory.
+            landed = None if in_place else stage_barriers[kinds.index(tiling.weights[term])]
+            pipeline = Pipeline(length, tiling.stages, landed, loads, gathers, True, team, lends=across)
+            pipeline.start()
+            return pipeline
 
-            def loads(step: jax.Array, stage: jax.Array) -> list[Load]:
-                return [
-                    Load(rows_ref.at[:, span(step, tiling.depth)], row_tiles.at[stage, :block_rows], picks),
-                    *part.loads(weights_ref, source, place(step), weight_tiles, stage),
-                ]
+        def multiply(add: Add, total: Any, term: int, tile: _Tile, pipeline: Pipeline, first_step: Index) -> Any:
+            part, row_tiles, weight_tiles = scratch_of(term)
 
             def compute(step: jax.Array, stage: jax.Array, total: Any) -> Any:
                 if in_place:
                     plgpu.commit_smem()  # For TMA and `wgmma` to see what `cp.async` brought.
-                    part.keep(slots_ref, matrices(work_refs.slots[item]), place(step), weight_tiles, stage)
-                matrix = part.read(chip, weight_tiles, stage, place(step))
+                    home = matrices(term, work_refs.slots[tile.item])
+                    part.keep(slots_ref, home, place(tile, step), weight_tiles, stage)
+                matrix = part.read(chip, weight_tiles, stage, place(tile, step))
                 total = add(total, row_tiles.at[stage], matrix.transpose((1, 0)) if tiling.turned else matrix)
                 if in_place and chip.hopper:  # A pipeline with no barriers has no lag.
                     plgpu.wgmma_wait(0)
                 return total
 
-            landed = None if in_place else stage_barriers[kinds.index(part)]  # Pallas keeps TMA from host memory.
-            pipeline = Pipeline(steps, tiling.stages, landed, loads, gathers, True, team)
-            pipeline.start()
-            part.begin(weights_ref, source, column, weight_tiles)
-            return pipeline.fold(compute, total, 0, steps)
+            part.begin(weights_ref, matrices(term, origins[tile.item]), tile.column, weight_tiles)
+            return pipeline.fold(compute, total, first_step, steps)
 
-        first_item, size = listed_items(work_refs.size)
-        size *= turns
+        def send(tile: _Tile, sums: jax.Array, edges: Sequence[Ref]) -> None:
+            for part in range(passes := tiling.columns // edge_columns):
+                own_columns = span(tile.column * passes + part, edge_columns)
+                if extras:
+                    pairs = zip(extra_refs, edges, strict=False)
+                    loads = [Load(x.at[tile.block, :, own_columns], edge.at[:block_rows]) for x, edge in pairs]
+                    load_tiles(loads, extras_barrier)
+                starts = range(part * edge_columns, products * tiling.columns, tiling.columns)
+                _finish_in(edges, sums, starts, len(extras), finish)
+                send_tiles(chip, edges[: len(outs)], [out.at[tile.block, :, own_columns] for out in out_refs])
 
-        @pl.loop(own, size * column_tiles, step=among)
-        def _(tile: jax.Array) -> None:
-            first = div(tile, _PANEL * column_tiles) * _PANEL
-            within, items = tile - first * column_tiles, jnp.minimum(size - first, _PANEL)
-            turn, column = first + rem(within, items), div(within, items)
-            item, column_span = first_item + div(turn, turns), span(column, tiling.columns)
-            block = work_refs.blocks[item] * pieces + rem(turn, turns) + warpgroup
+        def run_alone(number: jax.Array) -> None:
+            tile = locate(number)
 
             def sum_terms(add: Add, total: Any) -> Any:
                 for term in range(len(terms)):
-                    total = multiply(add, total, term, block, item, column)
+                    total = multiply(add, total, term, tile, start(term, steps, loads_of(term, tile)), 0)
                 return total
 
-            sums = sum_products(chip, (rows, products * tiling.columns), sum_terms)
-            if team:  # The edge tiles lie where the stages do.
-                team.meet()
-            if extras:
-                pairs = zip(extra_refs, edge_tiles, strict=False)
-                load_tiles(
-                    [Load(x.at[block, :, column_span], edge.at[:block_rows]) for x, edge in pairs], extras_barrier
-                )
-            for top, left in itertools.product(range(0, rows, WGMMA_ROWS), range(0, tiling.columns, across)):
-                slab = np.s_[top : min(top + WGMMA_ROWS, rows), left : left + across]  # All at once would spill.
-                starts = range(left, products * tiling.columns, tiling.columns)
-                values = [sums[slab[0], start : start + across] for start in starts]
-                values += [edge[slab].astype(jnp.float32) for edge in edge_tiles[: len(extras)]]
-                for value, edge in zip(finish(*values), edge_tiles, strict=False):
-                    if edge.dtype == jnp.float32:  # Mosaic finds no way to store it that avoids every bank conflict.
-                        store(edge.at[slab], value)
-                    else:
-                        edge[slab] = value.astype(edge.dtype)
-            send_tiles(chip, edge_tiles[: len(outs)], [out.at[block, :, column_span] for out in out_refs])
-            if team:
-                team.meet()
+            send(tile, sum_products(chip, sums_shape, sum_terms), edge_tiles)
+
+        def run_across(pipeline: Pipeline, number: jax.Array) -> None:
+            fold = partial(multiply, term=0, tile=locate(number), pipeline=pipeline, first_step=number * steps)
+            sums, last = sum_products(chip, sums_shape, fold), (number + 1) * steps - 1
+            # To locate it again takes fewer registers than to remember it.
+            send(locate(div(last, steps)), sums, [scratch_of(0)[1].at[rem(last, tiling.stages)]])
+            pipeline.resume(last)
+
+        def loads_across(step: jax.Array, stage: jax.Array) -> list[Load]:
+            return loads_of(0, locate(div(step, steps)))(rem(step, steps), stage)
+
+        pl.loop(0, count)(partial(run_across, start(0, count * steps, loads_across)) if across else run_alone)
 
     swizzle_columns = for_wgmma(chip, tiling.swizzle_columns)
     row_tiles = smem_tile(warpgroups, tiling.stages, rows, tiling.depth, swizzle_columns=swizzle_columns)
     stage_tiles = [[row_tiles, *part.scratch(tiling.stages, swizzle_columns)] for part in kinds]
-    edge_tile = smem_tile(warpgroups, rows, tiling.columns, dtype=outs[0].dtype)
+    edge_tile = smem_tile(rows, edge_columns, dtype=outs[0].dtype)
     scratch = [
         plgpu.RefUnion(*stage_tiles, [edge_tile] * max(len(extras), len(outs))),
         [barriers(chip, part.loads_per_step + (not gathers), tiling.stages) for part in kinds],
@@ -237,6 +266,22 @@ def block_matmul(
     operands = [(term.rows, term.picks) for term in terms], list(extras)
     outs = launch_on_slots(body, name, thread_blocks, weights, work, operands, outs, scratch, warpgroups)
     return list(map(jnp.reshape, outs, shapes))
+
+
+def _finish_in(
+    edges: Sequence[Ref], sums: jax.Array, starts: range, extras: int, finish: Callable[..., Sequence[jax.Array]]
+) -> None:
+    """Sets `edges` to `finish` of the columns of `sums` from each of `starts` on, and of the first `extras` edges."""
+    rows, columns = edges[0].shape
+    for top, left in itertools.product(range(0, rows, WGMMA_ROWS), range(0, columns, width := min(columns, 128))):
+        slab = np.s_[top : min(top + WGMMA_ROWS, rows), left : left + width]  # All at once would spill.
+        values = [sums[slab[0], start + left : start + left + width] for start in starts]
+        values += [edge[slab].astype(jnp.float32) for edge in edges[:extras]]
+        for value, edge in zip(finish(*values), edges, strict=False):
+            if edge.dtype == jnp.float32:  # Mosaic finds no way to store it that avoids every bank conflict.
+                store(edge.at[slab], value)
+            else:
+                edge[slab] = value.astype(edge.dtype)
 
 
 def _in_pieces(blocks: Any) -> Any:

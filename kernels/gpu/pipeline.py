@@ -129,6 +129,7 @@ class Pipeline:
       gathers: Whether any load has `rows`.
       lag: On Hopper, lets a step's wgmma run on into the next step. It needs two stages, unless there is one step.
       team: Shares the loads that are no gathers. It must meet before its barriers serve another pipeline.
+      lends: Leaves the last stage of each `fold` free for the caller's own use, until it calls `resume`.
     """
 
     steps: Index
@@ -138,6 +139,11 @@ class Pipeline:
     gathers: bool = False
     lag: bool = False
     team: Team | None = None
+    lends: bool = False
+
+    @property
+    def _lag(self) -> int:
+        return int(self.lag and self.barriers is not None)
 
     @property
     def _grouped(self) -> bool:
@@ -171,7 +177,7 @@ class Pipeline:
         self, compute: Callable[[jax.Array, jax.Array, Carry], Carry], carry: Carry, first: Index, count: Index
     ) -> Carry:
         """Folds `compute(step - first, stage, carry)` over `count` steps."""
-        lag = int(self.lag and self.barriers is not None)
+        lag = self._lag
 
         def run_step(index: jax.Array, carry: Carry) -> Carry:
             step = first + index
@@ -183,13 +189,19 @@ class Pipeline:
                 plgpu.barrier_wait(self.barriers.at[stage])
             carry = compute(index, stage, carry)
             ahead = step - lag + self.stages
-            self._fetch(ahead, (step >= lag) & (ahead < self.steps), refill=True)
+            wanted = (step >= lag) & (ahead < self.steps)
+            self._fetch(ahead, wanted & (index < count - 1) if self.lends and not lag else wanted, refill=True)
             return carry
 
         carry = lax.fori_loop(0, count, run_step, carry)
         if lag:
             plgpu.wgmma_wait(0)  # What follows may overwrite the stages.
         return carry
+
+    def resume(self, last: jax.Array) -> None:
+        """Takes back the stage of step `last`. With a lag, the next step refills it anyway."""
+        if not self._lag:
+            self._fetch(last + self.stages, last + self.stages < self.steps, refill=True)
 
 
 def mma(total: jax.Array, a: Ref | jax.Array, b: Ref) -> jax.Array:
