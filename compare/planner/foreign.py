@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from ...models.architecture import MixerCost
 from ...models.deployment import Deployment
 from .coded import Reading, reading
 from .layers import Layers, Matrix
@@ -37,6 +38,10 @@ class ForeignLayers(Layers):
             routing = _ROUTING_LAUNCHES * layer.has_experts
             launches += count * (_ATTENTION_LAUNCHES + _MLP_LAUNCHES * bool(layer.mlp_width) + routing)
         return self.roofline.elementwise(values * self.roofline.itemsize, launches)
+
+    def _recurring(self, mixer: MixerCost, tokens: float, states: float, rows: float) -> Cost:
+        """They take chunks on the matrix units, as attention does."""
+        return self._attending(mixer, tokens, states, rows)
 
     def blocks(self, pairs: float, needed: float, padded: int) -> tuple[float, float]:
         return needed, pairs / needed

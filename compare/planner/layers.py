@@ -153,6 +153,21 @@ class Layers:
 
     def mixing(self, mixer: MixerCost, pairs: float, keys: float, rows: float) -> Cost:
         """One layer's. `pairs` of a query and a key are scored, in tiles of `rows` tokens that read `keys` in all."""
+        if mixer.block_bytes:
+            return self._recurring(mixer, pairs, keys, rows)
+        return self._attending(mixer, pairs, keys, rows)
+
+    def _recurring(self, mixer: MixerCost, tokens: float, states: float, rows: float) -> Cost:
+        """In float32, and in parts small enough for every unit to have some."""
+        roofline, flops = self.roofline, tokens * mixer.pair_flops
+        issued = flops * roofline.peak / roofline.platform.peak_flops(np.float32)
+        traffic, units = (
+            2 * states * mixer.block_bytes / roofline.efficiency.kv_reading,
+            roofline.platform.compute_units,
+        )
+        return roofline.kernel(flops, issued, units, traffic, roofline.efficiency.attention)
+
+    def _attending(self, mixer: MixerCost, pairs: float, keys: float, rows: float) -> Cost:
         roofline, flops, group = self.roofline, pairs * mixer.pair_flops, rows * mixer.rows
         softmax = pairs * mixer.tasks * mixer.rows * roofline.efficiency.score_flops * (not mixer.block_bytes)
         issued = softmax + flops * -(-group // roofline.rows) * roofline.rows / group

@@ -179,8 +179,8 @@ class Roofline:
             return copy
         absent = (plan.demand.count - max(plan.cached, plan.slots)) / (plan.demand.count - plan.slots)
         share = 1 if in_turn and absent else absent
-        # Its seconds count as the host link's, which the disk feeds.
-        return copy + cost(host_link=size * share / self.platform.disk_bandwidth)
+        # Its seconds count as the host link's, which the disk feeds. A host's devices share one.
+        return copy + cost(host_link=size * share * plan.demand.host_devices / self.platform.disk_bandwidth)
 
     def gather(self, size: float, devices: int) -> Cost:
         """A ring in which each device gets the others' parts of `size` bytes. An all-to-all costs the same."""

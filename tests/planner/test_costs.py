@@ -66,6 +66,29 @@ def test_training_that_computes_each_layer_again_reaches_two_thirds_of_the_peak_
     assert training.hours == pytest.approx(100 * 2048 / training.tokens_per_s / 3600)
 
 
+def test_a_recurrence_takes_its_arithmetic_at_the_float32_rate_in_prefill_and_in_training():
+    def mixing(workload, name):
+        phase = ideal("qwen3.5-35b-a3b", H100, workload).phases[name]
+        return phase.parts["attention"] * phase.step_seconds
+
+    one_pass = 30 * 2048 * 8 * 32 * 128 * 128 / H100.peak_flops(jnp.float32)  # The ten attention layers add a little.
+    assert 1 < mixing(Serving(input_len=2048, output_len=1, num_prompts=1), "prefill") / one_pass < 1.2
+    assert 4 < mixing(Finetuning(steps=1, batch_size=1, max_length=2048), "train") / one_pass < 5.5
+
+
+def test_the_devices_of_a_host_share_its_disk():
+    def disk_seconds(mesh):
+        platform = read_platform("gpu-h100-2", {"disk_bandwidth": "1GB/s", "host_memory": "16GB"})
+        flags = {"mesh": mesh, "resident_experts": 1 / 8, "pack_experts": False}
+        step = ideal("mixtral-8x7b", platform, Finetuning(steps=1, batch_size=2, max_length=64), **flags).phases[
+            "train"
+        ]
+        return step.waits["host link"] * step.step_seconds
+
+    assert disk_seconds("tensor=2") == pytest.approx(2 * 256 * MIXTRAL_EXPERT / 1e9, rel=0.02)
+    assert disk_seconds("data=2") == pytest.approx(2 * disk_seconds("tensor=2"), rel=0.02)
+
+
 def test_streamed_training_copies_the_experts_twice():
     workload = Finetuning(steps=1, batch_size=1, max_length=256)
     serial, overlapped = (
