@@ -85,7 +85,7 @@ def _routing_cases(moe: MoeSpec, tokens: int, backend: Backend) -> Iterator[Case
             (ids, gates), groups, work = route(logits, ours)
             usage, layer = Usage(ids, groups.sizes, logits.astype(jnp.float32)), jnp.int32(0)
             if ours:
-                (*_, misses), cache = plan_waves(cache, layer, usage, work, own, quota)
+                (*_, misses), cache = plan_waves(cache, layer, usage, work, own, quota, halved=tokens > 1)
             else:
                 state = own.observe(cache.layer_state(layer), usage)
                 planning = cache.owners[layer], cache.quotas[layer], quota, usage, partial(own.priority, state)
