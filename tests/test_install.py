@@ -110,7 +110,8 @@ def test_the_oldest_jax_lowers_the_same_kernels(platform, oldest):
     assert version == "0.11.2"
     assert {("routed_ffn", None), ("quantised_ffn", "int4"), ("quantised_backward", "int8")} < set(found)
     assert "pagedmoe_delta_rule" in str(found["delta_rule", None])
-    assert len(found["delta_training", None]) == 2
+    passes = ("delta_forward", "delta_backward") if platform.startswith("tpu") else ("sweep_onward", "sweep_back")
+    assert {f"pagedmoe_{name}" for name in passes} <= set(found["delta_training", None])
     assert all("pagedmoe_" in str(kernels) for (name, _), kernels in found.items() if name != "miss_copy")
 
 
