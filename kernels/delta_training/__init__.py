@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from .. import recall
 from ..backend import Backend
 from ..delta_rule.inputs import Inputs, Sizes
+from ..paged_attention.sequences import segment_starts
 
 __all__: list[str] = []
 
@@ -24,16 +26,10 @@ def unsupported(sizes: Sizes, dtype: DTypeLike, backend: Backend) -> str | None:
 
 def over_segments(inputs: Inputs, segments: jax.Array, sizes: Sizes, backend: Backend) -> jax.Array:
     """The outputs of tokens in which each run of equal `segments` [T] is a sequence."""
-
-    def earlier(x: jax.Array, by: int, fill: int = 0) -> jax.Array:
-        return jnp.pad(x, [(by, 0)] + [(0, 0)] * (x.ndim - 1), constant_values=fill)[: len(x)]
-
-    def continues(by: int) -> jax.Array:
-        return (earlier(segments, by, -1) == segments)[:, None]
-
     with jax.named_scope("delta_training"):
-        past = (jnp.where(continues(by), earlier(inputs.channels, by), 0) for by in reversed(range(sizes.taps)))
+        past = (recall.over_segments(inputs.channels, segments, [by])[:, 0] for by in reversed(range(sizes.taps)))
         convolved = sum(map(jnp.multiply, past, inputs.weights))
-        log_decay = jnp.where(continues(1), inputs.log_decay, _FORGET)
+        begins = segment_starts(segments) == jnp.arange(len(segments))
+        log_decay = jnp.where(begins[:, None], _FORGET, inputs.log_decay)
         out = backend.module(__name__).recur(convolved, log_decay, inputs.strength, sizes)
         return out.astype(inputs.channels.dtype)
