@@ -126,4 +126,4 @@ def test_training_gives_the_gradients_of_the_definition_and_none_to_another_exam
     for own, its in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(own, its, atol=1e-5 * abs(its).max(), rtol=0, equal_nan=False)
     for slope in (slopes.channels, slopes.log_decay, slopes.strength):
-        assert not slope[:others].any() and slope[others:].any()
+        assert not slope[:others].any() and np.isfinite(slope).all() and slope[others + 1 :].any()
