@@ -52,8 +52,9 @@ def time_cpu() -> None:
     device = jax.sharding.make_single_device_sharding(jax.devices("cpu")[0])
     backend = choose_backend("cpu", "", ARCHITECTURE, jnp.bfloat16)
     rig = arrays.AnyDevice(jnp.dtype(jnp.bfloat16), backend, Memories(device, device))
-    programs = {form: program(rig, form)[0].compile(COMPILER_OPTIONS) for form in FORMS}
-    arguments, seconds = arrays.draw(program(rig, "xla")[1], rig), {form: [] for form in FORMS}
+    lowered = {form: program(rig, form) for form in FORMS}
+    programs = {form: own.compile(COMPILER_OPTIONS) for form, (own, _) in lowered.items()}
+    arguments, seconds = arrays.draw(lowered["xla"][1], rig), {form: [] for form in FORMS}
     for _ in range(ROUNDS):
         for form, compiled in programs.items():
             start = time.perf_counter()

@@ -161,11 +161,8 @@ class Layers:
         """In float32, and in parts small enough for every unit to have some."""
         roofline, flops = self.roofline, tokens * mixer.pair_flops
         issued = flops * roofline.peak / roofline.platform.peak_flops(np.float32)
-        traffic, units = (
-            2 * states * mixer.block_bytes / roofline.efficiency.kv_reading,
-            roofline.platform.compute_units,
-        )
-        return roofline.kernel(flops, issued, units, traffic, roofline.efficiency.attention)
+        traffic = 2 * states * mixer.block_bytes / roofline.efficiency.kv_reading
+        return roofline.kernel(flops, issued, roofline.platform.compute_units, traffic, roofline.efficiency.attention)
 
     def _attending(self, mixer: MixerCost, pairs: float, keys: float, rows: float) -> Cost:
         roofline, flops, group = self.roofline, pairs * mixer.pair_flops, rows * mixer.rows
