@@ -149,8 +149,6 @@ class Recipe:
         if not self.tunes_weights:
             self.lora.all_adapted(architecture)
             return
-        if architecture.streams:
-            raise UserError("--tune=blocks cannot train the Qwen4 architecture's residual streams; use --tune=lora")
         if self.block_layers > (layers := len(architecture.layers)):
             raise UserError(f"--block_layers={self.block_layers} is more than the model has; use at most {layers}")
         why = "--tune=blocks cannot train quantised weights, since rounding them again would lose the updates"

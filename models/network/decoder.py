@@ -14,18 +14,29 @@ from ...kernels.backend import Backend
 from ...kernels.formats.coded.decode import decode_outputs
 from ...kernels.linear import linear
 from ...kernels.linear.matrix import Dense
-from ...kernels.norms import RmsNorm
 from ...kernels.numerics import from_storage
 from ..architecture import Architecture
 from ..parallel.layout import Axis, Layout
 from ..parallel.spreading import cut_by
 from .coded import describe_coded
 from .drafter import Drafter, StreamDrafter
-from .layers import Context, Layer, Norm, Runtime, Site
-from .linear import Linear
-from .streams import StreamGate, StreamLayer
+from .layers import Context, Ending, FinalNorm, Layer, Norm, Runtime, Site
+from .linear import Declare, Linear
+from .streams import FinalGate, StreamLayer
 
 ANY_CPU = Backend("reference", "cpu")  # For a decoder that is only described, to learn its names and sizes.
+
+
+class _Residual(NamedTuple):
+    """The modules that depend on whether the residual is one stream or several."""
+
+    layer: type[Layer]
+    drafter: Callable[[Declare, Architecture], nnx.Module]
+    ending: Callable[[Declare, Architecture], Ending]
+
+
+_ONE_STREAM = _Residual(Layer, Drafter, FinalNorm.of_hidden)
+_SEVERAL_STREAMS = _Residual(StreamLayer, StreamDrafter, FinalGate)
 
 
 class Stack(NamedTuple):
@@ -51,31 +62,28 @@ class Decoder(nnx.Module):
     ) -> None:
         """Describes the parameters, all but the experts, without making them."""
         self.layout = layout = layout or Layout(architecture)
-        streams = architecture.streams
+        residual = _SEVERAL_STREAMS if architecture.streams else _ONE_STREAM
 
         def declare(*given: Axis | int, own_dtype: Any = None) -> nnx.Param:
             axes = tuple(axis if isinstance(axis, Axis) else Axis(None, axis) for axis in given)
             shape, parts = [cut.size * len(cut.starts) for cut in layout.cuts(axes)], layout.spec(axes)
             stored = backend.storage_dtype(own_dtype or dtype)
             described = jax.ShapeDtypeStruct(shape, stored, sharding=cut_by(sharding, parts))
-            return nnx.Param(described, axes=axes, parts=parts, coded=(), never_coded=False, own_dtype=own_dtype)
+            usually = {"coded": (), "never_coded": False, "has_gradient": True}
+            return nnx.Param(described, axes=axes, parts=parts, own_dtype=own_dtype, **usually)
 
         def stack(layers: tuple[int, ...]) -> Layer:
             stacked, spec = partial(declare, len(layers)), architecture.layers[layers[0]]
-            layer = (StreamLayer if streams else Layer)(stacked, architecture, spec)
+            layer = residual.layer(stacked, architecture, spec)
             if spec.drafts:
-                layer.drafter = (StreamDrafter if streams else Drafter)(stacked, architecture)
+                layer.drafter = residual.drafter(stacked, architecture)
             return layer
 
         table = Axis("vocabulary", architecture.vocabulary), Axis("hidden", architecture.hidden)
         self.architecture, self.dtype, self.backend = architecture, np.dtype(dtype), backend
         self.embedding = declare(*table)
         self.groups = nnx.List(nnx.List(map(stack, segment.runs)) for segment in architecture.segments)
-        self.norm: Any = (
-            StreamGate(declare, architecture, streams, injects=False)
-            if streams
-            else Norm.of_hidden(declare, architecture)
-        )
+        self.norm: Any = residual.ending(declare, architecture)
         self.head = None if architecture.tied_head else declare(*table)
         for layers, path, parameter in self.parameters() if architecture.encodings else ():
             describe_coded(parameter, [(layer, path) for layer in layers], layout, dtype, backend, sharding)
@@ -116,8 +124,7 @@ class Decoder(nnx.Module):
     ) -> tuple[jax.Array, S]:
         """What the layers carry out of each token: its final hidden state, or its streams before they are joined."""
         architecture = self.architecture
-        x = jnp.tile(self.embed(tokens), architecture.residual // architecture.hidden)
-        context = Context.of(architecture, tokens, positions)
+        x, context = self.first_input(tokens), Context.of(architecture, tokens, positions)
 
         def run_layer(stack: Layer, x: jax.Array, state: S, turn: _Turn) -> tuple[jax.Array, S]:
             return self._take_layer(stack, turn)(x, context, runtime, state, turn.site)
@@ -138,10 +145,10 @@ class Decoder(nnx.Module):
             step = partial(run_group, list(map(Stack, group, segment.runs)), segment.repeats)
             attached = [_attached(stack, segment.repeats) for stack in group]
             x, state = _count_through(step, (x, state), segment.repeats, attached)
-        return x if architecture.streams else self.final_norm(x), state
+        return self.ending().carried(x), state
 
     def hidden(self, carried: jax.Array) -> jax.Array:
-        return self._joined(carried) if self.architecture.streams else carried
+        return self.ending().hidden(carried)
 
     def predict_ahead[S](
         self, tokens: jax.Array, positions: jax.Array, runtime: Runtime[S], state: S, carried: jax.Array
@@ -159,9 +166,11 @@ class Decoder(nnx.Module):
         """Only writes the drafting layer's KV. The compiler drops what follows that, and no expert is asked for."""
         return None, self.predict_ahead(tokens, positions, _WithoutExperts(runtime), state, carried)[1]
 
-    @property
-    def final_norm(self) -> RmsNorm:
-        return RmsNorm(self.norm.epsilon, self.norm.weight.get_value()[None], 0, self.norm.offset)
+    def ending(self) -> Ending:
+        """Ready to be called."""
+        ending = jax.tree.map(lambda values: values, self.norm)
+        self._bind(ending, self.norm, None)
+        return ending
 
     def layer(self, stack: Stack, number: jax.Array) -> tuple[Layer, Site]:
         """One layer of the stack, ready to be called. It has no adapters."""
@@ -176,11 +185,9 @@ class Decoder(nnx.Module):
         scale = jnp.asarray(self.architecture.embedding_scale, self.dtype)
         return self._look_up(tokens, table or self._dense(self.embedding)) * scale
 
-    def _joined(self, streams: jax.Array) -> jax.Array:
-        gate = nnx.clone(self.norm)
-        for matrix in (gate.down, gate.up):
-            matrix.bind(self._dense(matrix.weight), self.backend)
-        return gate(streams)[0]
+    def first_input(self, tokens: jax.Array, table: Dense | None = None) -> jax.Array:
+        """Every stream starts as the embedding."""
+        return jnp.tile(self.embed(tokens, table), self.architecture.residual // self.architecture.hidden)
 
     def _look_up(self, tokens: jax.Array, table: Dense) -> jax.Array:
         rows = tokens - self.layout.index("vocabulary") * table.outputs
@@ -213,12 +220,18 @@ class Decoder(nnx.Module):
             return jax.tree.map(lambda _: self._gathered(leaf, turn.place), leaf)
 
         layer = jax.tree.map(take, stack, is_leaf=_is_parameter)
-        for module, stacked in zip(_bound_modules(layer), _bound_modules(stack), strict=True):
-            if isinstance(module, Norm):
-                module.bind(stacked.weight.get_value(), turn.place)
-            else:
-                module.bind(self._dense(stacked.weight, turn.place), self.backend)
+        self._bind(layer, stack, turn.place)
         return layer
+
+    def _bind(self, copy: nnx.Module, original: nnx.Module, place: jax.Array | None) -> None:
+        """Points the copy's norms and matrices to the original's weights, at `place` if those are a stack."""
+        for module, held in zip(_bound_modules(copy), _bound_modules(original), strict=True):
+            if isinstance(module, Linear):
+                module.bind(self._dense(held.weight, place), self.backend)
+            elif place is None:
+                module.bind(held.weight.get_value()[None], 0)
+            else:
+                module.bind(held.weight.get_value(), place)
 
     def _gathered(self, parameter: nnx.Param, place: jax.Array | None) -> jax.Array:
         """A layer's part of a parameter, or one that has no layers, with all that `fsdp` cut."""
@@ -292,8 +305,8 @@ def _count_through[C](step: Callable[[C, Any, Any], C], carry: C, count: int, in
     return carry
 
 
-def _bound_modules(layer: Layer) -> list[Linear | Norm]:
-    return [node for _, node in nnx.iter_graph(layer) if isinstance(node, Linear | Norm)]
+def _bound_modules(module: nnx.Module) -> list[Linear | Norm]:
+    return [node for _, node in nnx.iter_graph(module) if isinstance(node, Linear | Norm)]
 
 
 def named_parameters(module: nnx.Module) -> Iterator[tuple[str, nnx.Param]]:

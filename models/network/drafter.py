@@ -10,7 +10,7 @@ from flax import nnx
 from ..architecture import Architecture, Axis
 from .layers import Norm, norm_streams
 from .linear import Declare, Linear
-from .streams import StreamGate
+from .streams import FinalGate
 
 
 class Drafter(nnx.Module):
@@ -32,11 +32,10 @@ class StreamDrafter(nnx.Module):
     """As `Drafter`, for a residual of several streams. It carries them apart."""
 
     def __init__(self, declare: Declare, architecture: Architecture) -> None:
-        assert architecture.streams is not None
         axes = Axis("hidden", architecture.hidden), Axis(None, architecture.hidden)
         self.embedding_norm, self.hidden_scale = Norm.of_hidden(declare, architecture), declare(architecture.residual)
         self.embedding_projection, self.hidden_projection = Linear(declare, *axes), Linear(declare, *axes)
-        self.gate = StreamGate(declare, architecture, architecture.streams, injects=False)
+        self.gate = FinalGate(declare, architecture)
 
     def enter(self, embedded: jax.Array, carried: jax.Array) -> jax.Array:
         (tokens, hidden), gate = embedded.shape, self.gate
@@ -45,4 +44,4 @@ class StreamDrafter(nnx.Module):
         return (streams + self.embedding_projection(self.embedding_norm(embedded))[:, None]).reshape(carried.shape)
 
     def leave(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return x, self.gate(x)[0]
+        return x, self.gate.hidden(x)

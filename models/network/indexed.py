@@ -76,6 +76,8 @@ class IndexedAttention(Attention):
         self.index_q_norm, self.index_k_norm = (
             Norm(declare, spec.head_size, epsilon, self.spec.norm_offset) for _ in "qk"
         )
+        for module in (self.index_proj, self.index_q_norm, self.index_k_norm):
+            module.weight.set_metadata(has_gradient=False)  # They only choose among the tokens.
         self.indexed = spec
 
     def __call__[S](

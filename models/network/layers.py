@@ -5,7 +5,7 @@ layers of its stack, which the decoder takes away before it calls the module. On
 device's heads and share of each width, and a matrix whose inputs are cut sums its output over the devices.
 """
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -64,7 +64,7 @@ class Norm(nnx.Module):
         self.epsilon, self.offset = epsilon, offset
 
     @classmethod
-    def of_hidden(cls, declare: Declare, architecture: Architecture) -> "Norm":
+    def of_hidden(cls, declare: Declare, architecture: Architecture) -> Self:
         return cls(declare, architecture.hidden, architecture.norm_epsilon, architecture.norm_offset)
 
     def bind(self, stack: jax.Array, index: Any) -> None:
@@ -79,6 +79,22 @@ class Norm(nnx.Module):
         product_type = dtype if all(linear.is_bare for linear in linears) else jnp.float32
         normed, products = project(x, self.op, [each.matrix for each in linears], product_type, linears[0].backend)
         return normed, [each.completed(normed, y).astype(dtype) for each, y in zip(linears, products, strict=True)]
+
+
+class Ending(Protocol):
+    """The module between the last layer and the head, in two halves. A drafting layer reads what the first gives."""
+
+    def carried(self, x: jax.Array) -> jax.Array: ...
+
+    def hidden(self, carried: jax.Array) -> jax.Array: ...
+
+
+class FinalNorm(Norm):
+    def carried(self, x: jax.Array) -> jax.Array:
+        return self(x)
+
+    def hidden(self, carried: jax.Array) -> jax.Array:
+        return carried
 
 
 def norm_streams(x: jax.Array, scale: nnx.Param, count: int, epsilon: float, offset: float) -> jax.Array:
@@ -140,13 +156,14 @@ class Moe(nnx.Module):
 class Layer(nnx.Module):
     """A mixer, then a dense MLP, experts, or both side by side. Adapters know any mixer's module as `attention`."""
 
+    has_norms = True
+
     def __init__(self, declare: Declare, architecture: Architecture, spec: LayerSpec) -> None:
         hidden, epsilon, sandwich = architecture.hidden, architecture.norm_epsilon, architecture.sandwich_norms
         moe = architecture.moe if spec.has_experts else None
 
         def norm(present: object = True) -> Norm | None:
-            present = present and not architecture.streams
-            return Norm.of_hidden(declare, architecture) if present else None
+            return Norm.of_hidden(declare, architecture) if present and self.has_norms else None
 
         self.attention_norm = norm()
         self.attention = spec.mixer.build(declare, Axis("hidden", hidden), epsilon)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..architecture import Architecture, LayerSpec, Streams
+from ..architecture import Architecture, LayerSpec
 from .layers import Context, Layer, Norm, Runtime, Site, norm_streams
 from .linear import Declare, Linear
 from .ngrams import Ngrams
@@ -15,7 +15,9 @@ from .ngrams import Ngrams
 class StreamGate(nnx.Module):
     """Mixes the streams into a branch's input. If it `injects`, it also says how much of the output each one takes."""
 
-    def __init__(self, declare: Declare, architecture: Architecture, streams: Streams, injects: bool = True) -> None:
+    def __init__(self, declare: Declare, architecture: Architecture, injects: bool = True) -> None:
+        streams = architecture.streams
+        assert streams is not None
         matrices = streams.matrices(architecture.hidden)
         self.scale = declare(architecture.residual)
         self.down, self.up = Linear(declare, *matrices["down"]), Linear(declare, *matrices["up"])
@@ -33,6 +35,19 @@ class StreamGate(nnx.Module):
         return mixed, 2 * jax.nn.sigmoid(self.inject.unrounded(normed) / self.count) if self.inject else None
 
 
+class FinalGate(StreamGate):
+    """An `Ending` that carries the streams apart, and joins them for the head."""
+
+    def __init__(self, declare: Declare, architecture: Architecture) -> None:
+        super().__init__(declare, architecture, injects=False)
+
+    def carried(self, x: jax.Array) -> jax.Array:
+        return x
+
+    def hidden(self, carried: jax.Array) -> jax.Array:
+        return self(carried)[0]
+
+
 class _NoNorm(Norm):
     def __init__(self) -> None:
         pass
@@ -47,11 +62,11 @@ class _NoNorm(Norm):
 class StreamLayer(Layer):
     """It has experts and a shared expert, and may begin by adding the embeddings of n-grams."""
 
+    has_norms = False
+
     def __init__(self, declare: Declare, architecture: Architecture, spec: LayerSpec) -> None:
         super().__init__(declare, architecture, spec)
-        streams = architecture.streams
-        assert streams is not None
-        self.attention_gate, self.mlp_gate = (StreamGate(declare, architecture, streams) for _ in range(2))
+        self.attention_gate, self.mlp_gate = (StreamGate(declare, architecture) for _ in range(2))
         self.ngrams = Ngrams(declare, architecture, spec.ngrams) if spec.ngrams else None
 
     def __call__[S](

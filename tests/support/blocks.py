@@ -69,9 +69,10 @@ class Tuning:
         base = self.source.open_checkpoint()
         tuned = overlaid(base, {unit_named(unit): self.run / WEIGHTS / name for unit, name in files.items()})
         tensors = tuned_tensors(base, tuned, self.source.family)
+        untouched = {stored.name for key, stored in base.parameters.items() if tuned.parameters[key] is stored}
         for name, first in recorded.sampled(tiny_model(self.name)[1]).items():
             theirs, expected = np.split(expected, [len(first)])
-            if name in tensors:
+            if name in tensors.keys() - untouched:
                 yield name, recorded.sampled({0: np.frombuffer(b"".join(tensors[name].pieces()), "f4")})[0], theirs
             else:
                 assert not theirs.any(), f"PyTorch trains {name}"

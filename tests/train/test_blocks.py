@@ -17,7 +17,7 @@ from support.tpu import slow
 from support.training import packed
 
 
-@pytest.mark.parametrize("name", ["granite", *map(slow, ["gemma4", "deepseek"])])
+@pytest.mark.parametrize("name", ["granite", *map(slow, ["gemma4", "deepseek", "qwen4"])])
 def test_gradients_and_steps_through_every_block_match_pytorch(tmp_path, name):
     Tuning(tmp_path, name).assert_matches_pytorch()
 

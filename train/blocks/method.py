@@ -8,7 +8,7 @@ from ...models.parallel.layout import Layout
 from ...models.tuned.files import Unit
 from ..job import TrainingJob
 from ..tuner import Effort, Method, Program, Sizes, Tuner
-from .units import FINAL_NORM, Block, blocks_of, kinds_of
+from .units import Block, blocks_of, kinds_of
 
 
 class BlockMethod(Method):
@@ -41,7 +41,7 @@ class BlockMethod(Method):
         kinds, layers = kinds_of(self.architecture), len(self.architecture.layers)
         learnt = [sum(isinstance(unit, int) for unit in block.units) for block in self._blocks]
         passed = statistics.mean(block.passed for block in self._blocks)
-        head = statistics.mean(FINAL_NORM in kinds[block.units[0]].weights for block in self._blocks)
+        head = statistics.mean(kinds[block.units[0]].gives_logits for block in self._blocks)
         return Effort((passed + statistics.mean(learnt)) / layers, statistics.mean(learnt) / layers, head, {})
 
     def programs(self, model: Model, length: int) -> list[Program]:

@@ -3,7 +3,6 @@
 Layers are chosen by traced numbers, so no program depends on the block.
 """
 
-import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +17,6 @@ from ...kernels.linear.matrix import Dense
 from ...kernels.numerics import from_storage, to_storage
 from ...models.network.decoder import Stack
 from ...models.network.layers import Context
-from ...models.network.linear import read
 from ...models.parallel.layout import Layout
 from ...models.parallel.spreading import spread
 from ..data import TrainingBatch
@@ -26,8 +24,8 @@ from ..forward import TrainingRuntime
 from ..frozen import Frozen
 from ..loss import CHUNK_TOKENS, cross_entropy, token_losses
 from ..settings import Recipe
-from .probes import attach, change, own_probes
-from .units import EMBEDDING, FINAL_NORM, HEAD, Kind, Weights
+from .probes import attach, attach_to_ending, change, own_probes
+from .units import EMBEDDING, HEAD, Kind, Weights
 
 
 class Rows(NamedTuple):
@@ -39,7 +37,7 @@ class Rows(NamedTuple):
 class Descent(NamedTuple):
     """Each device has its own."""
 
-    inputs: jax.Array  # [layers + 1, T, H] of every layer and the final norm, in the storage type.
+    inputs: jax.Array  # [layers + 1, T, residual] of every layer and the ending, in the storage type.
     d_losses: jax.Array  # [T] the cotangent of each token's loss.
 
 
@@ -95,22 +93,25 @@ class _Pass:
             return figures["loss"] / self.layout.shape.tensor, (weighted, figures)
 
         losses, pull_back = jax.vjp(
-            lambda x: token_losses(self.layout, decoder.final_norm(x), decoder, targets, weights > 0, self.backend), x
+            lambda x: token_losses(self.layout, self._hidden(x, {}), decoder, targets, weights > 0, self.backend), x
         )
         d_losses, results = jax.grad(objective, has_aux=True)(losses)
         return pull_back(d_losses)[0], d_losses, *results
 
-    def ends(self, descent: Descent, d_embedded: jax.Array, probes: Weights) -> jax.Array:
-        """A number that has the loss's gradient in the probes of the embedding, the head and the final norm."""
+    def ends(self, kind: Kind, descent: Descent, d_first: jax.Array, probes: Weights) -> jax.Array:
+        """A number that has the loss's gradient in the probes of the embedding, the head and the ending."""
         total = jnp.float32(0)
         if EMBEDDING in probes:
-            embedded = self.decoder.embed(jnp.ravel(self.rows.batch.tokens), Dense(probes[EMBEDDING][None]))
-            total += (embedded * d_embedded).sum()
-        if FINAL_NORM in probes:
-            scale = read(self.decoder.norm.weight) + probes[FINAL_NORM]
-            hidden = dataclasses.replace(self.decoder.final_norm, stack=scale[None])(from_storage(descent.inputs[-1]))
+            first = self.decoder.first_input(jnp.ravel(self.rows.batch.tokens), Dense(probes[EMBEDDING][None]))
+            total += (first * d_first).sum()
+        if kind.gives_logits:
+            hidden = self._hidden(from_storage(descent.inputs[-1]), probes)
             total += self._through_head(hidden, probes.get(HEAD, probes.get(EMBEDDING)), descent.d_losses)
         return total
+
+    def _hidden(self, x: jax.Array, probes: Weights) -> jax.Array:
+        attach_to_ending(ending := self.decoder.ending(), probes)
+        return ending.hidden(ending.carried(x))
 
     def _through_head(self, hidden: jax.Array, probe: Any, d_losses: jax.Array) -> jax.Array:
         head, size = self.decoder.own_head(), min(CHUNK_TOKENS, len(hidden))
@@ -144,18 +145,17 @@ def descend(recipe: Recipe, frozen: Frozen, rows: Rows, passed: jax.Array) -> tu
         own = _Pass(frozen, rows, recipe)
 
         def forward(number: jax.Array, carry: tuple[jax.Array, jax.Array]) -> Any:
-            x = from_storage(carry[0][number])
+            inputs, so_far = carry
+            x = from_storage(inputs[number])
             x, imbalance = own.by_stack(number, lambda stack: own.layer(stack, number, x))
-            return lax.dynamic_update_index_in_dim(carry[0], to_storage(x, storage), number + 1, 0), carry[
-                1
-            ] + imbalance
+            return lax.dynamic_update_index_in_dim(inputs, to_storage(x, storage), number + 1, 0), so_far + imbalance
 
         def backward(done: jax.Array, d_out: jax.Array) -> jax.Array:
             number = layers - 1 - done
             return own.by_stack(number, lambda stack: own.pull_back(stack, number, inputs, d_out, None)[0])
 
-        embedded = to_storage(own.decoder.embed(jnp.ravel(rows.batch.tokens)), storage)
-        inputs = jnp.pad(embedded[None], [(0, layers), (0, 0), (0, 0)])
+        first = to_storage(own.decoder.first_input(jnp.ravel(rows.batch.tokens)), storage)
+        inputs = jnp.pad(first[None], [(0, layers), (0, 0), (0, 0)])
         inputs, imbalance = lax.fori_loop(0, layers, forward, (inputs, jnp.float32(0)))
         d_out, d_losses, losses, figures = own.loss(from_storage(inputs[-1]))
         outcome = Outcome(layout.join(losses, "tokens"), *layout.sum((figures, imbalance), "tokens"))
@@ -177,7 +177,7 @@ def learn(
         gather = partial(jax.tree.map, lambda probe, weight: layout.gathered(probe, weight.axes))
         probes, scatter = jax.vjp(lambda probes: gather(probes, dict(kind.weights)), own_probes(kind, layout))
         if kind.stack is None:
-            grads = jax.grad(partial(own.ends, descent, d_out))(probes)
+            grads = jax.grad(partial(own.ends, kind, descent, d_out))(probes)
         else:
             d_out, grads = own.pull_back(list(own.decoder.stacks())[kind.stack], number, descent.inputs, d_out, probes)
         return jax.tree.map(layout.sum_copies, scatter(grads)[0], specs), d_out

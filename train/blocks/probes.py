@@ -12,11 +12,11 @@ import jax.numpy as jnp
 
 from ...kernels.numerics import einsum
 from ...models.architecture import EXPERT_MATRICES
-from ...models.network.layers import Layer, Norm
+from ...models.network.layers import Ending, Layer, Norm
 from ...models.network.linear import Linear, read
 from ...models.parallel.layout import Layout
 from ..experts import Changes
-from .units import Kind, Weights
+from .units import ENDING, Kind, Weights
 
 
 def own_probes(kind: Kind, layout: Layout) -> Weights:
@@ -37,15 +37,23 @@ change.defvjp(
 
 def attach(layer: Layer, probes: Weights) -> None:
     """To a layer from `Decoder.layer`."""
-    for path in probes.keys() - set(EXPERT_MATRICES):
+    _attach(layer, {path: probe for path, probe in probes.items() if path not in EXPERT_MATRICES})
+    if layer.moe:
+        layer.moe.adapter = lambda _: Changes(matrices=tuple(probes[path] for path in EXPERT_MATRICES))
+
+
+def attach_to_ending(ending: Ending, probes: Weights) -> None:
+    _attach(ending, {path.removeprefix(ENDING): probe for path, probe in probes.items() if path.startswith(ENDING)})
+
+
+def _attach(root: Layer | Ending, probes: Weights) -> None:
+    for path, probe in probes.items():
         *names, name = path.split(".")
-        module: Any = functools.reduce(getattr, names, layer)
-        parameter, probe = getattr(module, name), probes[path]
+        module: Any = functools.reduce(getattr, names, root)
+        parameter = getattr(module, name)
         if isinstance(module, Norm):
             module.bind((read(parameter) + probe)[None], 0)
         elif isinstance(module, Linear) and name == "weight":
             module.adapter = functools.partial(change, probe)
         else:
             parameter.set_value(read(parameter) + probe.astype(read(parameter).dtype))
-    if layer.moe:
-        layer.moe.adapter = lambda _: Changes(matrices=tuple(probes[path] for path in EXPERT_MATRICES))

@@ -21,7 +21,8 @@ from ...models.parallel.layout import Layout
 from ...models.parallel.spreading import cut_by, device_bytes
 from ...models.tuned.files import Unit
 
-EMBEDDING, HEAD, FINAL_NORM = "embedding", "head", "norm.weight"
+EMBEDDING, HEAD = "embedding", "head"
+ENDING = "norm."  # How the paths of the decoder's `Ending` begin.
 
 type Weights = dict[str, Any]  # A unit's arrays by path, in the shapes that they have with no mesh.
 
@@ -45,6 +46,10 @@ class Kind:
         """The parameters in one unit."""
         return sum(math.prod(axis.size for axis in weight.axes) for weight in self.weights.values())
 
+    @property
+    def gives_logits(self) -> bool:
+        return any(path.startswith(ENDING) for path in self.weights)
+
     def parameters(self, decoder: Decoder) -> dict[str, nnx.Param]:
         """Those that hold its weights, but for the experts'."""
         module = decoder if self.stack is None else list(decoder.stacks())[self.stack].module
@@ -67,24 +72,28 @@ class Kind:
 
 @functools.lru_cache(16)
 def kinds_of(architecture: Architecture) -> dict[Unit, Kind]:
-    """The final norm goes with whichever matrix gives the logits."""
+    """The ending goes with whichever matrix gives the logits."""
     decoder, kinds, moe = Decoder(architecture, np.dtype(np.float32)), [], architecture.moe
     for index, (module, layers) in enumerate(decoder.stacks()):
-        matrices = {id(node.weight) for _, node in nnx.iter_graph(module) if isinstance(node, Linear)}
-        weights = {path: Weight(x.axes[1:], x.own_dtype, id(x) in matrices) for path, x in named_parameters(module)}
+        weights = _weights_of(module, stacked=True)
         if moe and module.moe:
             axes = Axis("experts", moe.experts), Axis("width", moe.width), Axis(None, architecture.hidden)
             weights |= dict.fromkeys(EXPERT_MATRICES, Weight(axes, None, True))
         kinds.append(Kind(layers, weights, index))
-    table, norm = (
-        Weight(decoder.embedding.axes, None, True),
-        {FINAL_NORM: Weight(decoder.norm.weight.axes, None, False)},
-    )
+    table = Weight(decoder.embedding.axes, None, True)
+    ending = {ENDING + path: weight for path, weight in _weights_of(decoder.norm, stacked=False).items()}
     if architecture.tied_head:
-        kinds.append(Kind((EMBEDDING,), {EMBEDDING: table} | norm))
+        kinds.append(Kind((EMBEDDING,), {EMBEDDING: table} | ending))
     else:
-        kinds += [Kind((EMBEDDING,), {EMBEDDING: table}), Kind((HEAD,), {HEAD: table} | norm)]
+        kinds += [Kind((EMBEDDING,), {EMBEDDING: table}), Kind((HEAD,), {HEAD: table} | ending)]
     return {unit: kind for kind in kinds for unit in kind.units}
+
+
+def _weights_of(module: nnx.Module, stacked: bool) -> dict[str, Weight]:
+    """Those that the loss has a gradient in. Weight decay alone would wear the others down."""
+    matrices = {id(node.weight) for _, node in nnx.iter_graph(module) if isinstance(node, Linear)}
+    trained = ((path, x) for path, x in named_parameters(module) if x.has_gradient)
+    return {path: Weight(x.axes[stacked:], x.own_dtype, id(x) in matrices) for path, x in trained}
 
 
 class Block(NamedTuple):

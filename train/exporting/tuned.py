@@ -15,6 +15,7 @@ from ...models.readers.stored import Stored
 from ...models.weights.checkpoint import Checkpoint
 
 _CODES = {dtype: code for code, dtype in FLOAT_TYPES.items()}
+_COPIED_BYTES = 2**26  # At a time. A table of n-grams may be larger than memory.
 
 
 class Tensor(NamedTuple):
@@ -79,4 +80,5 @@ class TunedShard:
             for name in self._names:
                 first, end = self._old[name]["data_offsets"]
                 file.seek(self._start + first)
-                yield from self._tensors[name].pieces() if name in self._tensors else [file.read(end - first)]
+                copied = (file.read(min(_COPIED_BYTES, end - at)) for at in range(first, end, _COPIED_BYTES))
+                yield from self._tensors[name].pieces() if name in self._tensors else copied
