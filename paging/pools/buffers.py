@@ -8,11 +8,15 @@ import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
+
+from ...common import checksums
+from ...common.stored_programs import stored_program
 
 _MOST_THREADS = 8
 _LOADING_BYTES = 128 * 2**20
@@ -43,32 +47,51 @@ class Piece(NamedTuple):
     values: np.ndarray
 
 
-@functools.cache
-def allocator(spec: jax.ShapeDtypeStruct) -> Any:
-    # `jnp.zeros` in host memory would need a device temporary of the same size.
-    return jax.jit(lambda: lax.empty(spec.shape, spec.dtype), out_shardings=spec.sharding)
+def allocator(spec: jax.ShapeDtypeStruct, suffix: str = "") -> Any:
+    def allocate() -> jax.Array:
+        return lax.empty(spec.shape, spec.dtype)  # `jnp.zeros` in host memory would need as large a device temporary.
+
+    allocate.__name__ += suffix
+    return jax.jit(allocate, out_shardings=spec.sharding)
 
 
 @functools.cache
-def writer(sharding: jax.sharding.Sharding) -> Any:
+def writer(sharding: jax.sharding.Sharding, suffix: str = "") -> Any:
     def write(array: jax.Array, values: jax.Array, start: jax.Array) -> jax.Array:
         if sharding.memory_kind == "pinned_host":
             values = jax.device_put(values, jax.memory.Space.Host)
         return lax.dynamic_update_slice(array, values, list(start), allow_negative_indices=False)
 
+    write.__name__ += suffix
     return jax.jit(write, donate_argnums=0, out_shardings=sharding)
 
 
 def assemble(spec: jax.ShapeDtypeStruct, pieces: Iterable[Piece]) -> jax.Array:
-    """The array `spec`, from pieces that cover it. One piece at a time passes through device memory."""
-    if all(device.platform == "cpu" for device in spec.sharding.device_set):
+    """The array `spec` on one device, from pieces that cover it."""
+    (device,) = spec.sharding.device_set
+    if device.platform == "cpu":
         return _assemble_in_place(spec, pieces)
-    if all(device.platform == "gpu" for device in spec.sharding.device_set):
+    if device.platform == "gpu":
         pieces = (part for piece in pieces for part in cut_piece(piece, _STAGED_BYTES))
-    array = allocator(spec)()
+    return assemble_on_device(spec, pieces)
+
+
+def assemble_on_device(spec: jax.ShapeDtypeStruct, pieces: Iterable[Piece]) -> jax.Array:
+    """One piece at a time passes through device memory. A later start finds these programs on disk."""
+    devices = list(spec.sharding.device_set)
+    description = checksums.of_source(Path(__file__).parent), spec.shape, spec.dtype, spec.sharding
+
+    @functools.cache
+    def writer_of(shape: tuple[int, ...]) -> Callable[..., jax.Array]:
+        given = spec, jax.ShapeDtypeStruct(shape, spec.dtype), np.zeros(len(shape), np.int32)
+        return stored_program(
+            (*description, shape), devices, lambda suffix: writer(spec.sharding, suffix).lower(*given).compile()
+        )
+
+    array = stored_program(description, devices, lambda suffix: allocator(spec, suffix).lower().compile())()
     for start, values in pieces:
         # Waiting here, after the next piece has been read, overlaps reading with copying but lets no queue build up.
-        array = writer(spec.sharding)(array.block_until_ready(), values.view(spec.dtype), np.array(start, np.int32))
+        array = writer_of(values.shape)(array.block_until_ready(), values.view(spec.dtype), np.array(start, np.int32))
     return array.block_until_ready()
 
 
