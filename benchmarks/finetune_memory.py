@@ -12,6 +12,7 @@ from pagedmoe.cli import finetune
 from pagedmoe.cli.options import read_options
 from pagedmoe.cli.parsing import parse_flags
 from pagedmoe.common.sizes import format_size
+from pagedmoe.compare.absent_callbacks import absent_callbacks
 from pagedmoe.compare.compilers import with_compiler
 from pagedmoe.compare.platforms import Platform, read_platform
 from pagedmoe.models.loading.options import ModelOptions
@@ -39,8 +40,10 @@ def measure(platform: Platform, flags: list[str]) -> str:
         plan_on(architecture, machine, TrainingTask(options, recipe, length), MeshShape()), platform.memories()
     )
     lines = [f"back end  {model.backend}", f"plan      {model.plan}"]
-    for lowered, beside in method_of(recipe, architecture).programs(model, length):
-        memory = lowered.compile().memory_analysis()
+    with absent_callbacks(model.deployment):
+        programs = method_of(recipe, architecture).programs(model, length)
+        reports = [(lowered.compile().memory_analysis(), beside) for lowered, beside in programs]
+    for memory, beside in reports:
         arguments = beside + memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
         temporaries, code = memory.temp_size_in_bytes, memory.generated_code_size_in_bytes
         lines.append(

@@ -22,7 +22,7 @@ from .pools.packed import Compute, Packing
 from .slots import SlotCache, Wave, count_waves, run_waves, slot_table
 
 _UNROLLED_WAVES = 4
-_FEW_TOKENS = 64  # Up to here a launch has few blocks as it is, so waves are not halved, which takes more launches.
+FEW_TOKENS = 64  # Up to here a launch has few blocks as it is, so waves are not halved, which takes more launches.
 
 
 class Need(NamedTuple):
@@ -112,7 +112,7 @@ class PagedExperts:
         """The first wave's copies are made by the kernel that computes its hits, and a half's by the half before."""
         from .gpu.waves import plan_waves  # Pallas is slow to import.
 
-        (layer, usage, work), pool, halved = need, self.pool, len(need.usage.expert_ids) > _FEW_TOKENS
+        (layer, usage, work), pool, halved = need, self.pool, len(need.usage.expert_ids) > FEW_TOKENS
         planned, cache = plan_waves(cache, layer, usage, work, self.policy, self.least_quota, halved)
         copies, work, origins, first_wave, _ = planned
 

@@ -19,10 +19,11 @@ from ...models.architecture import Architecture
 from ...models.machine.backends import choose_backend
 from ...models.machine.findings import Failure, Findings, build_of
 from ...models.machine.hardware import Hardware
+from ...models.trials.arrays import expert_layer
 from ...models.trials.attempt import KernelResult
-from ...models.trials.cases import PACKED, Case, expert_layer, fitting_experts, kernel_cases, routed_case
+from ...models.trials.cases import PACKED, Case, fitting_experts, kernel_cases, routed_case
 from ...models.trials.isolation import FirstDevice, Suite, attempt_all, on_device
-from ...models.trials.pager import PagerCase
+from ...models.trials.pager import pager_cases
 from .contest import CONTEXT
 from .timing import KernelTiming, time_beside_peers
 
@@ -70,8 +71,8 @@ class DeviceCheck:
             yield result
         if architecture.moe:
             yield from self._choose_plans()
-            pager = PagerCase(fitting_experts(architecture, self._dtype, sizes.expert_bytes / 2))
-            yield from self._attempt(functools.partial(iter, [pager]))
+            fewer = fitting_experts(architecture, self._dtype, sizes.expert_bytes / 2)
+            yield from self._attempt(functools.partial(pager_cases, fewer, self.backend))
         self.findings.save(self.hardware.device_kind, rechecked=(self.model, self._build))
 
     def peers(self) -> Iterator[list[KernelTiming]]:

@@ -154,10 +154,20 @@ class Layers:
     def mixing(self, mixer: MixerCost, pairs: float, keys: float, rows: float) -> Cost:
         """One layer's. `pairs` of a query and a key are scored, in tiles of `rows` tokens that read `keys` in all."""
         if mixer.block_bytes:
-            return self._recurring(mixer, pairs, keys, rows)
+            return self._recurring(mixer, pairs, keys)
         return self._attending(mixer, pairs, keys, rows)
 
-    def _recurring(self, mixer: MixerCost, tokens: float, states: float, rows: float) -> Cost:
+    def training_mixing(self, mixer: MixerCost, pairs: float, padded: int, tile: int) -> Cost:
+        """A forward pass over so many `padded` tokens, in square tiles."""
+        if mixer.block_bytes:
+            return self._recurring(mixer, pairs, pairs / tile)
+        # The tiles on the diagonal are computed whole, and padding attends to itself.
+        computed = pairs + padded * tile / 2
+        total = self._attending(mixer, computed, pairs / tile + padded, tile)
+        total[Column.FLOPS] *= pairs / computed
+        return total
+
+    def _recurring(self, mixer: MixerCost, tokens: float, states: float) -> Cost:
         """In float32, and in parts small enough for every unit to have some."""
         roofline, flops = self.roofline, tokens * mixer.pair_flops
         issued = flops * roofline.peak / roofline.platform.peak_flops(np.float32)
@@ -166,12 +176,10 @@ class Layers:
 
     def _attending(self, mixer: MixerCost, pairs: float, keys: float, rows: float) -> Cost:
         roofline, flops, group = self.roofline, pairs * mixer.pair_flops, rows * mixer.rows
-        softmax = pairs * mixer.tasks * mixer.rows * roofline.efficiency.score_flops * (not mixer.block_bytes)
+        softmax = pairs * mixer.tasks * mixer.rows * roofline.efficiency.score_flops
         issued = softmax + flops * -(-group // roofline.rows) * roofline.rows / group
         values, chunks = keys * mixer.key_values, keys / 128
-        traffic = (
-            values * self.deployment.kv_dtype.itemsize + 2 * keys * mixer.block_bytes
-        ) / roofline.efficiency.kv_reading
+        traffic = values * self.deployment.kv_dtype.itemsize / roofline.efficiency.kv_reading
         tasks = math.ceil(chunks) * mixer.tasks
         if not self.looped:
             return roofline.kernel(flops, issued, tasks, traffic, roofline.efficiency.attention)

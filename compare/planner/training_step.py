@@ -54,10 +54,7 @@ def training_costs(
             )
     for mixer, count in layers.mixers:
         pairs, tile = rows * mixer.pairs(0, length), min(_FLASH_TILE, workload.max_length)
-        # Attention computes the tiles on the diagonal whole, and padding attends to itself.
-        diagonal = 0 if mixer.block_bytes else padded
-        one = layers.mixing(mixer, pairs + diagonal * tile / 2, pairs / tile + diagonal, tile)
-        one[Column.FLOPS] *= pairs / (pairs + diagonal * tile / 2)
+        one = layers.training_mixing(mixer, pairs, padded, tile)
         costs[Part.ATTENTION] += (forward + _BACKWARD_ATTENTION * backward) * count * one
 
     chunk = min(CHUNK_TOKENS, padded)

@@ -6,7 +6,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ from ..machine.machine import Machine
 from ..model import weight_demand
 from ..network.decoder import ANY_CPU, Decoder
 from ..parallel.layout import Layout, Placement
-from ..parallel.mesh import MeshShape, check_mesh, choose_mesh, workable_meshes
+from ..parallel.mesh import MeshShape, check_mesh, plan_on_best_mesh, workable_meshes
 from ..parallel.placement import read_placement
 from .options import ModelOptions
 from .task import Task
@@ -39,26 +39,15 @@ def plan(architecture: Architecture, machine: Machine, task: Task) -> Deployment
     if asked:
         check_mesh(asked, architecture, machine.devices, machine.processes)
     workable = workable_meshes(architecture, machine.devices, machine.host_devices, task.sequences, training)
-    on_mesh = functools.cache(functools.partial(plan_on, architecture, machine, task))
-    try:
-        deployment = on_mesh(choose_mesh(asked, workable, on_mesh))
+    on_mesh = functools.partial(plan_on, architecture, machine, task)
+    try:  # The pools of some meshes hold the experts several times, so a later one may need no disk.
+        deployment = plan_on_best_mesh(asked, workable, on_mesh, lambda planned: planned.plan.on_disk)
     except DoesNotFit as error:
         raise DoesNotFit(f"{error}{smaller_formats(architecture, machine, task, asked or workable[0])}") from None
-    if asked is None and deployment.plan.on_disk:
-        deployment = _in_memory(workable, on_mesh) or deployment
     if options.expert_placement is None:
         return deployment
     placement = read_placement(options.expert_placement, architecture, deployment.layout.parts("experts"))
     return deployment.revise(placement=placement)
-
-
-def _in_memory(meshes: Sequence[MeshShape], on_mesh: Callable[[MeshShape], Deployment]) -> Deployment | None:
-    """On the first that needs no disk. The pools of some meshes hold the experts several times."""
-    for mesh in meshes:
-        with contextlib.suppress(UserError):
-            if not on_mesh(mesh).plan.on_disk:
-                return on_mesh(mesh)
-    return None
 
 
 def plan_on(

@@ -1,11 +1,12 @@
 """How many devices lie along each of the four axes, which meshes a model can use, and which to prefer."""
 
+import contextlib
 import dataclasses
 import difflib
 import itertools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ...common.errors import UserError
 from ..architecture import Architecture
@@ -102,27 +103,31 @@ def check_mesh(mesh: MeshShape, architecture: Architecture, devices: int, proces
         raise UserError(f"--mesh={mesh} cannot work: {reason}; use {offered}")
 
 
-def choose_mesh(
-    asked: MeshShape | None, workable: Sequence[MeshShape], plan: Callable[[MeshShape], object]
-) -> MeshShape:
-    """The mesh `asked` for, or else the first of `workable`, for which `plan` raises no `UserError`."""
+def plan_on_best_mesh[P](
+    asked: MeshShape | None,
+    workable: Sequence[MeshShape],
+    plan: Callable[[MeshShape], P],
+    is_last_resort: Callable[[P], bool] = lambda _: False,
+) -> P:
+    """On the mesh `asked` for, or else on the first of `workable` for which `plan` raises no `UserError`."""
+
+    def fitting() -> Iterator[tuple[MeshShape, P]]:
+        for mesh in workable:
+            with contextlib.suppress(UserError):
+                yield mesh, plan(mesh)
+
+    last_resorts = []
+    for _, planned in () if asked else fitting():
+        if not is_last_resort(planned):
+            return planned
+        last_resorts.append(planned)
+    if last_resorts:
+        return last_resorts[0]
     first = asked or workable[0]
     try:
-        plan(first)
+        return plan(first)
     except UserError as error:
-        fitting = (mesh for mesh in workable if mesh != first and _succeeds(plan, mesh))
-        others = list(itertools.islice(fitting, _MOST_OFFERED if asked else 1))
-        if others and asked is None:
-            return others[0]
+        others = [f"--mesh={mesh}" for mesh, _ in itertools.islice(fitting(), _MOST_OFFERED if asked else 0)]
         where = f"With --mesh={first}, on each device: " if first.devices > 1 else ""
-        offered = f"; it fits with {' or '.join(f'--mesh={mesh}' for mesh in others)}" if others else ""
+        offered = f"; it fits with {' or '.join(others)}" if others else ""
         raise type(error)(f"{where}{error}{offered}") from error
-    return first
-
-
-def _succeeds(plan: Callable[[MeshShape], object], mesh: MeshShape) -> bool:
-    try:
-        plan(mesh)
-    except UserError:
-        return False
-    return True

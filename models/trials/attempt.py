@@ -56,7 +56,7 @@ def attempt(case: Case | PagerCase, model: str, rig: Rig, basis: Basis, drawn: A
     result = untried(case, model, rig, basis)
     try:
         if isinstance(case, PagerCase):
-            return _judge(result, *run_pager(case.architecture, rig), 0)
+            return _judge(result, *run_pager(case, rig), 0)
         jitted = jax.jit(case.kernel, donate_argnums=case.donated, compiler_options=COMPILER_OPTIONS)
         kernel = jitted.lower(*describe(case.arguments, rig)).compile()
         result = dataclasses.replace(result, custom_calls=custom_calls(kernel), link_bytes=case.link_bytes)

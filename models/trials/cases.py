@@ -30,7 +30,7 @@ from ...kernels.numerics import einsum, from_storage
 from ...kernels.plans import ExpertLayer, Plan, skewed_routing
 from ..architecture import Architecture
 from . import in_place
-from .arrays import STREAMS, Case, Random, beside_reference
+from .arrays import STREAMS, Case, Random, beside_reference, expert_layer
 from .coded import dense_slots, expert_slots
 from .mixers import MIXER_CASES
 from .small_kernels import small_cases
@@ -86,12 +86,6 @@ def fitting_experts(architecture: Architecture, dtype: DTypeLike, expert_bytes: 
     experts = int(min(moe.experts, max(fitting, 2)))
     fewer = dataclasses.replace(moe, experts=experts, top_k=max(moe.top_k * experts // moe.experts, 1))
     return dataclasses.replace(architecture, moe=fewer)
-
-
-def expert_layer(architecture: Architecture, tokens: int) -> ExpertLayer:
-    moe = architecture.moe
-    assert moe is not None
-    return ExpertLayer(tokens, moe.top_k, moe.experts, moe.width, architecture.hidden)
 
 
 def routed_arguments(layer: ExpertLayer, plan: Plan) -> tuple[Random, Random, np.ndarray, Groups]:

@@ -22,10 +22,11 @@ from ..formats import CodedFormat
 from ..machine.findings import OPS, Failure, Findings, build_of
 from ..machine.hardware import Hardware
 from . import in_place
-from .cases import CODED, PACKED, Case, expert_layer, fitting_experts, kernel_cases, routed_case, routed_name
+from .arrays import expert_layer
+from .cases import CODED, PACKED, Case, fitting_experts, kernel_cases, routed_case, routed_name
 from .coded import dense_encodings, expert_slots
 from .isolation import FirstDevice, attempt_all
-from .pager import PagerCase
+from .pager import PagerCase, pager_cases
 
 # `shifted` is serving with LoRA or biases on the experts, which goes through the training kernels.
 type Work = Literal["serving", "shifted", "training"]
@@ -97,7 +98,7 @@ class Use:
                     small, 2 * plan.block_rows, plan, backend, stored, expert_slots(small, dtype, backend)
                 )
         if "pager" in names:
-            yield PagerCase(small)
+            yield from pager_cases(small, backend)
 
     def key(self, name: str, hardware: Hardware) -> str:
         """Changes with whatever could make the cases of that name fail after they have passed."""

@@ -10,21 +10,19 @@ from jax.typing import DTypeLike
 from ...kernels.backend import Backend
 from ...kernels.expert_ffn.groups import Groups
 from ...kernels.expert_ffn.routed import rank_plans
-from ...kernels.plans import ExpertLayer, Plan
+from ...kernels.plans import Plan
 from ...kernels.work import Arriving, Copying, Part, list_work
 from ..architecture import Architecture
-from .arrays import Case
+from .arrays import Case, expert_layer
 
 PLAN = Plan("split", 16)
 
 
 def applies(architecture: Architecture, dtype: DTypeLike, backend: Backend) -> bool:
     """Whether a paged step may read this model's experts in place."""
-    moe = architecture.moe
-    if moe is None or backend.miss_copy != "kernel" or not PLAN.reads_in_place(1, backend.built_for):
+    if architecture.moe is None or backend.miss_copy != "kernel" or not PLAN.reads_in_place(1, backend.built_for):
         return False
-    layer = ExpertLayer(1, moe.top_k, moe.experts, moe.width, architecture.hidden)
-    return PLAN in rank_plans(layer, dtype, backend)
+    return PLAN in rank_plans(expert_layer(architecture, 1), dtype, backend)
 
 
 def in_place_case(resident: Case) -> Case:

@@ -8,42 +8,50 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...kernels import routing
-from ...kernels.backend import COMPILER_OPTIONS
+from ...kernels.backend import COMPILER_OPTIONS, Backend
 from ...kernels.expert_ffn.groups import combine, group_by_expert
 from ...kernels.expert_ffn.routed import choose_plan, start_ffn
 from ...kernels.plans import skewed_routing
 from ...paging.budget import Demand, MemoryPlan
 from ...paging.policies.base import Usage
-from ...paging.store import Need, PagedExperts, fill_store, store_spec
+from ...paging.store import FEW_TOKENS, Need, PagedExperts, fill_store, store_spec
 from ..architecture import Architecture
-from .arrays import Random, Rig, draw, values_of
-from .cases import expert_layer
+from .arrays import STREAMS, Random, Rig, draw, expert_layer, values_of
 
-LAYERS, STEPS, TOKENS = 2, 3, 16
+LAYERS, STEPS = 2, 3
 
 
 class PagerCase(NamedTuple):
     architecture: Architecture
+    tokens: int = STREAMS
     name: str = "pager"
 
     @property
     def shape(self) -> str:
-        return f"{STEPS} steps of {TOKENS} tokens, a quarter of {self.architecture.routing_sizes[1]} experts resident"
+        experts = self.architecture.routing_sizes[1]
+        return f"{STEPS} steps of {self.tokens} tokens, a quarter of {experts} experts resident"
 
 
-def run_pager(architecture: Architecture, rig: Rig) -> tuple[float, float]:
+def pager_cases(architecture: Architecture, backend: Backend) -> list[PagerCase]:
+    """A decode step, and a prefill if a GPU's kernels would halve its waves."""
+    (_, experts, top_k), tokens = architecture.routing_sizes, 2 * FEW_TOKENS
+    halves = backend.miss_copy == "kernel" and routing.has_kernel(tokens * top_k, experts, backend)
+    return [PagerCase(architecture), *[PagerCase(architecture, tokens)] * halves]
+
+
+def run_pager(case: PagerCase, rig: Rig) -> tuple[float, float]:
     """The share of the results' values that paging changes, and the seconds of a paged layer.
 
     A layer has slots for a quarter of its experts, so a step takes several waves and the next one evicts.
     """
-    moe, backend = architecture.moe, rig.backend
+    architecture, tokens, moe, backend = case.architecture, case.tokens, case.architecture.moe, rig.backend
     assert moe is not None
-    plan = choose_plan(expert_layer(architecture, TOKENS), rig.dtype, backend)
+    plan = choose_plan(expert_layer(architecture, tokens), rig.dtype, backend)
     weights = Random((LAYERS * moe.experts, 3, moe.width, architecture.hidden), architecture.hidden**-0.5, stored=True)
     experts = values_of(weights, rig, np.random.default_rng(1))
-    ids = np.stack([skewed_routing(TOKENS, moe.top_k, moe.experts, seed) for seed in range(STEPS * LAYERS)])
+    ids = np.stack([skewed_routing(tokens, moe.top_k, moe.experts, seed) for seed in range(STEPS * LAYERS)])
     visits = draw(
-        (np.arange(len(ids), dtype=np.int32) % LAYERS, ids, Random((len(ids), TOKENS, architecture.hidden))), rig
+        (np.arange(len(ids), dtype=np.int32) % LAYERS, ids, Random((len(ids), tokens, architecture.hidden))), rig
     )
 
     @jax.jit(donate_argnums=1, compiler_options=COMPILER_OPTIONS)
@@ -53,9 +61,9 @@ def run_pager(architecture: Architecture, rig: Rig) -> tuple[float, float]:
             groups, work = group_by_expert(ids, moe.experts, plan.block_rows), None
             if routing.has_kernel(ids.size, moe.experts, backend):
                 choices, sizes = routing.Choices(ids, ids), jnp.zeros((LAYERS, moe.experts), jnp.int32)
-                work = routing.route(choices, jnp.int32(TOKENS), layer, sizes, plan.block_rows, backend).work
+                work = routing.route(choices, jnp.int32(tokens), layer, sizes, plan.block_rows, backend).work
             compute, results = start_ffn(x, groups, plan, architecture.activation, backend)
-            need = Need(layer, Usage(ids, groups.sizes, jnp.zeros((TOKENS, moe.experts))), work)
+            need = Need(layer, Usage(ids, groups.sizes, jnp.zeros((tokens, moe.experts))), work)
             results, cache, misses = store.run(cache, need, compute, results, backend)
             return cache, (combine(results, jnp.ones(ids.shape), groups), misses)
 

@@ -18,8 +18,8 @@ from pagedmoe.models.machine.backends import choose_backend
 from pagedmoe.models.machine.hardware import survey
 from pagedmoe.models.parallel.layout import Layout
 from pagedmoe.models.trials import attempt, isolation
-from pagedmoe.models.trials.arrays import Random
-from pagedmoe.models.trials.cases import Case, expert_layer
+from pagedmoe.models.trials.arrays import Random, expert_layer
+from pagedmoe.models.trials.cases import Case
 from pagedmoe.models.weights.source import open_model
 from support import faults
 from support.gpu import GPU, interpreted
@@ -160,9 +160,8 @@ def test_the_fastest_plan_is_saved_and_later_chosen(tmp_path, monkeypatch, no_ch
     run = device.DeviceCheck("tiny", architecture, survey(), "bfloat16")
     with interpreted():
         results = list(run.kernels())
-    assert [(result.name, result.error) for result in results] == [("routed_ffn", None), ("packed_ffn", None)] * 2 + [
-        ("pager", None)
-    ]
+    expected = ["routed_ffn", "packed_ffn"] * 2 + ["pager"] * 2
+    assert [(result.name, result.error) for result in results] == [(name, None) for name in expected]
     later = checked.Findings.read("cpu").apply(choose_backend("gpu", "9.0", architecture, "bfloat16"), "bfloat16")
     assert choose_plan(layer, "bfloat16", later) == second != first
 

@@ -17,7 +17,7 @@ from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.loading.task import Task
 from pagedmoe.models.model import weight_demand
 from pagedmoe.models.parallel.layout import Layout
-from pagedmoe.models.parallel.mesh import MeshShape, check_mesh, choose_mesh, workable_meshes
+from pagedmoe.models.parallel.mesh import MeshShape, check_mesh, plan_on_best_mesh, workable_meshes
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.paging.budget import Limits
 from support.planning import with_kernels
@@ -90,9 +90,9 @@ def test_a_mesh_that_does_not_fit_gives_way_to_one_that_does():
         return plan(GEMMA, mesh, Limits(16 * GIB, 0))
 
     assert str(workable[0]) == "data=4,tensor=2"
-    assert fit(choose_mesh(None, workable, fit)).device_bytes <= 16 * GIB
+    assert plan_on_best_mesh(None, workable, fit).device_bytes <= 16 * GIB
     with pytest.raises(UserError, match=r"With --mesh=data=8, on each device: .*does not fit.*it fits with --mesh="):
-        choose_mesh(MeshShape(data=8), workable, fit)
+        plan_on_best_mesh(MeshShape(data=8), workable, fit)
 
 
 @given(st.sampled_from(["width", "vocabulary"]), st.integers(1, 3000), sizes, st.integers(1, 2))
