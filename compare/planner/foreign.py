@@ -39,9 +39,10 @@ class ForeignLayers(Layers):
             launches += count * (_ATTENTION_LAUNCHES + _MLP_LAUNCHES * bool(layer.mlp_width) + routing)
         return self.roofline.elementwise(values * self.roofline.itemsize, launches)
 
-    def _recurring(self, mixer: MixerCost, tokens: float, states: float, rows: float) -> Cost:
+    def _recurrence_arithmetic(self, mixer: MixerCost, states: float, rows: float) -> tuple[float, int]:
         """They take chunks on the matrix units, as attention does."""
-        return self._attending(mixer, tokens, states, rows)
+        group, unit = rows * mixer.rows, self.roofline.rows
+        return math.ceil(group / unit) * unit / group, math.ceil(states / 128) * mixer.tasks
 
     def blocks(self, pairs: float, needed: float, padded: int) -> tuple[float, float]:
         return needed, pairs / needed

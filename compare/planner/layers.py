@@ -154,25 +154,29 @@ class Layers:
     def mixing(self, mixer: MixerCost, pairs: float, keys: float, rows: float) -> Cost:
         """One layer's. `pairs` of a query and a key are scored, in tiles of `rows` tokens that read `keys` in all."""
         if mixer.block_bytes:
-            return self._recurring(mixer, pairs, keys)
+            return self._recurring(mixer, pairs, keys, rows)
         return self._attending(mixer, pairs, keys, rows)
 
     def training_mixing(self, mixer: MixerCost, pairs: float, padded: int, tile: int) -> Cost:
         """A forward pass over so many `padded` tokens, in square tiles."""
         if mixer.block_bytes:
-            return self._recurring(mixer, pairs, pairs / tile)
+            return self._recurring(mixer, pairs, pairs / tile, tile)
         # The tiles on the diagonal are computed whole, and padding attends to itself.
         computed = pairs + padded * tile / 2
         total = self._attending(mixer, computed, pairs / tile + padded, tile)
         total[Column.FLOPS] *= pairs / computed
         return total
 
-    def _recurring(self, mixer: MixerCost, tokens: float, states: float) -> Cost:
-        """In float32, and in parts small enough for every unit to have some."""
+    def _recurring(self, mixer: MixerCost, tokens: float, states: float, rows: float) -> Cost:
         roofline, flops = self.roofline, tokens * mixer.pair_flops
-        issued = flops * roofline.peak / roofline.platform.peak_flops(np.float32)
+        weight, tasks = self._recurrence_arithmetic(mixer, states, rows)
         traffic = 2 * states * mixer.block_bytes / roofline.efficiency.kv_reading
-        return roofline.kernel(flops, issued, roofline.platform.compute_units, traffic, roofline.efficiency.attention)
+        return roofline.kernel(flops, flops * weight, tasks, traffic, roofline.efficiency.attention)
+
+    def _recurrence_arithmetic(self, mixer: MixerCost, states: float, rows: float) -> tuple[float, int]:
+        """The peak's FLOPs that one of its own takes, and its tasks. It is in float32, and every unit has a part."""
+        platform = self.roofline.platform
+        return self.roofline.peak / platform.peak_flops(np.float32), platform.compute_units
 
     def _attending(self, mixer: MixerCost, pairs: float, keys: float, rows: float) -> Cost:
         roofline, flops, group = self.roofline, pairs * mixer.pair_flops, rows * mixer.rows
