@@ -16,7 +16,8 @@ from ..formats.coded.layout import Slot
 from ..formats.coded.tiles import unsupported_spans
 from ..gpu.common import unsupported_dtype
 from ..gpu.fused import STEP, count_fused_stages, fused_matmuls
-from ..gpu.matmul import MULTIPLE, TALL_COLUMNS, TALL_ROWS, block_matmul, tile_rows
+from ..gpu.matmul import block_matmul
+from ..gpu.tiling import MULTIPLE, TALL_COLUMNS, TALL_ROWS, tile_rows
 from ..gpu.weights import QUANTISED_COLUMNS
 from ..numerics import Activation
 from ..plans import ExpertLayer, Plan, overlapped

@@ -20,9 +20,9 @@ from ..work import Work
 from .common import Ref, count_stages, div, listed_items, rem, smem_tile, span
 from .copying import Share, launch_on_slots
 from .inline import load_row_numbers
-from .matmul import tile_rows
 from .packed import PackedTile
 from .pipeline import Add, Load, Pipeline, barriers, publish_tiles, send_tiles, sum_products
+from .tiling import tile_rows
 from .weights import WeightTile
 
 STEP = 64  # The depth of a step, and the columns of a tile of gate or up.

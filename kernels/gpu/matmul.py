@@ -4,8 +4,8 @@ A thread block takes tile after tile of the result. Where it can, one pipeline r
 tile's loads are in flight while this one is finished. A tile then leaves through the rows of the last stage it read.
 """
 
+import dataclasses
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,99 +19,20 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ..chips import Chip
 from ..formats import Weights
 from ..formats.coded import Coded
-from ..formats.packed.layout import STRIP, Packed
+from ..formats.packed.layout import Packed
 from ..formats.quantised import Quantised
 from ..products import Term, sums_inputs
 from ..work import Work
-from .coded import CodedTile
-from .common import (
-    WGMMA_ROWS,
-    Index,
-    Ref,
-    count_stages,
-    div,
-    for_wgmma,
-    listed_items,
-    rem,
-    smem_tile,
-    span,
-)
+from .common import WGMMA_ROWS, Index, Ref, div, for_wgmma, listed_items, rem, smem_tile, span
 from .compat import store
 from .copying import Share, launch_on_slots
 from .inline import load_row_numbers
-from .packed import PackedTile
 from .pipeline import TEAM, Add, Load, Pipeline, Team, barriers, load_tiles, own_warpgroup, send_tiles, sum_products
-from .weights import WeightTile
-
-MULTIPLE = 16  # Of every matrix dimension: the depth of one matrix instruction, and the narrowest swizzle.
-
-TALL_ROWS, TALL_COLUMNS = TEAM * WGMMA_ROWS, 256  # Of the tile that a `Team` sums, from plain weights.
+from .tiling import TALL_ROWS, Tiling, choose_tiling, team_tiling, tile_rows
 
 _PANEL = 8  # Items that run side by side, so that the blocks of one expert meet its weights in L2.
-_SMALL_TILE = 32 * 1024  # With no more weights than this, halving a tile costs more in start-up than another SM gains.
 
-
-class _Tiling(NamedTuple):
-    columns: int  # Of each product.
-    depth: int  # Of one step.
-    swizzle_columns: int
-    stages: int
-    turned: bool  # Whether a tile of weights is [columns, depth].
-    weights: list[WeightTile | CodedTile | PackedTile]  # Of each term.
-
-
-class _Tile(NamedTuple):
-    item: jax.Array
-    block: jax.Array
-    column: jax.Array
-
-
-def tile_rows(chip: Chip, block_rows: int, columns: int) -> int:
-    """A short block may fill only the top of its tile. What the other rows hold reaches only their own results."""
-    # The four warps of `mma.sync` can lie side by side on a short block, if each gets eight columns.
-    return max(block_rows, WGMMA_ROWS) if chip.hopper or columns % 32 else block_rows
-
-
-def _choose_tiling(
-    chip: Chip, weights: Weights | Packed, terms: Sequence[Term], out: Any, rows: int, transposed: bool
-) -> _Tiling:
-    """The widest tile that leaves work for every SM, and as many stages as let two thread blocks share one."""
-    depth, products, coded = terms[0].rows.shape[-1], len(terms[0].matrices), isinstance(weights, Coded)
-    blocks, _, columns = out.shape
-    turned = not sums_inputs(weights, terms[0], transposed) if coded else transposed
-    tile = math.gcd(columns, 128 // products)  # With 128 rows, the accumulator takes 128 registers of each thread.
-    if rows * tile * out.dtype.itemsize > chip.tile_bytes(2):
-        tile //= 2
-    narrowest = 32 if turned and not coded else 64  # Every row of a load stays 128 bytes long, or is a panel's.
-    # One thread block dequantises while another on its SM multiplies.
-    wanted = chip.cores * (2 if isinstance(weights, Quantised | Coded) else 1)
-    while tile > narrowest and blocks * (columns // tile) < wanted and products * tile * depth > _SMALL_TILE:
-        tile //= 2
-    lines = rows + products * tile
-    if chip.hopper:
-        step = math.gcd(depth, 128 if lines <= 128 or (depth == 128 and not coded) else 64)
-    else:  # Operands pass through registers too.
-        step = math.gcd(depth, 64 if rows < 64 else 32)
-    if isinstance(weights, Packed):  # Tiles hold whole strips, and enough columns to be worth reading their records.
-        tile, step = max(tile, STRIP if turned else 2 * STRIP), max(step, STRIP)
-    shape, swizzle_columns = (tile, step) if turned else (step, tile), math.gcd(step, 64, 64 if turned else tile)
-    if isinstance(weights, Coded):
-        strip = for_wgmma(chip, swizzle_columns) or math.gcd(shape[1], 64)
-        parts = [CodedTile(tuple(weights.matrices[i] for i in term.matrices), *shape, strip) for term in terms]
-    elif isinstance(weights, Packed):
-        parts = [PackedTile(products, *shape, weights.width, weights.hidden, turned)] * len(terms)
-    else:
-        parts = [WeightTile.of(weights, products, *shape)] * len(terms)
-    most = min(depth // step, 8)
-    stages = min(count_stages(chip, part.fixed_bytes, 2 * rows * step + part.stage_bytes, most) for part in parts)
-    return _Tiling(tile, step, swizzle_columns, stages, turned, list(parts))
-
-
-def _team_tiling(chip: Chip, weights: Any, products: int, transposed: bool) -> _Tiling:
-    columns, step = TALL_COLUMNS // products, 64
-    part = WeightTile.of(weights, products, *((columns, step) if transposed else (step, columns)))
-    stages = count_stages(chip, 0, 2 * TALL_ROWS * step + part.stage_bytes)
-    return _Tiling(columns, step, step, stages, transposed, [part])
+type _Loads = Callable[[jax.Array, jax.Array], list[Load]]  # Of a step, into a stage.
 
 
 def block_matmul(
@@ -131,141 +52,229 @@ def block_matmul(
     Rows may have one nth of a coded matrix's inputs. Block b then meets part `b % n` of them. A block of
     `TALL_ROWS`, which must be gathered, is in three pieces. A team takes those together, unless it must decode.
     """
-    shapes, depth = [out.shape for out in outs], terms[0].rows.shape[-1]
+    shapes = [out.shape for out in outs]
     pieces = TEAM if shapes[0][1] == TALL_ROWS else 1
     warpgroups = 1 if isinstance(weights, Packed | Quantised | Coded) else pieces
     if pieces > 1:
         terms = [term._replace(picks=_in_pieces(term.picks)) for term in terms]
         outs = list(map(_in_pieces, outs))
-    blocks, block_rows, columns = outs[0].shape
-    products, per_slot, gathers = len(terms[0].matrices), weights.shape[1], terms[0].picks is not None
-    rows = tile_rows(chip, block_rows, columns)
+    rows = tile_rows(chip, *outs[0].shape[1:])
     if warpgroups > 1:
-        tiling = _team_tiling(chip, weights, products, transposed)
+        tiling = team_tiling(chip, weights, len(terms[0].matrices), transposed)
     else:
-        tiling = _choose_tiling(chip, weights, terms, outs[0], rows, transposed)
-    column_tiles, steps = columns // tiling.columns, depth // tiling.depth
-    tiles = blocks // warpgroups * column_tiles
-    thread_blocks = min(tiles, chip.cores * (2 if warpgroups == 1 else 1))
-    plain = not extras and [out.dtype for out in outs] == [jnp.bfloat16]
-    fits_rows = plain and tiling.depth >= 32 and tiling.columns % tiling.depth == 0  # Four warps need eight each.
-    across = warpgroups > 1 or (fits_rows and len(terms) == 1 and tiling.stages > 1 and tiles > thread_blocks)
-    edge_columns, sums_shape = tiling.depth if across else tiling.columns, (rows, products * tiling.columns)
-    parts = weights.shape[3] // depth if transposed and sums_inputs(weights, terms[0], transposed) else 1
-    # Terms take turns, so those that need the same scratch share it and the others' overlap.
-    kinds = list(dict.fromkeys(tiling.weights))
+        tiling = choose_tiling(chip, weights, terms, outs[0], rows, transposed)
+    parts = 1
+    if transposed and sums_inputs(weights, terms[0], transposed):
+        parts = weights.shape[3] // terms[0].rows.shape[-1]
+    job = _Job(chip, terms, weights, outs, extras, finish, tiling, rows, pieces, warpgroups, parts)
 
-    def body(share: Share, slots_ref: Ref, operands: Any, *rest: Ref) -> None:
-        (term_refs, extra_refs), (own, among, work_refs, in_place) = operands, share
-        weights_ref, origins = in_place or (slots_ref, work_refs.slots)
-        *out_refs, (*stage_tiles, edge_tiles), stage_barriers, extras_barrier, team = rest
-        warpgroup, turns = own_warpgroup(team), pieces // warpgroups
-        first_item, size = listed_items(work_refs.size)
-        size *= turns
-        count = div(size * column_tiles + among - 1 - own, among)
+    def body(*given: Any) -> None:
+        _ThreadBlock(job, *given).run()
 
-        def locate(number: Index) -> _Tile:
-            """This thread block's tile of that number."""
-            tile = own + number * among
-            first = div(tile, _PANEL * column_tiles) * _PANEL
-            within, items = tile - first * column_tiles, jnp.minimum(size - first, _PANEL)
-            turn = first + rem(within, items)
-            item = first_item + div(turn, turns)
-            return _Tile(item, work_refs.blocks[item] * pieces + rem(turn, turns) + warpgroup, div(within, items))
-
-        def scratch_of(term: int) -> tuple[Any, Ref, Any]:
-            row_tiles, *weight_tiles = stage_tiles[kinds.index(part := tiling.weights[term])]
-            return part, row_tiles.at[warpgroup], weight_tiles
-
-        def matrices(term: int, slot: jax.Array) -> Any:
-            return slot if isinstance(weights, Coded) else [slot * per_slot + m for m in terms[term].matrices]
-
-        def place(tile: _Tile, step: jax.Array) -> tuple[jax.Array, jax.Array]:
-            step = step + rem(tile.block, parts) * steps if parts > 1 else step
-            return (tile.column, step) if tiling.turned else (step, tile.column)
-
-        def loads_of(term: int, tile: _Tile) -> Callable[[jax.Array, jax.Array], list[Load]]:
-            (rows_ref, picks), (part, row_tiles, weight_tiles) = term_refs[term], scratch_of(term)
-            if gathers:
-                picks = load_row_numbers(picks.at[tile.block], row_tiles.at[0, :block_rows])
-            else:
-                rows_ref = rows_ref.at[tile.block]
-            source = matrices(term, origins[tile.item])
-            return lambda step, stage: [
-                Load(rows_ref.at[:, span(step, tiling.depth)], row_tiles.at[stage, :block_rows], picks),
-                *part.loads(weights_ref, source, place(tile, step), weight_tiles, stage),
-            ]
-
-        def start(term: int, length: Index, loads: Callable[[jax.Array, jax.Array], list[Load]]) -> Pipeline:
-            # Pallas keeps TMA from host memory.
-            landed = None if in_place else stage_barriers[kinds.index(tiling.weights[term])]
-            pipeline = Pipeline(length, tiling.stages, landed, loads, gathers, True, team, lends=across)
-            pipeline.start()
-            return pipeline
-
-        def multiply(add: Add, total: Any, term: int, tile: _Tile, pipeline: Pipeline, first_step: Index) -> Any:
-            part, row_tiles, weight_tiles = scratch_of(term)
-
-            def compute(step: jax.Array, stage: jax.Array, total: Any) -> Any:
-                if in_place:
-                    plgpu.commit_smem()  # For TMA and `wgmma` to see what `cp.async` brought.
-                    home = matrices(term, work_refs.slots[tile.item])
-                    part.keep(slots_ref, home, place(tile, step), weight_tiles, stage)
-                matrix = part.read(chip, weight_tiles, stage, place(tile, step))
-                total = add(total, row_tiles.at[stage], matrix.transpose((1, 0)) if tiling.turned else matrix)
-                if in_place and chip.hopper:  # A pipeline with no barriers has no lag.
-                    plgpu.wgmma_wait(0)
-                return total
-
-            part.begin(weights_ref, matrices(term, origins[tile.item]), tile.column, weight_tiles)
-            return pipeline.fold(compute, total, first_step, steps)
-
-        def send(tile: _Tile, sums: jax.Array, edges: Sequence[Ref]) -> None:
-            for part in range(passes := tiling.columns // edge_columns):
-                own_columns = span(tile.column * passes + part, edge_columns)
-                if extras:
-                    pairs = zip(extra_refs, edges, strict=False)
-                    loads = [Load(x.at[tile.block, :, own_columns], edge.at[:block_rows]) for x, edge in pairs]
-                    load_tiles(loads, extras_barrier)
-                starts = range(part * edge_columns, products * tiling.columns, tiling.columns)
-                _finish_in(edges, sums, starts, len(extras), finish)
-                send_tiles(chip, edges[: len(outs)], [out.at[tile.block, :, own_columns] for out in out_refs])
-
-        def run_alone(number: jax.Array) -> None:
-            tile = locate(number)
-
-            def sum_terms(add: Add, total: Any) -> Any:
-                for term in range(len(terms)):
-                    total = multiply(add, total, term, tile, start(term, steps, loads_of(term, tile)), 0)
-                return total
-
-            send(tile, sum_products(chip, sums_shape, sum_terms), edge_tiles)
-
-        def run_across(pipeline: Pipeline, number: jax.Array) -> None:
-            fold = partial(multiply, term=0, tile=locate(number), pipeline=pipeline, first_step=number * steps)
-            sums, last = sum_products(chip, sums_shape, fold), (number + 1) * steps - 1
-            # To locate it again takes fewer registers than to remember it.
-            send(locate(div(last, steps)), sums, [scratch_of(0)[1].at[rem(last, tiling.stages)]])
-            pipeline.resume(last)
-
-        def loads_across(step: jax.Array, stage: jax.Array) -> list[Load]:
-            return loads_of(0, locate(div(step, steps)))(rem(step, steps), stage)
-
-        pl.loop(0, count)(partial(run_across, start(0, count * steps, loads_across)) if across else run_alone)
-
-    swizzle_columns = for_wgmma(chip, tiling.swizzle_columns)
-    row_tiles = smem_tile(warpgroups, tiling.stages, rows, tiling.depth, swizzle_columns=swizzle_columns)
-    stage_tiles = [[row_tiles, *part.scratch(tiling.stages, swizzle_columns)] for part in kinds]
-    edge_tile = smem_tile(rows, edge_columns, dtype=outs[0].dtype)
-    scratch = [
-        plgpu.RefUnion(*stage_tiles, [edge_tile] * max(len(extras), len(outs))),
-        [barriers(chip, part.loads_per_step + (not gathers), tiling.stages) for part in kinds],
-        barriers(chip, max(len(extras), 1)),
-        Team.scratch(warpgroups, tiling.stages),
-    ]
     operands = [(term.rows, term.picks) for term in terms], list(extras)
-    outs = launch_on_slots(body, name, thread_blocks, weights, work, operands, outs, scratch, warpgroups)
-    return list(map(jnp.reshape, outs, shapes))
+    results = launch_on_slots(body, name, job.thread_blocks, weights, work, operands, outs, job.scratch(), warpgroups)
+    return list(map(jnp.reshape, results, shapes))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    """All that is decided before a launch. The kernel reads only the shapes of its arrays."""
+
+    chip: Chip
+    terms: Sequence[Term]
+    weights: Weights | Packed
+    outs: Sequence[Any]
+    extras: Sequence[jax.Array]
+    finish: Callable[..., Sequence[jax.Array]]
+    tiling: Tiling
+    rows: int  # Of a tile.
+    pieces: int  # Of a tall block. `outs` and the terms' picks have each as a block of its own.
+    warpgroups: int
+    parts: int  # Of a coded matrix's inputs.
+
+    @property
+    def block_rows(self) -> int:
+        return self.outs[0].shape[1]
+
+    @property
+    def gathers(self) -> bool:
+        return self.terms[0].picks is not None
+
+    @property
+    def steps(self) -> int:
+        """For one term of a tile."""
+        return self.terms[0].rows.shape[-1] // self.tiling.depth
+
+    @property
+    def sums_shape(self) -> tuple[int, int]:
+        return self.rows, len(self.terms[0].matrices) * self.tiling.columns
+
+    @property
+    def column_tiles(self) -> int:
+        return self.outs[0].shape[2] // self.tiling.columns
+
+    @property
+    def tiles(self) -> int:
+        """If every block is in use."""
+        return self.outs[0].shape[0] // self.warpgroups * self.column_tiles
+
+    @property
+    def thread_blocks(self) -> int:
+        return min(self.tiles, self.chip.cores * (2 if self.warpgroups == 1 else 1))
+
+    @property
+    def across(self) -> bool:
+        """Whether one pipeline runs across a thread block's tiles."""
+        tiling, plain = self.tiling, not self.extras and [out.dtype for out in self.outs] == [jnp.bfloat16]
+        fits_rows = plain and tiling.depth >= 32 and tiling.columns % tiling.depth == 0  # Four warps need eight each.
+        gains = len(self.terms) == 1 and tiling.stages > 1 and self.tiles > self.thread_blocks
+        return self.warpgroups > 1 or (fits_rows and gains)
+
+    @property
+    def edge_columns(self) -> int:
+        """Of an *edge*: shared memory through which a result leaves, or an extra arrives."""
+        return self.tiling.depth if self.across else self.tiling.columns
+
+    @property
+    def kinds(self) -> list[Any]:
+        """Of weights' tiles. Terms take turns, so those of one kind share their scratch, and the others' overlap."""
+        return list(dict.fromkeys(self.tiling.weights))
+
+    def scratch(self) -> list[Any]:
+        chip, tiling, swizzle_columns = self.chip, self.tiling, for_wgmma(self.chip, self.tiling.swizzle_columns)
+        row_tiles = smem_tile(self.warpgroups, tiling.stages, self.rows, tiling.depth, swizzle_columns=swizzle_columns)
+        stage_tiles = [[row_tiles, *kind.scratch(tiling.stages, swizzle_columns)] for kind in self.kinds]
+        edge = smem_tile(self.rows, self.edge_columns, dtype=self.outs[0].dtype)
+        return [
+            plgpu.RefUnion(*stage_tiles, [edge] * max(len(self.extras), len(self.outs))),
+            [barriers(chip, kind.loads_per_step + (not self.gathers), tiling.stages) for kind in self.kinds],
+            barriers(chip, max(len(self.extras), 1)),
+            Team.scratch(self.warpgroups, tiling.stages),
+        ]
+
+
+class _Tile(NamedTuple):
+    item: jax.Array
+    block: jax.Array
+    column: jax.Array
+
+
+class _ThreadBlock:
+    """One's share of a `_Job`, inside the kernel."""
+
+    def __init__(self, job: _Job, share: Share, slots: Ref, operands: Any, *rest: Ref) -> None:
+        self.job, self.tiling, self.share, self.slots = job, job.tiling, share, slots
+        self.terms, self.extras = operands
+        self.source, self.origins = share.in_place or (slots, share.work.slots)
+        *self.outs, (*self.stage_tiles, self.edges), self.stage_barriers, self.extras_barrier, self.team = rest
+        self.warpgroup, self.turns = own_warpgroup(self.team), job.pieces // job.warpgroups
+        self.first_item, items = listed_items(share.work.size)
+        self.all_turns = items * self.turns
+
+    def run(self) -> None:
+        job, own, among = self.job, self.share.own, self.share.among
+        count = div(self.all_turns * job.column_tiles + among - 1 - own, among)
+        if job.across:
+            pl.loop(0, count)(partial(self._run_across, self._start(0, count * job.steps, self._loads_across)))
+        else:
+            pl.loop(0, count)(self._run_alone)
+
+    def _run_alone(self, number: jax.Array) -> None:
+        job, tile = self.job, self._locate(number)
+
+        def sum_terms(add: Add, total: Any) -> Any:
+            for term in range(len(job.terms)):
+                total = self._multiply(add, total, term, tile, self._start(term, job.steps, self._loads(term, tile)), 0)
+            return total
+
+        self._send(tile, sum_products(job.chip, job.sums_shape, sum_terms), self.edges)
+
+    def _run_across(self, pipeline: Pipeline, number: jax.Array) -> None:
+        job, steps = self.job, self.job.steps
+        fold = partial(self._multiply, term=0, tile=self._locate(number), pipeline=pipeline, first_step=number * steps)
+        sums, last = sum_products(job.chip, job.sums_shape, fold), (number + 1) * steps - 1
+        # To locate it again takes fewer registers than to remember it.
+        self._send(self._locate(div(last, steps)), sums, [self._scratch(0)[1].at[rem(last, self.tiling.stages)]])
+        pipeline.resume(last)
+
+    def _locate(self, number: Index) -> _Tile:
+        """This thread block's tile of that number."""
+        tile, column_tiles = self.share.own + number * self.share.among, self.job.column_tiles
+        first = div(tile, _PANEL * column_tiles) * _PANEL
+        within, items = tile - first * column_tiles, jnp.minimum(self.all_turns - first, _PANEL)
+        turn = first + rem(within, items)
+        item = self.first_item + div(turn, self.turns)
+        block = self.share.work.blocks[item] * self.job.pieces + rem(turn, self.turns) + self.warpgroup
+        return _Tile(item, block, div(within, items))
+
+    def _scratch(self, term: int) -> tuple[Any, Ref, Any]:
+        """Its kind of weights' tile, and the stages of its rows and of those."""
+        row_tiles, *weight_tiles = self.stage_tiles[self.job.kinds.index(kind := self.tiling.weights[term])]
+        return kind, row_tiles.at[self.warpgroup], weight_tiles
+
+    def _matrices(self, term: int, slot: jax.Array) -> Any:
+        weights, matrices = self.job.weights, self.job.terms[term].matrices
+        return slot if isinstance(weights, Coded) else [slot * weights.shape[1] + matrix for matrix in matrices]
+
+    def _place(self, tile: _Tile, step: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Of a step's weights, in tiles of their matrix."""
+        job = self.job
+        step = step + rem(tile.block, job.parts) * job.steps if job.parts > 1 else step
+        return (tile.column, step) if self.tiling.turned else (step, tile.column)
+
+    def _loads(self, term: int, tile: _Tile) -> _Loads:
+        (rows, picks), real = self.terms[term], self.job.block_rows
+        kind, row_tiles, weight_tiles = self._scratch(term)
+        if self.job.gathers:
+            picks = load_row_numbers(picks.at[tile.block], row_tiles.at[0, :real])
+        else:
+            rows = rows.at[tile.block]
+        matrices = self._matrices(term, self.origins[tile.item])
+        return lambda step, stage: [
+            Load(rows.at[:, span(step, self.tiling.depth)], row_tiles.at[stage, :real], picks),
+            *kind.loads(self.source, matrices, self._place(tile, step), weight_tiles, stage),
+        ]
+
+    def _loads_across(self, step: jax.Array, stage: jax.Array) -> list[Load]:
+        steps = self.job.steps
+        return self._loads(0, self._locate(div(step, steps)))(rem(step, steps), stage)
+
+    def _start(self, term: int, length: Index, loads: _Loads) -> Pipeline:
+        job = self.job
+        # Pallas keeps TMA from host memory.
+        landed = None if self.share.in_place else self.stage_barriers[job.kinds.index(self.tiling.weights[term])]
+        pipeline = Pipeline(length, self.tiling.stages, landed, loads, job.gathers, True, self.team, lends=job.across)
+        pipeline.start()
+        return pipeline
+
+    def _multiply(self, add: Add, total: Any, term: int, tile: _Tile, pipeline: Pipeline, first_step: Index) -> Any:
+        (kind, row_tiles, weight_tiles), chip, in_place = self._scratch(term), self.job.chip, self.share.in_place
+
+        def compute(step: jax.Array, stage: jax.Array, total: Any) -> Any:
+            if in_place:
+                plgpu.commit_smem()  # For TMA and `wgmma` to see what `cp.async` brought.
+                home = self._matrices(term, self.share.work.slots[tile.item])
+                kind.keep(self.slots, home, self._place(tile, step), weight_tiles, stage)
+            matrix = kind.read(chip, weight_tiles, stage, self._place(tile, step))
+            total = add(total, row_tiles.at[stage], matrix.transpose((1, 0)) if self.tiling.turned else matrix)
+            if in_place and chip.hopper:  # A pipeline with no barriers has no lag.
+                plgpu.wgmma_wait(0)
+            return total
+
+        kind.begin(self.source, self._matrices(term, self.origins[tile.item]), tile.column, weight_tiles)
+        return pipeline.fold(compute, total, first_step, self.job.steps)
+
+    def _send(self, tile: _Tile, sums: jax.Array, edges: Sequence[Ref]) -> None:
+        job, columns = self.job, self.tiling.columns
+        for part in range(passes := columns // job.edge_columns):
+            own = span(tile.column * passes + part, job.edge_columns)
+            if self.extras:
+                pairs = zip(self.extras, edges, strict=False)
+                loads = [Load(x.at[tile.block, :, own], edge.at[: job.block_rows]) for x, edge in pairs]
+                load_tiles(loads, self.extras_barrier)
+            starts = range(part * job.edge_columns, sums.shape[1], columns)
+            _finish_in(edges, sums, starts, len(self.extras), job.finish)
+            send_tiles(job.chip, edges[: len(self.outs)], [out.at[tile.block, :, own] for out in self.outs])
 
 
 def _finish_in(

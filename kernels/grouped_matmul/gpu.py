@@ -21,8 +21,9 @@ from ..gpu.common import (
     span,
     unsupported_dtype,
 )
-from ..gpu.matmul import MULTIPLE, block_matmul
+from ..gpu.matmul import block_matmul
 from ..gpu.pipeline import Add, Load, Pipeline, barriers, send_tiles, sum_products
+from ..gpu.tiling import MULTIPLE
 from ..products import Term
 from ..work import Work
 
