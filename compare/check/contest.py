@@ -20,8 +20,8 @@ from ...kernels.paged_attention.sequences import Sequences
 from ...kernels.plans import ExpertLayer, Plan, skewed_routing
 from ...models.architecture import Architecture
 from ...models.network.attention import AttentionSpec
-from ...models.trials.arrays import Random, expert_layer
-from ...models.trials.cases import routed_arguments
+from ...models.trials.arrays import Random
+from ...models.trials.routed import expert_layer, routed_arguments
 
 OURS = "pagedmoe"
 CONTEXT = 4096

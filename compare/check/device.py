@@ -19,11 +19,13 @@ from ...models.architecture import Architecture
 from ...models.machine.backends import choose_backend
 from ...models.machine.findings import Failure, Findings, build_of
 from ...models.machine.hardware import Hardware
-from ...models.trials.arrays import expert_layer
+from ...models.trials.arrays import Case
 from ...models.trials.attempt import KernelResult
-from ...models.trials.cases import PACKED, Case, fitting_experts, kernel_cases, routed_case
+from ...models.trials.cases import fitting_experts, kernel_cases
 from ...models.trials.isolation import FirstDevice, Suite, attempt_all, on_device
 from ...models.trials.pager import pager_cases
+from ...models.trials.routed import expert_layer, routed_case
+from ...models.trials.stored import PACKED
 from .contest import CONTEXT
 from .timing import KernelTiming, time_beside_peers
 

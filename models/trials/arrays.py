@@ -17,9 +17,7 @@ from ...kernels.formats.coded.packing import pack
 from ...kernels.formats.coded.random import random_matrix
 from ...kernels.formats.quantised.encode import quantise
 from ...kernels.numerics import FP8
-from ...kernels.plans import ExpertLayer
 from ...paging.pools.buffers import Memories
-from ..architecture import Architecture
 
 STREAMS = 16  # In a case's decode step.
 
@@ -148,9 +146,3 @@ def values_of(argument: Random, rig: Rig, rng: np.random.Generator) -> np.ndarra
 def _turns(words: np.ndarray, count: int) -> np.ndarray:
     """Encoding is slow too, so slots differ only by a turn of their columns."""
     return np.array([np.roll(words, turn, -1) for turn in range(count)])
-
-
-def expert_layer(architecture: Architecture, tokens: int) -> ExpertLayer:
-    moe = architecture.moe
-    assert moe is not None
-    return ExpertLayer(tokens, moe.top_k, moe.experts, moe.width, architecture.hidden)

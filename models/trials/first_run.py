@@ -22,11 +22,13 @@ from ..formats import CodedFormat
 from ..machine.findings import OPS, Failure, Findings, build_of
 from ..machine.hardware import Hardware
 from . import in_place
-from .arrays import expert_layer
-from .cases import CODED, PACKED, Case, fitting_experts, kernel_cases, routed_case, routed_name
+from .arrays import Case
+from .cases import fitting_experts, kernel_cases
 from .coded import dense_encodings, expert_slots
 from .isolation import FirstDevice, attempt_all
 from .pager import PagerCase, pager_cases
+from .routed import expert_layer, routed_case, routed_name
+from .stored import CODED, PACKED
 
 # `shifted` is serving with LoRA or biases on the experts, which goes through the training kernels.
 type Work = Literal["serving", "shifted", "training"]

@@ -13,7 +13,8 @@ from ...kernels.expert_ffn.routed import rank_plans
 from ...kernels.plans import Plan
 from ...kernels.work import Arriving, Copying, Part, list_work
 from ..architecture import Architecture
-from .arrays import Case, expert_layer
+from .arrays import Case
+from .routed import expert_layer
 
 PLAN = Plan("split", 16)
 

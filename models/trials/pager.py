@@ -16,7 +16,8 @@ from ...paging.budget import Demand, MemoryPlan
 from ...paging.policies.base import Usage
 from ...paging.store import FEW_TOKENS, Need, PagedExperts, fill_store, store_spec
 from ..architecture import Architecture
-from .arrays import STREAMS, Random, Rig, draw, expert_layer, values_of
+from .arrays import STREAMS, Random, Rig, draw, values_of
+from .routed import expert_layer
 
 LAYERS, STEPS = 2, 3
 

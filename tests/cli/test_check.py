@@ -18,8 +18,8 @@ from pagedmoe.models.machine.backends import choose_backend
 from pagedmoe.models.machine.hardware import survey
 from pagedmoe.models.parallel.layout import Layout
 from pagedmoe.models.trials import attempt, isolation
-from pagedmoe.models.trials.arrays import Random, expert_layer
-from pagedmoe.models.trials.cases import Case
+from pagedmoe.models.trials.arrays import Case, Random
+from pagedmoe.models.trials.routed import expert_layer
 from pagedmoe.models.weights.source import open_model
 from support import faults
 from support.gpu import GPU, interpreted

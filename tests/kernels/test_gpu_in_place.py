@@ -9,7 +9,7 @@ from pagedmoe.kernels.chips import gpu_chip
 from pagedmoe.models.trials import in_place
 from pagedmoe.models.trials.arrays import AnyDevice
 from pagedmoe.models.trials.attempt import attempt
-from pagedmoe.models.trials.cases import routed_case
+from pagedmoe.models.trials.routed import routed_case
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.paging.pools.buffers import Memories
 from support.gpu import GPU, interpreted

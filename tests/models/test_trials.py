@@ -17,8 +17,8 @@ from pagedmoe.models.machine import machine
 from pagedmoe.models.machine.hardware import Hardware
 from pagedmoe.models.machine.kernel_choice import KernelChoice
 from pagedmoe.models.trials import first_run, isolation
-from pagedmoe.models.trials.arrays import expert_layer
 from pagedmoe.models.trials.attempt import KernelResult
+from pagedmoe.models.trials.routed import expert_layer
 from pagedmoe.models.weights.matrices import with_weight_dtype
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.serve import SamplingParams

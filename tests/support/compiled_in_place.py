@@ -5,8 +5,8 @@ import jax
 from kernel_figures.ptxas import built_kernels
 from pagedmoe.models.trials import in_place
 from pagedmoe.models.trials.arrays import describe
-from pagedmoe.models.trials.cases import routed_case
 from pagedmoe.models.trials.coded import expert_slots
+from pagedmoe.models.trials.routed import routed_case
 from pagedmoe.models.weights.source import open_model
 from support.compilers import report
 
