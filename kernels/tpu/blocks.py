@@ -158,6 +158,47 @@ def map_blocks(
     )
 
 
+class _Places(NamedTuple):
+    """A *strip* is a tile of the rows of one item. A *step* computes one strip with one part of the width."""
+
+    work: Work
+    tile: Tile
+    strips: int  # In a block.
+    parts: int
+
+    def hidden(self, array: Ref, strip: jax.Array) -> Ref:
+        return array.at[self._rows(strip)]
+
+    def width(self, array: Ref, step: jax.Array) -> Ref:
+        rows = self._rows(lax.div(step, self.parts))
+        if len(array.shape) == 4:
+            return array.at[rows[0], lax.rem(step, self.parts), rows[1]]
+        return array.at[*rows, _piece(step, self.parts, self.tile.width)]
+
+    def weights(self, array: Ref, step: jax.Array) -> Ref:
+        return array.at[self._slot(step), :, _piece(step, self.parts, self.tile.width)]
+
+    def slot_and_part(self, step: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self._slot(step), lax.rem(step, self.parts)
+
+    def next_weights(self, step: jax.Array, end: jax.Array) -> jax.Array:
+        """The first later step with other weights. An expert that fits in VMEM whole stays for all its blocks."""
+        if self.parts > 1:
+            return step + 1
+        own = self._slot(step)
+        return lax.while_loop(lambda i: (i < end) & (self._slot(jnp.minimum(i, end - 1)) == own), lambda i: i + 1, step)
+
+    def _slot(self, step: jax.Array) -> jax.Array:
+        return self.work.slots[lax.div(step, self.strips * self.parts)]
+
+    def _rows(self, strip: jax.Array) -> tuple[jax.Array, Any]:
+        return self.work.blocks[lax.div(strip, self.strips)], _piece(strip, self.strips, self.tile.rows)
+
+
+def _piece(index: jax.Array, count: int, size: int) -> Any:
+    return slice(None) if count == 1 else pl.ds(pl.multiple_of(lax.rem(index, count) * size, size), size)
+
+
 def _kernel(
     work: Work,
     picks: Picks | None,
@@ -177,54 +218,25 @@ def _kernel(
     width: int,
     bits: int | None,
 ) -> None:
-    """A *strip* is a tile of the rows of one item. A *step* computes one strip with one part of the width."""
     block = jax.tree.leaves(results)[0].shape[-2]
-    strips, parts = block // tile.rows, width // tile.width
-    first, end = (lax.div(work.size[0] * strips * (pl.program_id(0) + i), CORES) for i in range(2))
-
-    def piece(index: jax.Array, count: int, size: int) -> Any:
-        return slice(None) if count == 1 else pl.ds(pl.multiple_of(lax.rem(index, count) * size, size), size)
-
-    def slot_of(step: jax.Array) -> jax.Array:
-        return work.slots[lax.div(step, strips * parts)]
-
-    def hidden_view(array: Ref, strip: jax.Array) -> Ref:
-        return array.at[work.blocks[lax.div(strip, strips)], piece(strip, strips, tile.rows)]
-
-    def width_view(array: Ref, step: jax.Array) -> Ref:
-        strip = lax.div(step, parts)
-        index, rows = work.blocks[lax.div(strip, strips)], piece(strip, strips, tile.rows)
-        if len(array.shape) == 4:
-            return array.at[index, lax.rem(step, parts), rows]
-        return array.at[index, rows, piece(step, parts, tile.width)]
-
-    def weight_view(array: Ref, step: jax.Array) -> Ref:
-        return array.at[slot_of(step), :, piece(step, parts, tile.width)]
-
-    def locate(step: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return slot_of(step), lax.rem(step, parts)
-
+    at = _Places(work, tile, block // tile.rows, width // tile.width)
+    parts = at.parts
+    first, end = (lax.div(work.size[0] * at.strips * (pl.program_id(0) + i), CORES) for i in range(2))
     steps = first * parts, end * parts
-    hidden_in = Stream(inputs.hidden, input_buffers.hidden, semaphores[0], hidden_view, first, end)
-    hidden_out = Stream(results.hidden, result_buffers.hidden, semaphores[1], hidden_view, first, end)
+    hidden_in = Stream(inputs.hidden, input_buffers.hidden, semaphores[0], at.hidden, first, end)
+    hidden_out = Stream(results.hidden, result_buffers.hidden, semaphores[1], at.hidden, first, end)
     if picks is not None:
         hidden_in = RowStream(inputs.hidden[0], input_buffers.hidden[0], semaphores[0], picks, work.blocks, end)
         hidden_out = hidden_out._replace(real_rows=hidden_in.real_rows)
-    width_in = Stream(inputs.width, input_buffers.width, semaphores[2], width_view, *steps)
-    width_out = Stream(results.width, result_buffers.width, semaphores[3], width_view, *steps)
+    width_in = Stream(inputs.width, input_buffers.width, semaphores[2], at.width, *steps)
+    width_out = Stream(results.width, result_buffers.width, semaphores[3], at.width, *steps)
+    loading = semaphores[4], at.slot_and_part, steps[1]
     if bits is not None:
-        weights_in = QuantisedStream(weights, width, bits, tile.width, weight_buffers, semaphores[4], locate, steps[1])
+        weights_in = QuantisedStream(weights, width, bits, tile.width, weight_buffers, *loading)
     elif records is not None:
-        weights_in = PackedStream(weights, width, weight_buffers, records, semaphores[4], locate, steps[1])
+        weights_in = PackedStream(weights, width, weight_buffers, records, *loading)
     else:
-        weights_in = Stream([weights], [weight_buffers], semaphores[4], weight_view, *steps)
-
-    def next_weights(step: jax.Array) -> jax.Array:
-        """The first later step with other weights. An expert that fits in VMEM whole stays for all its blocks."""
-        if parts > 1:
-            return step + 1
-        slot = slot_of(step)
-        return lax.while_loop(lambda i: (i < end) & (slot_of(jnp.minimum(i, end - 1)) == slot), lambda i: i + 1, step)
+        weights_in = Stream([weights], [weight_buffers], semaphores[4], at.weights, *steps)
 
     def run_step(step: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         held, expiry = state  # The buffer with the last step's weights, and the step that needs others.
@@ -239,7 +251,7 @@ def _kernel(
                 total[...] = jnp.zeros(total.shape, total.dtype)
 
         def swap_weights() -> tuple[jax.Array, jax.Array]:
-            following = next_weights(step)
+            following = at.next_weights(step, end)
             weights_in.prefetch(following, held)
             weights_in.await_read(step, 1 - held)
             return 1 - held, following
