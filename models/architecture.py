@@ -190,6 +190,24 @@ class Architecture:
         """The number of the drafting layer. A model has one only while it is served with speculation."""
         return len(self.layers) - 1 if self.layers[-1].drafts else None
 
+    def dense_matrices(self, spec: LayerSpec) -> dict[str, tuple[Axis, Axis]]:
+        """The inputs and outputs of each in such a layer, by its path in the `Layer`. A drafter's own are left out."""
+        hidden = Axis("hidden", self.hidden)
+        matrices = {f"attention.{name}": axes for name, axes in spec.mixer.matrices(hidden).items()}
+        if spec.mlp_width:
+            width = Axis("width", spec.mlp_width)
+            matrices["mlp.gate_proj"] = matrices["mlp.up_proj"] = hidden, width
+            matrices["mlp.down_proj"] = width, hidden
+        if spec.gated_mlp:
+            matrices["mlp.output_gate"] = hidden, Axis(None, 1)
+        for name, axes in self.streams.matrices(self.hidden).items() if self.streams else ():
+            matrices[f"attention_gate.{name}"] = matrices[f"mlp_gate.{name}"] = axes
+        if spec.ngrams:
+            matrices |= {f"ngrams.{name}": axes for name, axes in spec.ngrams.matrices(self).items()}
+        if self.moe and spec.has_experts:
+            matrices["moe.router"] = hidden, Axis(None, self.moe.experts)
+        return matrices
+
     def without_drafter(self) -> "Architecture":
         if (drafter := self.drafter) is None:
             return self

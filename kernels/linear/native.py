@@ -17,6 +17,8 @@ def product_back(d_out: jax.Array, matrix: Dense) -> jax.Array:
 
 
 def _call(name: str, rows: jax.Array, matrix: Dense, out: jax.ShapeDtypeStruct) -> jax.Array:
+    if reason := native.unsupported(rows.dtype, matrix.inputs):
+        raise ValueError(f"The native kernels cannot multiply by a matrix with these inputs: {reason}")
     operands = rows, matrix.stack, jnp.int32(matrix.index)
     if matrix.coded:
         return native.call(

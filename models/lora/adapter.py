@@ -52,20 +52,9 @@ class Target(NamedTuple):
 def layer_targets(architecture: Architecture, layer: int) -> dict[str, Target]:
     """By name. A `Linear` is named by its path in the `Layer`."""
     spec, hidden, moe = architecture.layers[layer], Axis("hidden", architecture.hidden), architecture.moe
-    targets = {f"attention.{name}": Target(*axes) for name, axes in spec.mixer.matrices(hidden).items()}
-    if spec.mlp_width:
-        width = Axis("width", spec.mlp_width)
-        targets["mlp.gate_proj"] = targets["mlp.up_proj"] = Target(hidden, width)
-        targets["mlp.down_proj"] = Target(width, hidden)
-    if spec.gated_mlp:
-        targets["mlp.output_gate"] = Target(hidden, Axis(None, 1))
-    for name, axes in architecture.streams.matrices(architecture.hidden).items() if architecture.streams else ():
-        targets[f"attention_gate.{name}"] = targets[f"mlp_gate.{name}"] = Target(*axes)
-    if spec.ngrams:
-        targets |= {f"ngrams.{name}": Target(*axes) for name, axes in spec.ngrams.matrices(architecture).items()}
+    targets = {name: Target(*axes) for name, axes in architecture.dense_matrices(spec).items()}
     if moe and spec.has_experts:
         width = Axis("width", moe.width)
-        targets["moe.router"] = Target(hidden, Axis(None, moe.experts))
         targets[EXPERTS_GATE_UP] = Target(hidden, width._replace(sections=2), moe.experts)
         targets[EXPERTS_DOWN] = Target(width, hidden, moe.experts)
     return targets

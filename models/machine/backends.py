@@ -74,7 +74,16 @@ def _cpu_backend(architecture: Architecture, dtype: DTypeLike) -> Backend:
     if reason is None:
         try:
             library.load(wanted, cache_folder() / "kernels")
-            return best
+            return _for_dense_inputs(best, architecture, dtype)
         except library.BuildError as error:
             reason = str(error)
     return Backend("xla", "cpu", reason=f"no native kernels: {reason}")
+
+
+def _for_dense_inputs(best: Backend, architecture: Architecture, dtype: DTypeLike) -> Backend:
+    """The native product reads whole vectors of a matrix's inputs, and a low-rank one may have any number."""
+    for spec in dict.fromkeys(architecture.layers):
+        for name, (inputs, _) in architecture.dense_matrices(spec).items():
+            if reason := native.unsupported(dtype, inputs.size):
+                return best.without("linear", f"XLA computes linear for {name}: {reason}")
+    return best

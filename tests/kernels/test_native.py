@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import subprocess
 import sys
@@ -276,3 +277,12 @@ def test_the_xla_path_runs_instead_and_says_why(environment, reason, monkeypatch
     assert backend.name == "xla"
     assert reason in str(backend)
     assert not list(tmp_path.rglob("*.so"))
+
+
+def test_a_matrix_whose_inputs_fill_no_whole_vectors_goes_to_xla_and_is_refused_by_the_kernel(native):
+    flash = open_model("qwen3.8-flash-next").architecture
+    assert choose_backend("cpu", "", flash, BF16).family("linear") == "native"
+    backend = choose_backend("cpu", "", dataclasses.replace(flash, streams=flash.streams._replace(rank=16)), BF16)
+    assert (backend.name, backend.family("linear")) == ("native", "xla") and "attention_gate.up: 16" in backend.reason
+    with pytest.raises(ValueError, match="16 is no multiple of 32"):
+        linear(jnp.ones((2, 16), BF16), Dense(jnp.ones((1, 32, 16), jnp.uint16)), native)
