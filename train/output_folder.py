@@ -7,9 +7,10 @@ from collections.abc import Iterator
 import filelock
 
 from ..common.errors import UserError
+from ..models.lora import run_folder
 from ..models.lora.peft_config import CONFIG_FILE
-from ..models.lora.run_folder import BEST, CHECKPOINTS, SETTINGS_FILE, explained, is_url, last_checkpoint, write_file
-from ..models.tuned.files import WEIGHTS
+from ..models.lora.run_folder import BASE, BEST, CHECKPOINTS, SETTINGS_FILE, explained, is_url, write_file
+from ..models.tuned.files import WEIGHTS, keep_as_base
 from .job import TrainingJob
 from .reporting.log import LOG_FILE
 
@@ -32,11 +33,23 @@ def claimed(job: TrainingJob) -> Iterator[None]:
                     raise UserError(
                         f"Another run is writing to {where}; stop it, or use another --output_dir"
                     ) from error
-            if last_checkpoint(folder) != job.checkpoint:
+            if run_folder.last_checkpoint(folder) != job.checkpoint:
                 raise UserError(f"Another run has just saved a checkpoint in {where}; run this command again")
             write_file(folder / SETTINGS_FILE, f"{json.dumps(job.settings(), indent=1)}\n".encode())
             _write_held_out(job)
+            _keep_base(job)
         yield
+
+
+def _keep_base(job: TrainingJob) -> None:
+    """A run of blocks that is this one's model may go on, and delete the checkpoint that this one needs."""
+    kept = run_folder.kept_base(job.folder)
+    if kept and (job.checkpoint or job.source.location == str(kept)):
+        return
+    if kept:  # By a run that ended before its first checkpoint, which may have had another model.
+        (job.folder / BASE).rmtree()
+    if job.source.tuning:
+        keep_as_base(run_folder.run_path(job.source.location), job.folder)
 
 
 def _write_held_out(job: TrainingJob) -> None:
@@ -61,6 +74,7 @@ def _refuse_other_files(job: TrainingJob) -> None:
         BEST,
         HELD_OUT_FILE,
         *[WEIGHTS] * job.recipe.tunes_weights,
+        *[BASE] * bool(job.source.tuning),
     ):
         if (job.folder / name).exists() and not (name == SETTINGS_FILE and written == b""):  # Left by a full disk.
             raise UserError(f"{job.options.output_dir} holds {name}, but no finetune run; use another --output_dir")

@@ -1,6 +1,7 @@
 """An adapter from wherever the user has it: a run folder, a PEFT folder, or the Hugging Face Hub."""
 
 import dataclasses
+import logging
 import os
 import re
 from pathlib import Path
@@ -18,6 +19,8 @@ from .run_folder import Record, explained, find_checkpoint, is_run_folder, read_
 
 _WANTED = "give a finetune run's --output_dir, or a PEFT adapter's folder or hub id"
 
+_log = logging.getLogger(__name__)
+
 
 def read_adapter(path: str, source: ModelSource) -> Adapter:
     """Refuses one that was not made for a model of this architecture."""
@@ -27,7 +30,24 @@ def read_adapter(path: str, source: ModelSource) -> Adapter:
         folder = _peft_folder(path)
         adapter = dataclasses.replace(read_peft(folder, path, source), chat=_peft_chat(folder, source))
     adapter.check(source.architecture)
+    if warning := other_tuning(path, source):
+        _log.warning(warning)
     return adapter
+
+
+def other_tuning(path: str, source: ModelSource) -> str | None:
+    """A warning, if `source` is not the model that the adapter learnt on, and either of them is a run of blocks.
+
+    Such models have one architecture and are easily taken for each other. Others are not worth reading all weights for.
+    """
+    record = run_record(path)
+    if not (record and record.model and source.fetch) or record.base.name == source.location:
+        return None
+    if not (source.tuning or is_run_folder(record.base.name)):
+        return None
+    if record.model.difference(dataclasses.replace(source, architecture=source.architecture.without_drafter())):
+        return f"{path} was trained on other weights than those of {source.name}; use --model={record.base.name}"
+    return None
 
 
 def read_adapter_chat(path: str, source: ModelSource) -> AdapterChat:

@@ -5,6 +5,7 @@
     checkpoints/STEP/adapter    Orbax tree: {"LAYER.TARGET": {"a": ..., "b": ...}}, float32, as in `Factors`
     checkpoints/STEP/optimiser  Orbax tree: {"mean": ..., "square": ...}, Adam's moments, each laid out as the adapter
     best/checkpoints/STEP       the checkpoint that evaluated best. So `best` opens as a run does
+    base/checkpoints/0/record   if the model is a run of blocks, that one's record, with its tuned weights beside it
 
 A run of `--tune=blocks` has format version 2. It has no `adapter`, and its tuned weights are as in `tuned/files.py`.
 Within a block's turn, `optimiser` is {"weights": ..., "mean": ..., "square": ...}, each {"UNIT.PATH": ...} in float32.
@@ -36,10 +37,11 @@ from ..weights.weight_formats import WeightFormats
 from .adapter import Adapter, BaseModel, Factors
 
 FORMAT_VERSION = 2  # The newest. A record has the oldest that can hold it.
-SETTINGS_FILE, CHECKPOINTS, BEST = "settings.json", "checkpoints", "best"
+SETTINGS_FILE, CHECKPOINTS, BEST, BASE = "settings.json", "checkpoints", "best", "base"
 RECORD, ADAPTER, OPTIMISER = "record", "adapter", "optimiser"
 TO_RESUME = "check its free space and your access, then run the same command to resume from the last finished one"
 _CHECKSUMS = "checksums"
+_KEPT_BASE, _RECORD_FILE = f"{BASE}/{CHECKPOINTS}/0", "metadata"
 
 
 class Record(NamedTuple):
@@ -135,9 +137,27 @@ def best_of(path: str) -> str:
     return str(checkpoint)
 
 
+def run_of(checkpoint: epath.Path, record: Record) -> epath.Path:
+    return checkpoint.parents[2 if record.judged_by else 1]
+
+
+def kept_base(run: epath.Path) -> epath.Path | None:
+    """Its own copy of the checkpoint that it began from, whose run may since have deleted it."""
+    return run / _KEPT_BASE if (run / _KEPT_BASE / RECORD / _RECORD_FILE).exists() else None
+
+
+def write_kept_base(run: epath.Path, record: Record) -> None:
+    """Once the files that `record` names are there. Orbax would write the same, but start JAX's back end."""
+    (folder := run / _KEPT_BASE / RECORD).mkdir(parents=True, exist_ok=True)
+    write_file(folder / _RECORD_FILE, json.dumps(record._replace(judged_by=None).stored_with({})).encode())
+
+
 def read_record(checkpoint: epath.Path) -> Record:
     with _offering_another(checkpoint):
-        return _read_record(checkpoint)[0]
+        record = _read_record(checkpoint)[0]
+    with explained(f"Cannot read the run of {checkpoint}", "check your access to it"):
+        kept = checkpoint.parent.name == CHECKPOINTS and kept_base(run_of(checkpoint, record))
+    return record._replace(base_model=str(kept)) if kept else record
 
 
 def read_arrays(checkpoint: epath.Path, item: str) -> Any:

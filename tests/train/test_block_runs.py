@@ -14,6 +14,7 @@ import safetensors.numpy
 from pagedmoe.cli.main import main
 from pagedmoe.common.errors import UserError
 from pagedmoe.models.lora import run_folder
+from pagedmoe.models.lora.files import read_adapter
 from pagedmoe.models.tuned.source import open_model_or_run
 from pagedmoe.models.weights.identity import Identity
 from pagedmoe.train import evaluate, export, finetune
@@ -115,6 +116,30 @@ def test_eval_and_generate_take_the_run_as_they_take_its_export(project, tmp_pat
         assert main(["generate", flag, "--prompt=2 + 2", "--max_tokens=3", "--json"]) == 0
         answers.append(json.loads(capsys.readouterr().out)["logprobs"])
     assert answers[0] == answers[1] == answers[2]
+
+
+@pytest.fixture(scope="module")
+def trained_further(project):
+    """LoRA on the best checkpoint of a copy of the run. That copy is then lost, and this run is moved."""
+    first = shutil.copytree(project.whole, project.whole.with_name("first"))
+    finetune(project.data, first.with_name("second"), model=first / "best", steps=2, max_length=48, learning_rate=0.01)
+    shutil.rmtree(first)
+    return first.with_name("second").rename(first.with_name("further"))
+
+
+@pytest.mark.slow
+def test_a_run_keeps_the_tuned_weights_that_it_began_from(project, trained_further):
+    kept = open_model_or_run(record(trained_further).base.name)
+    assert Identity.of(kept) == Identity.of(open_model_or_run(f"{project.whole}/best")) == record(trained_further).model
+
+
+@pytest.mark.slow
+def test_an_adapter_warns_on_the_untuned_model_and_eval_puts_it_on_its_own_run(project, trained_further, caplog):
+    _, alone = evaluate(project.data, trained_further, eval_answers=0)
+    _, tuned, beside = evaluate(project.data, [project.whole / "best", trained_further], eval_answers=0)
+    assert beside.loss == alone.loss < tuned.loss and "other weights" not in caplog.text
+    read_adapter(str(trained_further), open_model_or_run(str(project.model)))
+    assert f"was trained on other weights than those of {project.model}" in caplog.text
 
 
 def test_an_export_has_the_files_of_the_model_and_the_weights_of_the_run(project, tmp_path):

@@ -17,9 +17,9 @@ from ...common.options import DATA
 from ...common.progress import Progress, no_progress
 from ...common.sizes import ceil_power_of_two
 from ...models.hf.adapter_chat import AdapterChat
-from ...models.loading.choice import Choice
+from ...models.loading.choice import Choice, adapter_tokenizer
 from ...models.lora import run_folder
-from ...models.lora.files import read_adapter_chat, run_record
+from ...models.lora.files import other_tuning, run_record
 from ...models.parallel import processes
 from ...models.weights.source import ModelSource
 from ...serve.engine import Engine
@@ -88,6 +88,7 @@ class Evaluation(NamedTuple):
     source: ModelSource
     choice: Choice
     tuned: Mapping[str, ModelSource]  # Its `runs`.
+    owners: Mapping[str, str]  # For each of its `adapters`, the base model or the run that it is put on.
     exams: Mapping[str, Exam]  # By name, the base model's first. An adapter may have its own template.
     output: str | None
 
@@ -112,8 +113,11 @@ class Evaluation(NamedTuple):
         length = min(USUAL_LENGTH, positions) if options.max_length is None else options.max_length
         data_options = dataclasses.replace(data_options, max_length=length, packing=False)
         tuned = {name: _open_tuned(choice.only(name), source) for name in choice.runs}
-        chats = {BASE: AdapterChat()} | {name: read_adapter_chat(path, source) for name, path in adapters.items()}
-        chats |= {name: AdapterChat.between(source.tokenizer, own.tokenizer) for name, own in tuned.items()}
+        models = {BASE: source, **tuned}
+        owners = {name: _owner(path, models) for name, path in choice.adapters.items()}
+        tokenizers = {name: own.tokenizer for name, own in tuned.items()}
+        tokenizers |= {name: adapter_tokenizer(adapters[name], models[owner]) for name, owner in owners.items()}
+        chats = {BASE: AdapterChat()} | {x: AdapterChat.between(source.tokenizer, tokenizers[x]) for x in adapters}
         exams: dict[str, Exam] = {}
         for name, chat in chats.items():
             if name != BASE:
@@ -126,7 +130,7 @@ class Evaluation(NamedTuple):
             reading = Reading(chat.applied_to(source.tokenizer), data_options, on_row=on_row)
             examples = reading.cached(sources, Purpose(objective.sides, evaluated=True))
             exams[name] = Exam(examples, reading.tokenizer, objective, scoring, positions)
-        return cls(source, choice, tuned, exams, options.output)
+        return cls(source, choice, tuned, owners, exams, options.output)
 
     def run(
         self, sizes: EngineOptions, progress: Progress = no_progress, on_load: Callable[[Engine], object] = id
@@ -137,7 +141,7 @@ class Evaluation(NamedTuple):
         length = min(ceil_power_of_two(longest), self.source.architecture.max_positions)
         sizes, scores = dataclasses.replace(sizes, max_model_len=length, memory_splits=1), _Scores(progress)
         for name, source in {BASE: self.source, **self.tuned}.items():
-            adapters = self.choice.adapters if name == BASE else {}
+            adapters = {each: self.choice.paths[each] for each, owner in self.owners.items() if owner == name}
             engine = Engine.load(source, self.choice.options, sizes, progress, adapters)
             engine.executor.keeps_programs = True
             if processes.is_first():
@@ -187,6 +191,11 @@ def _open_tuned(choice: Choice, base: ModelSource) -> ModelSource:
         raise UserError(f"{source.name} was not tuned from a model like {base.name}; evaluate it by itself")
     source.open_checkpoint()  # A damaged run is refused before the base model is evaluated.
     return source
+
+
+def _owner(path: str, models: Mapping[str, ModelSource]) -> str:
+    """The one that an adapter was trained on, or else the base model."""
+    return next((name for name, source in models.items() if not other_tuning(path, source)), BASE)
 
 
 def _warn_of_other_prompts(name: str, path: str, options: DataOptions) -> None:
