@@ -110,7 +110,9 @@ def _train(job: TrainingJob) -> int:
     else:
         print(f"Trained to step {trainer.step}: {figures}.")
         same_weights = "".join(f" {name}={value}" for name, value in job.formats.flags.items() if value)
-        print(f"Give {flag}={where}{same_weights} to generate or serve, or --checkpoint={where} to export.")
+        exports = not (job.recipe.tunes_weights and job.source.is_gguf)
+        to_export = f", or --checkpoint={where} to export" * exports
+        print(f"Give {flag}={where}{same_weights} to generate or serve{to_export}.")
     if best := trainer.best and trainer.best.record:
         print(f"The best by {job.best_by} is step {best.step}: {_listed(best.evaluation or {})}.")
         print(f"Give {flag}={where}/{run_folder.BEST} to use it, or --best to export it.")

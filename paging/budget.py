@@ -59,6 +59,7 @@ class Limits:
     resident_experts: float | None = None  # None takes as many as fit.
     combined: int | None = None  # On a CPU, what a "device" and its pool both come out of.
     on_disk: bool = False  # Paged experts stay there, and `host` only bounds a cache of them.
+    free: tuple[int, int] | None = None  # What an accelerator and its host have, beyond which no flag can go.
 
     def cached(self, demand: Demand) -> int | None:
         """A device's experts in that cache. A CPU's slots are the same memory, so there it only keeps reads going."""
@@ -197,7 +198,9 @@ def _fixes(plan: MemoryPlan, limits: Limits, verb: str) -> str:
     flags = f"--device_memory={format_size(plan.device_bytes)}"
     if plan.paged and not plan.on_disk:
         flags += f" and --host_memory={format_size(plan.host_bytes)}"
-    fixes = [f"{verb} at least {flags}"]
+    free = limits.free
+    is_short = free and (plan.device_bytes > free[0] or (plan.host_bytes > free[1] and not plan.on_disk))
+    fixes = [f"{verb} at least {flags}{', on a machine with that much free' if is_short else ''}"]
     if demand.layers:
         best = _with_slots(demand, _most_slots(demand, limits), limits)
         resident = _with_slots(demand, demand.count)

@@ -74,7 +74,8 @@ def measure_training(
         notes.append("They are those of the last layers' turn, which are the cheapest; `plan` averages over all turns.")
     if compiling.from_cache:
         notes.append(
-            "The step came from the compilation cache; set PAGEDMOE_CACHE to an empty folder to time compiling."
+            "Some or all of the step came from the compilation cache; set PAGEDMOE_CACHE to an empty folder to time "
+            "compiling."
         )
     if not platform:
         notes.append("MFU needs this machine's peak arithmetic; describe it with --platform.")

@@ -140,12 +140,12 @@ def _changes(workload: Workload, settings: Settings) -> Iterator[tuple[str, str,
     def shorter(name: str, value: int, least: int, **more: object) -> Iterator[tuple[str, str, Workload, Settings]]:
         while (value := value // 2) >= least:
             changed = workload.model_copy(update={name: value, **more})
-            yield name, f"set the workload's {name} to {value}", changed, settings
+            yield name, f"set {name} to {value}", changed, settings
 
     if isinstance(workload, Finetuning):
         if workload.recipe().micro_rows(workload.max_length) > 1:
             one = workload.model_copy(update={"micro_batch_size": 1})
-            yield "micro_batch_size", "set the workload's micro_batch_size to 1", one, settings
+            yield "micro_batch_size", "set micro_batch_size to 1", one, settings
         yield from shorter("max_length", workload.max_length, _LEAST_LENGTH, mean_length=None)
         size = "block_layers" if workload.recipe().tunes_weights else "lora_rank"
         yield from shorter(size, getattr(workload, size), 1)

@@ -71,5 +71,5 @@ class Machine:
                 host_memory = 0  # The one budget is then that of the whole process.
             combined = self.free_host // on_host
             return Limits(device, within(host_memory, self.free_host), resident, combined, on_disk)
-        host = within(host_memory, max(self.free_host - on_host * PINNED_MARGIN, 0))
-        return Limits(within(device_memory, self.usable[devices - 1]), host, resident, on_disk=on_disk)
+        free = self.usable[devices - 1], max(self.free_host - on_host * PINNED_MARGIN, 0)
+        return Limits(within(device_memory, free[0]), within(host_memory, free[1]), resident, None, on_disk, free)

@@ -30,7 +30,7 @@ def lay_out_matrices(
         if inputs % UNIT:
             raise UserError(
                 f"A device's part of {path} has {inputs} inputs, but {encoding.name} needs a multiple of {UNIT}; "
-                "use the model unquantised, or a --mesh with a smaller tensor axis"
+                "use the model unquantised, or if it is on a --mesh, a smaller tensor axis"
             )
     return lay_out([(each, *shape) for each, shape in zip(encodings, shapes, strict=True)], PANELS[backend.platform])
 

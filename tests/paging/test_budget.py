@@ -63,3 +63,10 @@ def test_a_refusal_lists_every_size(limits, cause):
         plan_memory(QWEN, limits)
     for part in ("weights 3.00GiB", "pool 54.00GiB", "slots", "KV 1.00GiB", "scratch 512.00MiB", "optimiser state"):
         assert part in str(caught.value)
+
+
+@pytest.mark.parametrize(("device", "host", "is_short"), [(24, 64, False), (4, 64, True), (24, 32, True)])
+def test_a_refusal_says_if_no_flag_can_help_on_this_machine(device, host, is_short):
+    with pytest.raises(UserError, match="use at least") as caught:
+        plan_memory(QWEN, Limits(4 * GIB, 32 * GIB, free=(device * GIB, host * GIB)))
+    assert ("on a machine with that much free" in str(caught.value)) == is_short

@@ -53,6 +53,8 @@ def run_export(
         _check_merge(adapter, source, options, progress, warn)
         export_merged(adapter, source, options.output_dir, progress, record)
     else:
+        if source.tuning:
+            warn(f"Other tools cannot open its model, {source.name}; for them, export that too, and give it to --model")
         export_peft(adapter, source, options.output_dir, record)
     return source, record
 

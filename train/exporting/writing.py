@@ -85,7 +85,10 @@ def export_tuned(source: ModelSource, output_dir: str, progress: Progress, recor
     while base.tuning:
         base = base.tuning.base
     if base.is_gguf:
-        raise UserError(f"Cannot export {source.name}: it began from a GGUF file, so give --model that model's folder")
+        raise UserError(
+            f"Cannot export {source.name}, as it began from a GGUF file; give it to --model to use it, or tune the "
+            "model's safetensors release to get one for other tools"
+        )
     tuned, checkpoint = source.open_checkpoint(), base.open_checkpoint()
     tensors = tuned_tensors(checkpoint, tuned, base.family)
     shards = {file.name: (shard := TunedShard(file, tensors), shard.size) for file in _shard_files(checkpoint)}
