@@ -187,6 +187,7 @@ def prepare(
     if saved:
         _refuse_conflicts(saved, job)
         _refuse_other_model(saved, job, progress)
+        _refuse_other_data(saved, job)
     return job
 
 
@@ -260,8 +261,12 @@ def _refuse_conflicts(saved: run_folder.Record, job: TrainingJob) -> None:
     if changed:
         was, asked = (" ".join(_flag(name, run.settings[name]) for name in changed) for run in (saved, now))
         raise _conflict(where, saved, was, asked)
-    if saved.data_fingerprint != now.data_fingerprint:
-        paths = saved.settings["data"]
+
+
+def _refuse_other_data(saved: run_folder.Record, job: TrainingJob) -> None:
+    """Another model's tokenizer changes the examples too, so the model is checked first."""
+    if saved.data_fingerprint != job.examples.fingerprint:
+        where, paths = job.options.output_dir, saved.settings["data"]
         was = " ".join(f"--data={path}" for path in ([paths] if isinstance(paths, str) else paths))
         raise UserError(
             f"{where} holds a run on other examples than those in {job.examples.path}, or with another chat "

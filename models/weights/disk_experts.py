@@ -88,6 +88,8 @@ def from_store(
             write_whole(folder / _MANIFEST, json.dumps(manifest | {"file": version_of(file.opened)}).encode())
             return file.read
     except OSError as error:
+        if isinstance(error, FileNotFoundError) and folder.parent.exists():
+            raise UserError(f"The store {folder} was removed while it was written; start again") from error
         raise UserError(f"Cannot keep the experts in {folder}: {error.strerror}; {cache.MOVE_IT}") from error
 
 

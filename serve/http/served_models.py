@@ -28,7 +28,8 @@ class ServedModels:
     def with_adapter(self, name: str) -> "ServedModels":
         """It comes last, so that a request with no model gets what it got before."""
         if name in self.names:
-            raise UserError(f"A model named {name!r} is served already; unload it first, or choose another lora_name")
+            unload = "unload it first, or " * (name in self._adapters)
+            raise UserError(f"A model named {name!r} is served already; {unload}choose another lora_name")
         return self._changed([*self.names, name], [*self._adapters, name])
 
     def without_adapter(self, name: str) -> "ServedModels":

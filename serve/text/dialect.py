@@ -46,6 +46,8 @@ class Wanted(NamedTuple):
         required = self.calls == "required" or self.only is not None
         strict = any(function.strict for function in functions)
         if required and not functions:
+            if self.only is None:
+                raise UserError("tool_choice requires a call, but there are no tools; add some")
             raise UserError("tool_choice asks for a function that is not in tools; add it there")
         if isinstance(self.form, str):
             if required or strict:

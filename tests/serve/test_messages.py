@@ -130,7 +130,7 @@ def test_a_last_message_of_the_assistant_is_continued(server):
         ),
         ({"mcp_servers": [{"type": "url"}]}, "mcp_servers is not supported"),
         ({"max_tokens": None}, "max_tokens"),
-        ({"tool_choice": {"type": "any"}}, "not in tools"),
+        ({"tool_choice": {"type": "any"}}, "there are no tools"),
         ({"messages": HELLO * 10_001}, "at most 10000"),
         ({"stop_sequences": ["a"] * 65}, "stop_sequences"),
         ({"metadata": json.loads("[" * 101 + "]" * 101)}, "nesting"),

@@ -46,7 +46,7 @@ BAD = [
     ),
     (CHAT, {"top_logprobs": 2}, "needs logprobs"),
     (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
-    (CHAT, {"tool_choice": "required"}, "not in tools"),
+    (CHAT, {"tool_choice": "required"}, "there are no tools"),
     (CHAT, {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "not in tools"),
     (CHAT, {"tools": [{"type": "web_search"}]}, "tools.0.type"),
     (CHAT, {"response_format": {"type": "json_schema"}}, "json_schema.schema"),
