@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import filelock
 
@@ -10,7 +10,8 @@ from ..common.errors import UserError
 from ..models.lora import run_folder
 from ..models.lora.peft_config import CONFIG_FILE
 from ..models.lora.run_folder import BASE, BEST, CHECKPOINTS, SETTINGS_FILE, explained, is_url, write_file
-from ..models.tuned.files import WEIGHTS, keep_as_base
+from ..models.tuned.files import WEIGHTS
+from ..models.tuned.source import keep_as_base
 from .job import TrainingJob
 from .reporting.log import LOG_FILE
 
@@ -25,6 +26,7 @@ def claimed(job: TrainingJob) -> Iterator[None]:
         with explained(f"Cannot write to --output_dir={where}", "check its free space and your access"):
             if job.checkpoint is None:
                 _refuse_other_files(job)
+                _refuse_other_best(job)
             folder.mkdir(parents=True, exist_ok=True)
             if not is_url(folder):
                 try:
@@ -41,15 +43,29 @@ def claimed(job: TrainingJob) -> Iterator[None]:
         yield
 
 
+def _kept_weights(job: TrainingJob) -> Mapping[str, str]:
+    kept = run_folder.kept_base(job.folder)
+    return (kept and run_folder.read_record(kept).weights) or {}
+
+
+def _refuse_other_best(job: TrainingJob) -> None:
+    """A run that ended before its first checkpoint may have left a best one, which needs the weights in `base`."""
+    if _kept_weights(job) != job.source.tuned_weights and run_folder.last_checkpoint(job.folder / BEST):
+        raise UserError(
+            f"{job.options.output_dir} holds the best checkpoint of a run on another model; give that run's --model, "
+            "or another --output_dir"
+        )
+
+
 def _keep_base(job: TrainingJob) -> None:
     """A run of blocks that is this one's model may go on, and delete the checkpoint that this one needs."""
-    kept = run_folder.kept_base(job.folder)
-    if kept and (job.checkpoint or job.source.location == str(kept)):
+    kept = _kept_weights(job)
+    if kept == job.source.tuned_weights or (kept and job.checkpoint):
         return
-    if kept:  # By a run that ended before its first checkpoint, which may have had another model.
+    if kept:  # By a run that ended before its first checkpoint.
         (job.folder / BASE).rmtree()
     if job.source.tuning:
-        keep_as_base(run_folder.run_path(job.source.location), job.folder)
+        keep_as_base(job.source, job.folder)
 
 
 def _write_held_out(job: TrainingJob) -> None:

@@ -15,7 +15,16 @@ from ..weights.source import ModelSource
 from .adapter import Adapter, BaseModel
 from .peft_config import CONFIG_FILE, TENSOR_FILE
 from .peft_reader import peft_base_model, read_peft, read_peft_config
-from .run_folder import Record, explained, find_checkpoint, is_run_folder, read_record, read_run_adapter, run_path
+from .run_folder import (
+    Record,
+    explained,
+    find_checkpoint,
+    is_run_folder,
+    is_url,
+    read_record,
+    read_run_adapter,
+    run_path,
+)
 
 _WANTED = "give a finetune run's --output_dir, or a PEFT adapter's folder or hub id"
 
@@ -40,14 +49,20 @@ def other_tuning(path: str, source: ModelSource) -> str | None:
 
     Such models have one architecture and are easily taken for each other. Others are not worth reading all weights for.
     """
-    record = run_record(path)
-    if not (record and record.model and source.fetch) or record.base.name == source.location:
+    if source.fetch is None or (base := adapter_base_model(path)) is None:
         return None
-    if not (source.tuning or is_run_folder(record.base.name)):
+    if is_url(base.name) and not _is_run(path):  # A stranger's config must not send us to the network.
         return None
-    if record.model.difference(dataclasses.replace(source, architecture=source.architecture.without_drafter())):
-        return f"{path} was trained on other weights than those of {source.name}; use --model={record.base.name}"
-    return None
+    try:
+        tuned = (run := run_record(base.name)) and run.weights
+    except UserError:  # That place is out of reach from here.
+        return None
+    if (tuned or {}) == source.tuned_weights:
+        return None
+    record, plain = run_record(path), dataclasses.replace(source, architecture=source.architecture.without_drafter())
+    if record and record.model and not record.model.difference(plain):  # One is an export of the other.
+        return None
+    return f"{path} was trained on {base.name}, not on {source.name}; give that to --model"
 
 
 def read_adapter_chat(path: str, source: ModelSource) -> AdapterChat:

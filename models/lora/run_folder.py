@@ -5,7 +5,7 @@
     checkpoints/STEP/adapter    Orbax tree: {"LAYER.TARGET": {"a": ..., "b": ...}}, float32, as in `Factors`
     checkpoints/STEP/optimiser  Orbax tree: {"mean": ..., "square": ...}, Adam's moments, each laid out as the adapter
     best/checkpoints/STEP       the checkpoint that evaluated best. So `best` opens as a run does
-    base/checkpoints/0/record   if the model is a run of blocks, that one's record, with its tuned weights beside it
+    base/checkpoints/0/record   if the model is a run of blocks, a copy of what it had tuned. `base` opens as one
 
 A run of `--tune=blocks` has format version 2. It has no `adapter`, and its tuned weights are as in `tuned/files.py`.
 Within a block's turn, `optimiser` is {"weights": ..., "mean": ..., "square": ...}, each {"UNIT.PATH": ...} in float32.

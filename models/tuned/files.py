@@ -6,7 +6,6 @@ those of the units that did not change between them.
 """
 
 import hashlib
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from ...common.cache import TUNED, cache_folder, make_room
 from ...common.errors import UserError
 from ...common.files import write_whole
 from ..lora import run_folder
-from ..lora.run_folder import BASE, BEST, Record, explained
+from ..lora.run_folder import BEST, Record, explained
 
 WEIGHTS = "weights"
 
@@ -43,18 +42,6 @@ def checked_files(checkpoint: epath.Path, record: Record) -> dict[Unit, Path]:
     """On this machine. Those of a bucket are copied to the cache."""
     run = run_folder.run_of(checkpoint, record)
     return {unit_named(unit): _checked(run / WEIGHTS / name) for unit, name in (record.weights or {}).items()}
-
-
-def keep_as_base(checkpoint: epath.Path, run: epath.Path) -> None:
-    """Gives `run` its own copy of a checkpoint's tuned weights. On one file system, that takes no room."""
-    record, folder = run_folder.read_record(checkpoint), run / BASE / WEIGHTS
-    folder.mkdir(parents=True, exist_ok=True)
-    for file in checked_files(checkpoint, record).values():
-        try:
-            os.link(file, folder / file.name)
-        except OSError:
-            run_folder.write_file(folder / file.name, file.read_bytes())
-    run_folder.write_kept_base(run, record)
 
 
 def remove_unused(run: epath.Path) -> None:

@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+from etils import epath
 
 from ...common.errors import UserError
 from ..architecture import EXPERT_MATRICES
+from ..hf.adapter_chat import AdapterChat
 from ..hf.tensor_files import TensorFiles, read_header
 from ..lora import run_folder
 from ..lora.adapter import BaseModel
@@ -17,7 +19,7 @@ from ..lora.files import run_record
 from ..readers.stored import Stored
 from ..weights.checkpoint import Checkpoint
 from ..weights.source import ModelSource, Tuning, open_model
-from .files import Unit, checked_files
+from .files import WEIGHTS, Unit, checked_files
 
 _FIX = "give that model to --model, and the run to --adapter or --checkpoint"
 
@@ -45,7 +47,11 @@ def open_run(path: str, base: BaseModel) -> ModelSource:
 
 
 def with_run(source: ModelSource, path: str) -> ModelSource:
+    """`source` is the model that the run began from. If that was a run too, it may be the one which that began from."""
     record = run_folder.read_record(checkpoint := run_folder.find_checkpoint(path))
+    kept = None if source.tuning else run_folder.kept_base(run_folder.run_of(checkpoint, record))
+    if kept and (first := run_folder.read_record(kept).model) and not first.difference(source):
+        source = with_run(source, str(kept))
 
     @functools.cache
     def files() -> dict[Unit, Path]:
@@ -55,13 +61,31 @@ def with_run(source: ModelSource, path: str) -> ModelSource:
             raise UserError(f"{source.name} is not the model that {path} was tuned from: it has {difference}; {_FIX}")
         return checked_files(checkpoint, record)
 
+    weights = {**source.tuned_weights, **(record.weights or {})}
     return dataclasses.replace(
         source,
         name=path,
         location=str(checkpoint),
         commit=None,
-        tuning=Tuning(source, record.tuned_chat, lambda base: overlaid(base, files())),
+        tuning=Tuning(source, record.tuned_chat, lambda base: overlaid(base, files()), weights),
     )
+
+
+def keep_as_base(source: ModelSource, run: epath.Path) -> None:
+    """Copies into `run` all that runs have tuned of `source`, as one run on the model that the first began from.
+
+    Links would take no room, but making one looks like a change to whoever pages experts from the file.
+    """
+    untuned, records, files = source, [], {}
+    while untuned.tuning:
+        records.append(run_folder.read_record(checkpoint := run_folder.run_path(untuned.location)))
+        files, untuned = checked_files(checkpoint, records[-1]) | files, untuned.tuning.base
+    (folder := run / run_folder.BASE / WEIGHTS).mkdir(parents=True, exist_ok=True)
+    for file in files.values():
+        run_folder.write_file(folder / file.name, file.read_bytes())
+    settings = {**records[-1].settings, "tokenizer": source.other_tokenizer and source.other_tokenizer[0]}
+    chat, weights = AdapterChat.between(untuned.tokenizer, source.tokenizer), dict(source.tuned_weights)
+    run_folder.write_kept_base(run, records[-1]._replace(settings=settings, chat=chat, end_ids=(), weights=weights))
 
 
 def overlaid(base: Checkpoint, units: Mapping[Unit, Path]) -> Checkpoint:

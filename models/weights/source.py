@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,6 +37,7 @@ class Tuning(NamedTuple):
     base: "ModelSource"
     chat: AdapterChat
     overlay: Callable[[Checkpoint], Checkpoint]
+    weights: Mapping[str, str]  # As in a `Record`, with those that earlier runs tuned. A file's name has its checksum.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +67,10 @@ class ModelSource:
     other_tokenizer: tuple[str, Path] | None = None
     tokenizer_refusal: str | None = None
     tuning: Tuning | None = None
+
+    @property
+    def tuned_weights(self) -> Mapping[str, str]:
+        return self.tuning.weights if self.tuning else {}
 
     @property
     def tokenizer_folder(self) -> Path | None:

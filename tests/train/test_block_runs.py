@@ -119,27 +119,47 @@ def test_eval_and_generate_take_the_run_as_they_take_its_export(project, tmp_pat
 
 
 @pytest.fixture(scope="module")
-def trained_further(project):
-    """LoRA on the best checkpoint of a copy of the run. That copy is then lost, and this run is moved."""
-    first = shutil.copytree(project.whole, project.whole.with_name("first"))
-    finetune(project.data, first.with_name("second"), model=first / "best", steps=2, max_length=48, learning_rate=0.01)
+def chain(project):
+    """Blocks on the best checkpoint of a copy of the run, and LoRA on that. Each is moved, and the copy is lost."""
+    first, folder = shutil.copytree(project.whole, project.whole.with_name("first")), project.whole.parent
+    finetune(project.data, folder / "second", **OPTIONS | {"model": first / "best", "steps": 1})
+    finetune(project.data, folder / "third", model=folder / "second", steps=2, max_length=48, learning_rate=0.01)
     shutil.rmtree(first)
-    return first.with_name("second").rename(first.with_name("further"))
+    return str((folder / "second").rename(folder / "blocks")), str((folder / "third").rename(folder / "lora"))
 
 
 @pytest.mark.slow
-def test_a_run_keeps_the_tuned_weights_that_it_began_from(project, trained_further):
-    kept = open_model_or_run(record(trained_further).base.name)
-    assert Identity.of(kept) == Identity.of(open_model_or_run(f"{project.whole}/best")) == record(trained_further).model
+def test_a_run_keeps_all_the_tuned_weights_that_it_began_from(project, chain, tmp_path):
+    blocks, lora = chain
+    kept = open_model_or_run(record(lora).base.name)
+    assert kept.tuning.base.tuning is None and len(kept.tuned_weights) == 3
+    assert Identity.of(kept) == Identity.of(open_model_or_run(blocks)) == record(lora).model
+    moved = shutil.copytree(project.model, tmp_path / "moved")
+    assert Identity.of(open_model_or_run(str(export(blocks, tmp_path / "out", model=moved)))) == record(lora).model
 
 
 @pytest.mark.slow
-def test_an_adapter_warns_on_the_untuned_model_and_eval_puts_it_on_its_own_run(project, trained_further, caplog):
-    _, alone = evaluate(project.data, trained_further, eval_answers=0)
-    _, tuned, beside = evaluate(project.data, [project.whole / "best", trained_further], eval_answers=0)
-    assert beside.loss == alone.loss < tuned.loss and "other weights" not in caplog.text
-    read_adapter(str(trained_further), open_model_or_run(str(project.model)))
-    assert f"was trained on other weights than those of {project.model}" in caplog.text
+def test_eval_puts_an_adapter_on_its_own_run_and_another_model_gets_a_warning(project, chain, tmp_path, caplog):
+    (blocks, lora), for_peft = chain, str(export(chain[1], tmp_path))
+    _, alone = evaluate(project.data, lora, eval_answers=0)
+    _, tuned, *beside = evaluate(project.data, [blocks, lora, for_peft], eval_answers=0)
+    assert [each.loss for each in beside] == [alone.loss] * 2 and alone.loss < tuned.loss
+    with pytest.raises(UserError, match="trained on none of the models"):
+        evaluate(project.data, [project.whole, lora], eval_answers=0)
+    assert "not on" not in caplog.text
+    for path in (lora, for_peft):
+        read_adapter(path, open_model_or_run(str(project.model)))
+        assert f"{path} was trained on {record(lora).base.name}, not on {project.model}" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_best_checkpoint_is_not_left_on_another_runs_weights(project, chain, tmp_path):
+    run = shutil.copytree(chain[0], tmp_path / "run")
+    shutil.rmtree(run / "checkpoints")
+    shutil.copytree(project.whole / "best", run / "best")
+    with pytest.raises(UserError, match="best checkpoint of a run on another model"):
+        finetune(project.data, run, **OPTIONS | {"model": chain[0]})
+    assert record(run / "base").weights == record(project.whole / "best").weights
 
 
 def test_an_export_has_the_files_of_the_model_and_the_weights_of_the_run(project, tmp_path):

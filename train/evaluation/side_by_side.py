@@ -114,7 +114,7 @@ class Evaluation(NamedTuple):
         data_options = dataclasses.replace(data_options, max_length=length, packing=False)
         tuned = {name: _open_tuned(choice.only(name), source) for name in choice.runs}
         models = {BASE: source, **tuned}
-        owners = {name: _owner(path, models) for name, path in choice.adapters.items()}
+        owners = {name: _owner(path, models, choice.names_model) for name, path in choice.adapters.items()}
         tokenizers = {name: own.tokenizer for name, own in tuned.items()}
         tokenizers |= {name: adapter_tokenizer(adapters[name], models[owner]) for name, owner in owners.items()}
         chats = {BASE: AdapterChat()} | {x: AdapterChat.between(source.tokenizer, tokenizers[x]) for x in adapters}
@@ -193,9 +193,12 @@ def _open_tuned(choice: Choice, base: ModelSource) -> ModelSource:
     return source
 
 
-def _owner(path: str, models: Mapping[str, ModelSource]) -> str:
-    """The one that an adapter was trained on, or else the base model."""
-    return next((name for name, source in models.items() if not other_tuning(path, source)), BASE)
+def _owner(path: str, models: Mapping[str, ModelSource], names_model: bool) -> str:
+    """The one that an adapter was trained on, or else the base model if the user has named that."""
+    found = next((name for name, source in models.items() if not other_tuning(path, source)), None)
+    if found is None and not names_model:
+        raise UserError(f"{path} was trained on none of the models in this command; evaluate it by itself")
+    return found or BASE
 
 
 def _warn_of_other_prompts(name: str, path: str, options: DataOptions) -> None:
