@@ -57,12 +57,13 @@ def merged_shard(path: Path, updates: Mapping[str, Sequence[Delta]]) -> Iterator
             places += [(offset + start * dtype.itemsize, name, dtype, factors) for start, factors in updates[name]]
         file.seek(0)
         for offset, name, dtype, factors in sorted(places, key=lambda place: place[0]):
-            yield from _copied(file, offset)
+            yield from copied(file, offset)
             yield from _updated(file, name, dtype, factors)
-        yield from _copied(file, path.stat().st_size)
+        yield from copied(file, path.stat().st_size)
 
 
-def _copied(file: BinaryIO, end: int) -> Iterator[bytes]:
+def copied(file: BinaryIO, end: int) -> Iterator[bytes]:
+    """From where the file stands, in pieces. A table of n-grams may be larger than memory."""
     while piece := file.read(min(_PIECE_BYTES, end - file.tell())):
         yield piece
 

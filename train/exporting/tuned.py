@@ -13,9 +13,9 @@ from ...models.families.common import Family
 from ...models.hf.tensor_files import FLOAT_TYPES, parse_header
 from ...models.readers.stored import Stored
 from ...models.weights.checkpoint import Checkpoint
+from .merge import copied
 
 _CODES = {dtype: code for code, dtype in FLOAT_TYPES.items()}
-_COPIED_BYTES = 2**26  # At a time. A table of n-grams may be larger than memory.
 
 
 class Tensor(NamedTuple):
@@ -80,5 +80,4 @@ class TunedShard:
             for name in self._names:
                 first, end = self._old[name]["data_offsets"]
                 file.seek(self._start + first)
-                copied = (file.read(min(_COPIED_BYTES, end - at)) for at in range(first, end, _COPIED_BYTES))
-                yield from self._tensors[name].pieces() if name in self._tensors else copied
+                yield from self._tensors[name].pieces() if name in self._tensors else copied(file, self._start + end)
