@@ -67,7 +67,7 @@ def with_run(source: ModelSource, path: str) -> ModelSource:
         name=path,
         location=str(checkpoint),
         commit=None,
-        tuning=Tuning(source, record.tuned_chat, lambda base: overlaid(base, files()), weights),
+        tuning=Tuning(source, record.tuned_chat, lambda base: overlaid(base, files()), files, weights),
     )
 
 
@@ -76,16 +76,15 @@ def keep_as_base(source: ModelSource, run: epath.Path) -> None:
 
     Links would take no room, but making one looks like a change to whoever pages experts from the file.
     """
-    untuned, records, files = source, [], {}
-    while untuned.tuning:
-        records.append(run_folder.read_record(checkpoint := run_folder.run_path(untuned.location)))
-        files, untuned = checked_files(checkpoint, records[-1]) | files, untuned.tuning.base
+    *runs, untuned = source.lineage
+    files = {unit: file for each in reversed(runs) if each.tuning for unit, file in each.tuning.files().items()}
+    first = run_folder.read_record(run_folder.run_path(runs[-1].location))
     (folder := run / run_folder.BASE / WEIGHTS).mkdir(parents=True, exist_ok=True)
     for file in files.values():
         run_folder.write_file(folder / file.name, file.read_bytes())
-    settings = {**records[-1].settings, "tokenizer": source.other_tokenizer and source.other_tokenizer[0]}
+    settings = {**first.settings, "tokenizer": source.other_tokenizer and source.other_tokenizer[0]}
     chat, weights = AdapterChat.between(untuned.tokenizer, source.tokenizer), dict(source.tuned_weights)
-    run_folder.write_kept_base(run, records[-1]._replace(settings=settings, chat=chat, end_ids=(), weights=weights))
+    run_folder.write_kept_base(run, first._replace(settings=settings, chat=chat, end_ids=(), weights=weights))
 
 
 def overlaid(base: Checkpoint, units: Mapping[Unit, Path]) -> Checkpoint:

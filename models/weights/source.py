@@ -37,6 +37,7 @@ class Tuning(NamedTuple):
     base: "ModelSource"
     chat: AdapterChat
     overlay: Callable[[Checkpoint], Checkpoint]
+    files: Callable[[], Mapping[int | str, Path]]  # Of the units that this run tuned. They are checked once.
     weights: Mapping[str, str]  # As in a `Record`, with those that earlier runs tuned. A file's name has its checksum.
 
 
@@ -67,6 +68,11 @@ class ModelSource:
     other_tokenizer: tuple[str, Path] | None = None
     tokenizer_refusal: str | None = None
     tuning: Tuning | None = None
+
+    @property
+    def lineage(self) -> list["ModelSource"]:
+        """Itself, and each model that a run among these began from. The last is untuned."""
+        return [self, *(self.tuning.base.lineage if self.tuning else ())]
 
     @property
     def tuned_weights(self) -> Mapping[str, str]:

@@ -81,9 +81,7 @@ def export_merged(
 
 def export_tuned(source: ModelSource, output_dir: str, progress: Progress, record: Record) -> None:
     """The files of the model that a run of blocks began from, with the same shards and names."""
-    base = source
-    while base.tuning:
-        base = base.tuning.base
+    base = source.lineage[-1]
     if base.is_gguf:
         raise UserError(
             f"Cannot export {source.name}, as it began from a GGUF file; give it to --model to use it, or tune the "
