@@ -11,6 +11,7 @@ from etils import epath
 
 from ...common.errors import UserError
 from ..hf.adapter_chat import CHAT_FILES, AdapterChat
+from ..weights.identity import Identity
 from ..weights.source import ModelSource
 from .adapter import Adapter, BaseModel
 from .peft_config import CONFIG_FILE, TENSOR_FILE
@@ -39,17 +40,18 @@ def read_adapter(path: str, source: ModelSource) -> Adapter:
         folder = _peft_folder(path)
         adapter = dataclasses.replace(read_peft(folder, path, source), chat=_peft_chat(folder, source))
     adapter.check(source.architecture)
-    if warning := other_tuning(path, source):
+    if warning := other_tuning(path, adapter.base, adapter.model, source):
         _log.warning(warning)
     return adapter
 
 
-def other_tuning(path: str, source: ModelSource) -> str | None:
+def other_tuning(path: str, base: BaseModel | None, model: Identity | None, source: ModelSource) -> str | None:
     """A warning, if `source` is not the model that the adapter learnt on, and either of them is a run of blocks.
 
-    Such models have one architecture and are easily taken for each other. Others are not worth reading all weights for.
+    `base` and `model` are as in `Adapter`. Such models have one architecture and are easily taken for each other.
+    Others are not worth reading all weights for.
     """
-    if source.fetch is None or (base := adapter_base_model(path)) is None:
+    if source.fetch is None or base is None:
         return None
     if is_url(base.name) and not _is_run(path):  # A stranger's config must not send us to the network.
         return None
@@ -59,8 +61,8 @@ def other_tuning(path: str, source: ModelSource) -> str | None:
         return None
     if (tuned or {}) == source.tuned_weights:
         return None
-    record, plain = run_record(path), dataclasses.replace(source, architecture=source.architecture.without_drafter())
-    if record and record.model and not record.model.difference(plain):  # One is an export of the other.
+    plain = dataclasses.replace(source, architecture=source.architecture.without_drafter())
+    if model and not model.difference(plain):  # One is an export of the other.
         return None
     return f"{path} was trained on {base.name}, not on {source.name}; give that to --model"
 

@@ -19,7 +19,7 @@ from ...common.sizes import ceil_power_of_two
 from ...models.hf.adapter_chat import AdapterChat
 from ...models.loading.choice import Choice, adapter_tokenizer
 from ...models.lora import run_folder
-from ...models.lora.files import other_tuning, run_record
+from ...models.lora.files import adapter_base_model, other_tuning, run_record
 from ...models.parallel import processes
 from ...models.weights.source import ModelSource
 from ...serve.engine import Engine
@@ -195,7 +195,8 @@ def _open_tuned(choice: Choice, base: ModelSource) -> ModelSource:
 
 def _owner(path: str, models: Mapping[str, ModelSource], names_model: bool) -> str:
     """The one that an adapter was trained on, or else the base model if the user has named that."""
-    found = next((name for name, source in models.items() if not other_tuning(path, source)), None)
+    base, model = (record.base, record.model) if (record := run_record(path)) else (adapter_base_model(path), None)
+    found = next((name for name, source in models.items() if not other_tuning(path, base, model, source)), None)
     if found is None and not names_model:
         raise UserError(f"{path} was trained on none of the models in this command; evaluate it by itself")
     return found or BASE
