@@ -1,12 +1,11 @@
 """How many devices lie along each of the four axes, which meshes a model can use, and which to prefer."""
 
-import contextlib
 import dataclasses
 import difflib
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from ...common.errors import UserError
 from ..architecture import Architecture
@@ -110,24 +109,28 @@ def plan_on_best_mesh[P](
     is_last_resort: Callable[[P], bool] = lambda _: False,
 ) -> P:
     """On the mesh `asked` for, or else on the first of `workable` for which `plan` raises no `UserError`."""
-
-    def fitting() -> Iterator[tuple[MeshShape, P]]:
-        for mesh in workable:
-            with contextlib.suppress(UserError):
-                yield mesh, plan(mesh)
-
-    last_resorts = []
-    for _, planned in () if asked else fitting():
+    errors, last_resorts = [], []
+    for mesh in (tried := [asked] if asked else workable):
+        try:
+            planned = plan(mesh)
+        except UserError as error:
+            errors.append(error)
+            continue
         if not is_last_resort(planned):
             return planned
         last_resorts.append(planned)
     if last_resorts:
         return last_resorts[0]
-    first = asked or workable[0]
+    fitting = (f"--mesh={mesh}" for mesh in workable if mesh not in tried and _succeeds(plan, mesh))
+    others = " or ".join(itertools.islice(fitting, _MOST_OFFERED))
+    where = f"With --mesh={tried[0]}, on each device: " if tried[0].devices > 1 else ""
+    offered = f"; it fits with {others}" if others else ""
+    raise type(errors[0])(f"{where}{errors[0]}{offered}") from errors[0]
+
+
+def _succeeds(plan: Callable[[MeshShape], object], mesh: MeshShape) -> bool:
     try:
-        return plan(first)
-    except UserError as error:
-        others = [f"--mesh={mesh}" for mesh, _ in itertools.islice(fitting(), _MOST_OFFERED if asked else 0)]
-        where = f"With --mesh={first}, on each device: " if first.devices > 1 else ""
-        offered = f"; it fits with {' or '.join(others)}" if others else ""
-        raise type(error)(f"{where}{error}{offered}") from error
+        plan(mesh)
+    except UserError:
+        return False
+    return True

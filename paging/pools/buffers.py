@@ -47,6 +47,7 @@ class Piece(NamedTuple):
     values: np.ndarray
 
 
+@functools.cache
 def allocator(spec: jax.ShapeDtypeStruct, suffix: str = "") -> Any:
     def allocate() -> jax.Array:
         return lax.empty(spec.shape, spec.dtype)  # `jnp.zeros` in host memory would need as large a device temporary.
