@@ -30,7 +30,7 @@ WINDOW = 512
 
 class WithGgufExperts(Checkpoint):
     def __init__(self, source: ModelSource, path: Path) -> None:
-        super().__init__(source.fetch(), source.architecture)
+        super().__init__(source.fetch(source.architecture), source.architecture)
         self.tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors if "_exps" in tensor.name}
         (self.kind,) = {tensor.tensor_type for tensor in self.tensors.values()}
         sizes = np.sum([(tensor.n_bytes, tensor.n_elements) for tensor in self.tensors.values()], 0)

@@ -2,13 +2,14 @@
 
 import collections
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import PurePosixPath
 
 from ...common.errors import UserError
 
 _FILE = re.compile(r"(.*?)(?:-(\d{5})-of-(\d{5}))?(\.gguf)", re.IGNORECASE | re.DOTALL)
 _NOT_A_MODEL = re.compile(r"mmproj|^mtp-|^imatrix|[-._]imatrix\.gguf$|^\.", re.IGNORECASE)
+_DRAFTING = "mtp-"
 _TAG = re.compile(
     r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d|B?FP?(?:16|32)|(?:MX|NV)FP4)(?:_[a-z0-9]+)*(?![^-./])", re.IGNORECASE
 )
@@ -49,6 +50,27 @@ def choose_model(where: str, names: Iterable[str], tag: str | None) -> list[str]
 def choice_needed(where: str, names: Iterable[str]) -> UserError:
     models = _models(names)
     return _choose_among(f"{where} holds GGUF files", where, models, models)
+
+
+def drafting_files(model: str, sizes: Mapping[str, int]) -> list[str]:
+    """The `mtp-*.gguf` that are named after `model`, by their first shards: those of its tag, and then the smallest."""
+    own, found = _title(model), {}
+    for name, size in sizes.items():
+        if is_gguf(name) and (title := _title(name)).startswith(_DRAFTING) and name == shards_of(name)[0]:
+            title = title.removeprefix(_DRAFTING)
+            if title.startswith(own) or own.startswith(title):
+                found[name] = _tag(name).lower() != _tag(model).lower(), size, name
+    return sorted(found, key=found.__getitem__)
+
+
+def is_tag(name: str) -> bool:
+    return bool(_TAG.fullmatch(name))
+
+
+def _title(name: str) -> str:
+    """A file's name before its tag, in lower case and with a dash after each word."""
+    stem = PurePosixPath(_stem(name)).name
+    return "".join(f"{word}-" for word in re.findall(r"[a-z0-9]+", _TAG.split(stem)[0].lower()))
 
 
 def _choose_among(problem: str, where: str, offered: list[str], models: list[str]) -> UserError:

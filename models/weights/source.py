@@ -19,8 +19,9 @@ from ..hf.tensor_files import TensorFiles
 from ..hf.tokenizer import Tokenizer
 from ..hf.tokenizer_files import TokenizerFiles
 from ..readers.gguf.contents import Gguf
-from ..readers.gguf.description import describe
-from ..readers.gguf.places import HubShards, LocalShards, Shards
+from ..readers.gguf.description import Description, describe
+from ..readers.gguf.drafter import DraftingFile, find_drafting_file
+from ..readers.gguf.places import HubShards, LocalShards, Shards, files_in
 from ..readers.safetensors import Safetensors, expected_encoding
 from ..readers.schemes import read_quantisation
 from ..readers.schemes.common import Quantisation
@@ -46,9 +47,9 @@ class ModelSource:
     """Attributes:
     name: As the user gave it.
     location: A name that opens it from any working directory.
-    encoded: Gives an architecture the encodings that its matrices are expected to have.
+    add_drafter: Gives its architecture the drafting layer, if there is one.
     folder: With its tokenizer and generation config; for a GGUF, in the cache. A description has none.
-    fetch: Downloads the weights if need be. A description in `configs/models` has none.
+    fetch: Downloads an architecture's weights if need be. A description in `configs/models` has none.
     commit: Of a hub model.
     other_tokenizer: The location and the folder of one that the user gave in place of the model's.
     tokenizer_refusal: Why the model's own cannot be used.
@@ -60,9 +61,9 @@ class ModelSource:
     config: Config
     family: Family
     architecture: Architecture
-    encoded: Callable[[Architecture], Architecture]
+    add_drafter: Callable[[Architecture], Architecture]
     folder: Path | None = None
-    fetch: Callable[[], Contents] | None = None
+    fetch: Callable[[Architecture], Contents] | None = None
     commit: str | None = None
     is_gguf: bool = False
     other_tokenizer: tuple[str, Path] | None = None
@@ -100,9 +101,8 @@ class ModelSource:
         return tokenizer.derived(stop_ids=TokenizerFiles(self.folder).end_ids() if self.folder else ())
 
     def with_drafter(self) -> "ModelSource":
-        """With its drafting layer, if its config has one."""
-        extended = self.family.with_drafter(self.config, self.architecture)
-        return dataclasses.replace(self, architecture=self.encoded(extended)) if extended.drafter else self
+        extended = self.add_drafter(self.architecture)
+        return dataclasses.replace(self, architecture=extended) if extended.drafter else self
 
     def open_checkpoint(self) -> Checkpoint:
         """Downloads the weights if need be, and checks their names and shapes."""
@@ -111,7 +111,7 @@ class ModelSource:
             return self.tuning.overlay(base.open_checkpoint())
         if self.fetch is None:
             raise UserError(f"{self.name} is only a description; add --random_weights, or give a hub id or a folder")
-        return Checkpoint(self.fetch(), self.architecture)
+        return Checkpoint(self.fetch(self.architecture), self.architecture)
 
 
 def open_model(name: str, revision: str | None = None, tokenizer: str | None = None) -> ModelSource:
@@ -128,8 +128,8 @@ def open_model(name: str, revision: str | None = None, tokenizer: str | None = N
 def _open(name: str, revision: str | None) -> ModelSource:
     path, (place, _, tag) = Path(name).expanduser(), name.rpartition(":")
     if name and path.is_dir():
-        if only_gguf(_files_in(path)):
-            return _open_gguf(name, LocalShards(path / choose_model(name, _files_in(path), None)[0]))
+        if only_gguf(files_in(path)):
+            return _open_gguf(name, LocalShards(path / choose_model(name, files_in(path), None)[0]))
         if not (path / "config.json").exists():
             raise UserError(f"{path} has no config.json; give --model a Hugging Face model folder, hub id or GGUF file")
         return _open_folder(name, path)
@@ -138,7 +138,7 @@ def _open(name: str, revision: str | None) -> ModelSource:
     if name in config_names("models"):
         return _read(name, Config(read_config("models", name), name), None)[0]
     if place and (folder := Path(place).expanduser()).is_dir():
-        return _open_gguf(name, LocalShards(folder / choose_model(place, _files_in(folder), tag)[0]))
+        return _open_gguf(name, LocalShards(folder / choose_model(place, files_in(folder), tag)[0]))
     if _starts_as_gguf(path) or (is_gguf(name) and (not place or _is_path(name))):
         return _open_gguf(name, LocalShards(path))
     if _is_path(name):
@@ -153,7 +153,7 @@ def _open(name: str, revision: str | None) -> ModelSource:
 def _open_folder(name: str, folder: Path, on_hub: bool = False) -> ModelSource:
     source, quantisation = _read(name, Config.read(folder / "config.json"), folder)
 
-    def fetch() -> Contents:
+    def fetch(_: Architecture) -> Contents:
         if on_hub:
             from ..hf.hub import fetch_weights
 
@@ -173,7 +173,10 @@ def _read(name: str, config: Config, folder: Path | None) -> tuple[ModelSource, 
         encodings = {key: expected_encoding(config, family, architecture, quantisation, key) for key in keys}
         return with_encodings(architecture, encodings)
 
-    return ModelSource(name, name, config, family, encoded(family.read(config)), encoded, folder), quantisation
+    def add_drafter(architecture: Architecture) -> Architecture:
+        return encoded(family.with_drafter(config, architecture))
+
+    return ModelSource(name, name, config, family, encoded(family.read(config)), add_drafter, folder), quantisation
 
 
 def _open_gguf(name: str, shards: Shards) -> ModelSource:
@@ -182,20 +185,35 @@ def _open_gguf(name: str, shards: Shards) -> ModelSource:
     config, form = config_of_gguf(Config(description.metadata, shards.origin(next(iter(shards.sizes)))), shapes)
     family = family_of(config)
 
-    def encoded(architecture: Architecture) -> Architecture:
-        return Checkpoint(Gguf(shards, description, form), architecture).architecture
+    def encoded(architecture: Architecture, tensors: Description = description) -> Architecture:
+        return Checkpoint(Gguf(shards, tensors, form), architecture).architecture
 
-    def fetch() -> Contents:
+    plain = family.read(config)
+    # Where the layer is in a file of its own, the converter leaves its key out of the model's.
+    extended = family.with_drafter(Config({**config.values, "num_nextn_predict_layers": 1}, config.origin), plain)
+
+    @functools.cache
+    def apart() -> DraftingFile | None:
+        layer, check = extended.drafter, functools.partial(encoded, extended)
+        return find_drafting_file(shards, description, layer, check) if layer else None
+
+    def add_drafter(own: Architecture) -> Architecture:
+        return encoded(extended, found.whole) if (found := apart()) else encoded(family.with_drafter(config, own))
+
+    def fetch(architecture: Architecture) -> Contents:
         shards.fetch()
-        return Gguf(shards, description, form)
+        if not (architecture.drafter and (found := apart())):
+            return Gguf(shards, description, form)
+        found.shards.fetch()
+        return Gguf(shards, found.whole, form)
 
     return ModelSource(
         name,
         shards.location,
         config,
         family,
-        encoded(family.read(config)),
-        encoded,
+        encoded(plain),
+        add_drafter,
         description.folder,
         fetch,
         shards.commit,
@@ -217,11 +235,6 @@ def find_tokenizer(name: str) -> tuple[str, Path]:
 
 def _is_path(name: str) -> bool:
     return Path(name).is_file() or name.startswith(("/", ".", "~"))
-
-
-def _files_in(folder: Path) -> list[str]:
-    """The hub's GGUF repositories keep each large model in a subfolder."""
-    return [file.relative_to(folder).as_posix() for pattern in ("*", "*/*.gguf") for file in folder.glob(pattern)]
 
 
 def _starts_as_gguf(path: Path) -> bool:

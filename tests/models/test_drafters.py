@@ -6,12 +6,13 @@ import pytest
 
 from pagedmoe.kernels.formats.coded.quantise import INT4, INT6, INT8
 from pagedmoe.models.architecture import EXPERT_MATRICES
+from pagedmoe.models.hf.gguf_names import drafting_files
 from pagedmoe.models.readers.gguf.blocks import BLOCK_TYPES
 from pagedmoe.models.weights.matrices import drafter_expert_encodings
 from pagedmoe.models.weights.source import open_model
 from support.checkpoints import all_weights, refusal
 from support.drafters import with_drafter
-from support.gguf_files import converted
+from support.gguf_files import converted, parted_from_drafter, write
 from support.tiny import resized_model, tiny_model, write_checkpoint, write_tiny_model
 
 Q4_K, Q6_K, Q8_0 = (BLOCK_TYPES[name].encoding for name in ("Q4_K", "Q6_K", "Q8_0"))
@@ -46,6 +47,37 @@ def test_the_converters_file_has_the_same_layer(tmp_path, name):
     found, expected = ({k: x for k, x in all_weights(model, drafter=True).items() if k[0][0] == 3} for model in models)
     assert ((3, "drafter.embedding_norm.weight"), None) in found
     np.testing.assert_equal(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "folders"), [("glm", ("", "")), ("qwen3_5", ("", "MTP")), ("qwen4", ("UD-Q4_K_XL", "MTP"))]
+)
+def test_the_layer_is_found_in_a_file_of_its_own(tmp_path, name, folders):
+    model, drafter = parted_from_drafter(whole := converted(tmp_path, name))
+    path = write(tmp_path / "repository" / folders[0] / "Tiny-Q4_K_M.gguf", *model)
+    assert not open_model(str(path)).with_drafter().architecture.drafter
+    write(tmp_path / "repository" / folders[1] / "mtp-tiny-Q8_0.gguf", *drafter)
+    np.testing.assert_equal(all_weights(path, drafter=True), all_weights(whole, drafter=True))
+    np.testing.assert_equal(all_weights(path), all_weights(whole))
+
+
+def test_a_file_that_does_not_fit_the_model_is_passed_over_by_name(tmp_path, caplog):
+    model, (metadata, tensors) = parted_from_drafter(converted(tmp_path / "whole", "qwen3_5"))
+    source = str(write(tmp_path / "tiny-F16.gguf", *model))
+    write(tmp_path / "mtp-tiny-F16.gguf", metadata, tensors | {"blk.3.nextn.hnorm.weight": None})
+    write(tmp_path / "mtp-tiny-Q4_0.gguf", metadata, {"token_embd.weight": tensors["token_embd.weight"]})
+    assert not open_model(source).with_drafter().architecture.drafter
+    assert "mtp-tiny-F16.gguf: " in caplog.text and "lacks the tensor blk.3.nextn.hnorm" in caplog.text
+    assert "mtp-tiny-Q4_0.gguf: it has none for a model of 3 layers" in caplog.text
+    write(tmp_path / "mtp-tiny-Q8_0.gguf", metadata, tensors)
+    assert open_model(source).with_drafter().architecture.drafter == 3
+
+
+def test_only_files_named_after_the_model_are_tried():
+    names = "mtp-Qwen3.6-27B-BF16", "MTP/mtp-qwen3.6-27b-shared-Q8_0", "mtp-Qwen3.6-27B-Q4_K_M", "mtp-Qwen3.5-27B-Q4_0"
+    sizes = {f"{name}.gguf": size for name, size in zip(names, (3, 2, 4, 1), strict=True)} | {"mtp-notes.md": 1}
+    found = drafting_files("Q4_K_M/Qwen3.6-27B-Q4_K_M-00001-of-00002.gguf", sizes)
+    assert found == [f"{names[place]}.gguf" for place in (2, 1, 0)]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from pagedmoe.models.hf.gguf_names import choose_model
 from pagedmoe.models.readers.gguf import description
 from pagedmoe.models.weights.source import open_model
 from support.checkpoints import all_weights, refusal
-from support.gguf_files import Type, contents, converted, write
+from support.gguf_files import Type, contents, converted, parted_from_drafter, write
 from support.hub import stand_in_hub
 
 NAME = "owner/tiny-GGUF"
@@ -74,6 +74,18 @@ def test_a_model_is_known_from_its_headers_and_once_fetched_needs_no_network(ran
     hub.requests, hub.reachable = [], False
     np.testing.assert_equal(all_weights(f"{NAME}:BF16"), all_weights(local))
     assert open_model(source.location, source.commit).commit == hub.first and not hub.requests
+
+
+def test_a_drafting_layers_file_is_downloaded_only_to_draft(hub, tmp_path):
+    whole, name = converted(tmp_path, "qwen3_5"), "owner/hybrid-GGUF"
+    for file, parts in zip(("tiny-BF16.gguf", "MTP/mtp-tiny-BF16.gguf"), parted_from_drafter(whole), strict=True):
+        write(tmp_path / "hybrid" / file, *parts)
+    hub.publish(name, tmp_path / "hybrid")
+    source = open_model(f"{name}:BF16")
+    assert (source.with_drafter().architecture.drafter, downloads(tmp_path)) == (3, [])
+    source.open_checkpoint()
+    assert downloads(tmp_path) == ["tiny-BF16.gguf"]
+    np.testing.assert_equal(all_weights(source.name, drafter=True), all_weights(whole, drafter=True))
 
 
 def test_a_model_is_refused_before_its_download(hub, tmp_path, capsys):

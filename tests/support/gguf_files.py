@@ -53,6 +53,15 @@ def write(path, metadata, tensors, **options):
     return path
 
 
+def parted_from_drafter(path):
+    """What `write` takes for the converter's two files of a model with three layers: `--no-mtp` and `--mtp`."""
+    metadata, tensors = contents(path)
+    name = metadata["general.architecture"]
+    alone = metadata | {f"{name}.block_count": 3, f"{name}.nextn_predict_layers": None}
+    drafter = {key: x for key, x in tensors.items() if key.startswith(("blk.3.", "token_embd.", "output"))}
+    return (alone, {key: x for key, x in tensors.items() if not key.startswith("blk.3.")}), (metadata, drafter)
+
+
 def random_blocks(kind, shape, seed):
     """Any bytes are a block, but for its factors."""
     rng, (weights, size), (places, scale) = np.random.default_rng(seed), gguf.GGML_QUANT_SIZES[Type[kind]], HALVES[kind]

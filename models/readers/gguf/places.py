@@ -1,13 +1,14 @@
 """Where the shards of one GGUF model are: on this machine, or on the hub."""
 
 import abc
+import copy
 import os
 from pathlib import Path
 from typing import Any
 
 from ....common.errors import UserError
 from ....common.files import version_of
-from ...hf.gguf_names import choose_model, shards_of
+from ...hf.gguf_names import choose_model, drafting_files, is_tag, shards_of
 
 
 class Shards(abc.ABC):
@@ -38,6 +39,15 @@ class Shards(abc.ABC):
     @abc.abstractmethod
     def fetch(self) -> None: ...
 
+    @abc.abstractmethod
+    def drafting_files(self) -> list["Shards"]:
+        """Those in the same repository that may hold the model's drafting layer, with the likeliest first."""
+
+
+def files_in(folder: Path) -> list[str]:
+    """Also the GGUF files in its subfolders, where the hub's repositories keep each large model."""
+    return [file.relative_to(folder).as_posix() for pattern in ("*", "*/*.gguf") for file in folder.glob(pattern)]
+
 
 class LocalShards(Shards):
     def __init__(self, any_shard: Path) -> None:
@@ -54,18 +64,31 @@ class LocalShards(Shards):
     def fetch(self) -> None:
         pass
 
+    def drafting_files(self) -> list[Shards]:
+        root = Path(self.location).parent
+        root = root.parent if is_tag(root.name) else root
+        sizes = {name: (root / name).stat().st_size for name in files_in(root) if os.path.isfile(root / name)}
+        return [LocalShards(root / name) for name in drafting_files(next(iter(self.sizes)), sizes)]
+
 
 class HubShards(Shards):
     def __init__(self, repository: str, tag: str, revision: str | None) -> None:
         from ...hf.hub import list_files
 
         self._repository, self.location = repository, f"{repository}:{tag}"
-        self.folder, sizes = list_files(repository, revision)
-        names = choose_model(repository, sizes, tag)
-        if missing := [name for name in names if name not in sizes]:
-            raise UserError(f"{repository} lacks the shard {missing[0]}; use another tag or --revision")
-        self.sizes, self.commit = {name: sizes[name] for name in names}, self.folder.name
-        self.identity = repository, self.commit, names
+        self.folder, self._listed = list_files(repository, revision)
+        self.commit = self.folder.name
+        self._select(choose_model(repository, self._listed, tag))
+
+    def _select(self, names: list[str]) -> "HubShards":
+        if missing := [name for name in names if name not in self._listed]:
+            raise UserError(f"{self._repository} lacks the shard {missing[0]}; use another tag or --revision")
+        self.sizes, self.identity = {name: self._listed[name] for name in names}, (self._repository, self.commit, names)
+        return self
+
+    def drafting_files(self) -> list[Shards]:
+        names = drafting_files(next(iter(self.sizes)), self._listed)
+        return [copy.copy(self)._select(shards_of(name)) for name in names]
 
     def origin(self, name: str) -> str:
         return f"{self._repository}/{name}"
