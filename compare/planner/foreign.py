@@ -41,8 +41,7 @@ class ForeignLayers(Layers):
 
     def _recurrence_arithmetic(self, mixer: MixerCost, states: float, rows: float) -> tuple[float, int]:
         """They take chunks on the matrix units, as attention does."""
-        group, unit = rows * mixer.rows, self.roofline.rows
-        return math.ceil(group / unit) * unit / group, math.ceil(states / 128) * mixer.tasks
+        return self._matrix_arithmetic(mixer, states, rows)
 
     def blocks(self, pairs: float, needed: float, padded: int) -> tuple[float, float]:
         return needed, pairs / needed

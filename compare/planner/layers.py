@@ -39,6 +39,7 @@ def no_costs() -> np.ndarray:
 # Kernels that a compiler is left with after fusing, beside the products.
 _ATTENTION_LAUNCHES, _MLP_LAUNCHES, _ROUTING_LAUNCHES = 8, 3, 20
 _ROUTED_LAUNCHES = 2  # In the place of the last, with the kernel for routing.
+_KEY_CHUNK = 128
 _LOOP_LAUNCHES = 6  # In a turn of the XLA path's loops.
 
 type Matrix = tuple[int, int, Encoding | None]  # Its inputs, its outputs and how it is coded.
@@ -178,19 +179,23 @@ class Layers:
         platform = self.roofline.platform
         return self.roofline.peak / platform.peak_flops(np.float32), platform.compute_units
 
+    def _matrix_arithmetic(self, mixer: MixerCost, keys: float, rows: float) -> tuple[float, int]:
+        """The same for work on the matrix units, which pad a group's rows and take a chunk of keys as a task."""
+        group, unit = rows * mixer.rows, self.roofline.rows
+        return math.ceil(group / unit) * unit / group, math.ceil(keys / _KEY_CHUNK) * mixer.tasks
+
     def _attending(self, mixer: MixerCost, pairs: float, keys: float, rows: float) -> Cost:
-        roofline, flops, group = self.roofline, pairs * mixer.pair_flops, rows * mixer.rows
+        roofline, flops = self.roofline, pairs * mixer.pair_flops
+        weight, tasks = self._matrix_arithmetic(mixer, keys, rows)
         softmax = pairs * mixer.tasks * mixer.rows * roofline.efficiency.score_flops
-        issued = softmax + flops * -(-group // roofline.rows) * roofline.rows / group
-        values, chunks = keys * mixer.key_values, keys / 128
+        issued, values = softmax + flops * weight, keys * mixer.key_values
         traffic = values * self.deployment.kv_dtype.itemsize / roofline.efficiency.kv_reading
-        tasks = math.ceil(chunks) * mixer.tasks
         if not self.looped:
             return roofline.kernel(flops, issued, tasks, traffic, roofline.efficiency.attention)
         # The XLA path gathers each chunk of keys and widens it to float32.
         traffic += 4 * values * roofline.itemsize
         work = roofline.kernel(flops, 2 * issued, tasks, traffic, roofline.efficiency.attention)
-        return work + roofline.loop(chunks, _LOOP_LAUNCHES)
+        return work + roofline.loop(keys / _KEY_CHUNK, _LOOP_LAUNCHES)
 
     def _products(self, layer: int) -> dict[str, Matrix]:
         """A layer's dense ones, by name."""
