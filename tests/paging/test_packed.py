@@ -108,6 +108,21 @@ def test_a_store_that_cannot_be_trusted_is_written_again(tmp_path, stores, damag
     assert (rows.read_bytes() == sound) == (damage != "of older weights") and any(rows.read_bytes())
 
 
+@pytest.mark.parametrize(("lost", "cause"), [("cache/stores/*", "store .* removed"), ("model/*", "shard .* missing")])
+def test_what_is_removed_while_a_store_is_written_is_named(tmp_path, stores, monkeypatch, lost, cause):
+    folder, make_room = write_model(tmp_path / "model"), disk_experts.cache.make_room
+
+    def remove_first(size, keep):
+        make_room(size, keep)
+        for path in list(tmp_path.glob(lost)):
+            path.rename(tmp_path / path.name)
+
+    monkeypatch.setattr(disk_experts.cache, "make_room", remove_first)
+    with pytest.raises(UserError, match=cause):
+        load(folder, **ON_DISK)
+    assert not stores()
+
+
 def test_a_store_is_refused_before_it_would_fill_the_disk(folder, stores, monkeypatch):
     monkeypatch.setattr(disk_experts.cache, "SPARE_DISK", 2**60)
     with pytest.raises(UserError, match="need a store of"):
