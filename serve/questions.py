@@ -202,7 +202,7 @@ class _Pieces:
         last, text = updates[-1], "".join(update.text for update in updates)
         if last.error:
             raise UserError(last.error)
-        parts = self._splitter.add(text, last.finish_reason is not None) if self._splitter else Parts("", text, [])
+        parts = self._splitter.add(dataclasses.replace(last, text=text)) if self._splitter else Parts("", text, [])
         self._calls += parts.calls
         for marker in self._question.hidden:
             text = text.replace(marker, "")

@@ -43,6 +43,8 @@ class Conversation:
                 raise UserError(f"In message {number}, {error}") from error
         if isinstance(tools := variables.get("tools"), list):
             variables = {**variables, "tools": [read_tool(tool) for tool in tools]}
+        if "enable_thinking" in variables and not template.mentions("enable_thinking"):
+            variables = {"thinking": variables["enable_thinking"], **variables}  # DeepSeek's name for it.
         return cls(template, fitted, variables, calls)
 
     def text(self, count: int | None = None) -> str:

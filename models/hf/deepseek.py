@@ -18,6 +18,11 @@ def describe_tools(tools: Sequence[Mapping[str, Any]], fenced: bool) -> str:
         f"Parameters: {json.dumps(each.get('parameters', {}), ensure_ascii=False)}"
         for each in (tool["function"] for tool in tools)
     )
-    call = f"function{SEPARATOR}name\n{FENCE}\narguments\n```" if fenced else f"name{SEPARATOR}arguments"
     advice = "To call a tool, write its name and its arguments as JSON in this form:"
-    return "\n\n".join(["## Tools", *entries, f"{advice}\n{CALLS}{CALL}{call}{CALL_END}{CALLS_END}"])
+    return "\n\n".join(["## Tools", *entries, f"{advice}\n{write_calls([('name', 'arguments')], fenced)}"])
+
+
+def write_calls(calls: Sequence[tuple[str, str]], fenced: bool) -> str:
+    """Each is a name, and its arguments as text."""
+    form = f"function{SEPARATOR}{{}}\n{FENCE}\n{{}}\n```" if fenced else f"{{}}{SEPARATOR}{{}}"
+    return CALLS + ("\n" * fenced).join(CALL + form.format(*call) + CALL_END for call in calls) + CALLS_END

@@ -36,7 +36,8 @@ _SPELLINGS = (
 class PastCalls:
     """Granite's template lists tools but drops calls, and Mistral's takes only ids of nine letters and digits.
 
-    DeepSeek's lists no tools and takes arguments as text. That of gpt-oss takes one call in a message, after one text.
+    DeepSeek's lists no tools and takes arguments as text. Its first ones drop the calls of a message that has content,
+    and leave a single call open. That of gpt-oss takes one call in a message, after one text.
     """
 
     def __init__(self, template: ChatTemplate, added_tokens: Collection[str]) -> None:
@@ -49,6 +50,7 @@ class PastCalls:
             deepseek.CALLS in source and not template.mentions("tools"),
             deepseek.FENCE in source,
         )
+        self._drops_calls = self._deepseek and "'assistant' and message['content'] is none" in source
         self._harmony = "<|call|>" in source and "tool_calls[0]" in source
 
     def with_tools(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Any]) -> Sequence[Mapping[str, Any]]:
@@ -73,7 +75,10 @@ class PastCalls:
             raise UserError("there are several tool_calls, but this model's chat template writes one; part the message")
         if calls and self._harmony and fitted["content"] and "thinking" in fitted:
             fitted["content"] = f"{fitted.pop('thinking')}\n\n{fitted['content']}"
-        if calls and self._template_writes:
+        if calls and self._drops_calls:
+            functions = (self._with_id(call)["function"] for call in calls)
+            fitted["content"] += deepseek.write_calls([(x["name"], x["arguments"]) for x in functions], self._fenced)
+        elif calls and self._template_writes:
             fitted["tool_calls"] = [self._with_id(call) for call in calls]
         elif calls and self._spelling:
             fitted["content"] += self._spelling.write([call["function"] for call in calls])

@@ -99,7 +99,7 @@ class BlockReply(abc.ABC):
         if not self._started:
             self._started = True
             yield from self.started()
-        reasoning, content, calls = self._splitter.add(update.text, last=update.finish_reason is not None)
+        reasoning, content, calls = self._splitter.add(update)
         self.generated += len(update.tokens)
         self._unsorted += len(update.tokens)
         self.thought_tokens += self._unsorted * bool(reasoning)

@@ -84,9 +84,9 @@ class _ChatChoice:
 
     def write(self, update: Update) -> dict[str, Any]:
         index = self._splitter.calls - 1
-        parts = self._splitter.add(update.text, last=update.finish_reason is not None)
+        parts = self._splitter.add(update)
         fields: dict[str, Any] = {"logprobs": self._logprobs.for_chat(update.tokens) if self._has_logprobs else None}
-        if self._splitter.calls and update.finish_reason == "stop":
+        if update.finish_reason == "stop" and self._splitter.has_whole_calls():
             fields["finish_reason"] = "tool_calls"
         if not self._streams:
             calls = [call.as_tool_call() for call in joined(parts.calls)]

@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from ...common.errors import UserError
 from ...models.hf.tokenizer import Tokenizer
+from ..request import Update
 from .grammar import CallRules, Grammar, Grammars
 from .lark import Schema
 from .reply_forms import ReplyForm, find_reply_form
@@ -83,14 +85,26 @@ class Splitter:
 
     def __init__(self, reading: Reading) -> None:
         self.calls = 0  # So far.
+        self._arguments = ""  # Of the last.
         self._parser = reading.replies.parser(reading.stage, reading.schemas, reading.enforced)
         self._single = not (reading.parallel or reading.enforced)  # A grammar sees to that itself.
 
-    def add(self, text: str, last: bool) -> Parts:
-        parts = self._parser.add(text, last)
+    def add(self, update: Update) -> Parts:
+        cut = update.finish_reason == "length" or isinstance(update.stop_reason, str)
+        parts = self._parser.add(update.text, update.finish_reason is not None, cut)
         calls = parts.calls[: 1 - self.calls] if self._single else parts.calls
-        self.calls += sum(bool(call.name) for call in calls)
+        for call in calls:
+            self.calls += bool(call.name)
+            self._arguments = ("" if call.name else self._arguments) + call.arguments
         return parts._replace(calls=calls)
+
+    def has_whole_calls(self) -> bool:
+        """A stop string may have ended the last one early."""
+        try:
+            json.loads(self._arguments)
+        except (ValueError, RecursionError):
+            return False
+        return True
 
 
 class Dialect:
@@ -113,6 +127,8 @@ class Dialect:
             stage = "answer"
         if rules is not None or wanted.form is not None:
             grammar = self.replies.grammar(self.grammars, stage, wanted.form, rules)
+        if grammar and stage == "answer" and wanted.continued:  # The template's own newlines have been written.
+            grammar = grammar._replace(thinking=None)
         if stage == "answer" and not wanted.continued:  # A model may think although its prompt tells it not to.
             stage = "start"
         schemas = {function.name: function.schema for function in wanted.functions}

@@ -97,7 +97,7 @@ class Grammars:
         answer.fill_mask(np.zeros(self.mask_words, np.int32))
         if grammar.lead:
             return AfterLead(self.compile(grammar.lead), answer)
-        if grammar.thinking and grammar.stage != "answer":
+        if grammar.thinking and (grammar.stage != "answer" or grammar.thinking.lead):
             return AfterThinking(answer, grammar.thinking, grammar.stage, self._vocabulary, grammar.call_opener)
         return answer
 
@@ -191,7 +191,7 @@ class AfterThinking:
         self._call_opener = vocabulary.added.get(call_opener or "")
         self._stop_ids = vocabulary.tokenizer.stop_ids
         self._newlines = _newline_tokens(vocabulary)
-        self._gap = 0  # The newlines that may still come before the answer.
+        self._gap = len(thinking.lead)  # The newlines that may still come before the answer.
 
     def copy(self) -> "AfterThinking":
         other = copy.copy(self)
@@ -205,7 +205,7 @@ class AfterThinking:
             self._answer.fill_mask(mask)
         if self._stage == "start":
             mask |= _bits([self._opener], len(mask))
-        elif self._gap:
+        if self._gap and self._stage != "thinking":
             mask |= _bits([token for token, count in self._newlines.items() if count <= self._gap], len(mask))
 
     def accept(self, token: int) -> None:

@@ -69,7 +69,7 @@ class HarmonyParser:
         self._calling = False  # An enforced call has begun.
         self._header = "" if stage == "answer" else None  # None until a message's body begins.
 
-    def add(self, text: str, last: bool) -> Parts:
+    def add(self, text: str, last: bool, cut: bool = False) -> Parts:
         self._held += text
         reasoning, content, calls = "", "", list[Call]()
         while self._header is not None or self._read_header():

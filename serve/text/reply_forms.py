@@ -13,7 +13,9 @@ from .vocabulary import Vocabulary
 
 
 class Parser(Protocol):
-    def add(self, text: str, last: bool) -> Parts: ...
+    def add(self, text: str, last: bool, cut: bool = False) -> Parts:
+        """If the `last` text is `cut`, the model did not end its turn there."""
+        ...
 
 
 class ReplyForm(Protocol):

@@ -39,7 +39,7 @@ class ReplyParser:
         self._after_marker = self._stage == "thinking"
         self._calling = False
 
-    def add(self, text: str, last: bool) -> Parts:
+    def add(self, text: str, last: bool, cut: bool = False) -> Parts:
         self._held += text
         reasoning = content = ""
         thinking, moved = self._thinking, True
@@ -55,7 +55,7 @@ class ReplyParser:
         if not (self._tools and (last or self._calling)):
             return Parts(reasoning, content, [])
         rest, calls = self._read_calls(self._tools, len(text), last)
-        if self._stage == "thinking" and (rest.strip() or not calls):  # The thought only spoke of a call.
+        if self._stage == "thinking" and (cut or rest.strip() or not calls):  # The thought only spoke of a call.
             return Parts(reasoning + self._held, content, [])
         return Parts(reasoning, content + rest, self._unsent(calls))
 
@@ -82,7 +82,7 @@ class ReplyParser:
         if start.startswith(thinking.opener):
             self._open_thought(thinking, last)
         elif last or not thinking.opener.startswith(start):
-            self._stage = "answer"
+            self._stage, self._after_marker = "answer", bool(thinking.lead)
 
     def _open_thought(self, thinking: Thinking, last: bool) -> bool:
         """The held text is at the opener. Returns False while the label may be yet to come."""

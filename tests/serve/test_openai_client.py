@@ -291,6 +291,8 @@ def test_a_forced_call_streams_its_arguments_and_may_be_cut_short(client):
     cut = chat(client, **options, max_tokens=42)
     assert (cut.finish_reason, cut.message.content) == ("length", None)
     assert cut.message.tool_calls[0].function.arguments == call.function.arguments[:7]
+    stopped = chat(client, **options, stop=[call.function.arguments[2:6]])
+    assert (stopped.finish_reason, stopped.message.tool_calls[0].function.arguments) == ("stop", '{"')
 
 
 def test_models_go_by_their_served_names(client):

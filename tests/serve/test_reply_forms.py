@@ -1,4 +1,4 @@
-"""Harmony and DeepSeek's calls, from a request to its reply, with their real templates."""
+"""Calls and thinking, above all Harmony's and DeepSeek's, from a request to its reply, with their real templates."""
 
 import json
 
@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from pagedmoe.models.hf.config import Config
 from pagedmoe.models.hf.tokenizer import Tokenizer
 from pagedmoe.serve import UserError
-from pagedmoe.serve.text.dialect import Dialect
+from pagedmoe.serve.request import Update
+from pagedmoe.serve.text.dialect import Dialect, Offered, Splitter, Wanted
 from pagedmoe.serve.text.grammar import CallRules
 from pagedmoe.serve.text.harmony import MARKERS, Harmony
 from pagedmoe.serve.text.tool_calls import joined
@@ -24,7 +25,7 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Te
 CALL = {"function": {"name": "weather", "arguments": {"unit": "C"}}}
 QUESTION = {"role": "user", "content": "Go"}
 THOUGHT = "<|channel|>analysis<|message|>Hm <|<|end|><|start|>assistant"
-TEMPLATES = [pytest.param(f"deepseekv3{x}", marks=pytest.mark.slow) for x in ("", "_v2", "_v4", "_v5")]
+TEMPLATES = [pytest.param(f"deepseekv3{x}", marks=pytest.mark.slow) for x in ("", "_v2", "_v3", "_v4", "_v5")]
 TEMPLATES += [pytest.param("gptoss", marks=pytest.mark.slow)]
 
 
@@ -90,6 +91,47 @@ def test_a_call_as_the_template_writes_it_is_read_and_can_be_forced(tmp_path, na
         assert parse(form, list(text), stage, enforced=SCHEMAS)[1:] == ("", calls)
         for function, arguments in calls:
             jsonschema.validate(arguments, SCHEMAS[function])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["deepseekv3_v3", "deepseek_r1_distill"])
+def test_deepseeks_first_templates_write_past_calls_as_its_later_ones_do(tmp_path, name):
+    for content, count in ("", 1), ("Looking", 2):
+        answer = {"role": "assistant", "content": content, "tool_calls": [CALL] * count}
+        first, later = (
+            dialect_of(tmp_path, each).tokenizer.conversation([QUESTION, answer]).text()
+            for each in (name, "deepseekv3_v4")
+        )
+        assert first == later and first.count("weather") == count
+
+
+@pytest.mark.slow
+def test_the_usual_switch_turns_deepseeks_thinking_on(tmp_path):
+    dialect = dialect_of(tmp_path, "deepseekv3_v5")
+    given = {}, {"enable_thinking": True}, {"enable_thinking": False}, {"enable_thinking": False, "thinking": True}
+    stages = [dialect.replies.stage_after(dialect.tokenizer.render_chat([QUESTION], variables=x)) for x in given]
+    assert stages == ["answer", "thinking", "answer", "thinking"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("thinks", "start"), [(True, "\n<think>Hm</think>\n"), (False, "\n")])
+def test_the_newline_that_begins_glms_turn_is_allowed_and_is_no_content(tmp_path, thinks, start):
+    dialect = dialect_of(tmp_path, "glm4moe")
+    prompt = dialect.tokenizer.render_chat([QUESTION], variables={"enable_thinking": thinks})
+    grammar, reading = dialect.expect(prompt, Wanted(form={"const": [1]}))
+    assert allows(dialect.grammars.start(grammar), dialect.vocabulary, f"{start}[1]")
+    assert Splitter(reading).add(Update(text=f"{start}[1]", finish_reason="stop")) == ("Hm" * thinks, "[1]", [])
+    continued, _ = dialect.expect(f"{prompt}So", Wanted(form={"const": [1]}, continued=True))
+    assert not allows(dialect.grammars.start(continued), dialect.vocabulary, "\n[1]")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("finish", "stop", "calls"), [("stop", 256, 1), ("stop", "but", 0), ("length", None, 0)])
+def test_a_call_in_a_thought_is_made_only_if_the_model_ends_its_turn_there(tmp_path, finish, stop, calls):
+    _, reading = dialect_of(tmp_path, "qwen3").expect("", Wanted(functions=[Offered("weather", SCHEMA, False)]))
+    text = f"<think>I could <tool_call>{json.dumps(CALL['function'])}</tool_call>"
+    parts = Splitter(reading).add(Update(text=text, finish_reason=finish, stop_reason=stop))
+    assert (len(parts.calls), "weather" in parts.reasoning) == (calls, not calls)
 
 
 @pytest.mark.slow
