@@ -199,6 +199,8 @@ def _skip_unread(architecture: Architecture, unread: jax.Array, routing: Routing
 
 def whole_activity(layout: Layout, activity: Activity) -> Activity:
     """That of the whole mesh, on every device: counts are summed, and the ranks' experts and tokens lie in turn."""
+    if layout.architecture.moe is None:  # XLA gathers no empty array.
+        return activity
     return Activity(*layout.sum(activity[:3], "pager"), *layout.join(activity[3:], "tokens", axis=1))
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from pagedmoe.paging.trace import read_trace
 from pagedmoe.serve import SamplingParams
-from support import disk_meshes, meshes
+from support import disk_meshes, meshes, tiny
 
 pytestmark = pytest.mark.slow
 
@@ -36,6 +36,12 @@ def test_requests_spread_over_the_ranks_and_get_the_answers_of_one_device(on_eig
         np.testing.assert_allclose(*scores, atol=1e-4)
     assert used == [True] * 4
     assert cached >= 32  # The repeated prompt went to the rank that had its pages.
+
+
+def test_a_dense_model_is_served_by_several_ranks(on_eight, tmp_path):
+    given = tiny.write_tiny_model(tmp_path, "llama"), [[1, 2, 3], [4, 5]], [SamplingParams(max_tokens=4, seed=1)] * 2
+    found, expected = (on_eight(meshes.complete, *given, mesh=mesh)[0] for mesh in ("data=2,fsdp=2", "data=1"))
+    assert [each.token_ids for each in found] == [each.token_ids for each in expected]
 
 
 def test_each_device_reads_its_part_of_one_store_and_a_failed_read_on_one_is_named(on_eight, tmp_path):
