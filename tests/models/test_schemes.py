@@ -85,7 +85,7 @@ def test_every_family_is_read_with_its_experts_fused_or_apart(family, case, tmp_
         ("awq", {"modules_to_not_convert": ["layers.0.self_attn", "o_proj"]}),
         ("gptq", {"dynamic": {r"-:.*\.0\.self_attn": {}, "-:.*o_proj": {}}}),
         ("modelopt_fp8", {"ignore": ["lm_head", "model.layers.0.self_attn", "*.o_proj*"]}),
-        ("ct_int4", {"ignore": ["lm_head", r"re:.*\.0\.self_attn", "model.layers.1.self_attn.o_proj"]}),
+        ("ct_int4", {"ignore": ["lm_head", r"re:(?i).*\.0\.SELF_attn", "model.layers.1.self_attn.o_proj"]}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -147,6 +147,7 @@ def test_the_files_correct_the_config(tmp_path, capsys):
         (settings("fp8_block", modules_to_not_convert=[1]), "modules' names"),
         (settings("modelopt_nvfp4", quant_algo="NVFP4_AWQ"), "NVFP4_AWQ"),
         (settings("modelopt_nvfp4", group_size=32), "groups of 32"),
+        ({"quant_method": "modelopt", "config_groups": {"a": {}}}, "no quant_algo"),
         (settings("gptq", bits=3), "3-bit GPTQ"),
         (settings("gptq", dynamic={".*": {"bits": 8}}), "8-bit GPTQ"),
         (settings("gptq", desc_act=True), "act-order"),
@@ -171,7 +172,7 @@ def test_another_scheme_is_refused_from_the_config(config, words, tmp_path):
 @pytest.mark.parametrize(
     ("case", "part", "change", "words"),
     [
-        ("fp8_block", "weight_scale_inv", lambda x: None, "lacks"),
+        ("fp8_block", "weight_scale_inv", lambda x: None, "weight_scale or "),
         ("fp8_block", "weight_scale_inv", lambda x: x[1:], "has shape [3, 1]"),
         ("fp8_block", "weight", lambda x: x.view("float8_e5m2"), "F8_E5M2"),
         ("modelopt_nvfp4", "pre_quant_scale", lambda x: np.ones(32, np.float32), "no use for"),

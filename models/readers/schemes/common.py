@@ -37,6 +37,12 @@ class Matrix:
     def info(self, suffix: str) -> TensorInfo | None:
         return self.files.tensors.get(self.name(suffix))
 
+    def either(self, first: str, second: str) -> str:
+        """The suffix that is there."""
+        if not (self.info(first) or self.info(second)):
+            raise self._contents.lacking([f"{self.name(first)} or {self.name(second)}"])
+        return first if self.info(first) else second
+
     def take(self, suffix: str, dtypes: Collection[str], *shapes: Shape) -> str:
         """The name of a tensor that has one of these types and shapes. Libraries differ in its axes of size one."""
         name, info = self.name(suffix), self.info(suffix)
@@ -126,7 +132,9 @@ def all_but(scheme: Scheme, ignored: Callable[[str], object]) -> Quantisation:
 def any_of(settings: Config, patterns: Iterable[str]) -> Callable[[str], object]:
     """Whether a name starts with a match of one of these regular expressions."""
     try:
-        return re.compile("|".join(f"(?:{pattern})" for pattern in patterns) or "(?!)").match
+        # A pattern's own flags, as in (?i)gate, must be those of its group.
+        groups = (re.sub(r"^\(\?([imsx]+)\)|^", r"(?\1:", pattern, count=1) + ")" for pattern in patterns)
+        return re.compile("|".join(groups) or "(?!)").match
     except re.error as error:
         raise UserError(f"A pattern of modules in {settings.origin} is malformed ({error}); correct it") from error
 

@@ -88,13 +88,13 @@ def _pattern(target: str) -> str:
 
 def _scheme(settings: Config, group: Config) -> Scheme:
     weights, form = group.section("weights"), group.get("format", str, settings.get("format", str, "dense"))
-    kind, bits = weights.get("type", str, "int"), weights.get("num_bits", int, 8)
+    kind, bits = weights.get("type", str, "int").lower(), weights.get("num_bits", int, 8)
     if (kind, bits) not in _FORMATS or form not in (*_FORMATS[kind, bits], "mixed-precision"):
         raise unsupported(settings, f"{bits}-bit {kind} weights in the format {form}", _SUPPORTED)
     if weights.values.get("actorder") in (True, "group", "dynamic"):
         raise unsupported(settings, "weights in act-order (actorder=group)", "actorder=weight, or none")
     span, symmetric = span_of(settings, weights.get("group_size", int, -1)), weights.get("symmetric", bool, True)
-    strategy = weights.get("strategy", str, "group" if span else "channel")
+    strategy = weights.get("strategy", str, "group" if span else "channel").lower()
     if kind == "int" and (strategy in ("group", "channel") or (strategy == "tensor" and symmetric)):
         return PackedIntegers(bits, span, symmetric, _KINDS.get(settings.get("model_dtype", str, ""), "bf16"))
     if kind == "float" and symmetric:

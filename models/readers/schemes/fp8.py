@@ -31,7 +31,7 @@ class Fp8:
 
     def open(self, matrix: Matrix) -> Stored:
         codes = matrix.rows("", ["F8_E4M3"], matrix.inputs)
-        suffix = "_scale" if matrix.info("_scale") else "_scale_inv"  # Both multiply the codes.
+        suffix = matrix.either("_scale", "_scale_inv")  # Both multiply the codes.
         halves = [matrix.outputs // 2] if matrix.stack else []  # Fused experts may have one for gate and one for up.
         heights = [self.height] if self.height else [matrix.outputs, 1, *halves]
         tiles = matrix.tiles(suffix, [*FLOAT_KINDS, "F8_E8M0", "U8"], heights, matrix.groups(self.span))

@@ -16,8 +16,10 @@ _ALGORITHMS: dict[str, Scheme] = {
 
 def read_config(settings: Config) -> Quantisation:
     """A name stands for the modules within it too."""
-    if (algorithm := settings.get("quant_algo", str, None)) is None:  # Only the KV cache is quantised.
-        return UNQUANTISED
+    if (algorithm := settings.get("quant_algo", str, None)) is None:
+        if settings.section("config_groups").values:
+            raise unsupported(settings, "ModelOpt's config_groups with no quant_algo", "a quant_algo such as NVFP4")
+        return UNQUANTISED  # Only the KV cache is quantised.
     names = names_in(settings, "ignore", "exclude_modules")
     ignored = any_of(settings, (fnmatch.translate(name + inner) for name in names for inner in ("", ".*")))
     layers = settings.section("quantized_layers")
