@@ -5,10 +5,12 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from etils import epath
+
 from ..common.errors import UserError
 from ..common.files import text_of
 from ..models.hf.messages import as_text, from_json
-from ..train.data.files import read_rows
+from ..train.data.files import TEXT_SUFFIXES, parse_rows, read_rows, unzipped
 from ..train.data.findings import DataFindings
 from ..train.data.options import DataOptions
 from ..train.data.rows import Row, column_key, listed
@@ -25,10 +27,8 @@ class FilePrompt(NamedTuple):
 
 def read_prompts(path: str, column: str) -> list[FilePrompt]:
     findings, column = DataFindings(), column_key(column)
-    is_text = Path(path).suffix.lower() in ("", ".txt")
-    rows = _lines(path) if is_text else _rows(path, column, findings)
     prompts = []
-    for row in rows:
+    for row in _rows(path, column, findings):
         findings.where = row.where
         try:
             prompts.append(FilePrompt(row.where, _prompt(row, column, findings)))
@@ -42,19 +42,32 @@ def read_prompts(path: str, column: str) -> list[FilePrompt]:
 
 
 def _rows(path: str, column: str, findings: DataFindings) -> list[Row]:
-    """Its errors name the flags of `finetune`."""
+    """The reader's errors name the flags of `finetune`."""
+    options = DataOptions(text_column=column)
     try:
-        return list(read_rows(path, DataOptions(text_column=column), findings))
+        if Path(path.lower().removesuffix(".gz")).suffix[1:] not in ("", *TEXT_SUFFIXES):
+            return list(read_rows(path, options, findings))
+        with unzipped(epath.Path(path).expanduser(), path) as stream:
+            lines = _lines(path, stream.read())
+            if not (lines and _names(lines[0].value, column)):
+                return lines
+            stream.seek(0)
+            return list(parse_rows(stream, path, options, findings))
     except UserError as error:
         message = str(error).replace("--text_column", "--prompt_column").partition(", or name its encoding")[0]
         raise UserError(message) from error
 
 
-def _lines(path: str) -> list[Row]:
+def _names(line: str, column: str) -> bool:
+    """Whether it is a JSON row with that column, or a table's header."""
+    if line.startswith(("{", "[{")):
+        return not {column, _MESSAGES}.isdisjoint(map(column_key, re.findall(r'"([^"]*)"\s*:', line)))
+    return column in (column_key(cell.strip(' "')) for cell in re.split(r"[,;\t|]", line))
+
+
+def _lines(path: str, content: bytes) -> list[Row]:
     try:
-        text = text_of(Path(path).expanduser().read_bytes())
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}") from error
+        text = text_of(content)
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from error
     lines = (line.replace("\ufeff", "").strip() for line in re.split(r"\r*\n|\r", text))

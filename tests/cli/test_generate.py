@@ -1,3 +1,4 @@
+import gzip
 import http.server
 import json
 import os
@@ -89,6 +90,9 @@ PROMPTS = ["Why, é?", "42"]
         ("a.TXT", "Why, é?\n42".encode("utf-16")),
         ("a.csv", 'id;Prompt\r\n1;"Why, é?"\r\n2;42\r\n'.encode("utf-8-sig")),
         ("a.jsonl", '{"prompt": "Why, é?"}\n\n{"prompt": 42}'.encode()),
+        ("a.md.gz", gzip.compress("Why, é?\n42".encode(), mtime=0)),
+        ("rows", '{"Prompt": "Why, é?"}\n{"prompt": 42}'.encode()),
+        ("rows.txt", 'id,prompt\n1,"Why, é?"\n2,42'.encode()),
         ("a.json", json.dumps(PROMPTS).encode()),
     ],
 )

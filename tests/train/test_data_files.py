@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 
+import numpy
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -110,6 +111,7 @@ SAME_FILES = {
     "unicode.txt": table([PAIRS[0], *(row.values() for row in PAIRS)], delimiter="\t").encode("utf-16"),
     "messages.csv": table([["messages"], *([json.dumps(chat)] for chat in CHATS)]),
     "pandas.csv": table([["", "messages"], *enumerate(CHATS)]),
+    "numpy.csv": table([["messages"], *([numpy.array(chat)] for chat in CHATS)]),
     "pairs.parquet": parquet(PAIRS),
     "messages.parquet": parquet([{"messages": chat, "tools": None} for chat in CHATS]),
 }
@@ -141,6 +143,13 @@ def test_every_form_trains_like_the_clean_file(tmp_path, tokenizer, name):
         ('prompt,completion\n if a:,"  b"', {"raw": True}, "<bos> if a:«  b<eos>»"),
         ("prompt,completion\nif a:,    b(1)", {"raw": True}, "<bos>if a:«    b(1)<eos>»"),
         ("Source,wiki\nDate,today\n,\ntext,id\nA,1", {}, "<bos>«A<eos>»"),
+        (table([["prompt", "completion"], [CHATS[1][:1], json.dumps(CHATS[1][1:])]]), {}, EXPECTED[1]),
+        ("| prompt | completion |\n|:--|---|\n| A | B  |\n", {}, "<bos> [INST] A [/INST]« B<eos>»"),
+        (
+            json.dumps({"prompt": "A dialogue", "completion": json.dumps(CHATS[1])}),
+            {},
+            f"<bos> [INST] A dialogue [/INST]« {json.dumps(CHATS[1])}<eos>»",
+        ),
         ("text\nA, b; c", {}, "<bos>«A, b; c<eos>»"),
         ("text\n“Café”".encode("cp1252"), {"data_encoding": "cp1252"}, "<bos>«“Café”<eos>»"),
     ],
@@ -168,6 +177,10 @@ BAD_FILES = {
     "wrapped.json": (json.dumps({"a": 1, "rows": [PAIRS[0], 3]}, indent=1), "line 8: a row must be a JSON object"),
     "twice.jsonl": ('{"text": "A", "text": "B"}', "line 1: .*'text' appears twice"),
     "case.jsonl": ('{"text": "A", "Text": "B"}', "line 1: .*differ only in letter case"),
+    "array.csv": (
+        "prompt,completion\nA,[{'role': 'assistant' 'tool_calls': array([])}]",
+        "line 2: .*cannot be read back",
+    ),
     "hole.jsonl": (JSONL + '{"prompt": "A", "text": "B"}', "line 3: the columns"),
     "nan.jsonl": ('{"prompt": "A", "completion": NaN}', "line 1: completion must be text, but is NaN"),
     "surrogate.jsonl": ('{"text": "\\ud83d"}', "line 1: The text is not valid Unicode"),

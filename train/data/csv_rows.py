@@ -18,6 +18,7 @@ from .text import TextFile
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # For a file of one column, whose writer may have quoted any of them, or none.
 _HEADER_WITHIN = 10  # Rows. A title, or Excel's `sep=;`, may come first.
+_MARKDOWN_RULE = re.compile(r"(?=.*\|)(?=.*-)[-:|\s]+")  # Under the header.
 _COLUMN_NAME = re.compile(r"[\w-]*( [\w-]+)?")
 
 
@@ -34,7 +35,7 @@ class _Header(NamedTuple):
 
 
 def csv_rows(
-    file: TextFile, name: str, options: DataOptions, findings: DataFindings, keeps_indentation: bool
+    file: TextFile, name: str, options: DataOptions, findings: DataFindings, is_first_reading: bool
 ) -> Iterator[Row]:
     text = file.head
     if not text.strip(f"{string.whitespace}\ufeff"):
@@ -50,16 +51,21 @@ def csv_rows(
     keys = [key or f"column {number}" for number, key in enumerate(names, 1)]
     delimiter = header.delimiter if len(keys) > 1 else _NO_DELIMITER
     # A file that has `prompt, completion` for its header has such spaces in its rows too.
-    is_exact = [keeps_indentation and not cell.startswith(" ") for cell in _exact(header.record, delimiter)]
+    is_exact = [not is_first_reading and not cell.startswith(" ") for cell in _exact(header.record, delimiter)]
+    is_markdown = False
     for record in itertools.islice(_records(file.lines(), name, delimiter), len(header.above) + 1, None):
         where, cells = f"{name}, line {record.line}", record.cells
-        if len(cells) < len(keys) or _filled(cells[len(keys) :]):
+        follows_header = record.line == header.record.line + 1
+        if follows_header and not is_first_reading and _MARKDOWN_RULE.fullmatch(record.source[0]):
+            is_markdown = True
+        elif len(cells) < len(keys) or _filled(cells[len(keys) :]):
             # Spreadsheets write every cell, so this is a delimiter or a line break in text without quotes.
             problem = f"the row has {len(cells)} cell(s) but the header has {len(keys)}"
             yield Row(where, None, f"{problem}; put text that holds {delimiter!r} or a line break in double quotes")
         elif [column_key(cell) for cell in cells] != names:  # Files that were joined repeat their header.
             columns = zip(keys, cells, _exact(record, delimiter), is_exact, strict=False)
-            yield Row(where, {key: exact if keep else cell for key, cell, exact, keep in columns})
+            row = {key: exact if keep else cell for key, cell, exact, keep in columns}
+            yield Row(where, {key: cell.strip() for key, cell in row.items()} if is_markdown else row)
 
 
 def is_table(text: str, options: DataOptions) -> bool:

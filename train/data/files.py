@@ -21,7 +21,7 @@ from .rows import Row
 from .text import TextFile, decoded
 
 _FORMATS = "JSON Lines, JSON, CSV, Parquet or text"
-_TEXT_SUFFIXES = ("txt", "text", "md", "markdown", "rst")
+TEXT_SUFFIXES = ("txt", "text", "md", "markdown", "rst")
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*[\[{])')  # Prose may begin with a bracket too.
 _FENCED = re.compile(r"```\w*(\n.*\n)```\s*", re.DOTALL)  # Data that was copied from a chat model's answer.
 
@@ -51,11 +51,16 @@ def find_files(name: str) -> list[epath.Path]:
 def file_rows(
     file: epath.Path, name: str, options: DataOptions, findings: DataFindings, is_first_reading: bool
 ) -> Iterator[Row]:
+    with unzipped(file, name) as stream:
+        yield from parse_rows(stream, name, options, findings, is_first_reading)
+
+
+@contextlib.contextmanager
+def unzipped(file: epath.Path, name: str) -> Iterator[IO[bytes]]:
     with reading(name), file.open("rb") as opened:
         stream = opened if opened.seekable() else io.BytesIO(opened.read())  # A pipe.
-        if _start(stream).startswith(b"\x1f\x8b"):
-            stream = gzip.GzipFile(fileobj=stream, mode="rb")
-        yield from _parse(stream, name, options, findings, is_first_reading)  # pyright: ignore[reportArgumentType]
+        is_zipped = _start(stream).startswith(b"\x1f\x8b")
+        yield gzip.GzipFile(fileobj=stream, mode="rb") if is_zipped else stream  # pyright: ignore[reportReturnType]
 
 
 @contextlib.contextmanager
@@ -76,7 +81,9 @@ def _start(stream: IO[bytes]) -> bytes:
     return start
 
 
-def _parse(stream: IO[bytes], name: str, options: DataOptions, findings: DataFindings, is_first: bool) -> Iterator[Row]:
+def parse_rows(
+    stream: IO[bytes], name: str, options: DataOptions, findings: DataFindings, is_first: bool = False
+) -> Iterator[Row]:
     start, suffix = _start(stream), name.lower().removesuffix(".gz").rpartition(".")[2]
     if start.startswith(b"PAR1"):
         from .parquet_rows import parquet_rows  # pyarrow is slow to import.
@@ -93,8 +100,8 @@ def _parse(stream: IO[bytes], name: str, options: DataOptions, findings: DataFin
         whole = "".join(text.pieces())
         as_written, text = TextFile([whole]), TextFile([fenced[1] if (fenced := _FENCED.fullmatch(whole)) else whole])
     head = text.head
-    if suffix in _TEXT_SUFFIXES and head.strip() and not _JSON_START.match(head) and not is_table(head, options):
+    if suffix in TEXT_SUFFIXES and head.strip() and not _JSON_START.match(head) and not is_table(head, options):
         return iter([Row(name, {options.text_column or "text": "".join(as_written.pieces())})])
     if suffix in ("json", "jsonl", "ndjson") or head.lstrip()[:1] in ("{", "["):
         return json_rows(text.pieces(), name, options, findings)
-    return csv_rows(text, name, options, findings, keeps_indentation=not is_first)
+    return csv_rows(text, name, options, findings, is_first)
