@@ -39,7 +39,7 @@ def cache_folder() -> Path:
 
 
 def cache_limit() -> int | None:
-    """None if the user set none. The usual one then gives way to a single entry that is larger."""
+    """None if the user set none. The usual one then leaves out a single entry that is larger."""
     try:
         return parse_size(text) if (text := os.environ.get(_LIMIT)) else None
     except UserError as error:
@@ -68,11 +68,16 @@ def remove(entry: Entry) -> None:
         raise UserError(f"Cannot remove {entry.path}: {error.strerror}") from error
 
 
-def make_room(size: int, keep: Path) -> None:
-    """For `size` more bytes in the entry `keep`, by removing the others that were used least recently."""
+def make_room(size: int, keep: Path, replaces: bool = False) -> None:
+    """For `size` bytes in the entry `keep`, by removing the others that were used least recently.
+
+    They come on top of what it holds, unless it `replaces` that.
+    """
     if (limit := cache_limit()) is not None and size > limit:
         raise UserError(f"The experts need {format_size(size)} in the cache, but {_LIMIT} allows less; raise it")
-    held = entries(keep.parents[1])
+    held = [entry for entry in entries(keep.parents[1]) if not (replaces and entry.path == keep)]
+    if limit is None and size <= limit_in_force():
+        held = [entry for entry in held if entry.size <= limit_in_force()]
     excess = sum(entry.size for entry in held) + size - limit_in_force()
     for entry in (entry for entry in held if entry.path != keep):
         if excess > 0:

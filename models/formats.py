@@ -78,7 +78,7 @@ class Format:
         """What a step needs in order to compute with such rows."""
         return None
 
-    def writer(self, weights: Checkpoint | RandomWeights, dtype: np.dtype) -> Writer:
+    def writer(self, weights: Checkpoint | RandomWeights, dtype: np.dtype, into_store: bool) -> Writer:
         def write(place: Place, read: ReadExpert, row: np.ndarray) -> None:
             read(row.view(dtype))
 
@@ -118,7 +118,7 @@ class PackedFormat(Format):
     def decoding(self, layout: Layout) -> Packing:
         return Packing(None, None, *_sizes(layout))
 
-    def writer(self, weights: Checkpoint | RandomWeights, dtype: np.dtype) -> Writer:
+    def writer(self, weights: Checkpoint | RandomWeights, dtype: np.dtype, into_store: bool) -> Writer:
         if reason := load_host_functions():
             _log.warning("NumPy packs the experts, several times more slowly, as %s", reason)
 
@@ -163,8 +163,8 @@ class QuantisedFormat(Format):
     def decoding(self, layout: Layout) -> Dequantising:
         return Dequantising(_sizes(layout)[0], self._bits)
 
-    def writer(self, weights: Checkpoint | RandomWeights, dtype: np.dtype) -> Writer:
-        quantiser = Quantiser(weights, self.expert_dtype)
+    def writer(self, weights: Checkpoint | RandomWeights, dtype: np.dtype, into_store: bool) -> Writer:
+        quantiser = Quantiser(weights, self.expert_dtype, keeps=not into_store)
         return lambda place, read, row: quantiser.write(*place, read, row)
 
     @property
@@ -209,7 +209,7 @@ class CodedFormat(Format):
     def decoding(self, layout: Layout) -> Coding:
         return Coding(self.layers)
 
-    def writer(self, weights: Checkpoint | RandomWeights, dtype: np.dtype) -> Writer:
+    def writer(self, weights: Checkpoint | RandomWeights, dtype: np.dtype, into_store: bool) -> Writer:
         slots = dict(zip(weights.architecture.expert_layers, self.layers, strict=True))
 
         def write(place: Place, read: ReadExpert, row: np.ndarray) -> None:

@@ -6,7 +6,7 @@ import json
 import math
 import mmap
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -79,6 +79,21 @@ class TensorFiles(NamedTuple):
     def versions(self) -> list[tuple[str, int, int, int]]:
         files = {file.name: file.stat() for file in {info.file for info in self.tensors.values()}}
         return sorted((name, *version_of(stat)) for name, stat in files.items())
+
+    def watch(self) -> Callable[[], None]:
+        """A function that raises if a file has changed since now."""
+        files = self._replace(tensors={str(info.file): info for info in self.tensors.values()})  # One of each file.
+        versions = set(files.versions())
+
+        def check() -> None:
+            try:
+                changed = next((name for name, *_ in set(files.versions()) - versions), None)
+            except FileNotFoundError as error:
+                changed = error.filename
+            if changed:
+                raise UserError(f"{changed} of {self.origin} changed while weights were read from it; start again")
+
+        return check
 
     def read(self, name: str, rows: slice = slice(None), row: tuple[int, ...] | None = None) -> np.ndarray:
         """A read-only view of some rows of a tensor, in its stored type or, for FP8, as bytes.

@@ -39,12 +39,14 @@ def load_weights(
     described: Model, weights: Checkpoint | RandomWeights, progress: Progress = no_progress
 ) -> tuple[Model, RawExperts]:
     """Beyond the plan's weights, a device holds one piece of scratch. The raw experts are for `with_raw_experts`."""
+    check_unchanged = weights.watch()
     reader, decoder = _Reader(described, weights, progress), nnx.clone(described.decoder)
     for layers, path, parameter in decoder.parameters():
         parameter.set_value(reader.parameter(parameter, path, layers))
     for ngrams in (node for _, node in nnx.iter_graph(decoder) if isinstance(node, Ngrams)):
         ngrams.look_up = weights.ngram_table(ngrams.spec)
     store = described.experts and reader.store(described.experts)
+    check_unchanged()
     return dataclasses.replace(described, decoder=decoder, experts=store), reader.raw
 
 
@@ -77,7 +79,7 @@ class _Reader:
         self.raw: RawExperts = {device: {} for device in own_devices(model.memories)}
         self._model, self._layout, self._weights, self._progress = model, model.layout, weights, progress
         demand = weight_demand(model.architecture, model.dtype, model.layout, model.backend)
-        self._write = model.deployment.format.writer(weights, model.dtype)
+        self._write = model.deployment.format.writer(weights, model.dtype, model.plan.on_disk)
         self._done, self._total = 0, (demand.weights + demand.all_experts) * len(self.raw)
 
     def parameter(self, parameter: nnx.Param, path: str, layers: Sequence[int | None]) -> jax.Array:

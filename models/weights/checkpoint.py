@@ -1,6 +1,7 @@
 """A model's files, matched against an architecture before any weight is read."""
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
@@ -69,6 +70,9 @@ class Checkpoint:
         for expert in self.experts.get(architecture.drafter or -1, ()):
             wanted = (self.architecture.encoding_of.get((architecture.drafter, path)) for path in EXPERT_MATRICES)
             expert[:] = [x if x.encoding == own else x.viewed(x.shape) for x, own in zip(expert, wanted, strict=True)]
+
+    def watch(self) -> Callable[[], None]:
+        return self.files.watch()
 
     def read_parameter(
         self, layer: int | None, path: str, region: tuple[slice, ...], shape: tuple[int, ...]

@@ -44,20 +44,12 @@ _log = logging.getLogger(__name__)
 
 
 def from_checkpoint(pool: jax.ShapeDtypeStruct, weights: Checkpoint | RandomWeights, write: WriteRow) -> ReadRow:
-    files = weights.files if isinstance(weights, Checkpoint) else None
-    # With one tensor of each file, as every read looks at them all.
-    files = files and files._replace(tensors={info.file.name: info for info in files.tensors.values()})
-    versions = files and files.versions()
+    check_unchanged = weights.watch()
 
     def read(index: int, row: np.ndarray) -> None:
-        try:
-            with copied_reads():
-                write(index, _shaped(pool, row))
-            changed = files and next((name for name, *_ in set(files.versions()) - set(versions or ())), None)
-        except FileNotFoundError as error:
-            changed = error.filename
-        if files and changed:
-            raise UserError(f"{changed} of {files.origin} changed while experts were read from it; start again")
+        with copied_reads():
+            write(index, _shaped(pool, row))
+        check_unchanged()
 
     return read
 

@@ -7,6 +7,7 @@ missing is made again, so an interrupted load goes on where it stopped and the f
 import contextlib
 import hashlib
 import logging
+import math
 import os
 import shutil
 import threading
@@ -16,10 +17,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ...common.cache import QUANTISED, SPARE_DISK, cache_folder
+from ...common.cache import QUANTISED, SPARE_DISK, cache_folder, make_room
 from ...common.errors import UserError
 from ...common.files import replacing
-from ...kernels.formats.quantised import BITS, encode
+from ...kernels.formats.quantised import BITS, DTYPE, encode, quantised_shape
 from ..machine.backends import load_host_functions
 from .checkpoint import Checkpoint
 from .random import RandomWeights
@@ -28,11 +29,12 @@ _log = logging.getLogger(__name__)
 
 
 class Quantiser:
-    """Any thread may call `write`, and several processes may share the folder."""
+    """Any thread may call `write`, and several processes may share the folder. It is written to if it `keeps`."""
 
-    def __init__(self, weights: Checkpoint | RandomWeights, expert_dtype: str) -> None:
+    def __init__(self, weights: Checkpoint | RandomWeights, expert_dtype: str, keeps: bool) -> None:
+        self._architecture = weights.architecture
         self._name, self._folder, self._stamp = expert_dtype, None, b""
-        self._lock, self._started, self._writable = threading.Lock(), False, True
+        self._lock, self._started, self._writable = threading.Lock(), False, keeps
         if isinstance(weights, Checkpoint):
             source = os.fsencode(weights.files.origin.resolve())
             self._folder = cache_folder() / QUANTISED / f"{hashlib.sha256(source).hexdigest()[:16]}-{expert_dtype}"
@@ -58,11 +60,23 @@ class Quantiser:
             if self._started:
                 return
             self._started = True
-            _log.info(
-                "Quantising the experts to %s%s", self._name, f", once, into {self._folder}" if self._folder else ""
-            )
+            where = f", once, into {self._folder}" if self._make_room() else ""
+            _log.info("Quantising the experts to %s%s", self._name, where)
             if reason := load_host_functions():
                 _log.warning("NumPy quantises them, over ten times more slowly, as %s", reason)
+
+    def _make_room(self) -> bool:
+        """Whether they will be kept."""
+        architecture, moe = self._architecture, self._architecture.moe
+        if self._folder and self._writable and moe:
+            words = math.prod(quantised_shape(moe.width, architecture.hidden, BITS[self._name]))
+            size = len(architecture.expert_layers) * moe.experts * words * DTYPE.itemsize
+            try:
+                make_room(size, self._folder, replaces=True)
+            except UserError as error:
+                _log.warning("The next start will quantise the experts again. %s", error)
+                self._writable = False
+        return bool(self._folder and self._writable)
 
     def _header(self, words: np.ndarray) -> bytes:
         return self._stamp + zlib.crc32(words.data).to_bytes(4)

@@ -2,6 +2,7 @@
 
 import functools
 import zlib
+from collections.abc import Callable
 
 import numpy as np
 
@@ -21,6 +22,9 @@ class RandomWeights:
         self.architecture = architecture
         normals = np.random.default_rng(0).standard_normal(_STOCK + 1, np.float32)
         self._stock = (normals * architecture.hidden**-0.5).astype(dtype)
+
+    def watch(self) -> Callable[[], None]:
+        return lambda: None
 
     def read_parameter(
         self, layer: int | None, path: str, region: tuple[slice, ...], shape: tuple[int, ...]

@@ -29,6 +29,14 @@ def test_it_lists_and_removes(root, capsys):
     assert main(["cache", "--remove=all"]) == 0 and not names(root) and (root / "checks").exists()
 
 
+def test_a_store_above_the_usual_limit_gives_way_only_to_another(root):
+    os.truncate(root / "stores/new/file", 201 * 2**30)
+    cache.make_room(1000, keep=root / "tokens" / "next")
+    assert len(names(root)) == 3
+    cache.make_room(201 * 2**30, keep=root / "stores" / "next")
+    assert not names(root)
+
+
 def test_the_least_recently_used_make_room(root, monkeypatch):
     monkeypatch.setenv("PAGEDMOE_CACHE_LIMIT", "3KB")
     cache.make_room(500, keep=root / "stores" / "next")

@@ -6,6 +6,7 @@ import pytest
 
 from pagedmoe.common.errors import UserError
 from pagedmoe.kernels.backend import Backend
+from pagedmoe.models.loading import reading
 from pagedmoe.models.weights import disk_experts
 from support.stepping import Stepper, load
 from support.tiny import PROMPT, seeded_tensor, tiny_model, write_checkpoint
@@ -121,6 +122,19 @@ def test_what_is_removed_while_a_store_is_written_is_named(tmp_path, stores, mon
     with pytest.raises(UserError, match=cause):
         load(folder, **ON_DISK)
     assert not stores()
+
+
+@pytest.mark.parametrize("options", [ON_DISK, {}])
+def test_a_checkpoint_that_is_replaced_while_it_is_loaded_is_refused(tmp_path, stores, monkeypatch, options):
+    folder, store = write_model(tmp_path / "model"), reading._Reader.store
+
+    def replace_first(*arguments):
+        write_model(folder, wild_experts=[(0, 0)])
+        return store(*arguments)
+
+    monkeypatch.setattr(reading._Reader, "store", replace_first)
+    with pytest.raises(UserError, match=r"model\.safetensors of .* changed"):
+        load(folder, **options)
 
 
 def test_a_store_is_refused_before_it_would_fill_the_disk(folder, stores, monkeypatch):

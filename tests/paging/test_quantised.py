@@ -85,6 +85,17 @@ class TestCache:
 
         return start
 
+    def test_it_keeps_to_the_caches_limit(self, start, tmp_path, monkeypatch, caplog):
+        size = start()[0].nbytes
+        monkeypatch.setenv("PAGEDMOE_CACHE_LIMIT", str(size))
+        assert (start("int8")[1], start("int8")[1], start()[1]) == (8, 8, 0) and "allows less" in caplog.text
+        monkeypatch.setenv("PAGEDMOE_CACHE_LIMIT", str(2 * size))
+        assert (start("int8")[1], start("int8")[1], start()[1]) == (8, 0, 8)
+
+    def test_a_store_has_no_second_copy(self, start, tmp_path):
+        assert load(tmp_path / "model", expert_dtype="int4", resident_experts=0.1, host_memory=1).plan.on_disk
+        assert not list(tmp_path.glob("cache/experts/*/*"))
+
     def test_only_what_is_missing_or_damaged_is_made_again(self, start, tmp_path):
         words, count = start()
         assert (count, start()[1]) == (8, 0)
