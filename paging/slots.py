@@ -48,7 +48,10 @@ class Wave(NamedTuple):
 def slot_table(owners: jax.Array) -> jax.Array:
     """Each expert's slot, or -1."""
     index = jnp.arange(len(owners), dtype=jnp.int32)
-    return jnp.where(owners == index[:, None], index, -1).max(1)
+    return lax.platform_dependent(
+        cpu=lambda: jnp.full_like(index, -1).at[owners].max(index, mode="drop", wrap_negative_indices=False),
+        default=lambda: jnp.where(owners == index[:, None], index, -1).max(1),  # It fuses, where a scatter would not.
+    )
 
 
 def plan_wave(owners: jax.Array, quota: jax.Array, pending: jax.Array, priority: jax.Array, most: jax.Array) -> Wave:
