@@ -108,9 +108,9 @@ def _in_best_format(
             raise other if isinstance(other, HostIsShort) else error from None
     except UserError:
         return in_format(PACKED, raw_experts)
-    if _packing_pays(plain, task, _weights(outline, machine, task, PACKED), raw_experts):
+    if task.work(architecture) != "training":  # Its arithmetic can hide its copies, but never the unpacking.
         with contextlib.suppress(UserError):
-            if (packed := in_format(PACKED, raw_experts)).plan.slots >= plain.plan.slots:
+            if _packing_pays(plain, packed := in_format(PACKED, raw_experts), task):
                 return packed
     return plain
 
@@ -234,16 +234,17 @@ def _weights(outline: Outline, machine: Machine, task: Task, format: Format) -> 
     )
 
 
-def _packing_pays(plain: Deployment, task: Task, packed: Demand, raw_experts: int) -> bool:
-    """A training step's arithmetic can hide its copies, but never the unpacking.
+def _packing_pays(plain: Deployment, packed: Deployment, task: Task) -> bool:
+    """A miss costs an accelerator far more than unpacking does, and so does a KV cache that is short of room.
 
-    In serving, a miss costs an accelerator far more than unpacking does. A CPU gains only if its kernel unpacks as it
-    reads, but then also with every expert resident, since decoding waits for memory.
+    A CPU gains only if its kernel unpacks as it reads, but then also with every expert resident, since decoding waits
+    for memory.
     """
-    if (work := task.work(plain.architecture)) == "training":
+    before, after = plain.plan.demand, packed.plan.demand
+    if packed.plan.slots < plain.plan.slots:
         return False
     if plain.backend.platform != "cpu":
-        return plain.plan.paged
-    demand = plain.plan.demand
-    shrinks = packed.all_experts + raw_experts * demand.expert_bytes < demand.all_experts
-    return PACKED.read_in_kernel(plain.backend, work != "serving") and (plain.plan.paged or shrinks)
+        return plain.plan.paged or after.kv >= 2 * before.kv > 0
+    shrinks = after.all_experts + after.raw_experts * before.expert_bytes < before.all_experts
+    under_lora = task.work(plain.architecture) != "serving"
+    return PACKED.read_in_kernel(plain.backend, under_lora) and (plain.plan.paged or shrinks)
