@@ -12,6 +12,7 @@ from absl import flags
 from ..common.errors import UserError
 
 TWICE = "--config is given twice, and only one file is read; put the settings in one"
+_YAML_SWITCHES = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
 def command_flags() -> flags.FlagValues:
@@ -93,9 +94,9 @@ def apply_settings(values: flags.FlagValues, settings: Mapping[str, Any], path: 
         takes_list = isinstance(values[name].parser, flags.ListParser) or isinstance(values[name], flags.MultiFlag)
         if isinstance(value, dict) or (isinstance(value, list) and not takes_list):
             raise UserError(f"{name} in {path} must be a single value")
-        if not values[name].present and value not in ("", "~", "null", None):
+        if not values[name].present and value not in ("", "~", "null", None, []):
             try:
-                values[name].parse(value)
+                values[name].parse(_YAML_SWITCHES.get(str(value).lower(), value) if values[name].boolean else value)
             except flags.Error as error:
                 raise UserError(f"In {path}: {error}") from error
 

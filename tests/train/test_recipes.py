@@ -28,6 +28,7 @@ PROMISES = {
     "gemma4-26b-a4b": (TPU, 16e9),
     "gemma4-31b": (TPU, 95e9),
     "glm-4.5-air": (OLDER_GPU, 37 * 2**30),
+    "glm-4.5": (OLDER_GPU, 75 * 2**30),
     "glm-4.7-flash": (OLDER_GPU, 22 * 2**30),
     "gpt-oss-20b": (GPU, 11 * 2**30),
     "gpt-oss-120b": (GPU, 22 * 2**30),
@@ -36,6 +37,7 @@ PROMISES = {
     "llama-3.1-8b": (OLDER_GPU, 22 * 2**30),
     "mixtral-8x7b": (OLDER_GPU, 22 * 2**30),
     "qwen3-30b-a3b": (OLDER_GPU, 22 * 2**30),
+    "qwen3.5-27b": (GPU, 75 * 2**30),
     "qwen3.5-35b-a3b": (GPU, 15 * 2**30),
     "qwen3.8-flash-next": (OLDER_GPU, 22 * 2**30),
     "qwen3-8b": (OLDER_GPU, 22 * 2**30),
@@ -45,6 +47,10 @@ PROMISES = {
 def deployed(architecture, backend, recipe, length=512, memory=2**50):
     task = TrainingTask(on_one_device(pack_experts=False), recipe, length)
     return plan(architecture, with_kernels(backend, memory=memory), task)
+
+
+def test_every_described_model_has_a_recipe_to_give_its_hub_id():
+    assert config_names("recipes") == config_names("models")
 
 
 @pytest.mark.parametrize("name", config_names("recipes"))
@@ -68,6 +74,12 @@ def test_a_setting_that_would_be_dropped_is_refused(tmp_path):
         parse_flags(finetune.FLAGS, [f"--config={tmp_path / name}" for name in ("twice.yaml", "list.yaml")])
     parse_flags(finetune.FLAGS, [f"--config={tmp_path / 'list.yaml'}"])
     assert finetune.FLAGS.data == ["a.jsonl", "b.jsonl"]
+
+
+def test_yamls_own_words_for_off_and_for_nothing_are_taken(tmp_path):
+    (tmp_path / "own.yaml").write_text("packing: No\neval_data: []\n")
+    parse_flags(finetune.FLAGS, [f"--config={tmp_path / 'own.yaml'}"])
+    assert (finetune.FLAGS.packing, finetune.FLAGS.eval_data) == (False, None)
 
 
 def test_the_plan_counts_the_factors_and_both_moments():
