@@ -145,7 +145,7 @@ def _timing_line(timing: KernelTiming, ours: float | None) -> str:
 
 
 def _line(result: KernelResult) -> str:
-    line = f"  {'ok' if result.ok else 'FAILED':7}{result.name:17}{result.shape:58}"
+    line = f"  {'ok' if result.ok else 'FAILED':7}{result.name:18} {result.shape:58}"
     if result.seconds is not None and result.relative_error is not None:
         line += f"{result.seconds * 1000:9.3f} ms   error {result.relative_error:.0e}"
     return line.rstrip() + (f"\n         {result.error}" if result.error else "")

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import functools
+import logging
 import math
 import os
 import platform as host
@@ -33,6 +34,9 @@ from .prices import Price, checked_date, choose_price, read_prices
 
 class NotOffered(UserError):
     """The platform has no price from the provider that was asked for."""
+
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -195,6 +199,8 @@ def _parsed(key: str, value: Any, where: str) -> Any:
     if key == "prices":
         return read_prices(value or [], where)
     expected, parse = _PARSERS[key]
+    if parse is _RATE[1] and re.search("[KMGT]b/s", str(value)):
+        _log.warning("%s has %s: %s, which is read as bytes a second; if it is bits, divide it by 8", where, key, value)
     try:
         return parse(value)
     except (TypeError, ValueError, OverflowError, UserError) as error:
@@ -216,6 +222,13 @@ def _size(value: Any) -> int:
     return _checked(size := parse_size(str(value)), size > 0 and re.search("[kmgt]", str(value).lower()))
 
 
+def _generation(value: Any) -> str:
+    """As JAX spells it."""
+    text = _TEXT[1](value)
+    return f"{text}.0" if text.isdigit() else _TPU_KINDS.get(text.lower().removeprefix("tpu").strip(" -")) or text
+
+
+_TPU_KINDS = {"v5e": "TPU v5 lite", "v5p": "TPU v5", "v6e": "TPU v6 lite", "v7": "TPU7x", "v7x": "TPU7x"}
 type _Parser = tuple[str, Callable[[Any], Any]]
 _TEXT: _Parser = "text", lambda value: _checked(str(value), isinstance(value, str | int | float))
 _COUNT: _Parser = "a whole number above 0", lambda value: _checked(count := int(str(value)), 0 < count <= 2**16)
@@ -226,7 +239,7 @@ _PARSERS: dict[str, _Parser] = {
     "name": _TEXT,
     "description": _TEXT,
     "kind": ("tpu, gpu or cpu", lambda value: _checked(value, value in ("tpu", "gpu", "cpu"))),
-    "generation": _TEXT,
+    "generation": ("text", _generation),
     "compiler_target": _TEXT,
     "devices": _COUNT,
     "device_memory": _SIZE,

@@ -221,7 +221,7 @@ class Result(Strict):
 
 def model_shape(architecture: "Architecture") -> str:
     """Tells models apart whatever their folders are called."""
-    moe = architecture.moe
+    architecture, moe = architecture.without_drafter(), architecture.moe
     experts = f"{moe.top_k} of {moe.experts} experts of {moe.width}" if moe else "dense"
     return f"{len(architecture.layers)} layers of {architecture.hidden}, {experts}, {architecture.vocabulary} tokens"
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from ...common.errors import UserError
 from ...common.progress import Progress, no_progress
 from ...models.loading.options import ModelOptions
 from ...models.weights.source import ModelSource
@@ -93,6 +94,8 @@ def measure_training(
 
 def _job(workload: Finetuning, source: ModelSource, options: ModelOptions, folder: Path) -> TrainingJob:
     steps, data = 1 + workload.measured_steps, workload.data
+    if data is None and workload.recipe().goal.sides > 1:
+        raise UserError(f"objective: {workload.objective} is measured on real pairs; add --data=FILE")
     if data is None:
         prompts, generator = Prompts("text", source.tokenizer), np.random.default_rng(workload.seed)
         length = workload.sequence_tokens - bool(source.tokenizer.stop_ids)  # Training adds a stop token.

@@ -47,4 +47,6 @@ def check_request(architecture: Architecture, workload: Workload, settings: Sett
     check_formats(architecture, settings.model)
     if (share := settings.model.resident_experts) is not None and not 0 <= share <= 1:
         raise UserError(f"--resident_experts={share:g} is not a fraction: use a value above 0 and at most 1")
+    if share is not None and share < 1 and not settings.program.is_ours:
+        raise UserError(f"{settings.program.title} is predicted with no paging; leave out --resident_experts")
     load_policy(settings.model.paging_policy, *architecture.without_drafter().routing_sizes)

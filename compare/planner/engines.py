@@ -105,7 +105,7 @@ PROGRAMS = {
             | {"max_num_batched_tokens": "--chunked-prefill-size", "kv_dtype": "--kv-cache-dtype"}
             | {"max_model_len": "--context-length"},
         ),
-        Program("maxtext", "MaxText", ("finetune",), flags={"tpu": {"resident_experts": 1.0}}),
+        Program("maxtext", "MaxText", ("finetune",), flags={"tpu": {"resident_experts": 1.0, "pack_experts": False}}),
     )
 }
 

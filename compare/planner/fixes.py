@@ -30,6 +30,7 @@ from .sizing import machines_for
 
 _MOST_PLATFORMS = 2  # Of each kind.
 _LEAST_LENGTH = 128
+_BUDGETS = "device_memory", "host_memory", "resident_experts", "mesh"
 
 
 def fixes(architecture: Architecture, platform: Platform, workload: Workload, settings: Settings) -> list[str]:
@@ -38,7 +39,7 @@ def fixes(architecture: Architecture, platform: Platform, workload: Workload, se
     for key, text, changed_workload, changed_settings in _changes(workload, settings):
         if key not in found and _fits(architecture, platform, changed_workload, changed_settings):
             found[key] = text
-    free = _with_model(settings, device_memory=None, host_memory=None, resident_experts=None, mesh=None)
+    free, freed = _without_budgets(settings)
     dense = weight_demand(settings.model.applied_to(architecture), jnp.dtype(settings.model.dtype)).weights
     if not found and (needed := _host_needed(architecture, platform, workload, settings)):
         found["host"] = (
@@ -55,7 +56,7 @@ def fixes(architecture: Architecture, platform: Platform, workload: Workload, se
         return _fits(architecture, platform, workload, _with_task(settings, task))
 
     lossy = _lossy(architecture, workload, settings, fits)
-    return [*found.values(), *(f"use --platform={' or '.join(kind)}" for kind in names.values() if kind), *lossy]
+    return [*found.values(), *(f"use --platform={' or '.join(kind)}{freed}" for kind in names.values() if kind), *lossy]
 
 
 def speed_fixes(source: ModelSource, prediction: Prediction, settings: Settings) -> list[str]:
@@ -78,11 +79,11 @@ def speed_fixes(source: ModelSource, prediction: Prediction, settings: Settings)
     if result.resolved["disk_bytes"] and (needed := _host_needed(architecture, platform, workload, settings)):
         sizes = (x for x in (needed, 2 * needed) if works(dataclasses.replace(platform, host_memory=x), settings))
         found += [f"give the host {format_size(size)}" for size in itertools.islice(sizes, 1)]
-    free = _with_model(settings, device_memory=None, host_memory=None, resident_experts=None, mesh=None)
+    free, freed = _without_budgets(settings)
     others = sorted(_other_platforms(platform), key=lambda other: other.price_per_hour or math.inf)
     faster = (x for x in others if x.devices * x.memory_bandwidth > platform.devices * platform.memory_bandwidth)
     if names := list(itertools.islice((other.name for other in faster if works(other, free)), _MOST_PLATFORMS)):
-        found.append(f"use --platform={' or '.join(names)}; --platform=all ranks them all")
+        found.append(f"use --platform={' or '.join(names)}{freed}; --platform=all ranks them all")
 
     def helps(task: Task) -> bool:
         return works(platform, _with_task(settings, task), prediction.calibration)
@@ -109,6 +110,12 @@ def _with_task(settings: Settings, task: Task) -> Settings:
     return dataclasses.replace(settings, model=task.options, engine=engine)
 
 
+def _without_budgets(settings: Settings) -> tuple[Settings, str]:
+    """For another platform, and the words that say so."""
+    flags = " and ".join(f"--{name}" for name in _BUDGETS if getattr(settings.model, name) is not None)
+    return _with_model(settings, **dict.fromkeys(_BUDGETS)), flags and f" without {flags}"
+
+
 def _other_platforms(platform: Platform) -> list[Platform]:
     """Without those that differ only in their host."""
     provided = (read_platform(name) for name in config_names("platforms") if name != "cpu")
@@ -117,7 +124,7 @@ def _other_platforms(platform: Platform) -> list[Platform]:
 
 def _host_needed(architecture: Architecture, platform: Platform, workload: Workload, settings: Settings) -> int | None:
     """If the host's memory is all that is short."""
-    roomy = dataclasses.replace(platform, host_memory=sys.maxsize)
+    roomy, settings = dataclasses.replace(platform, host_memory=sys.maxsize), settings.on(platform)
     with contextlib.suppress(UserError):
         found = fitting(architecture, roomy, workload, settings, candidates(architecture, roomy, workload, settings))
         return None if platform.kind == "cpu" else min(deployment.plan.host_bytes for deployment in found)
@@ -127,8 +134,7 @@ def _host_needed(architecture: Architecture, platform: Platform, workload: Workl
 def _changes(workload: Workload, settings: Settings) -> Iterator[tuple[str, str, Workload, Settings]]:
     """Of those with one key, the mildest comes first."""
     model, engine = settings.model, settings.engine
-    given = ("device_memory", "host_memory", "resident_experts", "mesh", "pack_experts")
-    given = [name for name in given if getattr(model, name) is not None]
+    given = [name for name in (*_BUDGETS, "pack_experts") if getattr(model, name) is not None]
     for name in given:
         yield name, f"leave out --{name}", workload, _with_model(settings, **{name: None})
     if len(given) > 1:
@@ -165,6 +171,8 @@ def _with_model(settings: Settings, **changes: object) -> Settings:
 
 
 def _fits(architecture: Architecture, platform: Platform, workload: Workload, settings: Settings) -> bool:
+    if settings.program.refusal(platform, workload):
+        return False
     settings = settings.on(platform)
     check_request(architecture, workload, settings)
     for mesh in candidates(architecture, platform, workload, settings):

@@ -11,6 +11,7 @@ from ...common.errors import DoesNotFit, UserError
 from ...models.deployment import Deployment
 from ...models.loading.plan import smaller_formats
 from ...models.weights.source import ModelSource
+from ...paging.budget import PAGING_FITS
 from ...paging.trace import read_trace
 from ..platforms import Platform
 from ..resolved import resolved
@@ -51,7 +52,8 @@ def predict(
         offers = ""
         if isinstance(error, DoesNotFit):
             offers = smaller_formats(architecture, platform.machine, task_of(workload, settings), meshes[0])
-        return Prediction(platform, calibration, why_not=f"{where}{error}{offers}")
+        cause = str(error) if settings.program.is_ours else PAGING_FITS.sub("", str(error))
+        return Prediction(platform, calibration, why_not=f"{where}{cause}{offers}")
     if settings.tuned and isinstance(workload, Serving):
         settings, deployments = tuned(architecture, deployments, platform, workload, settings, calibration.efficiency)
     speeds = ranked(deployments, platform, workload, settings, calibration.efficiency)

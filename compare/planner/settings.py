@@ -67,4 +67,5 @@ class Settings:
     def on(self, platform: Platform) -> Self:
         """With the engine's own defaults there."""
         defaults = self.program.flags.get(platform.kind, {})
-        return self.changed(**{name: value for name, value in defaults.items() if name not in self.given})
+        given = [name for name in self.given if getattr(self.model, name, True) is not None]
+        return self.changed(**{name: value for name, value in defaults.items() if name not in given})

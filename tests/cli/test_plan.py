@@ -76,6 +76,15 @@ def test_a_larger_machine_is_offered(capsys):
     assert all(plan(capsys, *flags, "--platform=tpu-v5e-1", flag)["fits"] for flag in offered)
 
 
+def test_another_engine_is_offered_only_what_it_can_do(capsys):
+    flags = "--model=qwen3-30b-a3b", "--platform=gpu-rtx4090", "--engine=vllm", "--workload=single-stream"
+    answer = plan(capsys, *flags, "--device_memory=20GiB")
+    assert "--resident_experts" not in answer["why_not"] and len(answer["fixes"]) > 1
+    assert all(re.fullmatch("use --platform=.* without --device_memory", fix) for fix in answer["fixes"])
+    trainer = plan(capsys, "--model=qwen3-30b-a3b", "--platform=tpu-v5e-1", "--engine=maxtext", "--workload=cpu-lora")
+    assert trainer["fixes"] and "gpu" not in str(trainer["fixes"])
+
+
 def test_a_host_that_is_short_is_not_answered_with_another_card(tmp_path, capsys):
     def on_host(size, disk=""):
         (tmp_path / "mine.yaml").write_text(f"based_on: gpu-rtx3090\nhost_memory: {size}\ndisk_bandwidth: {disk}")
@@ -87,6 +96,17 @@ def test_a_host_that_is_short_is_not_answered_with_another_card(tmp_path, capsys
     assert [bool(one["result"]["resolved"]["disk_bytes"]) for one in (roomy, slow, fast)] == [False, True, True]
     seconds = [one["result"]["training"]["step_time_s"] for one in (roomy, fast, slow)]
     assert seconds[0] < seconds[1] < seconds[2] / 3
+
+
+def test_experts_that_barely_fit_are_packed_to_make_room_for_kv(capsys):
+    flags = "--model=qwen3-30b-a3b", "--platform=gpu-h100-1"
+    tight, roomy = (plan(capsys, *flags, f"--device_memory={size}GiB")["result"]["resolved"] for size in (59, 78))
+    assert (tight["pack_experts"], roomy["pack_experts"]) == (True, False)
+
+
+def test_a_model_keeps_its_shape_with_a_drafting_layer(capsys):
+    flags = "--model=qwen3.5-27b", "--platform=gpu-h100-1", "--workload=single-stream", "--speculative_tokens=1"
+    assert plan(capsys, *flags)["result"]["resolved"]["model_shape"].startswith("64 layers")
 
 
 def test_quantised_experts_are_offered_and_predicted(capsys):
@@ -134,6 +154,7 @@ def test_results_calibrate(tmp_path, capsys):
         (["--platform=all", "--price_per_hour=3"], "is for one platform"),
         (["--platform=cpu", "--workload=lora", "--ttft_ms=4"], "--ttft_ms does not apply to fine-tuning"),
         (["--platform=cpu", "--engine=tgi"], "use pagedmoe, vllm"),
+        (["--platform=gpu-h100-1", "--engine=vllm", "--resident_experts=0.5"], "with no paging"),
         (["--platform=cpu", "--engine=vllm"], "No runs of vLLM on a CPU"),
         (["--platform=gpu-h100-1", "--engine=vllm", "--workload=lora"], "not predicted for fine-tuning"),
         (["--platform=tpu-v6e-8", "--provider=Lambda"], "it has Google Cloud on demand, Google Cloud spot"),

@@ -57,6 +57,17 @@ def test_a_users_platform_inherits_and_scales(tmp_path):
     assert mine.sources["host_link"] == "Given by the user" and "2605.25645" in mine.sources["price_per_hour"]
 
 
+@pytest.mark.parametrize(("name", "spelt"), [("gpu-h100-1", 9), ("tpu-v6e-1", "v6e"), ("tpu-v5e-1", "TPU-v5e")])
+def test_a_generation_is_taken_as_people_spell_it(name, spelt):
+    assert read_platform(name, {"generation": spelt}).generation == read_platform(name).generation
+
+
+def test_a_rate_that_may_be_in_bits_gets_a_warning(caplog):
+    read_platform("gpu-h100-8", {"interconnect": "400GB/s"})
+    assert not caplog.text
+    assert read_platform("gpu-h100-8", {"interconnect": "400Gb/s"}).interconnect == 400e9 and "bits" in caplog.text
+
+
 def test_a_new_price_drops_the_old_date_and_source():
     platform = read_platform("tpu-v6e-8", {"price_per_hour": "12.5"})
     assert (platform.price_per_hour, platform.price_date) == (12.5, None)
