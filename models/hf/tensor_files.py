@@ -80,19 +80,25 @@ class TensorFiles(NamedTuple):
         files = {file.name: file.stat() for file in {info.file for info in self.tensors.values()}}
         return sorted((name, *version_of(stat)) for name, stat in files.items())
 
-    def watch(self) -> Callable[[], None]:
-        """A function that raises if a file has changed since now."""
+    def watch(self, strictly: bool) -> Callable[[], None]:
+        """A function that raises if a file has changed since now.
+
+        `strictly`, it also notices a change that restored the time of modification, but takes a `chmod` for one.
+        """
         files = self._replace(tensors={str(info.file): info for info in self.tensors.values()})  # One of each file.
-        versions = set(files.versions())
+
+        def versions() -> set[tuple]:
+            return {version if strictly else version[:-1] for version in files.versions()}
 
         def check() -> None:
             try:
-                changed = next((name for name, *_ in set(files.versions()) - versions), None)
+                changed = next((name for name, *_ in versions() - before), None)
             except FileNotFoundError as error:
                 changed = error.filename
             if changed:
                 raise UserError(f"{changed} of {self.origin} changed while weights were read from it; start again")
 
+        before = versions()
         return check
 
     def read(self, name: str, rows: slice = slice(None), row: tuple[int, ...] | None = None) -> np.ndarray:

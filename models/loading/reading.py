@@ -39,7 +39,7 @@ def load_weights(
     described: Model, weights: Checkpoint | RandomWeights, progress: Progress = no_progress
 ) -> tuple[Model, RawExperts]:
     """Beyond the plan's weights, a device holds one piece of scratch. The raw experts are for `with_raw_experts`."""
-    check_unchanged = weights.watch()
+    check_unchanged = weights.watch(strictly=False)
     reader, decoder = _Reader(described, weights, progress), nnx.clone(described.decoder)
     for layers, path, parameter in decoder.parameters():
         parameter.set_value(reader.parameter(parameter, path, layers))

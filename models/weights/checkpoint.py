@@ -71,8 +71,8 @@ class Checkpoint:
             wanted = (self.architecture.encoding_of.get((architecture.drafter, path)) for path in EXPERT_MATRICES)
             expert[:] = [x if x.encoding == own else x.viewed(x.shape) for x, own in zip(expert, wanted, strict=True)]
 
-    def watch(self) -> Callable[[], None]:
-        return self.files.watch()
+    def watch(self, strictly: bool) -> Callable[[], None]:
+        return self.files.watch(strictly)
 
     def read_parameter(
         self, layer: int | None, path: str, region: tuple[slice, ...], shape: tuple[int, ...]

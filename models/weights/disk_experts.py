@@ -44,7 +44,7 @@ _log = logging.getLogger(__name__)
 
 
 def from_checkpoint(pool: jax.ShapeDtypeStruct, weights: Checkpoint | RandomWeights, write: WriteRow) -> ReadRow:
-    check_unchanged = weights.watch()
+    check_unchanged = weights.watch(strictly=True)
 
     def read(index: int, row: np.ndarray) -> None:
         with copied_reads():

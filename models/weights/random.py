@@ -23,7 +23,7 @@ class RandomWeights:
         normals = np.random.default_rng(0).standard_normal(_STOCK + 1, np.float32)
         self._stock = (normals * architecture.hidden**-0.5).astype(dtype)
 
-    def watch(self) -> Callable[[], None]:
+    def watch(self, strictly: bool) -> Callable[[], None]:
         return lambda: None
 
     def read_parameter(
