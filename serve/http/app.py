@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 import prometheus_client
@@ -100,15 +100,22 @@ def _add_adapters(app: FastAPI, service: Service) -> None:
     @app.post("/v1/load_lora_adapter")
     async def load_route(request: Request) -> Response:
         root, (given, _) = folder(), await service.read(LoadRequest, as_given, request.state.body)
-        await asyncio.shield(service.load_adapter(given.lora_name, inside(root, given.lora_path)))
+        await _to_its_end(service.load_adapter(given.lora_name, inside(root, given.lora_path)))
         return PlainTextResponse(f"Success: LoRA adapter '{given.lora_name}' added successfully.")
 
     @app.post("/v1/unload_lora_adapter")
     async def unload_route(request: Request) -> Response:
         folder()
         given, _ = await service.read(UnloadRequest, as_given, request.state.body)
-        await asyncio.shield(service.unload_adapter(given.lora_name))
+        await _to_its_end(service.unload_adapter(given.lora_name))
         return PlainTextResponse(f"Success: LoRA adapter '{given.lora_name}' removed successfully.")
+
+
+def _to_its_end(change: Coroutine[Any, Any, None]) -> Awaitable[None]:
+    """It goes on if the client leaves, and its refusal is then no error of the server's."""
+    task = asyncio.ensure_future(change)
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    return asyncio.shield(task)
 
 
 def _add_describing(app: FastAPI, service: Service) -> None:
