@@ -9,14 +9,13 @@ from typing import Any
 from absl import flags
 
 from ..common.errors import UserError
-from ..common.options import Option, declared
+from ..common.options import SWITCH_WORDS, Option, declared
 from ..common.sizes import format_size, parse_size
 
 
 class _Switch(flags.BooleanParser):
     def parse(self, argument: Any) -> Any:
-        words = {"on": True, "off": False, "auto": None}
-        return words[argument] if argument in words else super().parse(argument)
+        return SWITCH_WORDS[argument] if argument in SWITCH_WORDS else super().parse(argument)
 
 
 def define_options(

@@ -9,6 +9,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .errors import UserError
+from .sizes import parse_size
+
+SWITCH_WORDS = {"on": True, "off": False, "auto": None}  # For a bool that may be left to the program.
 
 
 class Option(NamedTuple):
@@ -38,6 +41,15 @@ BLOCKS = Group("Tuning blocks")
 def declared(options: Any) -> list[tuple[dataclasses.Field, Option]]:
     """The options of a dataclass."""
     return [(field, field.metadata[Option]) for field in dataclasses.fields(options) if Option in field.metadata]
+
+
+def from_words(value: Any, field: dataclasses.Field, option: Option) -> Any:
+    """A Python caller may write a size or a switch as its flag takes it."""
+    if not isinstance(value, str):
+        return value
+    if field.type == bool | None:
+        return SWITCH_WORDS.get(value, value)
+    return parse_size(value) if option.size else value
 
 
 def template_variables(text: str | None, flag: str) -> dict[str, Any]:

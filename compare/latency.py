@@ -46,7 +46,7 @@ def summarise(
         fields |= _spread(name, [one[name] for one in latencies if name in one])
     if done:
         fields |= _spread("itl", 1000 * np.concatenate([np.diff(timing.chunks) for timing in done]))
-        fields |= _peaks(done, start) if peaks else {}
+        fields |= peaks_of(done, start) if peaks else {}
     return Point(
         request_rate=rate,
         duration=duration,
@@ -71,7 +71,7 @@ def _spread(name: str, values: Sequence[float] | np.ndarray) -> dict[str, float]
     return {f"{statistic}_{name}_ms": float(value) for statistic, value in figures.items()}
 
 
-def _peaks(done: Sequence[Timing], start: float) -> dict[str, float]:
+def peaks_of(done: Sequence[Timing], start: float) -> dict[str, float]:
     seconds = np.concatenate([np.asarray(timing.chunks) - start for timing in done]).astype(int)
     tokens = np.concatenate([[timing.output_tokens / len(timing.chunks)] * len(timing.chunks) for timing in done])
     sent, ended = np.sort([timing.sent for timing in done]), np.sort([timing.chunks[-1] for timing in done])

@@ -131,10 +131,14 @@ def _at_listed_price(platform: Platform) -> Platform:
             known = ", ".join(map(str, platform.prices)) or "none"
             raise NotOffered(f"{platform.name} has no price from {platform.provider!r}; it has {known}")
         return platform
-    sources = {**platform.sources, "price_per_hour": f"{price}. {price.source}" if price.source else GIVEN}
+    sources = {"price_per_hour": f"{price}. {price.source}" if price.source else GIVEN, **platform.sources}
     amount = platform.machine_price(price)
     return dataclasses.replace(
-        platform, price_per_hour=amount, price_date=price.date, provider=str(price), sources=sources
+        platform,
+        price_per_hour=amount,
+        price_date=platform.price_date or price.date,
+        provider=str(price),
+        sources=sources,
     )
 
 
@@ -186,7 +190,8 @@ def _merged(base_name: str, base: dict[str, Any], given: dict[str, Any], where: 
     if "price_per_hour" in parsed:
         values |= {"price_date": None, "provider": None}
     elif parsed.keys() & {"prices", "provider"}:
-        values.pop("price_per_hour", None)
+        for earlier, key in (values, "price_per_hour"), (values, "price_date"), (sources, "price_per_hour"):
+            earlier.pop(key, None)
     sources |= {key: GIVEN for key in parsed if key in SOURCED} | cited
     return values | parsed | {"sources": sources}
 

@@ -115,6 +115,10 @@ class Finetuning(Strict):
             raise ValueError(str(error).replace("--", "")) from error
         return self
 
+    @pydantic.field_serializer("learning_rate", when_used="json")
+    def _rate_in_force(self, _: float | None) -> float:
+        return self.recipe().learning_rate
+
     @property
     def sequence_tokens(self) -> int:
         return self.mean_length or self.max_length

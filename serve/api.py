@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from ..common.errors import UserError
-from ..common.options import declared
-from ..common.sizes import parse_size
+from ..common.options import declared, from_words
 from ..models.loading.options import ModelOptions
 from ..models.weights.source import DEFAULT_MODEL
 from .adapters import AdapterOptions
@@ -131,5 +130,5 @@ def _take[T](options: Callable[..., T], given: dict[str, Any]) -> T:
     for field, option in declared(options):
         if field.name in given:
             value = os.fspath(value) if isinstance(value := given.pop(field.name), os.PathLike) else value
-            values[field.name] = parse_size(value) if option.size and isinstance(value, str) else value
+            values[field.name] = from_words(value, field, option)
     return options(**values)

@@ -37,13 +37,13 @@ class Completion:
     """
 
     text: str
-    content: str
-    reasoning: str
-    tool_calls: Sequence[dict[str, Any]]
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: Sequence[dict[str, Any]] = ()
     tokens: Sequence[Token]
     prompt_token_ids: Sequence[int]
     prompt_tokens: Sequence[Token] | None
-    cached_tokens: int
+    cached_tokens: int = 0
     finish_reason: str | None
 
     @property

@@ -11,8 +11,7 @@ import pydantic
 
 from ..common.documents import read_yaml
 from ..common.errors import UserError
-from ..common.options import Option, declared
-from ..common.sizes import parse_size
+from ..common.options import Option, declared, from_words
 
 
 class Arguments:
@@ -50,8 +49,7 @@ class Arguments:
 def _typed(value: Any, field: Any, option: Option) -> Any:
     if option.repeated:
         return value
-    if option.size and isinstance(value, str):
-        return parse_size(value)
+    value = from_words(value, field, option)
     if isinstance(value, str) and "tuple" in str(field.type):
         value = [word.strip() for word in value.split(",") if word.strip()]
     if isinstance(value, list):

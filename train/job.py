@@ -37,7 +37,7 @@ _WEIGHTS = {"dtype", "expert_dtype", "weight_dtype", "random_weights"}
 _PATHS = {"model", "revision", "tokenizer", "expert_placement", "data", "eval_data", "adapter", "output_dir", "metric"}
 # The data's fingerprint covers what these change.
 _IN_FINGERPRINT = {"messages_column", "prompt_column", "completion_column", "text_column", "data_encoding"}
-_IN_FINGERPRINT |= {"context_columns", "message_keys", "chosen_column", "rejected_column"}
+_IN_FINGERPRINT |= {"context_columns", "message_keys", "chosen_column", "rejected_column", "row_marks"}
 _USUAL_ANSWERS = 32
 
 _log = logging.getLogger(__name__)

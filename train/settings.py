@@ -203,6 +203,8 @@ class RunOptions:
 
     def __post_init__(self) -> None:
         _require(self, "at least 0 and below 1", ["eval_fraction"], least=0, below=1)
+        if isinstance(self.eval_data, str | list) and self.eval_data in ("", [""]):  # A script's unset variable.
+            object.__setattr__(self, "eval_data", None)
         if self.eval_fraction and self.eval_data is not None:
             raise UserError("--eval_fraction holds rows out, but --eval_data gives some already; keep one")
         if unknown := [name for name in self.report_to if name not in TRACKERS]:

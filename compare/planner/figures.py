@@ -10,7 +10,7 @@ import numpy as np
 from ...models.deployment import Deployment
 from ..bench.repeats import pool
 from ..flops import training_flops
-from ..latency import summarise
+from ..latency import peaks_of, summarise
 from ..results import Point, Training
 from ..workloads import Finetuning, Serving
 from .layers import no_costs
@@ -47,8 +47,11 @@ class Server:
 
     def at(self, rate: float, split: int | None = None) -> Served:
         """By default at the split with the least latency."""
+        if split is not None and not self._lasts(rate):
+            return self._burst(rate, split)
         if split is not None:
-            return self._served(self._load(split).at(rate), split) if self._lasts(rate) else self._burst(rate, split)
+            point, run = self._load(split).at(rate)
+            return self._served(Carried(point.model_copy(update=peaks_of(run.timings(), 0)), run), split)
         tried = [self.at(rate, 0)]
         while len(tried) < len(self.splits) and self._lacks_kv(tried[-1], rate):
             tried.append(self.at(rate, len(tried)))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..results import CONDITIONS, Result
-from ..workloads import Workload
+from ..workloads import Finetuning, Workload
 
 _NAMES = {
     "kv_dtype": "KV type",
@@ -40,6 +40,8 @@ def same_work(one: Workload, other: Workload) -> bool:
 def _work(workload: Workload) -> dict[str, Any]:
     """A file's folder differs from one machine to the next; results compare its content."""
     work = workload.model_dump(exclude=_NOT_THE_WORK)
+    if isinstance(workload, Finetuning):
+        work["learning_rate"] = workload.recipe().learning_rate
     return work | {key: os.path.basename(work[key]) for key in ("prompts", "data") if work.get(key)}
 
 

@@ -4,6 +4,7 @@ No message is ever looked for by its own text, which a template may also write. 
 putting a probe there: a random word that neither a template nor a user can know.
 """
 
+import contextlib
 import dataclasses
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
@@ -30,14 +31,21 @@ class Conversation:
 
     @classmethod
     def read(
-        cls, template: ChatTemplate, calls: PastCalls, messages: Iterable[Any], variables: Mapping[str, Any]
+        cls,
+        template: ChatTemplate,
+        calls: PastCalls,
+        messages: Iterable[Any],
+        variables: Mapping[str, Any],
+        any_role: bool = False,
     ) -> "Conversation":
+        """A role that the template does not name is refused. With `any_role`, that is only if it would be dropped."""
         fitted = []
         for number, value in enumerate(messages, 1):
             try:
                 message = read_message(value)
-                if message["role"] not in ROLES and not template.quotes(message["role"]):
-                    raise UserError(f"the role is {message['role'][:40]!r}; use {', '.join(ROLES)}")
+                role = message["role"]
+                if not (role in ROLES or template.quotes(role) or (any_role and _writes_role(template, role))):
+                    raise UserError(f"the role is {role[:40]!r}; use {', '.join(ROLES)}")
                 fitted.append(calls.fit(message))
             except UserError as error:
                 raise UserError(f"In message {number}, {error}") from error
@@ -160,6 +168,12 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     if first[:length] == second[:length]:
         return length
     return next(at for at in range(length) if first[at] != second[at])
+
+
+def _writes_role(template: ChatTemplate, role: str) -> bool:
+    with contextlib.suppress(UserError):
+        return _PROBE in template.render([{"role": role, "content": _PROBE}], add_generation_prompt=False)
+    return False
 
 
 def _rest(text: str, start: str) -> str | None:

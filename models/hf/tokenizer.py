@@ -108,11 +108,15 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         return self.compiled.decode(list(ids), skip_special_tokens=skip_special_tokens)
 
-    def conversation(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> Conversation:
+    def conversation(
+        self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None, any_role: bool = False
+    ) -> Conversation:
         """`variables` are the template's others, such as `tools` or `enable_thinking`."""
         if self.template is None:
             raise UserError("This model has no chat template; give it raw text instead (--raw, or /v1/completions)")
-        return Conversation.read(self.template, PastCalls(self.template, self.added), messages, variables or {})
+        return Conversation.read(
+            self.template, PastCalls(self.template, self.added), messages, variables or {}, any_role
+        )
 
     def render_chat(
         self,
@@ -121,7 +125,7 @@ class Tokenizer:
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        conversation = self.conversation(messages, variables)
+        conversation = self.conversation(messages, variables, any_role=True)
         return conversation.prompt() if add_generation_prompt else conversation.text()
 
     def encode_chat(

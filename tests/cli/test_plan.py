@@ -98,6 +98,11 @@ def test_a_host_that_is_short_is_not_answered_with_another_card(tmp_path, capsys
     assert seconds[0] < seconds[1] < seconds[2] / 3
 
 
+def test_a_lasting_rate_has_its_peaks(capsys):
+    (point,) = plan(capsys, GRANITE, "--platform=gpu-h100-1", "--request_rate=20")["result"]["points"]
+    assert point["max_concurrent_requests"] > 1 and point["max_output_tokens_per_s"] >= point["output_throughput"]
+
+
 def test_experts_that_barely_fit_are_packed_to_make_room_for_kv(capsys):
     flags = "--model=qwen3-30b-a3b", "--platform=gpu-h100-1"
     tight, roomy = (plan(capsys, *flags, f"--device_memory={size}GiB")["result"]["resolved"] for size in (59, 78))

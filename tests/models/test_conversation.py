@@ -21,6 +21,16 @@ def echo(tmp_path_factory):
     return lambda messages, **variables: json.loads(tokenizer.render_chat(messages, variables=variables))
 
 
+def test_another_role_is_taken_only_from_python_and_if_the_template_writes_it(echo, tmp_path):
+    wizard = {"role": "wizard", "content": "Hi"}
+    assert echo([wizard])[0] == [wizard]
+    users_only = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+    with pytest.raises(UserError, match="In message 2, the role is 'wizard'"):
+        templates.tokenizer_with(tmp_path, users_only).render_chat([USER, wizard])
+    with pytest.raises(UserError, match="the role is 'wizard'"):
+        templates.tokenizer_with(tmp_path, "{{ messages }}").conversation([wizard])
+
+
 def test_every_caller_gives_the_template_one_form(echo):
     parts = [{"type": "text", "text": "A"}, {"type": "refusal", "refusal": "B"}]
     sent = [
@@ -43,7 +53,6 @@ def test_every_caller_gives_the_template_one_form(echo):
     ("message", "complaint"),
     [
         ("Hi", "an object with a role"),
-        ({"role": "wizard"}, "the role is 'wizard'"),
         ({"role": "user", "content": [{"type": "image_url"}]}, "a part has the type 'image_url'"),
         ({"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{"}]}, "a tool call's arguments .* JSON"),
         ({"role": "assistant", "tool_calls": 1}, "tool_calls must be a list"),

@@ -68,6 +68,11 @@ def test_a_rate_that_may_be_in_bits_gets_a_warning(caplog):
     assert read_platform("gpu-h100-8", {"interconnect": "400Gb/s"}).interconnect == 400e9 and "bits" in caplog.text
 
 
+def test_an_inherited_price_takes_the_users_date_and_source():
+    own = read_platform("gpu-h100-2", {"price_date": "2026-09", "sources": {"price_per_hour": "Our contract"}})
+    assert (own.price_date, own.sources["price_per_hour"]) == ("2026-09", "Our contract")
+
+
 def test_a_new_price_drops_the_old_date_and_source():
     platform = read_platform("tpu-v6e-8", {"price_per_hour": "12.5"})
     assert (platform.price_per_hour, platform.price_date) == (12.5, None)

@@ -117,6 +117,16 @@ def test_params_of_the_wrong_type_are_refused_by_name(settings):
         SamplingParams(**settings)
 
 
+def test_a_switch_may_be_written_as_its_flag_takes_it(chat_model, monkeypatch):
+    def stop(source, options, *_, **__):
+        raise KeyError(options.pack_experts)
+
+    monkeypatch.setattr("pagedmoe.serve.api.Engine.load", stop)
+    for word, meaning in ("on", True), ("off", False), ("auto", None):
+        with pytest.raises(KeyError, match=str(meaning)):
+            LLM(chat_model, pack_experts=word)
+
+
 def test_limits_that_the_model_cannot_meet_are_refused(chat_model):
     with pytest.raises(UserError, match="4096 positions"):
         LLM(chat_model, max_model_len=5000)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from pagedmoe.cli import finetune
+from pagedmoe.cli.options import read_options
 from pagedmoe.cli.parsing import parse_flags
 from pagedmoe.common.errors import UserError
 from pagedmoe.configs import config_names
@@ -16,7 +17,7 @@ from pagedmoe.kernels.backend import Backend
 from pagedmoe.models.loading.plan import plan
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.train.optimiser import learning_rate
-from pagedmoe.train.settings import Recipe
+from pagedmoe.train.settings import Recipe, RunOptions
 from pagedmoe.train.task import TrainingTask
 from support.planning import on_one_device, with_kernels
 
@@ -80,6 +81,11 @@ def test_yamls_own_words_for_off_and_for_nothing_are_taken(tmp_path):
     (tmp_path / "own.yaml").write_text("packing: No\neval_data: []\n")
     parse_flags(finetune.FLAGS, [f"--config={tmp_path / 'own.yaml'}"])
     assert (finetune.FLAGS.packing, finetune.FLAGS.eval_data) == (False, None)
+
+
+def test_an_empty_eval_data_is_none():
+    parse_flags(finetune.FLAGS, ["--eval_data="])
+    assert read_options(finetune.FLAGS, RunOptions, data="a").eval_data is None
 
 
 def test_the_plan_counts_the_factors_and_both_moments():

@@ -9,7 +9,7 @@ type Unread = Literal["column", "beside_text", "key", "variable", "file"]
 _MOST_NAMES = 100
 _REMARKS: Mapping[Remark, str] = {
     "bad": "skipped as bad",
-    "marked": "marked as not to be learnt",
+    "marked": "marked as not to be learnt; if a column only looks like such a mark, add --norow_marks",
     "left_out": "left out because the prompt fills --max_length",
     "cut": "cut at --max_length",
     "endless": "with no stop token to learn",

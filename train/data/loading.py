@@ -180,7 +180,7 @@ def _nothing_to_train(path: str, lengths: Sequence[int], findings: DataFindings,
             f"raise it (the longest row has {max(lengths):,} tokens)"
         )
     if "marked" in remarks:
-        return UserError(f"Every good row of {path} is marked as not to be learnt; add some that are not")
+        return UserError(f"Every good row of {path} is marked as not to be learnt; add others, or --norow_marks")
     if "bad" in remarks:
         return UserError(f"Every row is bad. {remarks['bad'].first}")
     return UserError(f"{path} has no rows; give a file with at least one example")

@@ -24,6 +24,7 @@ class DataOptions:
     rejected_column: str | None = DATA.option(None, "The column of a pair's worse answer. Default: rejected.")
     context_columns: str | None = DATA.option(None, "Columns that follow the prompt. Default: input,context.")
     message_keys: str | None = DATA.option(None, "Other names for a message's keys, as in thought:reasoning,keep:loss.")
+    row_marks: bool = DATA.option(True, "Leave out a row whose label, weight, loss or train column is false.")
     system_prompt: str | None = DATA.option(None, "The system message of rows that have none.")
     chat_template_kwargs: str | None = DATA.option(
         None, """Variables for the chat template, such as '{"enable_thinking": false}'."""

@@ -33,7 +33,8 @@ class RowReader:
         self._findings.columns.update(map(column_key, value) if isinstance(value, dict) else ())
         self._respell_messages(cells, layout)
         example = read_example(cells, layout, self._options, self._context(cells, layout))
-        marks = {key: _mark(key, cells[key]) for key in _MARKS if key in cells.unread() and not layout.text}
+        marking = _MARKS if self._options.row_marks and not layout.text else ()
+        marks = {key: _mark(key, cells[key]) for key in marking if key in cells.unread()}
         unread = [key for key in cells.unread() if marks.get(key) is None]
         self._findings.not_read("beside_text" if layout.text else "column", unread)
         if False in marks.values():
