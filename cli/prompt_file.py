@@ -1,5 +1,7 @@
 """`generate --prompts_file`: a prompt on each line of a text, or in each row of a file that `finetune` could read."""
 
+import contextlib
+import json
 import logging
 import re
 from pathlib import Path
@@ -10,6 +12,7 @@ from etils import epath
 from ..common.errors import UserError
 from ..common.files import text_of
 from ..models.hf.messages import as_text, from_json
+from ..train.data.csv_rows import COLUMN_NAME
 from ..train.data.files import TEXT_SUFFIXES, parse_rows, read_rows, unzipped
 from ..train.data.findings import DataFindings
 from ..train.data.options import DataOptions
@@ -49,7 +52,7 @@ def _rows(path: str, column: str, findings: DataFindings) -> list[Row]:
             return list(read_rows(path, options, findings))
         with unzipped(epath.Path(path).expanduser(), path) as stream:
             lines = _lines(path, stream.read())
-            if not (lines and _names(lines[0].value, column)):
+            if not (lines and _are_rows([line.value for line in lines], column)):
                 return lines
             stream.seek(0)
             return list(parse_rows(stream, path, options, findings))
@@ -58,11 +61,15 @@ def _rows(path: str, column: str, findings: DataFindings) -> list[Row]:
         raise UserError(message) from error
 
 
-def _names(line: str, column: str) -> bool:
-    """Whether it is a JSON row with that column, or a table's header."""
-    if line.startswith(("{", "[{")):
-        return not {column, _MESSAGES}.isdisjoint(map(column_key, re.findall(r'"([^"]*)"\s*:', line)))
-    return column in (column_key(cell.strip(' "')) for cell in re.split(r"[,;\t|]", line))
+def _are_rows(lines: list[str], column: str) -> bool:
+    """Whether they are JSON with that column, or begin with a table's header."""
+    for text in lines[0], "".join(lines):
+        with contextlib.suppress(ValueError, RecursionError, IndexError):
+            first = value[0] if isinstance(value := json.loads(text), list) else value
+            if isinstance(first, dict) and not {column, _MESSAGES}.isdisjoint(map(column_key, first)):
+                return True
+    names = [column_key(cell.strip(' "')) for cell in re.split(r"[,;\t|]", lines[0])]
+    return column in names and all(map(COLUMN_NAME.fullmatch, names))
 
 
 def _lines(path: str, content: bytes) -> list[Row]:

@@ -3,7 +3,6 @@
 import bisect
 import dataclasses
 import math
-import re
 
 from ..common.errors import DoesNotFit, HostIsShort, UserError
 from ..common.sizes import format_size
@@ -192,9 +191,6 @@ def _fraction(plan: MemoryPlan) -> str:
     """The shortest `--resident_experts` that gives the plan's slots."""
     demand, scale = plan.demand, 10 ** len(str(plan.demand.count))
     return f"{bisect.bisect_left(range(scale + 1), plan.slots, key=lambda n: demand.slots_for(n / scale)) / scale:g}"
-
-
-PAGING_FITS = re.compile(r"; --resident_experts=\S+ fits as it is")  # Advice that only a pager can follow.
 
 
 def _fixes(plan: MemoryPlan, limits: Limits, verb: str) -> str:

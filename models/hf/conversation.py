@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ...common.errors import UserError
+from . import deepseek
 from .chat_template import ChatTemplate, Message
 from .messages import REASONING_KEYS, ROLES, read_message, read_tool
 from .past_calls import PastCalls
@@ -51,8 +52,7 @@ class Conversation:
                 raise UserError(f"In message {number}, {error}") from error
         if isinstance(tools := variables.get("tools"), list):
             variables = {**variables, "tools": [read_tool(tool) for tool in tools]}
-        if "enable_thinking" in variables and not template.mentions("enable_thinking"):
-            variables = {"thinking": variables["enable_thinking"], **variables}  # DeepSeek's name for it.
+        variables = {**{own_name(template, name): value for name, value in variables.items()}, **variables}
         return cls(template, fitted, variables, calls)
 
     def text(self, count: int | None = None) -> str:
@@ -86,9 +86,10 @@ class Conversation:
         answer = self._after(prompt, earlier, message)
         if answer is None:  # The template rewrites earlier turns, or its prompt holds more than a finished turn does.
             answer = self._after(self._prompt([_QUESTION]), [_QUESTION], message)
-        if answer is None:  # That is an empty thought, which turns thinking off.
+        if answer is None:  # That is an empty thought, which turns thinking off, or DeepSeek's open one.
             plain = {key: value for key, value in message.items() if key not in REASONING_KEYS}
             answer = _rest(self._render([_QUESTION, plain]), self._before_answer([_QUESTION]))
+            answer = answer and deepseek.rest_of_thought(prompt, message) + answer
         return None if answer is None else (prompt, answer)
 
     def turn_as_written(self, index: int) -> tuple[str, str]:
@@ -160,6 +161,12 @@ class Conversation:
     def _render(self, messages: Sequence[Message], prompt: bool = False) -> str:
         messages = self.calls.with_tools(messages, self.variables.get("tools") or ())
         return self.template.render(messages, add_generation_prompt=prompt, variables=self.variables)
+
+
+def own_name(template: ChatTemplate, variable: str) -> str:
+    """What the template calls one of the usual variables."""
+    is_deepseek = any(deepseek.CALLS in source for source in template.sources.values())
+    return "thinking" if is_deepseek and variable == "enable_thinking" else variable
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:

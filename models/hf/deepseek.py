@@ -9,6 +9,7 @@ CALLS, CALLS_END, CALL, CALL_END, SEPARATOR = (
     for name in ("calls begin", "calls end", "call begin", "call end", "sep")
 )
 FENCE = "```json"
+_THINK, _END_THINK = "<think>", "</think>"
 
 
 def describe_tools(tools: Sequence[Mapping[str, Any]], fenced: bool) -> str:
@@ -20,6 +21,18 @@ def describe_tools(tools: Sequence[Mapping[str, Any]], fenced: bool) -> str:
     )
     advice = "To call a tool, write its name and its arguments as JSON in this form:"
     return "\n\n".join(["## Tools", *entries, f"{advice}\n{write_calls([('name', 'arguments')], fenced)}"])
+
+
+def rest_of_thought(prompt: str, message: Mapping[str, Any]) -> str:
+    """Of the answer `message`, if `prompt` has opened one. The templates leave it out of every finished turn."""
+    if not prompt.rstrip().endswith(_THINK):
+        return ""
+    inline = message["content"].rpartition(_END_THINK)[0].strip().removeprefix(_THINK)
+    thought = message.get("reasoning", inline).strip()
+    if not prompt.endswith("\n"):
+        return thought + _END_THINK
+    # R1 sets it apart with newlines. Those after an inline one are still in the content.
+    return f"{thought}\n{_END_THINK}" + "\n\n" * (_END_THINK not in message["content"])
 
 
 def write_calls(calls: Sequence[tuple[str, str]], fenced: bool) -> str:

@@ -92,6 +92,7 @@ PROMPTS = ["Why, é?", "42"]
         ("a.jsonl", '{"prompt": "Why, é?"}\n\n{"prompt": 42}'.encode()),
         ("a.md.gz", gzip.compress("Why, é?\n42".encode(), mtime=0)),
         ("rows", '{"Prompt": "Why, é?"}\n{"prompt": 42}'.encode()),
+        ("array", json.dumps([{"prompt": text} for text in PROMPTS], indent=1).encode()),
         ("rows.txt", 'id,prompt\n1,"Why, é?"\n2,42'.encode()),
         ("a.json", json.dumps(PROMPTS).encode()),
     ],
@@ -116,6 +117,12 @@ def test_a_bad_file_of_prompts_is_refused_by_its_line(tmp_path, name, content, w
     (file := tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=words):
         read_prompts(str(file), "prompt")
+
+
+@pytest.mark.parametrize("first", ["Define these words: quick, prompt, rapid", '{"prompt": "a cat"} is wrong. Why?'])
+def test_a_prompt_that_only_names_the_column_is_a_prompt(tmp_path, first):
+    (file := tmp_path / "a.txt").write_text(f"{first}\nOne, two, three")
+    assert [prompt.given for prompt in read_prompts(str(file), "prompt")] == [first, "One, two, three"]
 
 
 def test_every_end_token_stops(folder, capsys, tmp_path):

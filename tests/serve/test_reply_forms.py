@@ -80,7 +80,7 @@ def test_a_call_as_the_template_writes_it_is_read_and_can_be_forced(tmp_path, na
     )
     stage = form.stage_after(prompt)
     assert parse(form, list(written), stage) == parse(form, [written], stage) == ("", "", [("weather", {"unit": "C"})])
-    stage = "answer" if name != "gptoss" else stage
+    stage, written = "answer" if name != "gptoss" else stage, written.rpartition("</think>\n\n")[2]
     forced = dialect.grammars.start(form.grammar(dialect.grammars, stage, None, CallRules(SCHEMAS, True, True)))
     assert allows(forced, vocabulary, written) and not allows(forced, vocabulary, written.replace('"C"', '"K"'))
     begun = form.parser(stage, SCHEMAS, SCHEMAS).add(written[: written.index('"C"')], last=False)
@@ -103,6 +103,24 @@ def test_deepseeks_first_templates_write_past_calls_as_its_later_ones_do(tmp_pat
             for each in (name, "deepseekv3_v4")
         )
         assert first == later and first.count("weather") == count
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "answer", "trained"),
+    [
+        ("deepseekv3", {"reasoning": "Hm", "content": "Cold"}, "Hm\n</think>\n\nCold"),
+        ("deepseekv3", {"content": "<think>\nHm\n</think>\n\nCold"}, "Hm\n</think>\n\nCold"),
+        ("deepseekv3_v5", {"reasoning": "Hm", "content": "Cold"}, "Hm</think>Cold"),
+        ("deepseekv3_v5", {"content": "Cold"}, "</think>Cold"),
+    ],
+)
+def test_the_thought_that_deepseeks_prompt_opens_is_trained_and_closed(tmp_path, name, answer, trained):
+    tokenizer, row = dialect_of(tmp_path, name).tokenizer, {"messages": [QUESTION, {"role": "assistant", **answer}]}
+    thinks = '{"enable_thinking": true}' if name.endswith("v5") else None
+    examples = load(write_jsonl(tmp_path, [row]), tokenizer, chat_template_kwargs=thinks)
+    ((_, ids),) = trained_turns(examples)
+    assert tokenizer.decode(ids[:-1], skip_special_tokens=False) == trained and not examples.notes
 
 
 @pytest.mark.slow

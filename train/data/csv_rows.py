@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ...common.errors import UserError
+from .cells import with_messages
 from .findings import DataFindings
-from .layouts import find_layout, unknown_columns
+from .layouts import RowLayout, find_layout, unknown_columns
 from .options import DataOptions
 from .rows import Row, column_key
 from .text import TextFile
@@ -19,7 +20,7 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # For a file of one column, whose writer may have quoted any of them, or none.
 _HEADER_WITHIN = 10  # Rows. A title, or Excel's `sep=;`, may come first.
 _MARKDOWN_RULE = re.compile(r"(?=.*\|)(?=.*-)[-:|\s]+")  # Under the header.
-_COLUMN_NAME = re.compile(r"[\w-]*( [\w-]+)?")
+COLUMN_NAME = re.compile(r"[\w-]*( [\w-]+)?")
 
 
 class _CsvRecord(NamedTuple):
@@ -52,20 +53,33 @@ def csv_rows(
     delimiter = header.delimiter if len(keys) > 1 else _NO_DELIMITER
     # A file that has `prompt, completion` for its header has such spaces in its rows too.
     is_exact = [not is_first_reading and not cell.startswith(" ") for cell in _exact(header.record, delimiter)]
-    is_markdown = False
-    for record in itertools.islice(_records(file.lines(), name, delimiter), len(header.above) + 1, None):
+    records = itertools.islice(_records(file.lines(), name, delimiter), len(header.above) + 1, None)
+    layout = None if is_first_reading or options.raw else find_layout(keys, options)
+    if not is_first_reading and _MARKDOWN_RULE.fullmatch("".join(text.split("\n")[header.record.line :][:1])):
+        records, is_exact = _markdown_records(file.lines(), header.record.line + 1), [False] * len(keys)
+    for record in records:
         where, cells = f"{name}, line {record.line}", record.cells
-        follows_header = record.line == header.record.line + 1
-        if follows_header and not is_first_reading and _MARKDOWN_RULE.fullmatch(record.source[0]):
-            is_markdown = True
-        elif len(cells) < len(keys) or _filled(cells[len(keys) :]):
+        if len(cells) < len(keys) or _filled(cells[len(keys) :]):
             # Spreadsheets write every cell, so this is a delimiter or a line break in text without quotes.
             problem = f"the row has {len(cells)} cell(s) but the header has {len(keys)}"
             yield Row(where, None, f"{problem}; put text that holds {delimiter!r} or a line break in double quotes")
         elif [column_key(cell) for cell in cells] != names:  # Files that were joined repeat their header.
             columns = zip(keys, cells, _exact(record, delimiter), is_exact, strict=False)
-            row = {key: exact if keep else cell for key, cell, exact, keep in columns}
-            yield Row(where, {key: cell.strip() for key, cell in row.items()} if is_markdown else row)
+            yield _row(where, {key: exact if keep else cell for key, cell, exact, keep in columns}, layout)
+
+
+def _row(where: str, cells: dict[str, str], layout: RowLayout | None) -> Row:
+    try:
+        return Row(where, with_messages(cells, layout) if layout else cells)
+    except UserError as error:
+        return Row(where, None, str(error))
+
+
+def _markdown_records(lines: Iterable[str], rule: int) -> Iterator[_CsvRecord]:
+    """Those after the line `rule`. Quotes mean nothing there, and a backslash keeps a bar."""
+    for number, line in itertools.islice(enumerate(lines, 1), rule, None):
+        if _filled(cells := [cell.strip().replace("\\|", "|") for cell in re.split(r"(?<!\\)\|", line)]):
+            yield _CsvRecord(number, cells, [line])
 
 
 def is_table(text: str, options: DataOptions) -> bool:
@@ -75,7 +89,7 @@ def is_table(text: str, options: DataOptions) -> bool:
     for delimiter in _DELIMITERS:
         rows = [record.cells for record in _first_records(text, delimiter)]
         is_even = len(rows) > 1 and len(rows[0]) > 1 and all(len(cells) == len(rows[0]) for cells in rows)
-        if is_even and all(_COLUMN_NAME.fullmatch(cell.strip()) for cell in rows[0]):
+        if is_even and all(COLUMN_NAME.fullmatch(cell.strip()) for cell in rows[0]):
             return True
     return False
 

@@ -2,7 +2,6 @@
 
 import ast
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,9 +15,6 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "function_response", "observation"), "tool"),
 }
-# A quoted string, or the gap between two dicts, where NumPy prints no comma.
-_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=\})\s+(?=\{)""")
-_PRINTED_MESSAGES = re.compile(r"\s*\[\{'(role|content|from|value)': ")
 
 
 def read_messages(value: Any, column: str) -> list[dict[str, Any]]:
@@ -39,28 +35,6 @@ def is_message(value: Any) -> bool:
     return keys >= {"role", "content"} or keys >= {"from", "value"}
 
 
-def messages_in(text: str, name: str) -> list[dict[str, Any]] | None:
-    """Those that a cell holds as a list, or as one without its list. None if it is other text."""
-    if not text.lstrip().startswith(("[", "{")):
-        return None
-    try:
-        parsed = structured(text, name)
-    except UserError as error:
-        if _PRINTED_MESSAGES.match(text):
-            raise UserError(
-                f"{name} holds messages that cannot be read back; save the rows as JSON or Parquet"
-            ) from error
-        return None
-    parsed = [parsed] if isinstance(parsed, dict) else parsed
-    return parsed if isinstance(parsed, list) and parsed and all(map(is_message, parsed)) else None
-
-
-def role_of(message: Mapping[str, Any]) -> str | None:
-    """None if it is not a known one."""
-    values = by_key(message)
-    return _ROLES.get(column_key(str(values.get("role") or values.get("from", ""))))
-
-
 def by_key(value: Mapping[str, Any]) -> dict[str, Any]:
     """With `column_key` names, and without what is null."""
     values = {column_key(key): item for key, item in value.items() if item is not None}
@@ -77,7 +51,7 @@ def structured(value: Any, name: str) -> Any:
         return json.loads(value)
     except (ValueError, RecursionError) as error:
         try:
-            return json.loads(json.dumps(ast.literal_eval(_STRING_OR_GAP.sub(lambda x: x[1] or ",", value))))
+            return json.loads(json.dumps(ast.literal_eval(value)))
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             raise UserError(f"{name} is text that is not valid JSON ({error}); repair it") from error
 

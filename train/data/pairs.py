@@ -1,5 +1,6 @@
 """Preference pairs in TRL's layouts. Each side becomes a prompt and a completion, and is read as any other."""
 
+import contextlib
 import dataclasses
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ from ...common.errors import UserError
 from ...models.hf.tokenizer import Tokenizer
 from .findings import DataFindings
 from .layouts import MESSAGES, PROMPTS, Chat, Text, find_column, pair_layout
-from .messages import by_key, messages_in, read_messages
+from .messages import by_key, is_message, read_messages, structured
 from .options import DataOptions
 from .reading import RowReader
 from .rows import listed
@@ -88,6 +89,10 @@ def _shared(chosen: Any, rejected: Any) -> int:
 
 def _text_or_messages(value: Any, name: str) -> Any:
     """Messages may come as text, as in a CSV cell, or as one without its list, as LLaMA-Factory has them."""
-    if isinstance(value, str):
-        return messages_in(value, name) or value
-    return [value] if isinstance(value, dict) else value
+    parsed = value
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with contextlib.suppress(UserError):
+            parsed = structured(value, name)
+    parsed = [parsed] if isinstance(parsed, dict) else parsed
+    is_messages = isinstance(parsed, list) and parsed and all(map(is_message, parsed))
+    return value if isinstance(value, str) and not is_messages else parsed

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...models.hf.chat_template import ChatTemplate
+from ...models.hf.conversation import own_name
 from ...models.hf.messages import REASONING_KEYS, UNSUPPORTED_KEYS
 from ...models.hf.past_calls import PastCalls
 from ...models.hf.tokenizer import Tokenizer
 from .findings import DataFindings
 from .layouts import Cells, Chat, RowLayout, Text, find_cells, is_trained, read_example
-from .messages import messages_in, role_of, structured
+from .messages import structured
 from .options import DataOptions
 from .rows import column_key
 from .tools import read_tools, without_null_arguments
@@ -47,8 +48,6 @@ class RowReader:
     def _respell_messages(self, cells: Cells, layout: RowLayout) -> None:
         if layout.messages:
             cells[layout.messages] = structured(cells[layout.messages], layout.messages)
-        if layout.prompt and layout.completion and not self._options.raw:
-            _parse_conversational(cells, layout.prompt, layout.completion)
         for column in layout:
             if column and not layout.text and isinstance(cells[column], list):
                 cells[column] = self.respelt(cells[column], column)
@@ -73,7 +72,9 @@ class RowReader:
         variables = dict(chat.variables)
         if "tools" in variables:
             variables["tools"] = read_tools(variables["tools"])
-        self._findings.not_read("variable", (name for name in variables if not template.mentions(name)))
+        self._findings.not_read(
+            "variable", (name for name in variables if not template.mentions(own_name(template, name)))
+        )
         given = [self._usable(_with_weight(message), template) for message in chat.messages]
         chat = Chat([_without_null_arguments(message, variables.get("tools")) for message in given], variables)
         if chat.messages != given:
@@ -103,15 +104,6 @@ class RowReader:
                     if not self._tokenizer.conversation(*chat).shows(index, key):
                         self._findings.not_read("key", [key])
                     self._tried_keys.add((message["role"], key))
-
-
-def _parse_conversational(cells: Cells, prompt: str, completion: str) -> None:
-    """TRL's lists of messages, as a CSV holds them. An answer that is a whole dialogue in JSON stays text."""
-    for column in prompt, completion:
-        if isinstance(text := cells[column], str) and text.lstrip().startswith("["):
-            roles = [role_of(message) for message in messages_in(text, column) or ()]
-            if roles and all(roles) and (column == prompt or roles[0] == "assistant"):
-                cells[column] = structured(text, column)
 
 
 def _is_known(key: str, value: Any) -> bool:
