@@ -76,8 +76,8 @@ def make_room(size: int, keep: Path, replaces: bool = False) -> None:
     if (limit := cache_limit()) is not None and size > limit:
         raise UserError(f"The experts need {format_size(size)} in the cache, but {_LIMIT} allows less; raise it")
     held = [entry for entry in entries(keep.parents[1]) if not (replaces and entry.path == keep)]
-    if limit is None and size <= limit_in_force():
-        held = [entry for entry in held if entry.size <= limit_in_force()]
+    if limit is None:  # An entry above the usual limit competes only with others that are.
+        held = [entry for entry in held if (entry.size > limit_in_force()) == (size > limit_in_force())]
     excess = sum(entry.size for entry in held) + size - limit_in_force()
     for entry in (entry for entry in held if entry.path != keep):
         if excess > 0:

@@ -190,8 +190,9 @@ def _merged(base_name: str, base: dict[str, Any], given: dict[str, Any], where: 
     if "price_per_hour" in parsed:
         values |= {"price_date": None, "provider": None}
     elif parsed.keys() & {"prices", "provider"}:
-        for earlier, key in (values, "price_per_hour"), (values, "price_date"), (sources, "price_per_hour"):
-            earlier.pop(key, None)
+        values.pop("price_per_hour", None)
+        values.pop("price_date", None)
+        sources.pop("price_per_hour", None)
     sources |= {key: GIVEN for key in parsed if key in SOURCED} | cited
     return values | parsed | {"sources": sources}
 

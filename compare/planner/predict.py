@@ -11,7 +11,6 @@ from ...common.errors import DoesNotFit, UserError
 from ...models.deployment import Deployment
 from ...models.loading.plan import smaller_formats
 from ...models.weights.source import ModelSource
-from ...paging.budget import PAGING_FITS
 from ...paging.trace import read_trace
 from ..platforms import Platform
 from ..resolved import resolved
@@ -49,11 +48,12 @@ def predict(
         deployments = fitting(architecture, platform, workload, settings, meshes)
     except UserError as error:
         where = f"With --mesh={meshes[0]}, on each device: " if meshes[0].devices > 1 else ""
+        if not settings.program.is_ours:  # The error's own advice is for a program that pages.
+            return Prediction(platform, calibration, why_not=where + str(error).partition("; ")[0])
         offers = ""
         if isinstance(error, DoesNotFit):
             offers = smaller_formats(architecture, platform.machine, task_of(workload, settings), meshes[0])
-        cause = str(error) if settings.program.is_ours else PAGING_FITS.sub("", str(error))
-        return Prediction(platform, calibration, why_not=f"{where}{cause}{offers}")
+        return Prediction(platform, calibration, why_not=f"{where}{error}{offers}")
     if settings.tuned and isinstance(workload, Serving):
         settings, deployments = tuned(architecture, deployments, platform, workload, settings, calibration.efficiency)
     speeds = ranked(deployments, platform, workload, settings, calibration.efficiency)

@@ -67,5 +67,8 @@ class Settings:
     def on(self, platform: Platform) -> Self:
         """With the engine's own defaults there."""
         defaults = self.program.flags.get(platform.kind, {})
-        given = [name for name in self.given if getattr(self.model, name, True) is not None]
+        flags = vars(self.model) | vars(self.engine)
+        given = [
+            name for name in defaults if name in self.given and flags[name] is not None
+        ]  # A fix may have cleared one.
         return self.changed(**{name: value for name, value in defaults.items() if name not in given})

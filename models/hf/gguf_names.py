@@ -56,15 +56,19 @@ def drafting_files(model: str, sizes: Mapping[str, int]) -> list[str]:
     """The `mtp-*.gguf` that are named after `model`, by their first shards: those of its tag, and then the smallest."""
     own, found = _title(model), {}
     for name, size in sizes.items():
-        if is_gguf(name) and (title := _title(name)).startswith(_DRAFTING) and name == shards_of(name)[0]:
-            title = title.removeprefix(_DRAFTING)
+        if is_drafting_file(name) and name == shards_of(name)[0]:
+            title = _title(name).removeprefix(_DRAFTING)
             if title.startswith(own) or own.startswith(title):
                 found[name] = _tag(name).lower() != _tag(model).lower(), size, name
     return sorted(found, key=found.__getitem__)
 
 
-def is_tag(name: str) -> bool:
-    return bool(_TAG.fullmatch(name))
+def is_drafting_file(name: str) -> bool:
+    return is_gguf(name) and _title(name).startswith(_DRAFTING)
+
+
+def has_tag(name: str) -> bool:
+    return bool(_TAG.search(name))
 
 
 def _title(name: str) -> str:

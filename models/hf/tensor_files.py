@@ -88,7 +88,7 @@ class TensorFiles(NamedTuple):
         files = self._replace(tensors={str(info.file): info for info in self.tensors.values()})  # One of each file.
 
         def versions() -> set[tuple]:
-            return {version if strictly else version[:-1] for version in files.versions()}
+            return {(name, size, written, strictly and touched) for name, size, written, touched in files.versions()}
 
         def check() -> None:
             try:

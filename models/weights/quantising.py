@@ -21,6 +21,7 @@ from ...common.cache import QUANTISED, SPARE_DISK, cache_folder, make_room
 from ...common.errors import UserError
 from ...common.files import replacing
 from ...kernels.formats.quantised import BITS, DTYPE, encode, quantised_shape
+from ..hf.gguf_names import is_drafting_file
 from ..machine.backends import load_host_functions
 from .checkpoint import Checkpoint
 from .random import RandomWeights
@@ -33,17 +34,22 @@ class Quantiser:
 
     def __init__(self, weights: Checkpoint | RandomWeights, expert_dtype: str, keeps: bool) -> None:
         self._architecture = weights.architecture
-        self._name, self._folder, self._stamp = expert_dtype, None, b""
+        self._name, self._folder, self._stamps = expert_dtype, None, dict[int, bytes]()
         self._lock, self._started, self._writable = threading.Lock(), False, keeps
         if isinstance(weights, Checkpoint):
             source = os.fsencode(weights.files.origin.resolve())
             self._folder = cache_folder() / QUANTISED / f"{hashlib.sha256(source).hexdigest()[:16]}-{expert_dtype}"
-            self._stamp = hashlib.sha256(repr((encode.VERSION, weights.files.versions())).encode()).digest()
+            versions = weights.files.versions()
+            # A drafting layer's own file comes and goes with --speculative_tokens, and the other layers stay the same.
+            others = [version for version in versions if not is_drafting_file(version[0])]
+            for layer in weights.experts:
+                own = versions if layer == weights.architecture.drafter else others
+                self._stamps[layer] = hashlib.sha256(repr((encode.VERSION, own)).encode()).digest()
 
     def write(self, layer: int, expert: int, width: slice, read: Callable[[], np.ndarray], words: np.ndarray) -> None:
         """Fills `words` for the part `width` of an expert. `read` gives that as bfloat16 [3, F, H], if it is needed."""
         path = self._folder and self._folder / f"{layer}-{expert}-{width.start}-{width.stop}-{words.shape[1]}"
-        if path and self._load(path, words):
+        if path and _load(path, self._stamps[layer], words):
             return
         self._start()
         if (made := encode.quantise(read(), BITS[self._name])) is None:
@@ -53,7 +59,7 @@ class Quantiser:
             )
         words[:] = made
         if path and self._writable:
-            self._save(path, made)
+            self._save(path, self._stamps[layer], made)
 
     def _start(self) -> None:
         with self._lock:
@@ -78,26 +84,13 @@ class Quantiser:
                 self._writable = False
         return bool(self._folder and self._writable)
 
-    def _header(self, words: np.ndarray) -> bytes:
-        return self._stamp + zlib.crc32(words.data).to_bytes(4)
-
-    def _load(self, path: Path, words: np.ndarray) -> bool:
-        with contextlib.suppress(OSError), path.open("rb") as file:
-            header = file.read(len(self._stamp) + 4)
-            return (
-                header.startswith(self._stamp)
-                and file.readinto(words.data) == words.nbytes
-                and header == self._header(words)
-            )
-        return False
-
-    def _save(self, path: Path, words: np.ndarray) -> None:
+    def _save(self, path: Path, stamp: bytes, words: np.ndarray) -> None:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             if shutil.disk_usage(path.parent).free < words.nbytes + SPARE_DISK:
                 raise OSError("the disk is nearly full")
             with replacing(path) as partial, partial.open("wb") as file:
-                file.writelines([self._header(words), words.data])
+                file.writelines([_header(stamp, words), words.data])
         except OSError as error:
             with self._lock:
                 if self._writable:
@@ -108,3 +101,16 @@ class Quantiser:
                         error,
                     )
                 self._writable = False
+
+
+def _header(stamp: bytes, words: np.ndarray) -> bytes:
+    return stamp + zlib.crc32(words.data).to_bytes(4)
+
+
+def _load(path: Path, stamp: bytes, words: np.ndarray) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        header = file.read(len(stamp) + 4)
+        return (
+            header.startswith(stamp) and file.readinto(words.data) == words.nbytes and header == _header(stamp, words)
+        )
+    return False

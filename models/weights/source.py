@@ -193,16 +193,18 @@ def _open_gguf(name: str, shards: Shards) -> ModelSource:
     extended = family.with_drafter(Config({**config.values, "num_nextn_predict_layers": 1}, config.origin), plain)
 
     @functools.cache
-    def apart() -> DraftingFile | None:
+    def drafting_file() -> DraftingFile | None:
         layer, check = extended.drafter, functools.partial(encoded, extended)
         return find_drafting_file(shards, description, layer, check) if layer else None
 
     def add_drafter(own: Architecture) -> Architecture:
-        return encoded(extended, found.whole) if (found := apart()) else encoded(family.with_drafter(config, own))
+        return (
+            encoded(extended, found.whole) if (found := drafting_file()) else encoded(family.with_drafter(config, own))
+        )
 
     def fetch(architecture: Architecture) -> Contents:
         shards.fetch()
-        if not (architecture.drafter and (found := apart())):
+        if not (architecture.drafter and (found := drafting_file())):
             return Gguf(shards, description, form)
         found.shards.fetch()
         return Gguf(shards, found.whole, form)

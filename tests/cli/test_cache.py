@@ -34,7 +34,7 @@ def test_a_store_above_the_usual_limit_gives_way_only_to_another(root):
     cache.make_room(1000, keep=root / "tokens" / "next")
     assert len(names(root)) == 3
     cache.make_room(201 * 2**30, keep=root / "stores" / "next")
-    assert not names(root)
+    assert names(root) == ["experts/old", "programs"]
 
 
 def test_the_least_recently_used_make_room(root, monkeypatch):

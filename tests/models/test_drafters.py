@@ -50,7 +50,7 @@ def test_the_converters_file_has_the_same_layer(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "folders"), [("glm", ("", "")), ("qwen3_5", ("", "MTP")), ("qwen4", ("UD-Q4_K_XL", "MTP"))]
+    ("name", "folders"), [("glm", ("", "")), ("qwen3_5", ("", "MTP")), ("qwen4", ("Tiny-UD-Q4_K_XL", "MTP"))]
 )
 def test_the_layer_is_found_in_a_file_of_its_own(tmp_path, name, folders):
     model, drafter = parted_from_drafter(whole := converted(tmp_path, name))
@@ -66,7 +66,9 @@ def test_a_file_that_does_not_fit_the_model_is_passed_over_by_name(tmp_path, cap
     source = str(write(tmp_path / "tiny-F16.gguf", *model))
     write(tmp_path / "mtp-tiny-F16.gguf", metadata, tensors | {"blk.3.nextn.hnorm.weight": None})
     write(tmp_path / "mtp-tiny-Q4_0.gguf", metadata, {"token_embd.weight": tensors["token_embd.weight"]})
+    write(tmp_path / "mtp-tiny-Q5_0-00001-of-00002.gguf", metadata, tensors)
     assert not open_model(source).with_drafter().architecture.drafter
+    assert "Q5_0-00002-of-00002.gguf" in caplog.text
     assert "mtp-tiny-F16.gguf: " in caplog.text and "lacks the tensor blk.3.nextn.hnorm" in caplog.text
     assert "mtp-tiny-Q4_0.gguf: it has none for a model of 3 layers" in caplog.text
     write(tmp_path / "mtp-tiny-Q8_0.gguf", metadata, tensors)

@@ -25,9 +25,9 @@ def find_drafting_file(
     The file's copies of the embedding and the head are left out.
     """
     of_every_drafter = f"blk.{layer}.nextn.enorm.weight"
-    for candidate in () if of_every_drafter in model.tensors else shards.drafting_files():
-        origin = candidate.origin(next(iter(candidate.sizes)))
+    for origin in () if of_every_drafter in model.tensors else shards.drafting_files():
         try:
+            candidate = shards.beside(origin)
             own = {
                 name: tensor._replace(shard=os.path.abspath(candidate.folder / tensor.shard))
                 for name, tensor in describe(candidate).tensors.items()

@@ -8,7 +8,7 @@ from typing import Any
 
 from ....common.errors import UserError
 from ....common.files import version_of
-from ...hf.gguf_names import choose_model, drafting_files, is_tag, shards_of
+from ...hf.gguf_names import choose_model, drafting_files, has_tag, shards_of
 
 
 class Shards(abc.ABC):
@@ -40,8 +40,12 @@ class Shards(abc.ABC):
     def fetch(self) -> None: ...
 
     @abc.abstractmethod
-    def drafting_files(self) -> list["Shards"]:
+    def drafting_files(self) -> list[str]:
         """Those in the same repository that may hold the model's drafting layer, with the likeliest first."""
+
+    @abc.abstractmethod
+    def beside(self, name: str) -> "Shards":
+        """Opens one of the `drafting_files`."""
 
 
 def files_in(folder: Path) -> list[str]:
@@ -64,11 +68,14 @@ class LocalShards(Shards):
     def fetch(self) -> None:
         pass
 
-    def drafting_files(self) -> list[Shards]:
+    def drafting_files(self) -> list[str]:
         root = Path(self.location).parent
-        root = root.parent if is_tag(root.name) else root
+        root = root.parent if has_tag(root.name) else root
         sizes = {name: (root / name).stat().st_size for name in files_in(root) if os.path.isfile(root / name)}
-        return [LocalShards(root / name) for name in drafting_files(next(iter(self.sizes)), sizes)]
+        return [str(root / name) for name in drafting_files(next(iter(self.sizes)), sizes)]
+
+    def beside(self, name: str) -> Shards:
+        return LocalShards(Path(name))
 
 
 class HubShards(Shards):
@@ -86,9 +93,11 @@ class HubShards(Shards):
         self.sizes, self.identity = {name: self._listed[name] for name in names}, (self._repository, self.commit, names)
         return self
 
-    def drafting_files(self) -> list[Shards]:
-        names = drafting_files(next(iter(self.sizes)), self._listed)
-        return [copy.copy(self)._select(shards_of(name)) for name in names]
+    def drafting_files(self) -> list[str]:
+        return drafting_files(next(iter(self.sizes)), self._listed)
+
+    def beside(self, name: str) -> Shards:
+        return copy.copy(self)._select(shards_of(name))
 
     def origin(self, name: str) -> str:
         return f"{self._repository}/{name}"

@@ -132,11 +132,10 @@ def all_but(scheme: Scheme, ignored: Callable[[str], object]) -> Quantisation:
 def any_of(settings: Config, patterns: Iterable[str]) -> Callable[[str], object]:
     """Whether a name starts with a match of one of these regular expressions."""
     try:
-        # A pattern's own flags, as in (?i)gate, must be those of its group.
-        groups = (re.sub(r"^\(\?([imsx]+)\)|^", r"(?\1:", pattern, count=1) + ")" for pattern in patterns)
-        return re.compile("|".join(groups) or "(?!)").match
+        compiled = [re.compile(pattern) for pattern in patterns]
     except re.error as error:
         raise UserError(f"A pattern of modules in {settings.origin} is malformed ({error}); correct it") from error
+    return lambda name: any(pattern.match(name) for pattern in compiled)
 
 
 def names_in(settings: Config, *keys: str) -> list[str]:
