@@ -90,7 +90,7 @@ def predict_plans(layer: ExpertLayer, block_sizes: Sequence[int], chip: Chip) ->
         scalar_bytes = 4 * blocks * (rows + 3) + tile.width // STRIP * _STRIP_RECORD_BYTES
         if layer.hidden % HIDDEN_MULTIPLE == 0 and tile.rows == rows and scalar_bytes <= _SCALAR_BYTES:
             steps = np.array([0, *heights(rows)])
-            computed = np.maximum([rows, *steps], _LEAST_ROWS)
+            computed = np.append(rows, steps).clip(min=_LEAST_ROWS)
             computed = sizes // rows * computed[0] + (sizes % rows > 0) * computed[1 + steps.searchsorted(sizes % rows)]
             busy_s = computed * layer.expert_bytes / chip.flops + sizes * _ROW_COPY_S / chip.cores
             kernel_s = overlapped(reading_s + 2 * sizes * row_s, busy_s)
