@@ -172,7 +172,12 @@ def test_another_scheme_is_refused_from_the_config(config, words, tmp_path):
 @pytest.mark.parametrize(
     ("case", "part", "change", "words"),
     [
-        ("fp8_block", "weight_scale_inv", lambda x: None, "weight_scale or "),
+        (
+            "fp8_block",
+            "weight_scale_inv",
+            lambda x: None,
+            f"lacks the tensor {EXPERT}.weight_scale or {EXPERT}.weight_scale_inv",
+        ),
         ("fp8_block", "weight_scale_inv", lambda x: x[1:], "has shape [3, 1]"),
         ("fp8_block", "weight", lambda x: x.view("float8_e5m2"), "F8_E5M2"),
         ("modelopt_nvfp4", "pre_quant_scale", lambda x: np.ones(32, np.float32), "no use for"),

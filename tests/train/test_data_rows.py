@@ -90,8 +90,8 @@ def test_an_answer_marked_as_not_to_be_learnt_carries_no_loss(tmp_path, tokenize
     rows = [{"messages": [USER, ANSWER | mark, USER, ANSWER | {"loss": True}]}, PAIR | mark]
     examples = load(write_jsonl(tmp_path, rows), tokenizer)
     assert marked(examples, tokenizer) == ["<bos> [INST] A [/INST] B<eos> [INST] A [/INST]« B<eos>»"]
-    (note,) = examples.notes
-    assert note.startswith("1 row marked as not to be learnt") and note.endswith("--norow_marks (first: line 2)")
+    advice = "if a column only looks like such a mark, add --norow_marks"
+    assert examples.notes == [f"1 row marked as not to be learnt; {advice} (first: line 2)"]
     assert len(marked(load(write_jsonl(tmp_path, rows), tokenizer, row_marks=False), tokenizer)) == 2
 
 
