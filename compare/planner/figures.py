@@ -47,14 +47,19 @@ class Server:
 
     def at(self, rate: float, split: int | None = None) -> Served:
         """By default at the split with the least latency."""
-        if split is not None and not self._lasts(rate):
-            return self._burst(rate, split)
-        if split is not None:
-            point, run = self._load(split).at(rate)
-            return self._served(Carried(point.model_copy(update=peaks_of(run.timings(), 0)), run), split)
-        tried = [self.at(rate, 0)]
+        served = self._quickest(rate) if split is None else self._at(rate, split)
+        if not self._lasts(rate):
+            return served
+        # A lasting rate's point is made of a sample of the requests, and its peaks need them all.
+        return served._replace(point=served.point.model_copy(update=peaks_of(served.run.timings(), 0)))
+
+    def _at(self, rate: float, split: int) -> Served:
+        return self._served(self._load(split).at(rate), split) if self._lasts(rate) else self._burst(rate, split)
+
+    def _quickest(self, rate: float) -> Served:
+        tried = [self._at(rate, 0)]
         while len(tried) < len(self.splits) and self._lacks_kv(tried[-1], rate):
-            tried.append(self.at(rate, len(tried)))
+            tried.append(self._at(rate, len(tried)))
         return min(tried, key=lambda one: (self._lasts(rate) and not one.point.keeps_up(), one.point.mean_e2el_ms or 0))
 
     def is_full(self, served: Served, rate: float) -> bool:

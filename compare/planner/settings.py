@@ -65,10 +65,7 @@ class Settings:
         return self.steady and workload.request_rates[0] < math.inf
 
     def on(self, platform: Platform) -> Self:
-        """With the engine's own defaults there."""
-        defaults = self.program.flags.get(platform.kind, {})
-        flags = vars(self.model) | vars(self.engine)
-        given = [
-            name for name in defaults if name in self.given and flags[name] is not None
-        ]  # A fix may have cleared one.
-        return self.changed(**{name: value for name, value in defaults.items() if name not in given})
+        """With the engine's own defaults there, for the flags that the user did not give or that a fix has cleared."""
+        defaults, flags = self.program.flags.get(platform.kind, {}), vars(self.model) | vars(self.engine)
+        unset = [name for name in defaults if name not in self.given or flags[name] is None]
+        return self.changed(**{name: defaults[name] for name in unset})

@@ -165,8 +165,9 @@ class Conversation:
 
 def own_name(template: ChatTemplate, variable: str) -> str:
     """What the template calls one of the usual variables."""
-    is_deepseek = any(deepseek.CALLS in source for source in template.sources.values())
-    return "thinking" if is_deepseek and variable == "enable_thinking" else variable
+    if variable == "enable_thinking" and any(deepseek.CALLS in source for source in template.sources.values()):
+        return "thinking"
+    return variable
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:

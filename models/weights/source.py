@@ -197,10 +197,10 @@ def _open_gguf(name: str, shards: Shards) -> ModelSource:
         layer, check = extended.drafter, functools.partial(encoded, extended)
         return find_drafting_file(shards, description, layer, check) if layer else None
 
-    def add_drafter(own: Architecture) -> Architecture:
-        return (
-            encoded(extended, found.whole) if (found := drafting_file()) else encoded(family.with_drafter(config, own))
-        )
+    def add_drafter(architecture: Architecture) -> Architecture:
+        if found := drafting_file():
+            return encoded(extended, found.whole)
+        return encoded(family.with_drafter(config, architecture))
 
     def fetch(architecture: Architecture) -> Contents:
         shards.fetch()

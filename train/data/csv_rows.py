@@ -51,12 +51,13 @@ def csv_rows(
         findings.not_read("file", [f"what is above the header on line {header.record.line} of {name}"])
     keys = [key or f"column {number}" for number, key in enumerate(names, 1)]
     delimiter = header.delimiter if len(keys) > 1 else _NO_DELIMITER
-    # A file that has `prompt, completion` for its header has such spaces in its rows too.
-    is_exact = [not is_first_reading and not cell.startswith(" ") for cell in _exact(header.record, delimiter)]
-    records = itertools.islice(_records(file.lines(), name, delimiter), len(header.above) + 1, None)
-    layout = None if is_first_reading or options.raw else find_layout(keys, options)
-    if not is_first_reading and _MARKDOWN_RULE.fullmatch("".join(text.split("\n")[header.record.line :][:1])):
+    if not is_first_reading and _is_markdown(text, header):
         records, is_exact = _markdown_records(file.lines(), header.record.line + 1), [False] * len(keys)
+    else:
+        records = itertools.islice(_records(file.lines(), name, delimiter), len(header.above) + 1, None)
+        # A file that has `prompt, completion` for its header has such spaces in its rows too.
+        is_exact = [not is_first_reading and not cell.startswith(" ") for cell in _exact(header.record, delimiter)]
+    layout = None if is_first_reading or options.raw else find_layout(keys, options)
     for record in records:
         where, cells = f"{name}, line {record.line}", record.cells
         if len(cells) < len(keys) or _filled(cells[len(keys) :]):
@@ -73,6 +74,11 @@ def _row(where: str, cells: dict[str, str], layout: RowLayout | None) -> Row:
         return Row(where, with_messages(cells, layout) if layout else cells)
     except UserError as error:
         return Row(where, None, str(error))
+
+
+def _is_markdown(text: str, header: _Header) -> bool:
+    below = next(itertools.islice(io.StringIO(text), header.record.line, None), "")
+    return bool(_MARKDOWN_RULE.fullmatch(below))
 
 
 def _markdown_records(lines: Iterable[str], rule: int) -> Iterator[_CsvRecord]:
