@@ -17,6 +17,7 @@ from ..paging.store import ExpertStore, PagedExperts, store_spec
 from .architecture import Architecture
 from .deployment import Deployment
 from .network.decoder import ANY_CPU, Decoder
+from .network.ngrams import ngrams_in
 from .parallel.layout import Layout
 from .parallel.mesh import MeshShape
 from .parallel.spreading import describe_spread, device_bytes, memories_on
@@ -59,6 +60,11 @@ class Model:
     @property
     def disk_pool(self) -> MeshPool | None:
         return pool if isinstance(pool := getattr(self.experts, "pool", None), MeshPool) else None
+
+    @property
+    def on_host(self) -> list[Any]:
+        """The objects that its steps call to read from disk."""
+        return [*filter(None, [self.disk_pool]), *(ngrams.look_up for ngrams in ngrams_in(self.decoder))]
 
     @property
     def bytes_read(self) -> int:

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.experimental.buffer_callback import buffer_callback
+
+from ..native.host_call import host_call
 
 
 @jax.tree_util.register_static
@@ -44,41 +45,31 @@ def announce(pool: Any, sources: jax.Array, size: Any, then: jax.Array) -> jax.A
     """Has the pool start on its first `size` of `sources`. Returns `then`, so that what uses it comes afterwards."""
     if not reads_ahead(pool):
         return then
-
-    def expect(_: Any, out: Any, sources: Any, size: Any, then: Any) -> None:
-        pool.expect(np.asarray(sources)[: int(np.asarray(size))].tolist())
-
-    like, sources = jax.ShapeDtypeStruct(then.shape, then.dtype), pool.on_host(sources)
+    given = then, pool.on_host(sources), size
     if pool.shares_memory:
-        return buffer_callback(expect, like, input_output_aliases={2: 0})(sources, size, then)
+        return host_call(_expect, pool, *given)
 
-    def expecting(*given: np.ndarray) -> np.ndarray:
-        expect(None, None, *given)
-        return np.asarray(given[2])
+    def expecting(*given: Any) -> np.ndarray:
+        _expect(pool, *map(np.asarray, given))
+        return np.asarray(given[0])
 
     # A step with no miss does not wait for the host's answer.
-    return lax.cond(size > 0, lambda: jax.pure_callback(expecting, like, sources, size, then), lambda: then)
+    like = jax.ShapeDtypeStruct(then.shape, then.dtype)
+    return lax.cond(size > 0, lambda: jax.pure_callback(expecting, like, *given), lambda: then)
 
 
 def empty_slots(pool: Any, count: int) -> jax.Array:
     """On a CPU, XLA would clear them, which touches every page. Left to the first copy, they can be huge pages."""
     like = jax.ShapeDtypeStruct((count, *pool.shape[1:]), pool.dtype)
-    if not (isinstance(pool, HostPool) and pool.shares_memory and hasattr(mmap, "MADV_HUGEPAGE")):
-        return lax.empty(like.shape, like.dtype)
-
-    def advise(_: Any, out: Any) -> None:
-        slots = np.asarray(out)
-        lead = -slots.ctypes.data % mmap.PAGESIZE
-        start, size = ctypes.c_void_p(slots.ctypes.data + lead), ctypes.c_size_t(max(slots.nbytes - lead, 0))
-        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
-
-    return buffer_callback(advise, like)()
+    if isinstance(pool, HostPool) and pool.shares_memory and hasattr(mmap, "MADV_HUGEPAGE"):
+        return host_call(_ask_for_huge_pages, pool, like)
+    return lax.empty(like.shape, like.dtype)
 
 
 def miss_copy(pool: HostPool, slots: jax.Array, sources: jax.Array, targets: jax.Array, size: jax.Array) -> jax.Array:
     sources = pool.on_host(sources)
     if pool.shares_memory:
-        return _in_place(pool, slots, sources, targets, size)
+        return host_call(_copy, pool, slots, sources, targets, size)
     one_expert = jax.ShapeDtypeStruct(slots.shape[1:], slots.dtype)
 
     def row(sources: np.ndarray, item: np.ndarray, size: np.ndarray) -> np.ndarray:
@@ -92,11 +83,16 @@ def miss_copy(pool: HostPool, slots: jax.Array, sources: jax.Array, targets: jax
     return lax.fori_loop(0, size, copy_one, slots)
 
 
-def _in_place(pool: HostPool, slots: jax.Array, sources: jax.Array, targets: jax.Array, size: jax.Array) -> jax.Array:
-    def copy(_: Any, out: Any, slots: Any, sources: Any, targets: Any, size: Any) -> None:
-        if count := int(np.asarray(size)):
-            rows = np.asarray(out)
-            pool.copy(np.asarray(sources)[:count].tolist(), [rows[target] for target in np.asarray(targets)[:count]])
+def _expect(pool: HostPool, _: np.ndarray, sources: np.ndarray, size: np.ndarray) -> None:
+    pool.expect(sources[: int(size)].tolist())
 
-    like = jax.ShapeDtypeStruct(slots.shape, slots.dtype)
-    return buffer_callback(copy, like, input_output_aliases={0: 0})(slots, sources, targets, size)
+
+def _ask_for_huge_pages(_: HostPool, slots: np.ndarray) -> None:
+    lead = -slots.ctypes.data % mmap.PAGESIZE
+    start, size = ctypes.c_void_p(slots.ctypes.data + lead), ctypes.c_size_t(max(slots.nbytes - lead, 0))
+    ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
+
+
+def _copy(pool: HostPool, slots: np.ndarray, sources: np.ndarray, targets: np.ndarray, size: np.ndarray) -> None:
+    if count := int(size):
+        pool.copy(sources[:count].tolist(), [slots[target] for target in targets[:count]])

@@ -21,7 +21,7 @@ from ..architecture import MatrixKey
 from ..deployment import Deployment
 from ..model import Model, weight_demand
 from ..network.coded import whole_hidden
-from ..network.ngrams import Ngrams
+from ..network.ngrams import ngrams_in
 from ..parallel.spreading import describe_spread, from_parts, own_devices, part_on
 from ..weights.checkpoint import Checkpoint
 from ..weights.disk_experts import from_checkpoint, from_store
@@ -43,7 +43,7 @@ def load_weights(
     reader, decoder = _Reader(described, weights, progress), nnx.clone(described.decoder)
     for layers, path, parameter in decoder.parameters():
         parameter.set_value(reader.parameter(parameter, path, layers))
-    for ngrams in (node for _, node in nnx.iter_graph(decoder) if isinstance(node, Ngrams)):
+    for ngrams in ngrams_in(decoder):
         ngrams.look_up = weights.ngram_table(ngrams.spec)
     store = described.experts and reader.store(described.experts)
     check_unchanged()

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.experimental.buffer_callback import buffer_callback
 from jax.typing import DTypeLike
 
 from ...kernels import recall
 from ...kernels.backend import Backend
+from ...kernels.native.host_call import host_call
 from ...kernels.paged_attention.sequences import Sequences
 from ..architecture import Architecture, Axis, MixerCost, NgramSpec
 from ..state import Blocks
@@ -80,7 +80,7 @@ class Ngrams(nnx.Module):
         self.key_scale, self.query_scale, self.convolution_scale = (declare(wide) for _ in range(3))
         self.convolution = declare(wide, spec.taps)
         self.convolution.set_metadata(never_coded=True)
-        self.look_up: LookUp | None = None  # The loader sets it. Without it, the layer can only be compiled.
+        self.look_up: LookUp = _not_loaded
         self.spec, self.hidden = spec, architecture.hidden
         self.epsilon, self.offset = architecture.norm_epsilon, architecture.norm_offset
 
@@ -102,10 +102,19 @@ class Ngrams(nnx.Module):
 
     def _embedded(self, ngrams: jax.Array) -> jax.Array:
         """The step waits for the host here."""
-        look_up: Any = self.look_up
-        like = jax.ShapeDtypeStruct((len(ngrams), self.spec.width), np.float32)
+        look_up, like = self.look_up, jax.ShapeDtypeStruct((len(ngrams), self.spec.width), np.float32)
         if self.key_proj.backend.platform != "cpu":
             return jax.pure_callback(lambda given: look_up(np.asarray(given)), like, ngrams)
-        return buffer_callback(lambda _, out, given: np.copyto(np.asarray(out), look_up(np.asarray(given))), like)(
-            ngrams
-        )
+        return host_call(_embed, look_up, like, ngrams)
+
+
+def ngrams_in(decoder: nnx.Module) -> list[Ngrams]:
+    return [node for _, node in nnx.iter_graph(decoder) if isinstance(node, Ngrams)]
+
+
+def _not_loaded(_: np.ndarray) -> np.ndarray:
+    raise RuntimeError("A model that is only described has no n-gram table. It can be compiled, but not run")
+
+
+def _embed(look_up: LookUp, out: np.ndarray, ngrams: np.ndarray) -> None:
+    out[:] = look_up(ngrams)

@@ -11,7 +11,8 @@ import jax
 from ... import kernels, models, paging
 from ...common import checksums
 from ...common.stored_programs import stored_program
-from ...kernels.native.library import cpu_features
+from ...kernels.native import host_call, library
+from ...models.model import Model
 from .programs import Programs
 
 
@@ -19,7 +20,7 @@ def cached_program(programs: Programs, compile: Callable[..., jax.stages.Compile
     """`compile(programs, *arguments)`."""
     if not _is_described(programs):
         return compile(programs, *arguments)
-    code = _source_digest(), flax.__version__, sorted(cpu_features())
+    code = _source_digest(), flax.__version__, sorted(library.cpu_features())
     return stored_program(
         (code, _description(programs), compile.__name__, arguments),
         list(programs.model.memories.mesh.devices.flat),
@@ -28,10 +29,17 @@ def cached_program(programs: Programs, compile: Callable[..., jax.stages.Compile
 
 
 def _is_described(programs: Programs) -> bool:
-    """No description covers a user's policy, a routing script or a host's callback."""
+    """No description covers a user's policy, a routing script or one of JAX's callbacks."""
     policy = getattr(programs.model.experts, "policy", None)
     ours = policy is None or type(policy).__module__.startswith(f"{paging.__name__}.")
-    return ours and programs.script is None and not programs.model.deployment.calls_host
+    return ours and programs.script is None and not _has_callbacks(programs.model)
+
+
+def _has_callbacks(model: Model) -> bool:
+    """On a CPU with the native library, a step reads from disk without any."""
+    if model.backend.platform != "cpu" or library.loaded() is None:
+        return model.deployment.calls_host
+    return model.backend.miss_copy == "host" and not model.disk_pool
 
 
 def _description(programs: Programs) -> tuple:
@@ -47,6 +55,7 @@ def _description(programs: Programs) -> tuple:
             getattr(model.experts, "policy", None),
         ),
         (programs.limits, programs.valid_ids, programs.record_routing),
+        [host_call.number(owner) for owner in model.on_host],
         [(jax.tree_util.keystr(path), array.shape, array.dtype) for path, array in arrays],
     )
 

@@ -1,10 +1,12 @@
 import json
+import re
 from pathlib import Path
 
 import jax
 import pytest
 
 from pagedmoe.cli.main import main
+from pagedmoe.models.machine.backends import load_host_functions
 from pagedmoe.serve.step import program_cache
 from support.tiny import tiny_model, write_checkpoint
 
@@ -13,13 +15,14 @@ class Traced(Exception):
     pass
 
 
+def refuse(*arguments, **options):
+    raise Traced
+
+
 @pytest.mark.slow
 def test_a_program_is_traced_again_only_if_its_file_is_damaged_or_its_source_or_model_differs(
     tmp_path, capsys, monkeypatch
 ):
-    def refuse(*arguments, **options):
-        raise Traced
-
     def generate(may_trace=False, source="first", **changes):
         config, tensors = tiny_model("mixtral")
         folder = write_checkpoint(tmp_path, config | changes, tensors)
@@ -53,3 +56,23 @@ def test_a_program_is_traced_again_only_if_its_file_is_damaged_or_its_source_or_
         generate(rms_norm_eps=0.5)  # No shape shows this change.
     with pytest.raises(Traced):
         generate(source="edited")
+
+
+@pytest.mark.slow
+def test_a_stored_step_reads_experts_and_ngrams_from_the_files_of_the_model_that_runs_it(tmp_path, capsys, monkeypatch):
+    if why := load_host_functions():
+        pytest.skip(why)
+
+    def generate(name, factor):
+        monkeypatch.setattr("pagedmoe.kernels.native.host_call._owners", {})  # As in a new process.
+        config, tensors = tiny_model("qwen4_moe")
+        tensors |= {key: x * factor for key, x in tensors.items() if re.search("experts.*down|ngram_embedding", key)}
+        model = write_checkpoint(tmp_path / name, config, tensors)
+        flags = "--dtype=float32", "--prompt=a", "--raw", "--max_tokens=2", "--resident_experts=0.5", "--host_memory=1"
+        assert main(["generate", f"--model={model}", "--json", *flags]) == 0
+        return json.loads(capsys.readouterr().out)["logprobs"]
+
+    first = generate("first", 1)
+    monkeypatch.setattr(jax.stages.Traced, "lower", refuse)
+    assert generate("other", 2) != first
+    assert generate("same", 1) == first
