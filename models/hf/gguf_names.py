@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from ...common.errors import UserError
 
 _FILE = re.compile(r"(.*?)(?:-(\d{5})-of-(\d{5}))?(\.gguf)", re.IGNORECASE | re.DOTALL)
-_NOT_A_MODEL = re.compile(r"mmproj|^mtp-|^imatrix|[-._]imatrix\.gguf$|^\.", re.IGNORECASE)
+_NOT_A_MODEL = re.compile(r"mmproj|^imatrix|[-._]imatrix\.gguf$|^\.", re.IGNORECASE)
 _DRAFTING = "mtp-"
 _TAG = re.compile(
     r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d|B?FP?(?:16|32)|(?:MX|NV)FP4)(?:_[a-z0-9]+)*(?![^-./])", re.IGNORECASE
@@ -85,8 +85,8 @@ def _choose_among(problem: str, where: str, offered: list[str], models: list[str
 
 def _models(names: Iterable[str]) -> list[str]:
     """Each by its first shard."""
-    files = (name for name in names if is_gguf(name) and not _NOT_A_MODEL.search(PurePosixPath(name).name))
-    return sorted({shards_of(name)[0] for name in files})
+    files = (name for name in names if is_gguf(name) and not is_drafting_file(name))
+    return sorted({shards_of(name)[0] for name in files if not _NOT_A_MODEL.search(PurePosixPath(name).name)})
 
 
 def _stem(name: str) -> str:
