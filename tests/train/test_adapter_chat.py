@@ -1,6 +1,7 @@
 """An adapter's own template and end tokens, on their way through runs and exports."""
 
 import json
+import os
 
 import pytest
 
@@ -8,8 +9,13 @@ from pagedmoe.cli import finetune
 from pagedmoe.cli.main import main
 from pagedmoe.cli.parsing import parse_flags
 from pagedmoe.common.errors import UserError
-from pagedmoe.models.loading.choice import adapter_tokenizer
+from pagedmoe.models.loading.choice import Choice, adapter_tokenizer
+from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.weights.source import open_model
+from pagedmoe.train.data import DataOptions
+from pagedmoe.train.evaluation.scoring import Scoring
+from pagedmoe.train.evaluation.side_by_side import EvalOptions, Evaluation
+from pagedmoe.train.settings import Recipe
 from support.adapters import write_tiny_adapter
 from support.bucket import mock_bucket
 from support.data_files import write_jsonl
@@ -110,3 +116,19 @@ def test_a_base_model_that_is_tuned_on_chats_stops(base, tmp_path, capsys):
     assert main(["generate", f"--adapter={run}", "--dtype=float32", "--prompt=Hi", "--max_tokens=8", "--json"]) == 0
     answer = json.loads(capsys.readouterr().out)
     assert (answer["token_ids"], answer["finish_reason"]) == ([*b"Yo", END], "stop")
+
+
+def test_eval_reads_its_data_again_only_for_another_format_which_a_pipe_does_not_allow(base, tmp_path):
+    def exams(adapter):
+        reader, writer = os.pipe()
+        os.write(writer, b'{"prompt": "a", "completion": "b"}')
+        os.close(writer)
+        with open(reader):
+            options = EvalOptions(data=[f"/dev/fd/{reader}"])
+            choice = Choice(ModelOptions(str(base)), True, {"own": str(adapter)})
+            return Evaluation.prepare(options, choice, DataOptions(), Recipe().goal, Scoring()).exams
+
+    shared = exams(write_tiny_adapter(tmp_path / "plain", "mixtral"))
+    assert shared["own"] is shared["base"]
+    with pytest.raises(UserError, match=r"own has its own chat format, so /dev/fd/\d+ is read twice"):
+        exams(write_own_chat(tmp_path / "own"))

@@ -115,9 +115,9 @@ class Evaluation(NamedTuple):
         tuned = {name: _open_tuned(choice.only(name), source) for name in choice.runs}
         models = {BASE: source, **tuned}
         owners = {name: _owner(path, models, choice.names_model) for name, path in choice.adapters.items()}
-        tokenizers = {name: own.tokenizer for name, own in tuned.items()}
+        tokenizers = {name: own.tokenizer for name, own in models.items()}
         tokenizers |= {name: adapter_tokenizer(adapters[name], models[owner]) for name, owner in owners.items()}
-        chats = {BASE: AdapterChat()} | {x: AdapterChat.between(source.tokenizer, tokenizers[x]) for x in adapters}
+        chats = {x: AdapterChat.between(source.tokenizer, tokenizers[x]) for x in (BASE, *adapters)}
         exams: dict[str, Exam] = {}
         for name, chat in chats.items():
             if name != BASE:
@@ -127,6 +127,8 @@ class Evaluation(NamedTuple):
                 continue
             if objective.uses_reference and (chat.templates or chat.special_tokens):
                 raise UserError(f"{name} has its own chat template, so the base model cannot be its reference")
+            if exams and (pipes := [x.name for x in sources if Path(x.name).is_fifo()]):
+                raise UserError(f"{name} has its own chat format, so {pipes[0]} is read twice; give a file, not a pipe")
             reading = Reading(chat.applied_to(source.tokenizer), data_options, on_row=on_row)
             examples = reading.cached(sources, Purpose(objective.sides, evaluated=True))
             exams[name] = Exam(examples, reading.tokenizer, objective, scoring, positions)
