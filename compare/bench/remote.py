@@ -1,6 +1,7 @@
 """Measuring any OpenAI-compatible server, whose hardware and settings its user declares."""
 
 import dataclasses
+import os
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from ...common.progress import Progress, no_progress
 from ...configs import config_names
 from ...models.hf.config import Config
 from ...models.hf.tokenizer import Tokenizer
+from ...models.tuned.source import is_tuned_run, open_model_or_run
 from ...models.weights.source import find_tokenizer
 from ..platforms import Platform
 from ..results import CONDITIONS, Conditions, Result
@@ -55,6 +57,8 @@ def measure_server(
     settings |= {"base_url": server.url, "endpoint": server.endpoint, "served_model_name": entry["id"]}
     sweeper = Sweeper(server, entry["id"], _tokenizer(model, declared), first_tag)
     notes = ["The hardware and the settings are as the server's user declared them."]
+    if parent := entry.get("parent"):
+        notes.append(f"The requests went to the adapter {entry['id']}; --served_model_name={parent} leaves it out.")
     if missing := conditions.unknown("serve"):
         notes.append(f"Not declared: {', '.join(missing)}. `compare` gives no ratio until --declare sets them.")
     for workload in workloads:
@@ -91,6 +95,8 @@ def _tokenizer(model: str, declared: Declared) -> Tokenizer:
     try:
         if (name := declared.tokenizer or model) in config_names("models"):
             return Tokenizer.of_bytes()
+        if os.path.isdir(name) and is_tuned_run(name):
+            return open_model_or_run(name).tokenizer
         return Tokenizer.read(folder := find_tokenizer(name)[1], Config.read(folder / "config.json", optional=True))
     except UserError as error:
         if declared.tokenizer:

@@ -60,7 +60,7 @@ class Sweeper:
         lengths = min(max(workload.input_len, 2), _SAMPLE_INPUT), min(workload.output_len, _SAMPLE_OUTPUT)
         if lengths not in self._samples:
             self._samples[lengths] = self._sample(*lengths)
-        runs: dict[float, list[Point]] = {rate: [] for rate in workload.request_rates}
+        runs: list[Point] = []
         # Each repeat visits every rate, so that a machine's drift widens the intervals and does not bend the curve.
         order = list(itertools.product(range(workload.repeats), enumerate(workload.request_rates)))
         stage = f"Measuring {workload.name}".strip()
@@ -73,17 +73,17 @@ class Sweeper:
             replies = self._send(
                 self._server, bodies, workload.arrivals(rate, repeat).tolist(), workload.max_concurrency
             )
-            runs[rate].append(self._point(replies, rate, workload))
+            runs.append(self._point(replies, rate, workload))
             if any(reply.output_tokens is None and not reply.error for reply in replies):
                 notes.append("The server gave no token counts, so they are the tokenizer's.")
         progress(stage, len(order), len(order))
-        points = tuple(pool(repeats) for repeats in runs.values())
+        points = tuple(pool([run for run in runs if run.request_rate == rate]) for rate in workload.request_rates)
         if prompts.repeated:
             notes.append(
                 "A prompt is longer than all the text, so passages repeat within it; give longer prompts a file."
             )
         return Sweep(
-            points, self._samples[lengths], prompts.sha256, tuple(dict.fromkeys([*notes, *_remarks(points, workload)]))
+            points, self._samples[lengths], prompts.sha256, tuple(dict.fromkeys([*notes, *_remarks(runs, workload)]))
         )
 
     def _body(self, prompt: Prompt, tokens: int) -> dict[str, Any]:
@@ -125,6 +125,8 @@ class Sweeper:
 
 
 def _remarks(points: Sequence[Point], workload: Serving) -> list[str]:
+    """`points` are of single runs, in the order of time."""
+
     def total(name: str) -> int:
         return sum(getattr(point, name) or 0 for point in points)
 
@@ -132,6 +134,11 @@ def _remarks(points: Sequence[Point], workload: Serving) -> list[str]:
     if failed := total("failed"):
         error = next(error for point in points for error in point.errors)
         remarks.append(f"{failed} of {failed + completed} requests failed. The first: {error}")
+    if completed and (silent := next(back for back, point in enumerate(reversed(points)) if point.completed)):
+        remarks.append(
+            f"The server completed nothing in the last {silent} of {len(points)} runs, which lowers the figures; "
+            "see whether it has stopped."
+        )
     for part, wanted in (("input", workload.input_len), ("output", workload.output_len)):
         if (tokens := total(f"total_{part}_tokens")) != wanted * completed:
             remarks.append(f"The server counted {tokens / completed:,.1f} {part} tokens a request, not {wanted:,}.")

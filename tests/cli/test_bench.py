@@ -104,6 +104,18 @@ def test_a_sweep_in_which_every_request_fails_is_kept_and_exits_with_an_error():
     assert (point["failed"], point["output_throughput"], point["median_ttft_ms"]) == (8, 0, None)
 
 
+def test_the_notes_name_the_first_failure_a_server_that_stops_and_an_adapter():
+    def answer(body):
+        timed = len(server.bodies) - UNTIMED
+        return (500, "down") if timed > 8 else (429, "busy") if timed == 8 else whole_answer(body)
+
+    with mock_server(answer) as server:
+        server.model["parent"] = "base"
+        notes = " ".join(bench(server, "--request_rates=200,inf", "--repeats=2")["notes"])
+    assert "9 of 16 requests failed. The first: HTTP 429" in notes and "nothing in the last 2 of 4 runs" in notes
+    assert "went to the adapter served; --served_model_name=base leaves it out" in notes
+
+
 @pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
 def test_reasoning_counts_as_tokens_and_a_role_does_not(field):
     thought = delta(**{field: "hm"})

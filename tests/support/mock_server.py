@@ -38,7 +38,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.server.key and self.headers["Authorization"] != f"Bearer {self.server.key}":
             return self._head(401)
-        replies = {"/v1/models": {"data": [{"id": "served", "owned_by": "vllm"}]}, "/version": {"version": "1.2.3"}}
+        replies = {"/v1/models": {"data": [self.server.model]}, "/version": {"version": "1.2.3"}}
         self._head(200)
         self.wfile.write(json.dumps(replies[self.path]).encode())
 
@@ -62,6 +62,7 @@ def mock_server(answer=whole_answer, key=None):
     """`answer(body)` gives a status and a message, or a list of events and of seconds to pause for."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.answer, server.key, server.bodies = answer, key, []
+        server.model = {"id": "served", "owned_by": "vllm"}
         server.url = f"http://127.0.0.1:{server.server_port}"
         thread = threading.Thread(target=server.serve_forever, args=(0.01,))
         thread.start()
