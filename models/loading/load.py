@@ -5,6 +5,7 @@ import logging
 import os
 
 import jax
+import numpy as np
 
 from ...common.errors import UserError
 from ...common.progress import Progress, no_progress
@@ -68,6 +69,12 @@ def load(deployment: Deployment, source: ModelSource, random: bool = False, prog
     in_memory = deployment.plan.paged and not deployment.plan.on_disk
     if in_memory and backend.miss_copy == "host" and deployment.mesh.devices > 1:
         raise UserError(f"Paging here works on one device only ({backend.reason}); use --mesh={MeshShape()}")
+    if source.is_tuned_in_float32 and deployment.dtype != np.float32:
+        _log.warning(
+            "%s was tuned in float32, and rounding it to %s loses its small updates; add --dtype=float32 to keep them",
+            source.name,
+            deployment.dtype,
+        )
     weights = RandomWeights(source.architecture, deployment.dtype) if random else source.open_checkpoint()
     if weights.architecture != source.architecture:
         deployment = deployment.revise(architecture=weights.architecture)

@@ -61,13 +61,13 @@ def with_run(source: ModelSource, path: str) -> ModelSource:
             raise UserError(f"{source.name} is not the model that {path} was tuned from: it has {difference}; {_FIX}")
         return checked_files(checkpoint, record)
 
-    weights = {**source.tuned_weights, **(record.weights or {})}
+    weights, dtype = {**source.tuned_weights, **(record.weights or {})}, record.settings["dtype"]
     return dataclasses.replace(
         source,
         name=path,
         location=str(checkpoint),
         commit=None,
-        tuning=Tuning(source, record.tuned_chat, lambda base: overlaid(base, files()), files, weights),
+        tuning=Tuning(source, record.tuned_chat, lambda base: overlaid(base, files()), files, weights, dtype),
     )
 
 

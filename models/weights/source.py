@@ -40,6 +40,7 @@ class Tuning(NamedTuple):
     overlay: Callable[[Checkpoint], Checkpoint]
     files: Callable[[], Mapping[int | str, Path]]  # Of the units that this run tuned. They are checked once.
     weights: Mapping[str, str]  # As in a `Record`, with those that earlier runs tuned. A file's name has its checksum.
+    dtype: str  # That this run tuned in.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +79,10 @@ class ModelSource:
     @property
     def tuned_weights(self) -> Mapping[str, str]:
         return self.tuning.weights if self.tuning else {}
+
+    @property
+    def is_tuned_in_float32(self) -> bool:
+        return any(each.tuning and each.tuning.dtype == "float32" for each in self.lineage)
 
     @property
     def tokenizer_folder(self) -> Path | None:

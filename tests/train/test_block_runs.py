@@ -18,6 +18,7 @@ from pagedmoe.models.lora.files import read_adapter
 from pagedmoe.models.tuned.source import open_model_or_run
 from pagedmoe.models.weights.identity import Identity
 from pagedmoe.train import evaluate, export, finetune
+from support.mock_server import mock_server
 from support.tiny import tiny_model, write_checkpoint, write_tiny_model
 from support.tiny_training import PAIRS
 
@@ -169,6 +170,27 @@ def test_an_export_has_the_files_of_the_model_and_the_weights_of_the_run(project
     assert all(0 < np.abs(tuned[name].astype("f4") - first[name]).max() < 0.05 for name in first)
     assert Identity.of(open_model_or_run(str(tmp_path))) == Identity.of(open_model_or_run(str(project.whole)))
     assert "tuned by blocks" in (tmp_path / "README.md").read_text()
+
+
+@pytest.mark.slow
+def test_a_float32_run_is_not_rounded_in_silence(project, tmp_path, capsys, caplog):
+    config, tensors = tiny_model("llama")
+    model, run = write_checkpoint(tmp_path / "model", config | {"torch_dtype": "bfloat16"}, tensors), tmp_path / "run"
+    assert main(project.arguments(run, f"--model={model}", "--dtype=float32", "--steps=1")) == 0
+    out, err = capsys.readouterr()
+    assert f"Give --model={run} --dtype=float32 to" in out and "consider more steps" in err
+    exported = json.loads(Path(export(run, tmp_path / "export"), "config.json").read_text())
+    assert exported == config | {"torch_dtype": "float32"}
+    assert main(["generate", f"--model={run}", "--prompt=", "--raw", "--max_tokens=1"]) == 0
+    assert "was tuned in float32, and rounding it to bfloat16 loses" in caplog.text
+
+
+def test_bench_takes_the_tokenizer_of_a_run_that_a_server_has(project, tmp_path):
+    (tmp_path / "chat.yaml").write_text("input_len: 40\noutput_len: 1\nnum_prompts: 1\nrepeats: 1")
+    with mock_server() as server:
+        flags = f"--model={project.whole}", f"--workload={tmp_path}/chat.yaml", f"--base_url={server.url}"
+        assert main(["bench", *flags]) == 0
+    assert len(server.bodies[-1]["prompt"].encode()) == 39
 
 
 def test_a_damaged_run_or_another_model_is_refused(project, tmp_path):

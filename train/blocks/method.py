@@ -21,11 +21,11 @@ class BlockMethod(Method):
     def summary(self) -> str:
         kinds, blocks = kinds_of(self.architecture), self._blocks
         parameters, steps = sum(kind.size for kind in kinds.values()), self.recipe.block_steps
-        line = f"blocks    {parameters:,} parameters in {len(blocks)} blocks, with turns of {steps} steps"
+        line = f"blocks    {parameters:,} parameters in {len(blocks)} blocks, with turns of {steps} step"
+        line += "s" * (steps > 1)
         if 0 < self.recipe.steps <= (len(blocks) - 1) * steps:
-            line += (
-                f"; the run ends within the first {-(-self.recipe.steps // steps)}, so consider a lower --block_steps"
-            )
+            fix = "a lower --block_steps" if self.recipe.steps >= len(blocks) else "more steps or more --block_layers"
+            line += f"; the run ends within the first {-(-self.recipe.steps // steps)}, so consider {fix}"
         return line
 
     def expert_ranks(self, layout: Layout) -> set[int]:

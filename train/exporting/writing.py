@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from etils import epath
 
@@ -92,7 +93,15 @@ def export_tuned(source: ModelSource, output_dir: str, progress: Progress, recor
     shards = {file.name: (shard := TunedShard(file, tensors), shard.size) for file in _shard_files(checkpoint)}
     files = chat_files(AdapterChat.between(base.tokenizer, source.tokenizer), base)
     files[CARD_FILE] = model_card(None, base, record, merged=True)
+    if source.is_tuned_in_float32:
+        files[_MODEL_CONFIG] = f"{json.dumps(_in_float32(base.config.values), indent=2)}\n".encode()
     _write_model(base, shards, files, output_dir, functools.partial(progress, "Writing"))
+
+
+def _in_float32(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Other tools load a model in the type that its config names, which would round the tuning away."""
+    nested = {key: _in_float32(value) for key, value in config.items() if key == "text_config"}
+    return {**config, **nested, **dict.fromkeys(config.keys() & {"dtype", "torch_dtype"}, "float32")}
 
 
 def _shard_files(checkpoint: Checkpoint) -> list[Path]:
