@@ -184,8 +184,8 @@ class EngineThread:
                 if self._made:  # One wake-up of the loop serves the whole step.
                     loop.call_soon_threadsafe(_deliver, self._made)
                     self._made = []
-        except BaseException:
-            _log.exception("The engine has failed")
+        except BaseException as error:
+            _log.error("The engine has failed: %s", error, exc_info=not isinstance(error, UserError))
             loop.call_soon_threadsafe(self._fail)
 
     def _obey(self) -> bool:
