@@ -18,6 +18,7 @@ from ..train.evaluation.scoring import Scoring
 from ..train.evaluation.side_by_side import BASE, ENGINE_OPTIONS, OBJECTIVE_OPTIONS, EvalOptions, Evaluation, Result
 from ..train.evaluation.tally import SHARES
 from ..train.settings import Recipe
+from .job import join_job
 from .options import define_options, read_options
 from .parsing import command_flags
 from .progress import ProgressBars
@@ -34,7 +35,7 @@ flags.DEFINE_bool("json", False, "Print one JSON object.", flag_values=FLAGS)
 def main() -> None:
     if not FLAGS.data:
         raise UserError("There is no data; add --data=FILE, such as a run's held_out.jsonl")
-    processes.join(read_options(FLAGS, processes.ProcessOptions))
+    join_job(FLAGS)
     choice = Choice(read_options(FLAGS, ModelOptions), FLAGS["model"].present > 0, named_adapters(FLAGS.adapter))
     options = read_options(FLAGS, EvalOptions)
     data_options = read_options(FLAGS, DataOptions, max_length=DataOptions.max_length)

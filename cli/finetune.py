@@ -20,6 +20,7 @@ from ..train.evaluation.tally import SHARES
 from ..train.job import TrainingJob, prepare
 from ..train.methods import method_of
 from ..train.settings import LoraSettings, Recipe, RunOptions
+from .job import join_job
 from .memory_table import format_names, mesh_lines
 from .options import define_options, read_options
 from .parsing import command_flags
@@ -36,7 +37,7 @@ flags.DEFINE_bool("dry_run", False, "Show an example with its loss mask, and cou
 
 def main() -> int:
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs the traceback of each error that it raises.
-    processes.join(read_options(FLAGS, processes.ProcessOptions))
+    join_job(FLAGS)
     job = job_from_flags()
     job.require_same()
     if FLAGS.dry_run:
@@ -86,7 +87,7 @@ def _train(job: TrainingJob) -> int:
         if not processes.is_first():
             for _ in trainer.train(lambda: bool(caught)):
                 pass
-            return 128 + caught[0] if caught and trainer.step < job.last_step else 0
+            return _status(trainer, caught)
         model, ranks, size = trainer.model, trainer.model.mesh.ranks, job.recipe.batch_size
         lines = [*_overview(job), f"back end  {model.backend}", *mesh_lines(model), f"memory    {model.plan}"]
         lines.append(f"formats   {format_names(model.deployment)}")
@@ -110,13 +111,20 @@ def _train(job: TrainingJob) -> int:
     else:
         print(f"Trained to step {trainer.step}: {figures}.")
         same_weights = "".join(f" {name}={value}" for name, value in job.formats.flags.items() if value)
+        same_weights += " --dtype=float32" * (job.recipe.tunes_weights and job.model_options.dtype == "float32")
         exports = not (job.recipe.tunes_weights and job.source.is_gguf)
         to_export = f", or --checkpoint={where} to export" * exports
         print(f"Give {flag}={where}{same_weights} to generate or serve{to_export}.")
     if best := trainer.best and trainer.best.record:
         print(f"The best by {job.best_by} is step {best.step}: {_listed(best.evaluation or {})}.")
         print(f"Give {flag}={where}/{run_folder.BEST} to use it, or --best to export it.")
-    return 128 + caught[0] if caught and trainer.step < job.last_step else 0
+    return _status(trainer, caught)
+
+
+def _status(trainer: "Trainer", caught: list[int]) -> int:
+    """All processes end with the signal that stopped any of them."""
+    anywhere = [number for its in processes.gather(caught) for number in its]
+    return 128 + anywhere[0] if anywhere and trainer.step < trainer.job.last_step else 0
 
 
 def _follow(trainer: "Trainer", caught: list[int]) -> str:

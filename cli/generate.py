@@ -21,6 +21,7 @@ from ..serve.request import SamplingParams
 from ..serve.text.dialect import Dialect
 from . import answer_flags
 from .answer_figures import paging_line, paging_since
+from .job import join_job
 from .memory_table import memory_table
 from .options import define_options, read_options
 from .parsing import command_flags
@@ -54,7 +55,7 @@ def main() -> None:
         raise UserError("--system_prompt and --chat_template_kwargs need the chat template; leave out --raw")
     params = SamplingParams(**answer_flags.sampling(FLAGS), ignore_eos=FLAGS.ignore_eos)
     rules = ReplyRules(chat_template_kwargs=answer_flags.variables(FLAGS))
-    processes.join(read_options(FLAGS, processes.ProcessOptions))
+    join_job(FLAGS)
     choice, progress = answer_flags.choice(FLAGS), ProgressBars()
     source, adapter = choice.open(), next(iter(choice.adapters), None)
     dialect = Dialect(adapter_tokenizer(adapter, source), source.architecture.vocabulary)

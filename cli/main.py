@@ -19,12 +19,16 @@ from .help import COMMANDS, command_help, overview
 from .parsing import parse_flags
 
 _HELP = {"help", "-h", "-help", "--help"}
+_IN_STEP = 0, 128 + signal.SIGINT, 128 + signal.SIGTERM  # A command that returns these has stopped all its processes.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command line and returns its exit status."""
     try:
-        status = _run(*((sys.argv[1:] if argv is None else argv) or ["help"]))
+        if (status := _run(*((sys.argv[1:] if argv is None else argv) or ["help"]))) in _IN_STEP:
+            return status
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
     except Exception as error:
         if _job() is None:
             raise
@@ -37,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             traceback.print_exc()
         status = 1
-    if status not in (0, 128 + signal.SIGTERM) and (job := _job()):  # SIGTERM stops all processes in step.
+    if job := _job():
         sys.stdout.flush()
         job.abandon(status)
     return status
@@ -72,8 +76,6 @@ def _run(name: str, *arguments: str) -> int:
     except UserError as error:
         print(f"pagedmoe: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 130
     except BrokenPipeError:  # The reader, such as `head`, has had enough. Python would complain again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -16,6 +16,7 @@ from ..serve.engine import Engine
 from ..serve.http.server import bind, serve
 from ..serve.http.service import ServerOptions, Service
 from ..serve.memory.limits import EngineOptions
+from .job import join_job
 from .memory_table import length_line, memory_table
 from .options import define_options, read_options
 from .parsing import command_flags
@@ -49,7 +50,7 @@ def main() -> int:
         raise UserError("--max_loras and --max_lora_rank make room for later adapters; add --adapter_dir=FOLDER")
     if server_options.adapter_dir is not None and later.max_loras is None:
         later = dataclasses.replace(later, max_loras=max(_USUAL_MAX_LORAS, len(adapters)))
-    processes.join(read_options(FLAGS, processes.ProcessOptions))
+    join_job(FLAGS)
     options, sizes = choice.options, read_options(FLAGS, EngineOptions)
     if not processes.is_first():
         engine = Engine.load(choice.open(), options, sizes, stage_progress(), adapters, later)
@@ -62,11 +63,11 @@ def main() -> int:
         service = Service(engine, source, server_options)
         engine.executor.prepare(progress)
         _log.info(_summary(service, sizes, later))
-        serve(service, listener)
+        interrupted = serve(service, listener)
     if service.thread.failed:
         return 1
     engine.executor.dismiss()
-    return 0
+    return 128 + signal.SIGINT if interrupted else 0
 
 
 def _server_options(names: list[str]) -> ServerOptions:

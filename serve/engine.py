@@ -24,6 +24,7 @@ from ..models.network.routing_script import RoutingScript
 from ..models.parallel import processes
 from ..models.state import Pages
 from ..models.step.forward import Activity
+from ..models.weights.identity import Identity
 from ..models.weights.source import ModelSource
 from ..models.weights.weight_formats import WeightFormats
 from ..paging.disk.policy_file import PolicyFile
@@ -139,7 +140,12 @@ class Engine:
         processes.require_same(given, "give them all the same flags")
 
         task, served = ServingTask(model_options, options, tuple(read), room), options.served(source)
-        model = load(plan_here(served.architecture, task), served, model_options.random_weights, progress)
+        deployment = plan_here(served.architecture, task)
+        if processes.count() > 1:  # This reads every weight, which a process that is alone need not.
+            Identity.of(source, model_options.random_weights, progress).require_same()
+            own = {f"an adapter {name} with the checksum": x.checksum for name, x in zip(adapters, read, strict=True)}
+            processes.require_same(own, "give them all the same files")
+        model = load(deployment, served, model_options.random_weights, progress)
         if model.architecture.drafter:
             _log.info("Drafts come from the model's layer for multi-token prediction; --nomtp leaves it out")
         elif served.architecture.drafter:

@@ -88,7 +88,7 @@ class Trainer:
                     reporters.append(stack.enter_context(contextlib.closing(tracker)))
                 files = _Files(saver, log, reporters)
             identity = Identity.of(job.source, job.model_options.random_weights, progress)
-            processes.require_same({"weights with the checksum": identity.weights}, "give them all the same model")
+            identity.require_same()
             model = load(deployment, job.source, job.model_options.random_weights, progress)
             progress("Compiling", 0, 1)
             tuner.take(model)

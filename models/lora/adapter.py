@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ...common import checksums
 from ...common.errors import UserError
 from ..architecture import Architecture, Axis
 from ..hf.adapter_chat import AdapterChat
@@ -81,6 +82,12 @@ class Adapter:
     formats: WeightFormats | None = None  # Of that model, if they are known.
     model: Identity | None = None  # Of that model. Only a run knows it.
     chat: AdapterChat = dataclasses.field(default_factory=AdapterChat)
+
+    @property
+    def checksum(self) -> str:
+        """Of its factors."""
+        each = sorted(self.factors.items())
+        return checksums.of_json([(key, *map(checksums.of_array, (a, b)), float(scale)) for key, (a, b, scale) in each])
 
     def other_format(self, used: WeightFormats, merging: bool = False) -> str | None:
         """A warning, if it was trained on weights of another format. It still works with these, if less exactly."""

@@ -75,6 +75,7 @@ def join(options: ProcessOptions) -> None:
             f"Cannot find the other processes ({error}); give --coordinator=HOST:PORT, --num_processes and --process_id"
         ) from error
     _count, _index = _job().num_processes, _job().process_id  # `jax.process_count` would open the devices.
+    require_same({"--num_processes": _count}, "give them all the same")
     _log.info("Each of the %d processes has joined", _count)
 
 

@@ -14,6 +14,7 @@ from ...common.progress import Progress, no_progress
 from ..architecture import Architecture
 from ..families import family_of
 from ..hf.config import Config
+from ..parallel import processes
 from ..readers.stored import Stored
 from .checkpoint import Checkpoint, arrays_of
 from .source import ModelSource
@@ -31,6 +32,12 @@ class Identity(NamedTuple):
     def of(cls, source: ModelSource, random_weights: bool = False, progress: Progress = no_progress) -> "Identity":
         """Reads every weight, unless these files have been read before."""
         return cls(source.config.values, None if random_weights else _checksum(source.open_checkpoint(), progress))
+
+    def require_same(self) -> None:
+        """Refuses the processes of a job if one has another model, as a host with a stale copy has."""
+        config = checksums.of_json(dict(_flat(self.config)))
+        own = {"a config with the checksum": config, "weights with the checksum": self.weights}
+        processes.require_same(own, "give them all the same model")
 
     def difference(self, source: ModelSource, progress: Progress = no_progress) -> str | None:
         """What `source` has that this model had not, such as "other weights"."""

@@ -72,8 +72,11 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(service: Service, listener: socket.socket) -> None:
-    """Serves until SIGTERM or Ctrl-C, and then until the open requests have ended or their time is up."""
+def serve(service: Service, listener: socket.socket) -> bool:
+    """Serves until SIGTERM or Ctrl-C, and then until the open requests have ended or their time is up.
+
+    Returns whether it was Ctrl-C.
+    """
     host, port = listener.getsockname()[:2]
     config = uvicorn.Config(
         RequestLog(create_app(service)),
@@ -104,8 +107,7 @@ def serve(service: Service, listener: socket.socket) -> None:
             service.thread.stop()
 
     asyncio.run(run(), loop_factory=config.get_loop_factory())
-    if server.interrupted:
-        raise KeyboardInterrupt
+    return server.interrupted
 
 
 def _unusable(host: str, port: int, error: Exception) -> UserError:

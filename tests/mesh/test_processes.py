@@ -18,7 +18,9 @@ from pagedmoe.cli.main import main
 from pagedmoe.models.lora import run_folder
 from pagedmoe.serve import LLM, SamplingParams
 from support import meshes
+from support.adapters import write_tiny_adapter
 from support.serving import API_KEY, Server
+from support.tiny import tiny_model, write_checkpoint
 
 pytestmark = pytest.mark.slow
 
@@ -27,8 +29,8 @@ PATIENCE = 600  # Only a hang takes this long.
 
 
 @contextlib.contextmanager
-def job(folder, arguments, second=()):
-    """The two processes, and their logs. The second has the flags `second` too."""
+def job(folder, arguments, second=(), first=()):
+    """The two processes, and their logs. Each has its own flags too, and prints to `INDEX.out`."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     command = [sys.executable, "-P", "-m", "pagedmoe.cli.main", *arguments]
@@ -36,13 +38,13 @@ def job(folder, arguments, second=()):
     logs, processes = [folder / f"{index}.log" for index in range(2)], []
     try:
         for index, log in enumerate(logs):
-            with log.open("w") as file:
-                own = [*command, f"--process_id={index}", *(second if index else ())]
+            with log.open("w") as file, log.with_suffix(".out").open("w") as out:
+                own = [*command, f"--process_id={index}", *(second if index else first)]
                 processes.append(
                     subprocess.Popen(
                         own,
                         stdin=subprocess.PIPE,
-                        stdout=file,
+                        stdout=out,
                         stderr=file,
                         env=os.environ | {"JAX_NUM_CPU_DEVICES": "2"},
                     )
@@ -116,6 +118,33 @@ def test_processes_with_different_flags_are_refused(finetune, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("stale", ["weights", "an adapter a", "an --adapter"])
+def test_so_is_one_with_another_copy_of_the_model_or_an_adapter(finetune, tmp_path, stale):
+    config, tensors = tiny_model("llama")
+    model, other = (
+        write_checkpoint(tmp_path / f"times{factor}", config, {name: factor * x for name, x in tensors.items()})
+        for factor in (1, 2)
+    )
+    adapters = [write_tiny_adapter(tmp_path / f"adapter{seed}", "llama", seed) for seed in (0, 1)]
+    arguments, first, second = {
+        "weights": (["generate", "--prompt=a"], [], [f"--model={other}"]),
+        "an adapter a": (["serve", "--port=0"], *([f"--adapter=a={adapter}"] for adapter in adapters)),
+        "an --adapter": (finetune("run"), [f"--adapter={adapters[0]}"], []),
+    }[stale]
+    with job(tmp_path, [*arguments, f"--model={model}"], second, first) as (processes, logs):
+        assert all(statuses(processes))
+    assert f"Process 0 has {stale} with the checksum" in "".join(log.read_text() for log in logs)
+
+
+def test_ctrl_c_in_one_process_stops_all_with_its_status_and_they_print_only_results(finetune, tmp_path):
+    with job(tmp_path, finetune("run", "--mesh=data=4", "--eval_every=0")) as (processes, logs):
+        wait_until(lambda: "step 1/" in logs[0].read_text(), processes, logs)
+        processes[1].send_signal(signal.SIGINT)
+        assert statuses(processes) == [130, 130], [log.read_text() for log in logs]
+    (line,) = "".join(log.with_suffix(".out").read_text() for log in logs).splitlines()
+    assert line.startswith("Stopped at step")
+
+
 @pytest.mark.parametrize("lost", [0, 1])
 def test_a_process_that_only_waits_for_another_ends_when_that_dies(granite, tmp_path, lost):
     """Process 0 waits for its prompt, and process 1 for process 0, so no collective can tell of the death."""
@@ -137,8 +166,8 @@ def test_a_server_of_two_processes_answers_like_one_and_ends_as_one(granite, tmp
         with server.client, server.http:
             choices = server.http.post("/v1/completions", json=request | own).json()["choices"]
         processes[1].send_signal(signal.SIGTERM)  # As a cluster's scheduler stops a job.
-        processes[0].send_signal(signal.SIGTERM)
-        assert statuses(processes) == [0, 0], [log.read_text() for log in logs]
+        processes[0].send_signal(signal.SIGINT)
+        assert statuses(processes) == [130, 0], [log.read_text() for log in logs]
     expected = LLM(granite, **flags).generate(prompts, SamplingParams(min_tokens=8, prompt_logprobs=0, **own))
     for choice, completion in zip(choices, expected, strict=True):
         scores = [token.logprob for token in [*completion.prompt_tokens, *completion.tokens]]

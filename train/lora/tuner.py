@@ -12,6 +12,7 @@ from ...models.lora.adapter import Adapter, Factors
 from ...models.lora.files import read_adapter
 from ...models.machine.device import compile_program
 from ...models.model import Model
+from ...models.parallel import processes
 from ...models.parallel.spreading import put
 from ..data import TrainingBatch
 from ..experts import Pair
@@ -73,9 +74,10 @@ def lower_step(model: Model, recipe: Recipe, length: int) -> jax.stages.Lowered:
 
 def first_factors(job: TrainingJob) -> ByLayer:
     start = job.source.architecture, job.recipe.lora, job.recipe.seed
-    if not job.options.adapter:
+    adapter = read_adapter(job.options.adapter, job.source) if job.options.adapter else None
+    processes.require_same({"an --adapter with the checksum": adapter and adapter.checksum}, "give them all the same")
+    if adapter is None:
         return new_factors(*start)
-    adapter = read_adapter(job.options.adapter, job.source)
     adapter.warn_of_other_format(job.formats)
     return adopt_factors(adapter, *start)
 
