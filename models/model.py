@@ -68,7 +68,7 @@ class Model:
 
     @property
     def bytes_read(self) -> int:
-        """Of experts from disk, by all devices since it was loaded."""
+        """Of experts from disk, by this process's devices since it was loaded."""
         return self.disk_pool.bytes_read if self.disk_pool else 0
 
     def check_reads(self) -> None:

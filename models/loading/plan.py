@@ -70,11 +70,9 @@ def plan_on(
 
     try:
         return planned(on_disk=False)
-    except HostIsShort as error:
+    except HostIsShort:
         if not machine.has_disk:
             raise
-        if not machine.pages_from_disk:
-            raise HostIsShort(f"{error}. Only a job of one process can leave experts on disk") from None
     return planned(on_disk=True)
 
 

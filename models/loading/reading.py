@@ -22,6 +22,7 @@ from ..deployment import Deployment
 from ..model import Model, weight_demand
 from ..network.coded import whole_hidden
 from ..network.ngrams import ngrams_in
+from ..parallel import processes
 from ..parallel.spreading import describe_spread, from_parts, own_devices, part_on
 from ..weights.checkpoint import Checkpoint
 from ..weights.disk_experts import from_checkpoint, from_store
@@ -133,22 +134,24 @@ class _Reader:
         parts = {device: part_on(layout, device, axes) for device in self.raw}
         holders = {part: device for device, part in parts.items()}  # One stands for all that have the same part.
         self.raw = {device: self.raw[holders[part]] for device, part in parts.items()}
-        writers = {part: self._expert_writer(device) for part, device in holders.items()}
-        rows = jax.ShapeDtypeStruct((len(holders) * count, *pool.shape[1:]), pool.dtype)
+        held = sorted(holders)  # All the parts, unless other processes have some.
+        writers = [self._expert_writer(holders[part]) for part in held]
+        rows = jax.ShapeDtypeStruct((len(held) * count, *pool.shape[1:]), pool.dtype)
 
         def write(index: int, row: np.ndarray) -> bool:
-            part, own = divmod(index, count)
-            writers[part](own, row)
-            return own not in self.raw[holders[part]]
+            place, own = divmod(index, count)
+            writers[place](own, row)
+            return own not in self.raw[holders[held[place]]]
 
         if format.name is None and layout.parts("width") == 1:
             read = from_checkpoint(rows, self._weights, write)
             written(count * len(parts))
         else:
-            cut = layout.parts("experts"), layout.parts("width"), layout.placement
+            cut = layout.parts("experts"), layout.parts("width"), layout.placement, held
             form, copies = (format.name or "plain", format, self._model.dtype, *cut), len(parts) // len(holders)
             read = from_store(rows, self._weights, write, form, lambda done: written(done * copies))
-        pool.open(read, [part * count for part in parts.values()])
+        firsts = {part_on(layout, x, layout.mesh_axes("pager")): held.index(part) * count for x, part in parts.items()}
+        pool.open(read, firsts, processes.fail_in_step)
 
     def _pieces(self, device: Any, layer: int | None, path: str, parameter: nnx.Param) -> Iterator[Piece]:
         axes, dtype = parameter.axes[layer is not None :], np.dtype(parameter.own_dtype or self._model.dtype)

@@ -32,11 +32,6 @@ class Machine:
     has_disk: bool = True  # To page experts from.
     coherent_link: bool = False
 
-    @property
-    def pages_from_disk(self) -> bool:
-        """One process would not learn in time that a read of another has failed."""
-        return self.has_disk and self.processes == 1
-
     @classmethod
     def of(cls, own: Hardware) -> "Machine":
         """This one, given this process's devices."""
@@ -67,7 +62,7 @@ class Machine:
 
         if self.platform == "cpu":
             device = self.free_host if device_memory is None else device_memory
-            if device_memory is not None and host_memory is None and self.pages_from_disk:
+            if device_memory is not None and host_memory is None and self.has_disk:
                 host_memory = 0  # The one budget is then that of the whole process.
             combined = self.free_host // on_host
             return Limits(device, within(host_memory, self.free_host), resident, combined, on_disk)

@@ -103,6 +103,13 @@ def abandon(status: int) -> None:
     os._exit(status)
 
 
+def fail_in_step(error: Exception) -> None:
+    """For an error that only this process of several sees. It ends, so no other can finish the step and use it."""
+    if _count > 1:
+        _log.error("pagedmoe: %s", error, exc_info=not isinstance(error, UserError))
+        abandon(1)
+
+
 def gather[T](value: T) -> list[T]:
     """Every process's value. They wait for each other here, on the host and with no time limit."""
     if _count == 1:

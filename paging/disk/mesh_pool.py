@@ -1,7 +1,7 @@
 """The disk pools of all of a mesh's devices. They run one program, so a callback must learn which of them calls it."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -25,15 +25,17 @@ class MeshPool(HostPool):
         self.shape, self.dtype, self.shares_memory = pools[0].shape, pools[0].dtype, shares_memory
         self.pools, self._axes = pools, axes
         self._failure: Exception | None = None
+        self._on_failure: Callable[[Exception], object] = id
 
     @property
     def bytes_read(self) -> int:
         return sum(pool.bytes_read for pool in self.pools)
 
-    def open(self, read: ReadRow, firsts: Sequence[int]) -> None:
-        """Each device has the rows of `read` from its own of `firsts` on."""
-        for pool, first in zip(self.pools, firsts, strict=True):
-            pool.open(lambda index, row, first=first: read(first + index, row))
+    def open(self, read: ReadRow, firsts: Mapping[int, int], on_failure: Callable[[Exception], object] = id) -> None:
+        """For this process's devices, by their places. Each has the rows of `read` from its own of `firsts` on."""
+        self._on_failure = on_failure
+        for place, first in firsts.items():
+            self.pools[place].open(lambda index, row, first=first: read(first + index, row))
 
     def check(self) -> None:
         """Raises the first failure, every time, since the slots keep its zeros."""
@@ -75,4 +77,5 @@ class MeshPool(HostPool):
         except Exception as error:
             if not self._axes:
                 raise
+            self._on_failure(error)
             self._failure = self._failure or error

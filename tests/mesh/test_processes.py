@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -10,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import httpx2
 import jax
 import numpy as np
 import pytest
@@ -172,3 +174,21 @@ def test_a_server_of_two_processes_answers_like_one_and_ends_as_one(granite, tmp
     for choice, completion in zip(choices, expected, strict=True):
         scores = [token.logprob for token in [*completion.prompt_tokens, *completion.tokens]]
         np.testing.assert_allclose(choice["logprobs"]["token_logprobs"][1:], scores, atol=1e-4)
+
+
+def test_each_process_pages_its_own_experts_from_disk_and_one_that_cannot_read_ends_the_job(granite, tmp_path):
+    flags = {"max_model_len": 32, "max_num_seqs": 1, "max_num_batched_tokens": 1, "dtype": "float32"}
+    arguments = ["serve", "--port=0", f"--api_key={API_KEY}", "--mesh=expert=4", "--resident_experts=0.5"]
+    arguments += ["--host_memory=1", *(f"--{name}={value}" for name, value in flags.items())]
+    copy = shutil.copytree(granite, tmp_path / "copy")
+    with job(tmp_path, arguments, [f"--model={copy}"], [f"--model={granite}"]) as (processes, logs):
+        server, request = Server(processes[0], logs[0]), {"logprobs": 0, "temperature": 0, "max_tokens": 6}
+        with server.client, server.http:
+            (choice,) = server.http.post("/v1/completions", json=request | {"prompt": "hello"}).json()["choices"]
+            os.truncate(copy / "model.safetensors", 1000)
+            with contextlib.suppress(httpx2.TransportError):
+                assert server.http.post("/v1/completions", json=request | {"prompt": "12 + 30"}).status_code == 500
+        assert processes[1].wait(PATIENCE) == 1 and processes[0].wait(PATIENCE) != 0
+    assert "on disk" in logs[0].read_text() and f"{copy}/model.safetensors" in logs[1].read_text()
+    (expected,) = LLM(granite, **flags).generate(["hello"], SamplingParams(temperature=0, max_tokens=6))
+    np.testing.assert_allclose(choice["logprobs"]["token_logprobs"], [x.logprob for x in expected.tokens], atol=1e-4)

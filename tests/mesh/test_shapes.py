@@ -141,9 +141,8 @@ def test_the_default_mesh_is_one_that_needs_no_disk_if_there_is_any():
     assert [chosen(size * 2**20) for size in (200, 100, 10)] == [(2, False), (1, False), (2, True)]
 
 
-def test_several_processes_cannot_page_from_disk():
-    with pytest.raises(UserError, match=r"--host_memory=84.*Only a job of one process can leave experts on disk"):
-        plan(MIXTRAL, MeshShape(expert=4), Limits(16 * GIB, 40 * GIB), processes=2)
+def test_several_processes_page_from_disk_too():
+    assert plan(MIXTRAL, MeshShape(expert=4), Limits(16 * GIB, 40 * GIB), processes=2).on_disk
 
 
 def test_slots_round_down_to_at_least_one_on_each_device():

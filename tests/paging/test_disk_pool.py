@@ -80,7 +80,7 @@ def test_devices_read_their_own_rows_and_outlive_a_failure_which_stays(fetch):
         numbered(index, row)
 
     pool = MeshPool([DiskPool((ROWS, 5), np.uint16, 3) for _ in range(2)], ("expert",), shares_memory=True)
-    pool.open(read, [20, 100])
+    pool.open(read, {0: 20, 1: 100})
     assert (fetch(pool, [1, 2]), fetch(pool, [ROWS + 1])) == ([21, 22], [101]) and pool.bytes_read == 3 * 10
     pool.check()
     assert fetch(pool, [ROWS + 5]) == [0]
