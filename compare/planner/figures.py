@@ -46,7 +46,7 @@ class Server:
         self._load: Callable[[int], Steady] = functools.cache(lambda split: Steady(self._step(split), workload))
 
     def at(self, rate: float, split: int | None = None) -> Served:
-        """By default at the split with the least latency."""
+        """By default at the split with the least latency. A lasting rate takes one that keeps the target first."""
         served = self._quickest(rate) if split is None else self._at(rate, split)
         if not self._lasts(rate):
             return served
@@ -60,7 +60,15 @@ class Server:
         tried = [self._at(rate, 0)]
         while len(tried) < len(self.splits) and self._lacks_kv(tried[-1], rate):
             tried.append(self._at(rate, len(tried)))
-        return min(tried, key=lambda one: (self._lasts(rate) and not one.point.keeps_up(), one.point.mean_e2el_ms or 0))
+        if not self._lasts(rate):
+            return min(tried, key=lambda one: one.point.mean_e2el_ms or 0)
+
+        def order(one: Served) -> tuple[bool, bool, float]:
+            return not one.point.keeps_up(), one.point.strain(self._workload.goodput) > 1, one.point.mean_e2el_ms or 0
+
+        if any(min(map(order, tried))[:2]):  # The capacity is that of this split, and the two must agree.
+            tried.append(self._at(rate, self._best_split(self._workload)))
+        return min(tried, key=order)
 
     def is_full(self, served: Served, rate: float) -> bool:
         """Whether the machine, and not the rate, sets the throughput."""

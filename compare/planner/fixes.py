@@ -15,6 +15,7 @@ from ...configs import config_names
 from ...models.architecture import Architecture
 from ...models.loading.plan import lossy_changes
 from ...models.loading.task import Task
+from ...models.machine.allocators import PINNED_MARGIN
 from ...models.model import weight_demand
 from ...models.weights.source import ModelSource
 from ...serve.memory.task import ServingTask
@@ -45,6 +46,9 @@ def fixes(architecture: Architecture, platform: Platform, workload: Workload, se
         found["host"] = (
             f"give the host {format_size(needed)} for the experts; it has {format_size(platform.host_memory)}"
         )
+        with_disk = dataclasses.replace(platform, disk_bandwidth=1)
+        if _fits(architecture, with_disk, workload, settings):
+            found["disk"] = "give the platform its disk_bandwidth, so that experts are paged from disk"
     others = [other for other in _other_platforms(platform) if other.devices * other.device_memory > dense]
     others.sort(key=lambda other: (other.devices * other.device_memory, other.price_per_hour or math.inf))
     names: dict[str, list[str]] = {"tpu": [], "gpu": []}
@@ -80,6 +84,8 @@ def speed_fixes(source: ModelSource, prediction: Prediction, settings: Settings)
         sizes = (x for x in (needed, 2 * needed) if works(dataclasses.replace(platform, host_memory=x), settings))
         found += [f"give the host {format_size(size)}" for size in itertools.islice(sizes, 1)]
     free, freed = _without_budgets(settings)
+    if freed and works(platform, free, prediction.calibration):
+        found.append(freed.replace(" without", "leave out"))
     others = sorted(_other_platforms(platform), key=lambda other: other.price_per_hour or math.inf)
     faster = (x for x in others if x.devices * x.memory_bandwidth > platform.devices * platform.memory_bandwidth)
     if names := list(itertools.islice((other.name for other in faster if works(other, free)), _MOST_PLATFORMS)):
@@ -123,12 +129,15 @@ def _other_platforms(platform: Platform) -> list[Platform]:
 
 
 def _host_needed(architecture: Architecture, platform: Platform, workload: Workload, settings: Settings) -> int | None:
-    """If the host's memory is all that is short."""
-    roomy, settings = dataclasses.replace(platform, host_memory=sys.maxsize), settings.on(platform)
-    with contextlib.suppress(UserError):
-        found = fitting(architecture, roomy, workload, settings, candidates(architecture, roomy, workload, settings))
-        return None if platform.kind == "cpu" else min(deployment.plan.host_bytes for deployment in found)
-    return None
+    """The least with which no disk is needed, if the host's memory is all that is short."""
+    roomy, settings = dataclasses.replace(platform, host_memory=sys.maxsize, disk_bandwidth=0), settings.on(platform)
+    meshes, sizes = candidates(architecture, roomy, workload, settings), set[int]()
+    for packed in {settings.model.pack_experts, settings.model.pack_experts is not False}:  # A short host packs them.
+        with contextlib.suppress(UserError):
+            found = fitting(architecture, roomy, workload, _with_model(settings, pack_experts=packed), meshes)
+            sizes |= {one.plan.host_bytes + one.mesh.devices * PINNED_MARGIN for one in found}
+    tried = (dataclasses.replace(roomy, host_memory=size) for size in sorted(sizes) if platform.kind != "cpu")
+    return next((one.host_memory for one in tried if _fits(architecture, one, workload, settings)), None)
 
 
 def _changes(workload: Workload, settings: Settings) -> Iterator[tuple[str, str, Workload, Settings]]:

@@ -16,7 +16,7 @@ from .roofline import Efficiency, Roofline, seconds
 from .routing import GRANITE_LIKE
 from .serving_step import Batch, ServingStep
 from .settings import Settings
-from .steady import estimated_rate
+from .steady import Steady, at_once, estimated_rate
 from .training_step import training_costs
 
 _MOST_LANES, _TUNED_MESHES, _LEAST_GAIN = 1024, 4, 1.05
@@ -60,6 +60,10 @@ def tuned(
     def costs(settings: Settings, deployments: list[Deployment]) -> list[tuple[bool, float]]:
         return [_cost(one, platform, workload, settings, efficiency) for one in deployments]
 
+    def best_step(settings: Settings, deployments: list[Deployment], found: list[tuple[bool, float]]) -> ServingStep:
+        steps = _steps(deployments[found.index(min(found))], platform, workload, settings, efficiency)
+        return min(steps, key=lambda step: _serving_cost(step, workload, settings))
+
     found = costs(settings, deployments)
     while not min(found)[0] and "max_num_seqs" not in settings.given and settings.engine.max_num_seqs < _MOST_LANES:
         wider = settings.changed(max_num_seqs=2 * settings.engine.max_num_seqs)
@@ -68,10 +72,23 @@ def tuned(
             tried = fitting(architecture, platform, workload, wider, [one.mesh for _, one in best])
         except UserError:
             break
-        if min(its := costs(wider, tried)) > (False, min(found)[1] / _LEAST_GAIN):
+        if min(its := costs(wider, tried)) > (False, min(found)[1] / _LEAST_GAIN) and not (
+            settings.lasts(workload)
+            and _gains(best_step(settings, deployments, found), best_step(wider, tried, its), workload)
+        ):
             break
         settings, deployments, found = wider, tried, its
     return settings, deployments
+
+
+def _gains(now: ServingStep, wider: ServingStep, workload: Serving) -> bool:
+    """A second opinion, by simulation, where only the places hold the rate down. The estimate misses their queue."""
+    is_full = at_once(now, workload) == now.ranks * now.limits.max_num_seqs < at_once(wider, workload)
+    if not is_full or estimated_rate(now, workload) < estimated_rate(now, workload.without_target()):
+        return False
+    carried = (Steady(step, workload).within_target for step in (now, wider))
+    before, after = ((one and one.point.request_throughput) or 0 for one in carried)
+    return after > _LEAST_GAIN * before
 
 
 def ranked(
@@ -89,12 +106,19 @@ def _cost(
     deployment: Deployment, platform: Platform, workload: Workload, settings: Settings, efficiency: Efficiency
 ) -> tuple[bool, float]:
     """Whether it misses the latency target, and its time."""
-    roofline = Roofline(platform, deployment.dtype, efficiency)
     if isinstance(workload, Finetuning):
+        roofline = Roofline(platform, deployment.dtype, efficiency)
         return False, seconds(training_costs(deployment, roofline, GRANITE_LIKE, workload))
-    splits = usable(deployment, workload, settings)
-    steps = (settings.program.step(split, roofline, GRANITE_LIKE, replay=False) for split in splits)
+    steps = _steps(deployment, platform, workload, settings, efficiency)
     return min(_serving_cost(step, workload, settings) for step in steps)
+
+
+def _steps(
+    deployment: Deployment, platform: Platform, workload: Serving, settings: Settings, efficiency: Efficiency
+) -> list[ServingStep]:
+    """At each usable split."""
+    roofline, splits = Roofline(platform, deployment.dtype, efficiency), usable(deployment, workload, settings)
+    return [settings.program.step(split, roofline, GRANITE_LIKE, replay=False) for split in splits]
 
 
 def _serving_cost(step: ServingStep, workload: Serving, settings: Settings) -> tuple[bool, float]:

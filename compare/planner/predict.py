@@ -1,5 +1,6 @@
 """From a model, a platform and a workload to a `Prediction`."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -16,17 +17,19 @@ from ..platforms import Platform
 from ..resolved import resolved
 from ..results import Capacity, Conditions, Point, Result
 from ..workloads import Finetuning, Serving, Workload
-from .deployment import check_request, task_of
+from .deployment import check_request, deploy, task_of
 from .engines import Fit
 from .figures import Served, Server, train, with_errors, with_range
 from .meshes import candidates, fitting, ranked, tuned
 from .prediction import Calibration, Memory, Phase, Prediction
-from .roofline import WAITS, Roofline
+from .roofline import WAITS, Roofline, seconds
 from .routing import GRANITE_LIKE, UNIFORM, RoutingModel, Traced
 from .settings import Settings
 from .simulation import Run
 from .steady import OVERLOAD_SECONDS, at_once
 from .training_step import training_costs
+
+_WORTH_SAYING = 1.1  # Of a gain in speed.
 
 
 def predict(
@@ -63,6 +66,7 @@ def predict(
     other = UNIFORM if settings.ranges and not fit and architecture.moe and routing is GRANITE_LIKE else None
     flags = dataclasses.asdict(dataclasses.replace(settings.model, model=source.name))
     fields: dict[str, Any]
+    advice: list[str] = []
     if isinstance(workload, Finetuning):
         costs, short_of = training_costs(deployment, roofline, routing, workload), None
         training = train(deployment, roofline, costs, workload)
@@ -74,6 +78,7 @@ def predict(
         phase = Phase.of(costs, 1, platform, deployment.dtype)
         phases = {"train": dataclasses.replace(phase, steps=workload.steps, mfu=training.mfu)}
         conditions = Conditions.ours(settings.model.dtype, loss_mask=None if workload.data else "all")
+        advice = _packing_advice(deployment, roofline, routing, workload, settings, seconds(costs))
         fields = {"training": training, "conditions": conditions, "settings": flags}
     else:
         server = Server(deployment, roofline, routing, workload, settings)
@@ -101,7 +106,7 @@ def predict(
         resolved=resolved(deployment),
         workload=workload,
         peak_memory_bytes=memory.device + memory.host * (platform.kind == "cpu"),
-        notes=_notes(deployment, platform, workload, settings, calibration),
+        notes=(*_notes(deployment, platform, workload, settings, calibration), *advice),
         **fields,
     )
     compiled = None
@@ -123,6 +128,19 @@ def predict(
         short_of=short_of,
         phases=phases,
     )
+
+
+def _packing_advice(
+    plain: Deployment, roofline: Roofline, routing: RoutingModel, workload: Finetuning, settings: Settings, step: float
+) -> list[str]:
+    """Fine-tuning packs experts unasked only to make them fit, but that can also spare a slow link."""
+    if plain.plan.paged and settings.model.pack_experts is None and not workload.recipe().tunes_weights:
+        with contextlib.suppress(UserError):
+            asked = settings.changed(pack_experts=True)
+            packed = deploy(plain.architecture, roofline.platform, workload, asked, plain.mesh)
+            if (gain := step / seconds(training_costs(packed, roofline, routing, workload))) > _WORTH_SAYING:
+                return [f"--pack_experts=on is predicted to be {gain:.2f} times as fast, and changes no result."]
+    return []
 
 
 def _serving(
@@ -207,9 +225,12 @@ def _notes(
                 f"that of the first {OVERLOAD_SECONDS // 60} minutes."
             )
         if settings.engine.speculative_tokens:
-            notes.append("No draft is taken to be accepted, as that depends on the text.")
+            notes.append(
+                "The speeds have neither the gain of accepted drafts, which depends on the text, nor the cost of "
+                "checking drafts, so the real ones may be higher or lower."
+            )
         if deployment.architecture.drafter:
-            notes.append("Memory includes the drafting layer. A step's time has one pass of it, and no drafted token.")
+            notes.append("Memory includes the drafting layer, and a step's time has one pass of it.")
     else:
         notes.append("The hours leave out compiling, evaluation and checkpoints.")
         if workload.data and not workload.mean_length:

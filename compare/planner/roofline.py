@@ -172,15 +172,15 @@ class Roofline:
         """From the host."""
         return cost(host_link=size / (self.platform.host_link * self.efficiency.host_link), copied=size, bytes=size)
 
-    def fetch(self, size: float, plan: MemoryPlan, in_turn: bool = False) -> Cost:
-        """Experts from the pool. A cache of a disk holds those of the slots too, and none that are read `in_turn`."""
+    def fetch(self, size: float, plan: MemoryPlan, absent: float | None = None) -> Cost:
+        """Experts from the pool. `absent` is the share that a cache of a disk lacks, if it is known."""
         copy = self.copy(size)
         if plan.cached is None:
             return copy
-        absent = (plan.demand.count - max(plan.cached, plan.slots)) / (plan.demand.count - plan.slots)
-        share = 1 if in_turn and absent else absent
+        if absent is None:  # It holds those of the slots too.
+            absent = (plan.demand.count - max(plan.cached, plan.slots)) / (plan.demand.count - plan.slots)
         # Its seconds count as the host link's, which the disk feeds. A host's devices share one.
-        return copy + cost(host_link=size * share * plan.demand.host_devices / self.platform.disk_bandwidth)
+        return copy + cost(host_link=size * absent * plan.demand.host_devices / self.platform.disk_bandwidth)
 
     def gather(self, size: float, devices: int) -> Cost:
         """A ring in which each device gets the others' parts of `size` bytes. An all-to-all costs the same."""

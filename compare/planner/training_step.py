@@ -116,7 +116,10 @@ def _streaming(layers: Layers, working: float, passes: float) -> Cost:
     roofline, plan = layers.roofline, layers.deployment.plan
     kept, wave = divide_slots(plan)
     streamed = plan.demand.experts - kept
-    link = roofline.fetch(passes * plan.demand.layers * streamed * plan.demand.expert_bytes, plan, in_turn=True)
+    # A cache that cannot hold them all serves only where the passes turn round, which they do twice.
+    held = (plan.cached or 0) / (plan.demand.layers * streamed)
+    absent = 0 if held >= 1 else max(1 - 2 * held / passes, 0)
+    link = roofline.fetch(passes * plan.demand.layers * streamed * plan.demand.expert_bytes, plan, absent)
     if overlaps_copies(layers.deployment.backend):  # The last wave's arithmetic has no copy beside it.
         link = hidden_behind(link, working * (1 - wave / plan.demand.experts))
     return link + roofline.loop(passes * plan.demand.layers * streamed / wave, 8)

@@ -85,6 +85,31 @@ def test_another_engine_is_offered_only_what_it_can_do(capsys):
     assert trainer["fixes"] and "gpu" not in str(trainer["fixes"])
 
 
+def test_packing_is_advised_for_fine_tuning_only_where_it_is_faster(capsys):
+    def result(platform, *flags):
+        recipe = f"--config={Path(__file__).parents[2]}/configs/recipes/qwen3-30b-a3b.yaml"
+        return plan(capsys, recipe, f"--platform={platform}", *flags)["result"]
+
+    plain, packed = result("gpu-rtx4090"), result("gpu-rtx4090", "--pack_experts=on")
+    gain = plain["training"]["step_time_s"] / packed["training"]["step_time_s"]
+    assert f"--pack_experts=on is predicted to be {gain:.2f} times" in plain["notes"][-1]
+    assert "--pack_experts" not in str([packed["notes"], result("gpu-h200-1")["notes"]])
+
+
+def test_a_budget_that_makes_it_too_slow_is_named_first(capsys):
+    flags = "--model=gpt-oss-120b", "--platform=gpu-rtx4090", "--host_memory=32GiB", "--workload=single-stream"
+    assert plan(capsys, *flags)["fixes"][0] == "leave out --host_memory"
+
+
+@pytest.mark.slow
+def test_a_rate_below_the_capacity_is_carried_and_places_are_doubled_while_they_gain(capsys):
+    flags = "--model=qwen3.5-35b-a3b", "--platform=gpu-rtx4090", "--device_memory=12GiB", "--weight_dtype=int4"
+    answer = plan(capsys, *flags, "--request_rate=0.2")
+    assert answer["result"]["capacity"]["within_target"]["request_throughput"] > 0.2 and not answer["fixes"]
+    assert main(["plan", "--model=llama-3.1-8b", "--platform=gpu-h100-1,gpu-a100-1", "--request_rate=28"]) == 0
+    assert re.search("gpu-h100-1  pagedmoe serve .* --max_num_seqs=256", capsys.readouterr().out)
+
+
 def test_a_host_that_is_short_is_not_answered_with_another_card(tmp_path, capsys):
     def on_host(size, disk=""):
         (tmp_path / "mine.yaml").write_text(f"based_on: gpu-rtx3090\nhost_memory: {size}\ndisk_bandwidth: {disk}")
@@ -92,10 +117,12 @@ def test_a_host_that_is_short_is_not_answered_with_another_card(tmp_path, capsys
 
     fixes = on_host("32GB")["fixes"]
     assert fixes[0].startswith("give the host") and not any("--platform" in fix for fix in fixes)
+    assert "disk_bandwidth" in fixes[1] and not on_host(f"{float(fixes[0].split()[3][:-3]) - 0.02}GiB")["fits"]
     roomy, slow, fast = on_host(fixes[0].split()[3]), on_host("32GB", "1GB/s"), on_host("32GB", "4GB/s")
     assert [bool(one["result"]["resolved"]["disk_bytes"]) for one in (roomy, slow, fast)] == [False, True, True]
     seconds = [one["result"]["training"]["step_time_s"] for one in (roomy, fast, slow)]
-    assert seconds[0] < seconds[1] < seconds[2] / 3
+    unlimited = on_host("32GB", "1000TB/s")["result"]["training"]["step_time_s"]
+    assert seconds[0] < seconds[1] and seconds[2] - unlimited == pytest.approx(4 * (seconds[1] - unlimited), rel=1e-3)
 
 
 def test_a_lasting_rate_has_its_peaks(capsys):

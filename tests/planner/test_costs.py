@@ -7,6 +7,7 @@ from pagedmoe.compare.planner import Calibration, Settings, predict
 from pagedmoe.compare.planner.roofline import Column, Efficiency, Roofline, seconds
 from pagedmoe.compare.platforms import read_platform
 from pagedmoe.compare.workloads import Finetuning, Serving
+from pagedmoe.models.machine.allocators import PINNED_MARGIN
 from pagedmoe.models.network.attention import AttentionSpec
 from pagedmoe.models.network.rope import Rope
 from pagedmoe.models.weights.source import open_model
@@ -76,17 +77,20 @@ def test_a_recurrence_takes_its_arithmetic_at_the_float32_rate_in_prefill_and_in
     assert 4 < mixing(Finetuning(steps=1, batch_size=1, max_length=2048), "train") / one_pass < 5.5
 
 
-def test_the_devices_of_a_host_share_its_disk():
-    def disk_seconds(mesh):
-        platform = read_platform("gpu-h100-2", {"disk_bandwidth": "1GB/s", "host_memory": "16GB"})
+def test_the_devices_of_a_host_share_its_disk_and_a_pass_back_begins_in_their_caches():
+    def disk_seconds(mesh, cached):
+        """With room for so many whole experts in all."""
+        host = cached * MIXTRAL_EXPERT + 2 * PINNED_MARGIN
+        platform = read_platform("gpu-h100-2", {"disk_bandwidth": "1GB/s", "host_memory": f"{host // 1024}KiB"})
         flags = {"mesh": mesh, "resident_experts": 1 / 8, "pack_experts": False}
         step = ideal("mixtral-8x7b", platform, Finetuning(steps=1, batch_size=2, max_length=64), **flags).phases[
             "train"
         ]
         return step.waits["host link"] * step.step_seconds
 
-    assert disk_seconds("tensor=2") == pytest.approx(2 * 256 * MIXTRAL_EXPERT / 1e9, rel=0.02)
-    assert disk_seconds("data=2") == pytest.approx(2 * disk_seconds("tensor=2"), rel=0.02)
+    assert disk_seconds("tensor=2", 20) == pytest.approx(2 * (256 - 20) * MIXTRAL_EXPERT / 1e9, rel=0.02)
+    assert disk_seconds("data=2", 40) == pytest.approx(2 * disk_seconds("tensor=2", 20), rel=0.02)
+    assert disk_seconds("tensor=2", 128) == pytest.approx(2 * 128 * MIXTRAL_EXPERT / 1e9, rel=0.05)
 
 
 def test_streamed_training_copies_the_experts_twice():
