@@ -54,7 +54,8 @@ def main() -> int:
     options, sizes = choice.options, read_options(FLAGS, EngineOptions)
     if not processes.is_first():
         engine = Engine.load(choice.open(), options, sizes, stage_progress(), adapters, later)
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The first process needs this one until its requests have ended.
+        for number in (signal.SIGTERM, signal.SIGINT):  # The first process needs this one until its requests end.
+            signal.signal(number, signal.SIG_IGN)
         engine.executor.follow()
         return 0
     with bind(FLAGS.host, FLAGS.port) as listener:

@@ -142,7 +142,7 @@ class Engine:
         task, served = ServingTask(model_options, options, tuple(read), room), options.served(source)
         deployment = plan_here(served.architecture, task)
         if processes.count() > 1:  # This reads every weight, which a process that is alone need not.
-            Identity.of(source, model_options.random_weights, progress).require_same()
+            Identity.of(served, model_options.random_weights, progress).require_same()
             own = {f"an adapter {name} with the checksum": x.checksum for name, x in zip(adapters, read, strict=True)}
             processes.require_same(own, "give them all the same files")
         model = load(deployment, served, model_options.random_weights, progress)
@@ -196,6 +196,10 @@ class Engine:
         self.executor.load_adapter(place, adapter.factors)
 
     def close(self) -> None:
+        """Its model cannot be used afterwards."""
+        self.executor.close()
+        if self.model.disk_pool:
+            self.model.disk_pool.close()
         if self._trace:
             self._trace.close()
 

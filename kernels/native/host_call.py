@@ -4,6 +4,7 @@ JAX's callbacks point into one process, so a step that has any is traced and com
 function and the number of an object instead, and another process finds its own.
 """
 
+import atexit
 import ctypes
 import functools
 import itertools
@@ -54,6 +55,13 @@ def number(owner: Any) -> int:
         found = next(itertools.chain(own, (free for free in itertools.count() if free not in _owners)))
         _owners[found] = owner
         return found
+
+
+@atexit.register
+def _stop_answering() -> None:
+    """A step may still be running, and a call into an interpreter that is shutting down would crash the process."""
+    if loaded := library.loaded():
+        loaded.pagedmoe_stop_answering()
 
 
 @ctypes.CFUNCTYPE(

@@ -12,11 +12,13 @@ from ...common.progress import Progress, no_progress
 from ..architecture import Architecture
 from ..deployment import Deployment
 from ..machine import allocators
+from ..machine.backends import load_host_functions
 from ..machine.device import configure_jax
 from ..machine.findings import Findings
 from ..machine.hardware import Hardware, is_open, survey
 from ..machine.machine import Machine
 from ..model import Model, describe
+from ..network.ngrams import ngrams_in
 from ..parallel import processes
 from ..parallel.mesh import MeshShape
 from ..parallel.spreading import memories_on
@@ -69,6 +71,8 @@ def load(deployment: Deployment, source: ModelSource, random: bool = False, prog
     in_memory = deployment.plan.paged and not deployment.plan.on_disk
     if in_memory and backend.miss_copy == "host" and deployment.mesh.devices > 1:
         raise UserError(f"Paging here works on one device only ({backend.reason}); use --mesh={MeshShape()}")
+    if deployment.calls_host and backend.platform == "cpu":  # Its steps then call the host through that library.
+        processes.require_same({"a C++ compiler:": not load_host_functions()}, "install one on every host")
     if source.is_tuned_in_float32 and deployment.dtype != np.float32:
         _log.warning(
             "%s was tuned in float32, and rounding it to %s loses its small updates; add --dtype=float32 to keep them",
@@ -79,6 +83,9 @@ def load(deployment: Deployment, source: ModelSource, random: bool = False, prog
     if weights.architecture != source.architecture:
         deployment = deployment.revise(architecture=weights.architecture)
     model, raw = load_weights(describe_here(deployment), weights, progress)
+    if processes.count() > 1:
+        tables = [ngrams.sample_checksum(model.architecture.vocabulary) for ngrams in ngrams_in(model.decoder)]
+        processes.require_same({"n-grams with the checksums": tables}, "give them all the same model")
     if not (count := max(processes.gather(max(map(len, raw.values()))))):  # Every device runs the same program.
         return model
     try:

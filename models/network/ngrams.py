@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from ...common import checksums
 from ...kernels import recall
 from ...kernels.backend import Backend
 from ...kernels.native.host_call import host_call
@@ -99,6 +100,11 @@ class Ngrams(nnx.Module):
         earlier, state = runtime.mix(state, self.spec.earlier_values, first, own)
         convolved = (jnp.hstack([earlier, own[:, None]]) * read(self.convolution).T.astype(jnp.float32)).sum(1)
         return (x + values.reshape(x.shape) + jax.nn.silu(convolved)).astype(x.dtype), state
+
+    def sample_checksum(self, vocabulary: int) -> str:
+        """Of a few thousand rows of the table, which is too large to read whole."""
+        ngrams = np.random.default_rng(0).integers(vocabulary, size=(256, self.spec.length))
+        return checksums.of_array(self.look_up(ngrams))
 
     def _embedded(self, ngrams: jax.Array) -> jax.Array:
         """The step waits for the host here."""

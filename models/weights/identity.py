@@ -65,8 +65,8 @@ def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 
 def _checksum(checkpoint: Checkpoint, progress: Progress) -> str:
     """It is remembered for as long as the files stay as they are."""
-    files = checkpoint.files
-    path = cache_folder() / "checksums" / checksums.of_json([str(files.origin.resolve()), files.versions()])
+    files, drafting = checkpoint.files, ["with a drafting layer"] * bool(checkpoint.architecture.drafter)
+    path = cache_folder() / "checksums" / checksums.of_json([str(files.origin.resolve()), files.versions(), *drafting])
     with contextlib.suppress(OSError, ValueError):
         return checksums.unsealed(path.read_bytes()).decode()
     parts, report = list(_parts(checkpoint)), functools.partial(progress, "Checking weights")

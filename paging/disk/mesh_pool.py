@@ -37,6 +37,10 @@ class MeshPool(HostPool):
         for place, first in firsts.items():
             self.pools[place].open(lambda index, row, first=first: read(first + index, row))
 
+    def close(self) -> None:
+        for pool in self.pools:
+            pool.close()
+
     def check(self) -> None:
         """Raises the first failure, every time, since the slots keep its zeros."""
         if self._failure:

@@ -43,6 +43,12 @@ class DiskPool:
         self._parts = max(min(os.cpu_count() or 1, _MOST_COPIERS, self.row_bytes // _LEAST_COPY), 1)
         self._copiers = ThreadPoolExecutor(self._parts, "pagedmoe-copy")
 
+    def close(self) -> None:
+        """Frees the rows. JAX's caches keep a pool for long after its model has gone."""
+        with self._lock:
+            self._free, self._wanted = [], {}
+            self._held.clear()
+
     def expect(self, indices: Sequence[int]) -> None:
         with self._lock:
             self._wanted = dict.fromkeys(indices)

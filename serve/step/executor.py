@@ -3,6 +3,8 @@
 In a job of several processes, the first one tells the others each program that it runs, and they run it too.
 """
 
+import atexit
+import contextlib
 import dataclasses
 import logging
 import operator
@@ -59,6 +61,10 @@ class Executor:
         self._leads = processes.count() > 1 and processes.is_first()
         self._hidden: Any = None  # Of the last step.
         self._state: Any = None  # A `DeviceState`, from the first step on.
+        self._launched: list[StepOutput] = []  # The last step's.
+        self._let_end = partial(_let_end, self._launched, programs.model.on_host)
+        if programs.model.deployment.calls_host:
+            atexit.register(self._let_end)
 
     @property
     def model(self) -> Model:
@@ -94,6 +100,7 @@ class Executor:
         if processes.count() > 1:
             inputs = jax.tree.map(partial(put, sharding=programs.input_sharding), inputs)
         self._state, output, self._hidden = program(model.decoder, model.experts, self._bank, self._state, inputs)
+        self._launched[:] = [output]
         return output
 
     def score(self, rank: int, row: int, tokens: np.ndarray) -> Scores:
@@ -125,6 +132,7 @@ class Executor:
         self._start_if_new()
         kv, slots = jax.block_until_ready(self._state.caches)
         self._hidden, policy_state = None, park(slots.policy_state)
+        self._launched.clear()
         for array in (slots.slots, slots.owners, slots.quotas):
             array.delete()
         pages = [self._park_pages(kind, *each) for kind, each in enumerate(zip(kv, kept_pages, strict=True))]
@@ -147,6 +155,10 @@ class Executor:
         if self._leads:
             self._channel.send(None)
             jax.block_until_ready(self._state)
+
+    def close(self) -> None:
+        self._let_end()
+        atexit.unregister(self._let_end)
 
     @property
     def programs(self) -> Programs:
@@ -263,6 +275,12 @@ class Executor:
     def _new_slots(self, split: int, policy_state: Any) -> Any:
         slots = self._program(split, Programs.compile_new_slots, policy_state is None)
         return slots(self.splits[split].model.experts, restore(policy_state))
+
+
+def _let_end(launched: list[StepOutput], on_host: list[Any]) -> None:
+    """A step must end before the interpreter and the objects that it calls. On a mesh, a failed call would hang it."""
+    with contextlib.suppress(RuntimeError, ValueError):
+        jax.block_until_ready(launched)
 
 
 def _if_room[R](make: Callable[[], R]) -> R | None:

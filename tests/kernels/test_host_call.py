@@ -1,4 +1,6 @@
 import gc
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -63,3 +65,26 @@ def test_only_the_number_of_an_owner_that_is_gone_is_given_again():
     numbers = number(kept), number(dropped)
     del dropped
     assert numbers[0] != numbers[1] and (number(kept), number(Owner())) == numbers
+
+
+ENDLESS_STEP = """
+import threading, jax, jax.numpy as jnp
+from pagedmoe.kernels.native.host_call import host_call
+from pagedmoe.models.machine.backends import load_host_functions
+
+def tell(began, out):
+    began.set()
+
+load_host_functions()
+began = threading.Event()
+turn = lambda _, x: host_call(tell, began, x @ x)
+jax.jit(lambda x: jax.lax.fori_loop(0, 2**30, turn, x))(jnp.eye(64))
+began.wait()
+"""
+
+
+@pytest.mark.slow
+def test_a_process_can_exit_while_a_step_calls_it():
+    if why := load_host_functions():
+        pytest.skip(why)
+    assert subprocess.run([sys.executable, "-P", "-c", ENDLESS_STEP], timeout=300).returncode == 0

@@ -120,16 +120,17 @@ def test_processes_with_different_flags_are_refused(finetune, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("stale", ["weights", "an adapter a", "an --adapter"])
+@pytest.mark.parametrize("stale", ["weights", "n-grams", "an adapter a", "an --adapter"])
 def test_so_is_one_with_another_copy_of_the_model_or_an_adapter(finetune, tmp_path, stale):
-    config, tensors = tiny_model("llama")
-    model, other = (
-        write_checkpoint(tmp_path / f"times{factor}", config, {name: factor * x for name, x in tensors.items()})
-        for factor in (1, 2)
-    )
+    config, tensors = tiny_model("qwen4_moe" if stale == "n-grams" else "llama")
+    changed = {name: 2 * x for name, x in tensors.items() if "ngram_embedding" in name or stale != "n-grams"}
+    model = write_checkpoint(tmp_path / "model", config, tensors)
+    other = write_checkpoint(tmp_path / "other", config, tensors | changed)
+    generate = ["generate", "--prompt=a"], [], [f"--model={other}"]
     adapters = [write_tiny_adapter(tmp_path / f"adapter{seed}", "llama", seed) for seed in (0, 1)]
     arguments, first, second = {
-        "weights": (["generate", "--prompt=a"], [], [f"--model={other}"]),
+        "weights": generate,
+        "n-grams": generate,
         "an adapter a": (["serve", "--port=0"], *([f"--adapter=a={adapter}"] for adapter in adapters)),
         "an --adapter": (finetune("run"), [f"--adapter={adapters[0]}"], []),
     }[stale]
@@ -168,7 +169,8 @@ def test_a_server_of_two_processes_answers_like_one_and_ends_as_one(granite, tmp
         with server.client, server.http:
             choices = server.http.post("/v1/completions", json=request | own).json()["choices"]
         processes[1].send_signal(signal.SIGTERM)  # As a cluster's scheduler stops a job.
-        processes[0].send_signal(signal.SIGINT)
+        for process in reversed(processes):  # As a terminal does.
+            process.send_signal(signal.SIGINT)
         assert statuses(processes) == [130, 0], [log.read_text() for log in logs]
     expected = LLM(granite, **flags).generate(prompts, SamplingParams(min_tokens=8, prompt_logprobs=0, **own))
     for choice, completion in zip(choices, expected, strict=True):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import weakref
 
 import jax
 import numpy as np
@@ -63,13 +64,16 @@ def engine_on_disk(folder, **more):
 
 
 @pytest.mark.slow
-def test_a_run_begins_with_what_the_policy_learnt_in_the_one_before(tmp_path, monkeypatch):
+def test_a_run_begins_with_what_the_policy_learnt_in_the_one_before_which_freed_its_rows(tmp_path, monkeypatch):
     monkeypatch.setattr("pagedmoe.paging.disk.policy_file.cache_folder", lambda: tmp_path)
     folder = write_tiny_model(tmp_path / "model", "granite")
 
     def tokens_remembered_after_a_run():
         engine = engine_on_disk(folder)
         complete_all(engine, [[1, 2]], [SamplingParams(max_tokens=2, temperature=0, ignore_eos=True)])
+        row = weakref.ref(next(iter(engine.model.disk_pool.pools[0]._held.values()))[0].base)
+        engine.close()
+        assert row() is None
         return engine.executor.policy_file.read().chosen[0].any(1).sum()
 
     assert [tokens_remembered_after_a_run() for _ in range(2)] == [3, 6]

@@ -6,6 +6,7 @@ import jax
 import pytest
 
 from pagedmoe.cli.main import main
+from pagedmoe.kernels.native import library
 from pagedmoe.models.machine.backends import load_host_functions
 from pagedmoe.serve.step import program_cache
 from support.tiny import tiny_model, write_checkpoint
@@ -60,9 +61,6 @@ def test_a_program_is_traced_again_only_if_its_file_is_damaged_or_its_source_or_
 
 @pytest.mark.slow
 def test_a_stored_step_reads_experts_and_ngrams_from_the_files_of_the_model_that_runs_it(tmp_path, capsys, monkeypatch):
-    if why := load_host_functions():
-        pytest.skip(why)
-
     def generate(name, factor):
         monkeypatch.setattr("pagedmoe.kernels.native.host_call._owners", {})  # As in a new process.
         config, tensors = tiny_model("qwen4_moe")
@@ -73,6 +71,10 @@ def test_a_stored_step_reads_experts_and_ngrams_from_the_files_of_the_model_that
         return json.loads(capsys.readouterr().out)["logprobs"]
 
     first = generate("first", 1)
+    if library.loaded() is None:
+        why = load_host_functions()
+        assert why, "the model has not loaded the native library"
+        pytest.skip(why)
     monkeypatch.setattr(jax.stages.Traced, "lower", refuse)
     assert generate("other", 2) != first
     assert generate("same", 1) == first

@@ -154,6 +154,7 @@ class Evaluation(NamedTuple):
                 engine.executor.dismiss()
             else:
                 engine.executor.follow()
+            engine.close()
             del engine
             gc.collect()  # The next model needs the device's memory.
         results = [scores.results[name] for name in self.exams if name in scores.results]
