@@ -1,5 +1,6 @@
 """Quantised experts as a storage format of a whole model."""
 
+import dataclasses
 import os
 import re
 import shutil
@@ -16,6 +17,7 @@ from pagedmoe.models.loading.load import plan_here
 from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.loading.plan import plan
 from pagedmoe.models.loading.task import Task
+from pagedmoe.models.machine.machine import Machine
 from pagedmoe.models.weights.source import open_model
 from support.planning import with_kernels
 from support.quantised import write_dequantised
@@ -157,7 +159,7 @@ def test_a_mesh_may_not_cut_through_groups(tmp_path):
 
 
 def test_a_model_that_does_not_fit_is_offered_each_format_with_what_it_needs(monkeypatch):
-    monkeypatch.setattr("pagedmoe.models.machine.machine.Machine.pages_from_disk", False)
+    monkeypatch.setattr(Machine, "of", lambda own, of=Machine.of: dataclasses.replace(of(own), has_disk=False))
     architecture = open_model("granite-3.1-1b-a400m").architecture
 
     def describe(device, host, expert_dtype=None):
