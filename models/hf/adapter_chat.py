@@ -23,7 +23,7 @@ class AdapterChat:
 
     templates: Mapping[str, str] | None = None  # As `ChatTemplate.sources`.
     special_tokens: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    stop_ids: Sequence[int] = ()
+    stop_ids: Sequence[int] = dataclasses.field(default_factory=list)  # As `between` and JSON give them.
 
     def __bool__(self) -> bool:
         return bool(self.templates or self.special_tokens or self.stop_ids)

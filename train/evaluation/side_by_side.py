@@ -115,9 +115,9 @@ class Evaluation(NamedTuple):
         tuned = {name: _open_tuned(choice.only(name), source) for name in choice.runs}
         models = {BASE: source, **tuned}
         owners = {name: _owner(path, models, choice.names_model) for name, path in choice.adapters.items()}
-        tokenizers = {name: own.tokenizer for name, own in models.items()}
+        tokenizers = {name: own.tokenizer for name, own in tuned.items()}
         tokenizers |= {name: adapter_tokenizer(adapters[name], models[owner]) for name, owner in owners.items()}
-        chats = {x: AdapterChat.between(source.tokenizer, tokenizers[x]) for x in (BASE, *adapters)}
+        chats = {BASE: AdapterChat()} | {x: AdapterChat.between(source.tokenizer, tokenizers[x]) for x in adapters}
         exams: dict[str, Exam] = {}
         for name, chat in chats.items():
             if name != BASE:
