@@ -134,7 +134,8 @@ def _packing_advice(
     plain: Deployment, roofline: Roofline, routing: RoutingModel, workload: Finetuning, settings: Settings, step: float
 ) -> list[str]:
     """Fine-tuning packs experts unasked only to make them fit, but that can also spare a slow link."""
-    if plain.plan.paged and settings.model.pack_experts is None and not workload.recipe().tunes_weights:
+    may_pack = plain.format.name is None and settings.model.pack_experts is None
+    if plain.plan.paged and may_pack and not workload.recipe().tunes_weights:
         with contextlib.suppress(UserError):
             asked = settings.changed(pack_experts=True)
             packed = deploy(plain.architecture, roofline.platform, workload, asked, plain.mesh)

@@ -75,7 +75,9 @@ def lower_step(model: Model, recipe: Recipe, length: int) -> jax.stages.Lowered:
 def first_factors(job: TrainingJob) -> ByLayer:
     start = job.source.architecture, job.recipe.lora, job.recipe.seed
     adapter = read_adapter(job.options.adapter, job.source) if job.options.adapter else None
-    processes.require_same({"an --adapter with the checksum": adapter and adapter.checksum}, "give them all the same")
+    if processes.count() > 1:
+        own = {"an --adapter with the checksum": adapter and adapter.checksum}
+        processes.require_same(own, "give them all the same")
     if adapter is None:
         return new_factors(*start)
     adapter.warn_of_other_format(job.formats)
