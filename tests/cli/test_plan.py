@@ -122,7 +122,8 @@ def test_a_host_that_is_short_is_not_answered_with_another_card(tmp_path, capsys
     assert [bool(one["result"]["resolved"]["disk_bytes"]) for one in (roomy, slow, fast)] == [False, True, True]
     seconds = [one["result"]["training"]["step_time_s"] for one in (roomy, fast, slow)]
     unlimited = on_host("32GB", "1000TB/s")["result"]["training"]["step_time_s"]
-    assert seconds[0] < seconds[1] and seconds[2] - unlimited == pytest.approx(4 * (seconds[1] - unlimited), rel=1e-3)
+    assert max(seconds[0], unlimited) < seconds[1] < seconds[2]
+    assert seconds[2] - unlimited == pytest.approx(4 * (seconds[1] - unlimited), rel=1e-3)
 
 
 def test_a_lasting_rate_has_its_peaks(capsys):

@@ -158,7 +158,8 @@ def test_a_process_that_only_waits_for_another_ends_when_that_dies(granite, tmp_
         assert processes[1 - lost].wait(PATIENCE) != 0
 
 
-def test_a_server_of_two_processes_answers_like_one_and_ends_as_one(granite, tmp_path):
+@pytest.mark.parametrize(("stop", "ends"), [(signal.SIGTERM, [0, 0]), (signal.SIGINT, [130, 0])])
+def test_a_server_of_two_processes_answers_like_one_and_ends_as_one(granite, tmp_path, stop, ends):
     flags = {"max_model_len": 64, "max_num_seqs": 2, "max_num_batched_tokens": 4, "dtype": "float32"}
     arguments = ["serve", f"--model={granite}", "--port=0", f"--api_key={API_KEY}", "--mesh=expert=2,tensor=2"]
     arguments += ["--resident_experts=0.5", *(f"--{name}={value}" for name, value in flags.items())]
@@ -168,10 +169,9 @@ def test_a_server_of_two_processes_answers_like_one_and_ends_as_one(granite, tmp
         request = {"prompt": prompts, "logprobs": 0, "echo": True, "min_tokens": 8, "temperature": 1}
         with server.client, server.http:
             choices = server.http.post("/v1/completions", json=request | own).json()["choices"]
-        processes[1].send_signal(signal.SIGTERM)  # As a cluster's scheduler stops a job.
-        for process in reversed(processes):  # As a terminal does.
-            process.send_signal(signal.SIGINT)
-        assert statuses(processes) == [130, 0], [log.read_text() for log in logs]
+        for process in reversed(processes):  # As a cluster's scheduler or a terminal stops a job.
+            process.send_signal(stop)
+        assert statuses(processes) == ends, [log.read_text() for log in logs]
     expected = LLM(granite, **flags).generate(prompts, SamplingParams(min_tokens=8, prompt_logprobs=0, **own))
     for choice, completion in zip(choices, expected, strict=True):
         scores = [token.logprob for token in [*completion.prompt_tokens, *completion.tokens]]
