@@ -93,3 +93,10 @@ class ChatTemplate:
             return self._environment.get_template(name).render(context)
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
             raise UserError(f"The model's chat template refused the messages: {error}") from error
+
+    def attempt(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
+        """To learn what the template takes: the text of finished turns, which is empty if it refuses them."""
+        try:
+            return self.render(messages, add_generation_prompt=False, variables=variables)
+        except UserError:
+            return ""

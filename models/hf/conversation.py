@@ -4,14 +4,13 @@ No message is ever looked for by its own text, which a template may also write. 
 putting a probe there: a random word that neither a template nor a user can know.
 """
 
-import contextlib
 import dataclasses
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ...common.errors import UserError
-from . import deepseek
+from . import deepseek, late_system
 from .chat_template import ChatTemplate, Message
 from .messages import REASONING_KEYS, ROLES, read_message, read_tool
 from .past_calls import PastCalls
@@ -29,6 +28,7 @@ class Conversation:
     messages: Sequence[Message]
     variables: Mapping[str, Any]
     calls: PastCalls
+    joins_system: bool = False
 
     @classmethod
     def read(
@@ -53,7 +53,7 @@ class Conversation:
         if isinstance(tools := variables.get("tools"), list):
             variables = {**variables, "tools": [read_tool(tool) for tool in tools]}
         variables = {**{own_name(template, name): value for name, value in variables.items()}, **variables}
-        return cls(template, fitted, variables, calls)
+        return cls(template, fitted, variables, calls, late_system.needs_joining(template, fitted))
 
     def text(self, count: int | None = None) -> str:
         """The first `count` messages, or all of them, with every turn finished."""
@@ -159,6 +159,7 @@ class Conversation:
         return self._render([*earlier, _PROBE_ANSWER]).partition(_PROBE)[0]
 
     def _render(self, messages: Sequence[Message], prompt: bool = False) -> str:
+        messages = late_system.joined(messages) if self.joins_system else messages
         messages = self.calls.with_tools(messages, self.variables.get("tools") or ())
         return self.template.render(messages, add_generation_prompt=prompt, variables=self.variables)
 
@@ -179,9 +180,7 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
 
 
 def _writes_role(template: ChatTemplate, role: str) -> bool:
-    with contextlib.suppress(UserError):
-        return _PROBE in template.render([{"role": role, "content": _PROBE}], add_generation_prompt=False)
-    return False
+    return _PROBE in template.attempt([{"role": role, "content": _PROBE}])
 
 
 def _rest(text: str, start: str) -> str | None:

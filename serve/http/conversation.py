@@ -4,10 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...common.errors import UserError
+from ...models.hf.chat_template import ChatTemplate
 from ...models.hf.tokenizer import Tokenizer
 from ..text.dialect import check_takes_tools
 from ..text.reply_forms import ReplyForm
 from .protocol import ConversationRequest, Tool
+
+_EFFORTS = ("max", "xhigh", "high", "medium", "low", "minimal", "none")  # Those of the vendors' APIs.
 
 
 def render(
@@ -24,13 +27,26 @@ def render(
         raise UserError("continue_final_message and add_generation_prompt exclude each other; set one")
     if tools:
         check_takes_tools(form)
-    given = {"tools": [tool.model_dump(exclude_none=True) for tool in tools], "documents": request.documents}
+    listed = [tool.model_dump(exclude_none=True) for tool in tools if not tool.deferred]
+    given = {"tools": listed, "documents": request.documents}
+    variables = {**(defaults or {}), **request.chat_template_kwargs}
+    if tokenizer.template and request.reasoning_effort:
+        variables = _with_known_effort(tokenizer.template, variables)
     conversation = tokenizer.conversation(
         [message.model_dump(exclude_none=True) for message in request.messages],
-        {**(defaults or {}), **request.chat_template_kwargs, **{name: value for name, value in given.items() if value}},
+        variables | {name: value for name, value in given.items() if value},
     )
     if request.documents and not conversation.template.mentions("documents"):
         raise UserError("This model's chat template takes no documents; put them in a message")
     if request.continue_final_message:
         return conversation.continued()
     return conversation.text() if request.add_generation_prompt is False else conversation.prompt()
+
+
+def _with_known_effort(template: ChatTemplate, variables: dict[str, Any]) -> dict[str, Any]:
+    """Clients send an effort unasked, and Qwen3.8 refuses `high`. It gets the nearest it takes; of two, the higher."""
+    if (effort := variables["reasoning_effort"]) not in _EFFORTS or not template.mentions("reasoning_effort"):
+        return variables
+    nearest = sorted(_EFFORTS, key=lambda other: abs(_EFFORTS.index(other) - _EFFORTS.index(effort)))
+    tries = (variables | {"reasoning_effort": other} for other in nearest)
+    return next((one for one in tries if template.attempt([{"role": "user", "content": "?"}], one)), variables)

@@ -99,6 +99,7 @@ class Function(Body):
 class Tool(Body):
     type: Literal["function"] = "function"
     function: Function
+    deferred: bool = Field(False, exclude=True)  # It may be called, but the prompt does not list it.
 
 
 class NamedSchema(Body):

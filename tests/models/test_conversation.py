@@ -49,6 +49,26 @@ def test_every_caller_gives_the_template_one_form(echo):
     ]
 
 
+@pytest.mark.parametrize("late", ["{{ raise_exception('System message must be at the beginning') }}", ""])
+def test_a_late_system_message_joins_its_neighbour_if_the_template_refuses_or_drops_it(tmp_path, late):
+    each = (
+        "{% if m.role == 'system' and not loop.first %}" + late + "{% else %}[{{ m.role }} {{ m.content }}]{% endif %}"
+    )
+    tokenizer = templates.tokenizer_with(tmp_path, "{% for m in messages %}" + each + "{% endfor %}")
+    roles = "system system user system assistant system developer user user assistant tool system assistant system"
+    messages = [{"role": role, "content": chr(ord("a") + n)} for n, role in enumerate(roles.split())]
+    assert tokenizer.render_chat(messages).replace("\n\n", "+") == (
+        "[system a+b][user c+d][assistant e][user f+g+h][user i][assistant j][tool k+l][assistant m][user n]"
+    )
+    prompt, answer = tokenizer.conversation(messages).turn(4)
+    assert (prompt, answer) == (tokenizer.render_chat(messages[:4]), "[assistant e]")
+
+
+def test_a_template_that_writes_a_late_system_message_gets_it_as_it_is(echo):
+    messages = [USER, {"role": "system", "content": "Be brief"}]
+    assert echo(messages)[0] == messages
+
+
 @pytest.mark.parametrize(
     ("message", "complaint"),
     [

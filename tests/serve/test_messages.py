@@ -113,6 +113,28 @@ def test_a_coding_agents_request_reaches_the_model_whole(server):
     )
 
 
+def test_a_deferred_tool_is_defined_where_a_search_finds_it_and_can_then_be_called(server):
+    search, found = (
+        {"name": "search", "input_schema": {"type": "object"}},
+        {"type": "tool_reference", "tool_name": "weather"},
+    )
+    tools = [search, WEATHER | {"defer_loading": True}]
+
+    def after(result):
+        call = {"type": "tool_use", "id": "a", "name": "search", "input": {}}
+        results = [{"type": "tool_result", "tool_use_id": "a", "content": result}]
+        return [*HELLO, {"role": "assistant", "content": [call]}, {"role": "user", "content": results}]
+
+    def count(messages, tools):
+        return server.anthropic.messages.count_tokens(model="tiny", messages=messages, tools=tools).input_tokens
+
+    shown = [{"name": "weather", "description": "", "parameters": CITY}, {"name": "weather"}]
+    text = "\n\n".join(f"This tool can now be called: {json.dumps(one)}" for one in shown)
+    assert count(after([found, found]), tools) == count(after(text), [search])
+    reply, _ = answer(server, after([found]), tools=tools, tool_choice={"type": "tool", "name": "weather"})
+    assert (reply.content[0].name, reply.content[0].input) == ("weather", {"city": "Oslo"})
+
+
 def test_a_last_message_of_the_assistant_is_continued(server):
     messages = [*HELLO, {"role": "assistant", "content": "It is"}]
     expected = server.http.post("/tokenize", json={"messages": HELLO}).json()["count"] + len("It is")

@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF012 (pydantic copies a default for each request)
 
+import json
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -24,6 +25,7 @@ _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 class Part(Echoed):
     type: str
     text: str = ""
+    tool_name: str = ""  # Of a `tool_reference`.
 
 
 class ContentBlock(Part):
@@ -47,6 +49,7 @@ class ClientTool(Body):
     description: str | None = None
     input_schema: Schema | None = None
     strict: bool = False
+    defer_loading: bool = False
 
 
 class ToolChoice(Body):
@@ -101,7 +104,9 @@ def count_tokens(reader: Reader, request: CountRequest) -> bytes:
 def _as_chat(reader: Reader, request: CountRequest, **more: Any) -> ChatRequest:
     system = _text(request.system, "system")
     blocks = [{"role": "system", "content": system}] * bool(system)
-    blocks += [block for index, turn in enumerate(request.messages) for block in _blocks(turn, f"messages.{index}")]
+    unseen = {tool.name: tool for tool in request.tools if tool.defer_loading}
+    for index, turn in enumerate(request.messages):
+        blocks += _blocks(turn, f"messages.{index}", unseen)
     messages, choice = as_messages(blocks), request.tool_choice
     if choice.type == "tool" and choice.name is None:
         raise ApiError(400, "tool_choice has the type tool, but no name; add it", "tool_choice.name")
@@ -124,7 +129,7 @@ def _as_chat(reader: Reader, request: CountRequest, **more: Any) -> ChatRequest:
     )
 
 
-def _blocks(turn: Turn, where: str) -> Iterator[dict[str, Any]]:
+def _blocks(turn: Turn, where: str, unseen: dict[str | None, ClientTool]) -> Iterator[dict[str, Any]]:
     if isinstance(turn.content, str) or not turn.content:
         yield {"role": turn.role, "content": turn.content or ""}
         return
@@ -139,6 +144,7 @@ def _blocks(turn: Turn, where: str) -> Iterator[dict[str, Any]]:
             case "tool_result", "user":
                 place = f"{where}.content.{index}.content"
                 parts = _Result.checked({"content": block.content}, f"{where}.content.{index}").content
+                parts = parts if isinstance(parts, str) else [_spelt_out(part, unseen) for part in parts]
                 text = "Error: " * bool(block.is_error) + _text(parts, place)  # No template has a place for the flag.
                 yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": text}
             case _:
@@ -147,6 +153,16 @@ def _blocks(turn: Turn, where: str) -> Iterator[dict[str, Any]]:
 
 class _Result(Body):
     content: str | Items[Part] = ""
+
+
+def _spelt_out(part: Part, unseen: dict[str | None, ClientTool]) -> Part:
+    """A deferred tool is defined where a result first names it, so the start of the prompt stays in the cache."""
+    if part.type != "tool_reference":
+        return part
+    shown: dict[str, Any] = {"name": part.tool_name}
+    if tool := unseen.pop(part.tool_name, None):
+        shown |= {"description": tool.description or "", "parameters": tool.input_schema or {}}
+    return Part(type="text", text=f"This tool can now be called: {json.dumps(shown, ensure_ascii=False)}")
 
 
 def _text(parts: str | list[Part], where: str) -> str:
@@ -163,4 +179,5 @@ def _tool(tool: ClientTool, where: str) -> dict[str, Any]:
         raise unsupported(where, "a built-in tool of the type", tool.type)
     if tool.name is None:
         raise ApiError(400, f"{where} has no name; add it", f"{where}.name")
-    return {"function": tool.model_dump(include={"name", "description", "strict"}) | {"parameters": tool.input_schema}}
+    function = tool.model_dump(include={"name", "description", "strict"}) | {"parameters": tool.input_schema}
+    return {"function": function, "deferred": tool.defer_loading}
