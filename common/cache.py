@@ -12,8 +12,9 @@ from .errors import UserError
 from .sizes import format_size, parse_size
 
 STORES, QUANTISED, PROGRAMS, TOKENS, TUNED = "stores", "experts", "programs", "tokens", "tuned"
+COMPILERS = "compilers"
 KINDS = {STORES: "experts to page from disk", QUANTISED: "quantised experts", PROGRAMS: "compiled programs"}
-KINDS |= {TOKENS: "tokenised data", TUNED: "tuned weights from a bucket"}
+KINDS |= {TOKENS: "tokenised data", TUNED: "tuned weights from a bucket", COMPILERS: "another platform's compiler"}
 SPARE_DISK = 2**30  # The cache never fills a disk.
 MOVE_IT = "set PAGEDMOE_CACHE to a folder on another disk"
 
@@ -52,10 +53,7 @@ def limit_in_force() -> int:
 
 def entries(root: Path) -> list[Entry]:
     """The least recently used first."""
-    folders = [
-        *(one for kind in (STORES, QUANTISED, TOKENS, TUNED) for one in (root / kind).glob("*")),
-        root / PROGRAMS,
-    ]
+    folders = [one for kind in KINDS for one in ([root / kind] if kind == PROGRAMS else (root / kind).glob("*"))]
     found = (_entry(folder, folder.relative_to(root)) for folder in folders if folder.is_dir())
     return sorted((entry for entry in found if entry.size), key=lambda entry: entry.used)
 

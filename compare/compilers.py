@@ -18,7 +18,7 @@ from typing import Any, Literal
 
 from filelock import FileLock
 
-from ..common.cache import cache_folder
+from ..common.cache import COMPILERS, cache_folder
 from ..common.child import ChildError, call_in_child
 from ..common.errors import UserError
 from ..common.files import replacing
@@ -62,7 +62,7 @@ def _compiler_folders(kind: Kind) -> list[Path]:
         raise NoCompiler(f"Compiling for a GPU that is not here needs JAX 0.12 or newer, not {version}; upgrade jax")
     if kind == "cpu" or importlib.util.find_spec("libtpu" if kind == "tpu" else "jax_cuda13_plugin"):
         return []
-    folder = cache_folder() / "compilers" / f"{kind}-{version}-{sys.implementation.cache_tag}"
+    folder = cache_folder() / COMPILERS / f"{kind}-{version}-{sys.implementation.cache_tag}"
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{folder}.lock"):

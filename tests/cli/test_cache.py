@@ -29,6 +29,13 @@ def test_it_lists_and_removes(root, capsys):
     assert main(["cache", "--remove=all"]) == 0 and not names(root) and (root / "checks").exists()
 
 
+def test_a_compiler_is_listed_and_removed(root, capsys):
+    (compiler := root / "compilers" / "gpu-1").mkdir(parents=True)
+    (compiler / "file").write_bytes(bytes(1000))
+    assert main(["cache"]) == 0 and "compilers/gpu-1" in capsys.readouterr().out
+    assert main(["cache", "--remove=all"]) == 0 and not compiler.exists()
+
+
 def test_a_store_above_the_usual_limit_gives_way_only_to_another(root):
     os.truncate(root / "stores/new/file", 201 * 2**30)
     cache.make_room(1000, keep=root / "tokens" / "next")
