@@ -5,6 +5,7 @@ The field's type says how the flag is parsed, and `cli/options.py` makes the fla
 
 import dataclasses
 import json
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -43,13 +44,29 @@ def declared(options: Any) -> list[tuple[dataclasses.Field, Option]]:
     return [(field, field.metadata[Option]) for field in dataclasses.fields(options) if Option in field.metadata]
 
 
-def from_words(value: Any, field: dataclasses.Field, option: Option) -> Any:
-    """A Python caller may write a size or a switch as its flag takes it."""
-    if not isinstance(value, str):
+def typed(value: Any, field: Any, option: Option) -> Any:
+    """A Python caller's value, which may also be written as the flag takes it."""
+    import pydantic  # Commands parse their flags without it.
+
+    value = _as_text(value)
+    if option.repeated:
         return value
-    if field.type == bool | None:
-        return SWITCH_WORDS.get(value, value)
-    return parse_size(value) if option.size else value
+    if isinstance(value, str) and field.type == bool | None:
+        value = SWITCH_WORDS.get(value, value)
+    elif option.size and isinstance(value, str | float):
+        value = parse_size(value) if isinstance(value, str) else value // 1
+    elif isinstance(value, str) and "tuple" in str(field.type):
+        value = [word.strip() for word in value.split(",") if word.strip()]
+    try:
+        return pydantic.TypeAdapter(field.type).validate_python(
+            list(map(_as_text, value)) if isinstance(value, list) else value
+        )
+    except pydantic.ValidationError as error:
+        raise UserError(f"{field.name} is {value!r:.60}: {error.errors()[0]['msg'].lower()}") from error
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def template_variables(text: str | None, flag: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from ..common.errors import UserError
-from ..common.options import declared, from_words
+from ..common.options import declared, typed
 from ..models.loading.options import ModelOptions
 from ..models.weights.source import DEFAULT_MODEL
 from .adapters import AdapterOptions
@@ -32,6 +32,8 @@ class LLM:
         later = _take(AdapterOptions, given)
         if given:
             raise TypeError(f"LLM() got an unexpected keyword argument {next(iter(given))!r}")
+        if not isinstance(adapters or {}, Mapping):
+            raise UserError("adapters must give each path a name, as in {'mine': 'runs/lora'}")
         paths = {name: os.fspath(path) for name, path in (adapters or {}).items()}
         self._source = model_options.open()
         self._loaded: Engine | None = Engine.load(
@@ -107,6 +109,8 @@ class LLM:
         return self._loaded
 
     def _question(self, prompt: Prompt, params: SamplingParams, adapter: str | None, rules: ReplyRules) -> Question:
+        if not isinstance(params, SamplingParams):
+            raise UserError(f"params is {params!r:.60}, but must be a SamplingParams")
         if adapter not in self._dialects:
             tokenizer = self._engine.vocabulary_of(adapter).tokenizer
             self._dialects[adapter] = Dialect(tokenizer, self._engine.model.architecture.vocabulary)
@@ -126,9 +130,5 @@ def complete_all(
 
 def _take[T](options: Callable[..., T], given: dict[str, Any]) -> T:
     """Removes from `given` the arguments that `options` declares."""
-    values = {}
-    for field, option in declared(options):
-        if field.name in given:
-            value = os.fspath(value) if isinstance(value := given.pop(field.name), os.PathLike) else value
-            values[field.name] = from_words(value, field, option)
-    return options(**values)
+    own = [(field, option) for field, option in declared(options) if field.name in given]
+    return options(**{field.name: typed(given.pop(field.name), field, option) for field, option in own})

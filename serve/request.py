@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -56,7 +56,11 @@ class SamplingParams:
     prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
+        for name in ("stop", "keep_special_tokens", "stop_token_ids"):  # vLLM takes None for none.
+            given = getattr(self, name)
+            is_one = isinstance(given, str) or not isinstance(given, Iterable)
+            object.__setattr__(self, name, () if given is None else (given,) if is_one else tuple(given))
+        object.__setattr__(self, "logit_bias", self.logit_bias or {})
         self._check_types()
         ranges = {
             "max_tokens": (0, math.inf),
@@ -91,6 +95,8 @@ class SamplingParams:
                 raise UserError(f"{name} has {wrong[0]!r} where it needs a whole number")
         if not all(isinstance(stop, str) for stop in self.stop):
             raise UserError("stop must hold strings; give token ids to stop_token_ids")
+        if not all(isinstance(token, str) for token in self.keep_special_tokens):
+            raise UserError("keep_special_tokens must hold the tokens' texts, such as '<think>'")
 
     @property
     def penalised(self) -> bool:

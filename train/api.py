@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..common.errors import UserError
 from ..models.loading.choice import Choice, named_adapters
 from ..models.loading.options import ModelOptions
@@ -82,7 +84,8 @@ def _train(job: TrainingJob, on_step: Callable | None, on_eval: Callable | None)
     with Trainer.open(job) as trainer:
         for entry in trainer.train(stopping.is_set):
             callback = on_eval if "eval_loss" in entry else on_step
-            if callback and callback(dict(entry)) is True:
+            answer = callback and callback(dict(entry))
+            if isinstance(answer, bool | np.bool_) and answer:  # Not the count that a file's `write` returns.
                 stopping.set()
         return trainer.step
 

@@ -7,11 +7,8 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import pydantic
-
 from ..common.documents import read_yaml
-from ..common.errors import UserError
-from ..common.options import Option, declared, from_words
+from ..common.options import declared, typed
 
 
 class Arguments:
@@ -30,7 +27,7 @@ class Arguments:
             if (only is None or field.name in only) and field.name not in fixed:
                 self._known.append(field.name)
                 if field.name in self.values:
-                    fixed[field.name] = _typed(self.values[field.name], field, option)
+                    fixed[field.name] = typed(self.values[field.name], field, option)
                 elif field.default is dataclasses.MISSING:
                     raise TypeError(f"{self._function}() needs the argument {field.name!r}")
         return options(**fixed)
@@ -44,17 +41,3 @@ class Arguments:
         if others := [name for name in self.values if name not in self._known]:
             close = "".join(f"; did you mean {x!r}?" for x in difflib.get_close_matches(others[0], self._known, n=1))
             raise TypeError(f"{self._function}() got an unexpected keyword argument {others[0]!r}{close}")
-
-
-def _typed(value: Any, field: Any, option: Option) -> Any:
-    if option.repeated:
-        return value
-    value = from_words(value, field, option)
-    if isinstance(value, str) and "tuple" in str(field.type):
-        value = [word.strip() for word in value.split(",") if word.strip()]
-    if isinstance(value, list):
-        value = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in value]
-    try:
-        return pydantic.TypeAdapter(field.type).validate_python(value)
-    except pydantic.ValidationError as error:
-        raise UserError(f"{field.name} is {value!r:.60}: {error.errors()[0]['msg'].lower()}") from error

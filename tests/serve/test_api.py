@@ -102,6 +102,7 @@ def test_each_prompt_may_have_its_own_params(llm):
         (["a", [999]], None, "999"),
         ([1, 2], None, "list of prompts"),
         (["a"], [GREEDY, GREEDY], "one for each"),
+        (["a"], {"max_tokens": 1}, "must be a SamplingParams"),
         (["a" * 2080], GREEDY, "maximum context length"),
     ],
 )
@@ -111,10 +112,32 @@ def test_a_refused_call_leaves_nothing_queued(llm, engine, prompts, params, caus
     assert not engine.busy
 
 
-@pytest.mark.parametrize("settings", [{"max_tokens": 2.5}, {"seed": "1"}, {"stop": [1]}, {"logit_bias": {"a": 1}}])
+@pytest.mark.parametrize(
+    "settings",
+    [{"max_tokens": 2.5}, {"seed": "1"}, {"stop": [1]}, {"logit_bias": {"a": 1}}, {"keep_special_tokens": [2]}],
+)
 def test_params_of_the_wrong_type_are_refused_by_name(settings):
     with pytest.raises(UserError, match=next(iter(settings))):
         SamplingParams(**settings)
+
+
+def test_params_take_none_for_none_and_one_value_for_a_list():
+    assert SamplingParams(stop=None, stop_token_ids=None, logit_bias=None) == SamplingParams()
+    lists = SamplingParams(stop_token_ids=[7], keep_special_tokens=["<think>"])
+    assert SamplingParams(stop_token_ids=7, keep_special_tokens="<think>") == lists
+
+
+def test_options_are_read_by_their_types(chat_model, monkeypatch):
+    def stop(source, model, engine, **_):
+        raise KeyError(engine.prefix_caching, engine.max_model_len, model.resident_experts, model.device_memory)
+
+    monkeypatch.setattr("pagedmoe.serve.api.Engine.load", stop)
+    with pytest.raises(KeyError) as error:
+        LLM(chat_model, prefix_caching="false", max_model_len=np.int64(64), resident_experts="0.5", device_memory=9.5)
+    assert error.value.args == (False, 64, 0.5, 9)
+    for wrong in {"prefix_caching": "perhaps"}, {"mesh": {"expert": 1}}, {"adapters": ["a"]}:
+        with pytest.raises(UserError, match=next(iter(wrong))):
+            LLM(chat_model, **wrong)
 
 
 def test_a_switch_may_be_written_as_its_flag_takes_it(chat_model, monkeypatch):

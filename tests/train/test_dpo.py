@@ -84,7 +84,10 @@ def test_a_run_learns_a_preference_resumes_bit_for_bit_and_agrees_with_eval(mode
     first, last = (entry for entry in whole.log if "eval_loss" in entry)
     assert (first["eval_accuracy"], first["eval_margin"], last["eval_accuracy"]) == (0.5, 0, 1)
     assert first["eval_loss"] == pytest.approx(np.log(2)) and whole.log[-2]["margin"] > 0
-    assert finetune(rows, tmp_path / "parts", eval_fraction=0.25, on_step=lambda x: x["step"] == 4, **options).step == 4
+    assert (
+        finetune(rows, tmp_path / "parts", eval_fraction=0.25, on_step=lambda x: np.equal(x["step"], 4), **options).step
+        == 4
+    )
     assert finetune(rows, tmp_path / "parts", eval_fraction=0.25, **options).log[-1] == last
     for item in run_folder.ADAPTER, run_folder.OPTIMISER:
         checkpoints = (run_folder.find_checkpoint(str(tmp_path / name)) for name in ("whole", "parts"))
