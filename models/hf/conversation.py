@@ -51,7 +51,7 @@ class Conversation:
             except UserError as error:
                 raise UserError(f"In message {number}, {error}") from error
         if isinstance(tools := variables.get("tools"), list):
-            variables = {**variables, "tools": [read_tool(tool) for tool in tools]}
+            variables = {**variables, "tools": [calls.fit_tool(read_tool(tool)) for tool in tools]}
         variables = {**{own_name(template, name): value for name, value in variables.items()}, **variables}
         return cls(template, fitted, variables, calls, late_system.needs_joining(template, fitted))
 

@@ -29,7 +29,7 @@ def joined(messages: Sequence[Message]) -> list[Message]:
             result.append({"role": "user", "content": message["content"]})
             opened = True
         elif is_system or (opened and message["role"] == "user"):
-            text = "\n\n".join(filter(None, [result[-1]["content"], message["content"]]))
+            text = "\n\n".join(filter(None, [result[-1].get("content"), message["content"]]))
             result[-1] = {**(result[-1] if is_system else message), "content": text}
             opened &= is_system
         else:

@@ -37,7 +37,8 @@ class PastCalls:
     """Granite's template lists tools but drops calls, and Mistral's takes only ids of nine letters and digits.
 
     DeepSeek's lists no tools and takes arguments as text. Its first ones drop the calls of a message that has content,
-    and leave a single call open. That of gpt-oss takes one call in a message, after one text.
+    and leave a single call open. That of gpt-oss takes one call in a message, after one text, and
+    fails on a tool with no description, or with a choice whose default is no text.
     """
 
     def __init__(self, template: ChatTemplate, added_tokens: Collection[str]) -> None:
@@ -64,6 +65,13 @@ class PastCalls:
             {**first, "content": f"{first['content']}\n\n{deepseek.describe_tools(tools, self._fenced)}".lstrip()},
             *others,
         ]
+
+    def fit_tool(self, tool: Any) -> Any:
+        """`tool` is from `read_tool`."""
+        match tool:
+            case {"function": {"name": _} as function} if self._harmony:
+                return {**tool, "function": {"description": "", **function} | _with_text_defaults(function)}
+        return tool
 
     def fit(self, message: Mapping[str, Any]) -> dict[str, Any]:
         """`message` is from `read_message`."""
@@ -101,3 +109,20 @@ class PastCalls:
         if not self._spelling or self._spelling.opener != _MISTRAL_OPENER or len(str(given)) == _MISTRAL_ID_LENGTH:
             return given
         return hashlib.sha256(ascii(given).strip("'").encode()).hexdigest()[:_MISTRAL_ID_LENGTH]
+
+
+def _with_text_defaults(function: Mapping[str, Any]) -> dict[str, Any]:
+    """Its `parameters`, if it has any, with the default of each choice as text."""
+
+    def fitted(schema: Any) -> Any:
+        match schema:
+            case {"default": str()}:
+                return schema
+            case {"default": default} if schema.get("enum") or schema.get("oneOf"):
+                return {**schema, "default": json.dumps(default, ensure_ascii=False)}
+        return schema
+
+    match function:
+        case {"parameters": {"properties": dict(properties)} as parameters}:
+            return {"parameters": {**parameters, "properties": {name: fitted(x) for name, x in properties.items()}}}
+    return {}

@@ -1,10 +1,12 @@
 """From a request's messages to the text of a prompt. `models.hf.conversation` reads them, as it does for training."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...common.errors import UserError
 from ...models.hf.chat_template import ChatTemplate
+from ...models.hf.conversation import Conversation
 from ...models.hf.tokenizer import Tokenizer
 from ..text.dialect import check_takes_tools
 from ..text.reply_forms import ReplyForm
@@ -38,9 +40,23 @@ def render(
     )
     if request.documents and not conversation.template.mentions("documents"):
         raise UserError("This model's chat template takes no documents; put them in a message")
+    _refuse_a_dropped_result(conversation)
     if request.continue_final_message:
         return conversation.continued()
     return conversation.text() if request.add_generation_prompt is False else conversation.prompt()
+
+
+def _refuse_a_dropped_result(conversation: Conversation) -> None:
+    """Gemma 4's template writes only the results that come straight after a call. One is tried, as each takes long."""
+    messages = conversation.messages
+    for index, (before, message) in enumerate(itertools.pairwise([{}, *messages])):
+        if message["role"] == "tool" and before.get("role") != "tool" and "tool_calls" not in before:
+            if conversation.shows(index, "content"):
+                return
+            raise UserError(
+                f"Message {index + 1} is a tool's result that follows no call, so the chat template would drop it; "
+                "put it straight after the message with its tool_calls"
+            )
 
 
 def _with_known_effort(template: ChatTemplate, variables: dict[str, Any]) -> dict[str, Any]:

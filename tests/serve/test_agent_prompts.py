@@ -44,6 +44,20 @@ def test_a_system_message_after_the_question_reaches_the_model(tmp_path, name):
     assert [text.count(part) for part in ("Be an agent", "Which word?", "The folder is /src")] == [1, 1, 1]
 
 
+def test_gpt_oss_takes_a_tool_with_no_description_and_a_choice_of_numbers(tmp_path):
+    properties = {"depth": {"type": "integer", "enum": [1, 2], "default": 2}, "unit": {"enum": ["C"], "default": "C"}}
+    tool = {"name": "read", "input_schema": {"type": "object", "properties": properties}}
+    text = prompt(tmp_path, "gptoss", tools=[tool])
+    assert "depth?: number, // default: 2," in text and "// default: C," in text
+
+
+def test_a_result_that_follows_no_call_is_refused_only_if_it_would_be_dropped(tmp_path):
+    messages = [QUESTION, {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": "Rain"}]}]
+    assert "Rain" in prompt(tmp_path, "qwen3", messages=messages)
+    with pytest.raises(UserError, match="Message 2 is a tool's result that follows no call"):
+        prompt(tmp_path, "gemma4_v10", messages=messages)
+
+
 @pytest.mark.parametrize(("asked", "given"), [("max", "xhigh"), ("high", "xhigh"), ("low", "low"), ("minimal", "low")])
 def test_an_effort_that_the_template_refuses_becomes_the_nearest(tmp_path, asked, given):
     assert f"effort is set to {given}." in prompt(tmp_path, "qwen3_8", output_config={"effort": asked})
