@@ -1,6 +1,7 @@
 """`pagedmoe export`: a run as a PEFT adapter, or as a whole model."""
 
 import functools
+import signal
 import sys
 
 from ..train.exporting.command import ExportOptions, run_export
@@ -14,7 +15,11 @@ define_options(FLAGS, ExportOptions)
 
 def main() -> None:
     options = read_options(FLAGS, ExportOptions)
-    source, record = run_export(options, ProgressBars(), functools.partial(print, file=sys.stderr))
+    usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # That removes what was written.
+    try:
+        source, record = run_export(options, ProgressBars(), functools.partial(print, file=sys.stderr))
+    finally:
+        signal.signal(signal.SIGTERM, usual)
     step = f" (step {record.step}, the best)" if record and options.best else ""
     if record and record.weights is not None:
         print(f"Wrote the model that {options.checkpoint} tuned{step} to {options.output_dir}")

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import tracemalloc
 
 import ml_dtypes
@@ -192,3 +193,11 @@ def test_adapters_and_models_go_to_and_from_a_bucket(tmp_path, monkeypatch):
     assert main(["export", "--checkpoint=gs://bucket/peft", "--output_dir=gs://bucket/model", "--merge"]) == 0
     changes = adapters.change_probes(before, load(bucket.cat("gs://bucket/model/model.safetensors")))
     assert changes == pytest.approx(adapters.recorded("granite")["merged"], abs=1e-5)
+
+
+def test_sigterm_removes_what_was_written_so_that_the_command_can_run_again(tmp_path, monkeypatch):
+    prepare(tmp_path, adapters.recorded_names()[0])
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr("pagedmoe.train.exporting.writing.merged_shard", lambda *_: signal.raise_signal(signal.SIGTERM))
+        export(tmp_path, "--merge")
+    assert not (tmp_path / "out").exists() and export(tmp_path, "--merge") == 0

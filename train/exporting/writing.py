@@ -36,7 +36,10 @@ def check_output_dir(output_dir: str) -> None:
     folder = run_path(output_dir)
     with explained(f"Cannot read {output_dir}", "check the path and your access to it"):
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise UserError(f"{output_dir} already exists and is not an empty folder; choose another --output_dir")
+            raise UserError(
+                f"{output_dir} already exists and is not an empty folder; choose another --output_dir, or remove it "
+                "if it is what a killed export left"
+            )
 
 
 def export_peft(adapter: Adapter, source: ModelSource, output_dir: str, record: Record | None = None) -> None:
