@@ -29,6 +29,9 @@ def _reading(read: Callable[..., Any]) -> Callable[..., Any]:
     def read_or_discard(key: str, *arguments: Any, **options: Any) -> Any:
         try:
             return read(key, *arguments, **options)
+        except OSError as error:
+            _warn_once(_folder(), error.strerror)
+            return None, None
         except Exception as error:  # The decompressor and XLA have their own types.
             _discard(key)
             _log.info("Compiling %s again, as its cached copy is damaged (%s)", key.rpartition("-")[0], error)
