@@ -7,7 +7,10 @@ import pytest
 
 from pagedmoe.compare.compilers import with_compiler
 from pagedmoe.compare.platforms import read_platform
-from support.compiled_serving import compile_serving
+from pagedmoe.models.loading.options import ModelOptions
+from pagedmoe.models.lora.bank import Room
+from pagedmoe.serve.memory.limits import EngineOptions
+from support.compiled_serving import compile_serving, compile_side_programs
 
 pytestmark = pytest.mark.compiler
 
@@ -48,3 +51,19 @@ def test_decode_and_prefill_fit_with_the_pool_on_the_host(name, device_memory, m
     for program in result["loading"]:
         assert program.device < 1.01 * plan.demand.expert_bytes
         assert program.host_temporaries <= plan.demand.expert_bytes
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "options"),
+    [
+        ("gpu-rtx3090", "qwen3.5-35b-a3b", ModelOptions(device_memory=12 * 2**30, weight_dtype="int4")),
+        ("gpu-h100-8", "deepseek-v3", ModelOptions()),
+    ],
+)
+def test_the_programs_around_the_step_copy_neither_the_cache_nor_the_slots(name, model, options):
+    engine = EngineOptions(max_num_seqs=16, max_model_len=8192, speculative_tokens=3)
+    plan, reports = with_compiler("gpu", compile_side_programs, read_platform(name), model, options, engine, Room(1, 8))
+    assert plan.paged and "slots" in reports
+    for program in reports.values():
+        assert program.device_temporaries < min(plan.slot_bytes, plan.demand.kv, plan.demand.scratch) / 4
+        assert program.host_temporaries == 0

@@ -42,3 +42,23 @@ def _compile_loading(pool, device):
         report(allocator(pool).lower().compile()),
         report(writer(pool.sharding).lower(pool, piece, start).compile()),
     ]
+
+
+def compile_side_programs(platform, name, options, engine, room):
+    """The plan, and a report on each of a server's programs but its steps."""
+    architecture, task = engine.served(open_model(name)).architecture, ServingTask(options, engine, room=room)
+    model = described(platform, architecture, task)
+    programs = Programs(model, architecture.vocabulary, task.bank(model.deployment))
+    compiled = {
+        "scoring": programs.compile_scoring(),
+        "lane": programs.compile_lane_loading(),
+        "adapter": programs.compile_adapter_loading(),
+        "sampler": programs.compile_new_sampler(),
+        "kv": programs.compile_new_kv(),
+        "first slots": programs.compile_new_slots(first=True),
+        "slots": programs.compile_new_slots(),
+    }
+    for kind in range(len(programs.pages)) if model.mesh.ranks == 1 else ():  # Only then can a split change.
+        compiled[f"read {kind}"] = programs.compile_page_reading(kind)
+        compiled[f"write {kind}"] = programs.compile_page_writing(kind)
+    return model.plan, {name: report(program) for name, program in compiled.items()}
