@@ -59,7 +59,8 @@ def main() -> None:
     choice, progress = answer_flags.choice(FLAGS), ProgressBars()
     source, adapter = choice.open(), next(iter(choice.adapters), None)
     dialect = Dialect(adapter_tokenizer(adapter, source), source.architecture.vocabulary)
-    given, positions = processes.gather(_given() if processes.is_first() else [])[0], source.architecture.max_positions
+    given, FLAGS.max_tokens = processes.gather((_given() if processes.is_first() else [], FLAGS.max_tokens))[0]
+    positions = source.architecture.max_positions
     questions = [_question(dialect, one, params, adapter, rules, positions) for one in given]
 
     engine = Engine.load(source, choice.options, _sizes(questions, positions), progress, choice.adapters)

@@ -55,7 +55,8 @@ def join(options: ProcessOptions) -> None:
     global _count, _index
     if options.coordinator is None:
         return
-    _log.info("Waiting for the other processes")
+    role = "" if options.process_id is None else f", as process {options.process_id} of {options.num_processes}"
+    _log.info("Waiting for the other processes%s", role)
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from the commands.
     given: dict[str, Any] = {}
     if options.coordinator != "auto":

@@ -126,7 +126,7 @@ def test_so_is_one_with_another_copy_of_the_model_or_an_adapter(finetune, tmp_pa
     changed = {name: 2 * x for name, x in tensors.items() if "ngram_embedding" in name or stale != "n-grams"}
     model = write_checkpoint(tmp_path / "model", config, tensors)
     other = write_checkpoint(tmp_path / "other", config, tensors | changed)
-    generate = ["generate", "--prompt=a"], [], [f"--model={other}"]
+    generate = ["generate", "--prompt=a"], ["--max_tokens=2"], [f"--model={other}"]  # The first one sets that.
     adapters = [write_tiny_adapter(tmp_path / f"adapter{seed}", "llama", seed) for seed in (0, 1)]
     arguments, first, second = {
         "weights": generate,
