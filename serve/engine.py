@@ -156,7 +156,7 @@ class Engine:
         bank = place_bank(task.bank(model.deployment), model.layout, model.memories.device)
         engine = cls(model, tokenizer, bank, tracing)
         engine._formats = functools.partial(model_options.formats, source)
-        if model.plan.on_disk and isinstance(model.experts, PagedExperts) and processes.count() == 1:
+        if model.plan.on_disk and isinstance(model.experts, PagedExperts):
             sizes, owner = model.architecture.routing_sizes[:2], (source.name, str(model.mesh), model.layout.placement)
             engine.executor.policy_file = PolicyFile(owner, model.experts.policy, *sizes)
         for name, adapter in zip(adapters, read, strict=True):

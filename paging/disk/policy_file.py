@@ -31,6 +31,7 @@ class PolicyFile:
         return None
 
     def write(self, state: Any) -> None:
-        parts = {str(index): part for index, part in enumerate(jax.device_get(jax.tree.leaves(state)))}
+        """`state` is on the host."""
+        parts = {str(index): part for index, part in enumerate(jax.tree.leaves(state))}
         with contextlib.suppress(OSError):
             write_whole(self._path, checksums.sealed(safetensors.numpy.save(parts)))

@@ -23,7 +23,7 @@ from ...models.lora.bank import Bank, place_bank
 from ...models.machine.device import out_of_memory, return_freed_memory
 from ...models.model import Model, tree_bytes
 from ...models.parallel import processes
-from ...models.parallel.spreading import cut_by, put
+from ...models.parallel.spreading import cut_by, fetch, put
 from ...models.step.forward import Caches
 from ...paging.disk.policy_file import PolicyFile
 from ..memory.paging_mode import Mode, bucket_modes
@@ -141,8 +141,12 @@ class Executor:
             self._fill_or_fail(pages, policy_state)
 
     def keep_policy_state(self) -> None:
+        """The first process keeps that of every device."""
         if self.policy_file:
-            self.policy_file.write(self._state.caches.experts.policy_state)
+            self._tell("keep_policy_state")
+            state = jax.tree.map(fetch, self._state.caches.experts.policy_state)
+            if processes.is_first():
+                self.policy_file.write(state)
 
     def follow(self) -> None:
         """For every process but the first: runs what that one does, until it calls `dismiss`."""
@@ -216,9 +220,10 @@ class Executor:
         if self._state is None:
             sampler = jax.block_until_ready(self._program(0, Programs.compile_new_sampler)())
             self._state = DeviceState(Caches((), None), sampler)
-            learnt = self.policy_file and self.policy_file.read()
+            file = self.policy_file if processes.is_first() else None
+            learnt, *_ = processes.gather(file and file.read())
             by_device = cut_by(self.model.memories.device, self.model.layout.named_spec("pager"))
-            self._fill_or_fail([[] for _ in kinds], park(jax.device_put(learnt, by_device)))
+            self._fill_or_fail([[] for _ in kinds], park(jax.tree.map(partial(put, sharding=by_device), learnt)))
 
     def _compiling_threads(self) -> int:
         """On a GPU, each may hold a copy of the largest stack of weights."""

@@ -15,8 +15,11 @@ import httpx2
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from pagedmoe.cli.main import main
+from pagedmoe.common import checksums
+from pagedmoe.common.cache import cache_folder
 from pagedmoe.models.lora import run_folder
 from pagedmoe.serve import LLM, SamplingParams
 from support import meshes
@@ -176,6 +179,26 @@ def test_a_server_of_two_processes_answers_like_one_and_ends_as_one(granite, tmp
     for choice, completion in zip(choices, expected, strict=True):
         scores = [token.logprob for token in [*completion.prompt_tokens, *completion.tokens]]
         np.testing.assert_allclose(choice["logprobs"]["token_logprobs"][1:], scores, atol=1e-4)
+
+
+def test_a_job_begins_with_what_the_policy_learnt_on_every_device_in_the_one_before(granite, tmp_path, monkeypatch):
+    (cache := tmp_path / "cache").mkdir()
+    (kernels := cache_folder() / "kernels").mkdir(parents=True, exist_ok=True)
+    (cache / "kernels").symlink_to(kernels)  # They take long to build.
+    monkeypatch.setenv("PAGEDMOE_CACHE", str(cache))
+    flags = "--prompt=a --max_tokens=1 --mesh=expert=4 --resident_experts=0.5 --host_memory=1 --dtype=float32"
+
+    def tokens_remembered_after_a_job():
+        """By each layer of each device."""
+        with job(tmp_path, ["generate", f"--model={granite}", *flags.split()]) as (processes, logs):
+            assert statuses(processes) == [0, 0], [log.read_text() for log in logs]
+        (file,) = (cache / "policies").iterdir()
+        scores = safetensors.numpy.load(checksums.unsealed(file.read_bytes()))["0"]
+        return scores.any(-1).sum(-1)
+
+    first = tokens_remembered_after_a_job()
+    assert first.size == 4 * tiny_model("granite")[0]["num_hidden_layers"] and first.all()
+    np.testing.assert_array_equal(tokens_remembered_after_a_job(), 2 * first)
 
 
 def test_each_process_pages_its_own_experts_from_disk_and_one_that_cannot_read_ends_the_job(granite, tmp_path):
