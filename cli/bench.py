@@ -9,6 +9,7 @@ from typing import Any
 from absl import flags
 
 from ..common.errors import UserError
+from ..common.places import local_path
 from ..common.sizes import format_size
 from ..compare.bench.client import ENDPOINTS, Server
 from ..compare.platforms import Platform, read_platform
@@ -88,7 +89,7 @@ def _workloads() -> list[Workload]:
 def _paths(workloads: Sequence[Workload]) -> list[Path | None]:
     if not FLAGS.output:
         return [None] * len(workloads)
-    output = Path(FLAGS.output).expanduser()
+    output = local_path(FLAGS.output, "--output")
     if len(workloads) == 1 and not output.is_dir() and not FLAGS.output.endswith("/"):
         if not output.exists():
             check_folder(output.parent)

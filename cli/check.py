@@ -5,7 +5,6 @@ import json
 import math
 import sys
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from absl import flags
@@ -13,6 +12,7 @@ from absl import flags
 from ..common.cache import cache_folder
 from ..common.child import ChildError
 from ..common.errors import UserError
+from ..common.places import local_path
 from ..compare.acceptance.run import SUMMARY, Acceptance
 from ..compare.check.device import DeviceCheck
 from ..compare.check.disk import disk_rate
@@ -59,7 +59,7 @@ def _accept() -> int:
         raise UserError("--full needs a folder for what it finds; add --output_dir=DIR")
     if FLAGS.minutes is not None and not 0 < FLAGS.minutes < math.inf:
         raise UserError(f"--minutes is {FLAGS.minutes:g}, but must be above 0")
-    run = Acceptance(Path(FLAGS.output_dir), survey())
+    run = Acceptance(local_path(FLAGS.output_dir, "--output_dir"), survey())
     for stage in run.run(FLAGS.minutes):
         print(f"{stage.status:8}{stage.name:24}{stage.reason or f'{stage.seconds:.0f} s'}", file=sys.stderr, flush=True)
     print(json.dumps(run.as_json()) if FLAGS.json else (run.folder / SUMMARY).read_text("utf-8").rstrip())

@@ -7,6 +7,7 @@ import jax
 from absl import flags
 
 from ..common.errors import UserError
+from ..common.places import local_path
 from ..compare.report.build import build_report, write_report
 from ..compare.report.config import read_comparison
 from ..compare.report.document import Callout, Report, Table
@@ -40,7 +41,7 @@ def main() -> None:
         raise UserError("There is no folder for the report; add --output_dir=report")
     jax.config.update("jax_platforms", "cpu")  # Predicting needs no accelerator, and `--measure` needs it free.
     comparison = read_comparison(_CONFIG.path, FLAGS.model, read_load(FLAGS), FLAGS.engine, FLAGS.provider)
-    folder = Path(FLAGS.output_dir).expanduser()
+    folder = local_path(FLAGS.output_dir, "--output_dir")
     paths = [
         part for given in FLAGS.results for part in ([given] if Path(given).exists() else given.split(",")) if part
     ]

@@ -10,6 +10,7 @@ import yaml
 from absl import flags
 
 from ..common.errors import UserError
+from ..common.places import local_path
 
 TWICE = "--config is given twice, and only one file is read; put the settings in one"
 _YAML_SWITCHES = {"yes": "true", "on": "true", "no": "false", "off": "false"}
@@ -38,7 +39,7 @@ class ConfigFlag(flags.Flag):
         self.path, self.present = None, 0
 
     def apply(self, values: flags.FlagValues) -> None:
-        _apply_config(values, Path(self.path or ""))
+        _apply_config(values, local_path(self.path or "", "--config"))
 
 
 def parse_flags(values: flags.FlagValues, arguments: Sequence[str]) -> None:
@@ -50,7 +51,7 @@ def parse_flags(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         if values.config:
             if values["config"].present > 1:
                 raise UserError(TWICE)
-            _apply_config(values, Path(values.config))
+            _apply_config(values, local_path(values.config, "--config"))
             values.validate_all_flags()
     except flags.UnrecognizedFlagError as error:
         raise UserError(f"There is no flag --{error.flagname}; {_suggestion(error.flagname, values)}") from error

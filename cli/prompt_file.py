@@ -7,10 +7,9 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from etils import epath
-
 from ..common.errors import UserError
 from ..common.files import text_of
+from ..common.places import path_or_url
 from ..models.hf.messages import as_text, from_json
 from ..train.data.csv_rows import COLUMN_NAME
 from ..train.data.files import TEXT_SUFFIXES, parse_rows, read_rows, unzipped
@@ -50,7 +49,7 @@ def _rows(path: str, column: str, findings: DataFindings) -> list[Row]:
     try:
         if Path(path.lower().removesuffix(".gz")).suffix[1:] not in ("", *TEXT_SUFFIXES):
             return list(read_rows(path, options, findings))
-        with unzipped(epath.Path(path).expanduser(), path) as stream:
+        with unzipped(path_or_url(path), path) as stream:
             lines = _lines(path, stream.read())
             if not (lines and _are_rows([line.value for line in lines], column)):
                 return lines

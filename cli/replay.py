@@ -7,6 +7,7 @@ import math
 from absl import flags
 
 from ..common.errors import UserError
+from ..common.places import local_path
 from ..compare.replay.policies import MissCurves, miss_curves
 from ..paging.budget import Demand, MemoryPlan
 from ..paging.policies.names import DEFAULT_POLICY, POLICY_FORMS, load_policy
@@ -27,7 +28,8 @@ flags.DEFINE_bool("json", False, "Print one JSON object of counts instead of a t
 def main() -> None:
     if FLAGS.trace is None:
         raise UserError("There is no trace; add --trace=FILE, from `pagedmoe generate --routing_trace=FILE`")
-    trace = read_trace(FLAGS.trace)
+    output = FLAGS.output and local_path(FLAGS.output, "--output")
+    trace = read_trace(local_path(FLAGS.trace, "--trace"))
     if not any(step.decoding for step in trace.steps):
         raise UserError(f"The routing trace {FLAGS.trace} has no decode steps; record longer answers")
     policies = {name: load_policy(name, trace.layers, trace.experts, trace.top_k) for name in FLAGS.paging_policy}
@@ -35,10 +37,10 @@ def main() -> None:
     quotas = [MemoryPlan(demand, slots, paged=True).quotas for slots in _slot_counts(trace)]
     curves = miss_curves(trace, policies, quotas, ProgressBars())
     print(json.dumps(dataclasses.asdict(curves)) if FLAGS.json else _table(curves), flush=True)
-    if FLAGS.output:
+    if output:
         from ..compare.replay.plot import plot_curves  # matplotlib is slow to import.
 
-        plot_curves(curves, FLAGS.output)
+        plot_curves(curves, output)
 
 
 def _slot_counts(trace: Trace) -> list[int]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .errors import UserError
+from .places import local_path
 from .sizes import format_size, parse_size
 
 STORES, QUANTISED, PROGRAMS, TOKENS, TUNED = "stores", "experts", "programs", "tokens", "tuned"
@@ -36,7 +37,7 @@ class Entry(NamedTuple):
 def cache_folder() -> Path:
     """Holds compiled programs, experts and the compilers of other platforms. It is safe to delete."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(os.environ.get("PAGEDMOE_CACHE") or home / "pagedmoe").expanduser()
+    return local_path(os.environ.get("PAGEDMOE_CACHE") or str(home / "pagedmoe"), "PAGEDMOE_CACHE")
 
 
 def cache_limit() -> int | None:

@@ -14,6 +14,7 @@ import yaml
 from .. import configs
 from .errors import UserError
 from .files import text_of
+from .places import expanded
 
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 
@@ -58,7 +59,7 @@ def find_document(folder: str, name: str, beside: Path | None = None) -> Path:
 
     `configs/<folder>/NAME.yaml` is the provided file too, wherever the command runs.
     """
-    path, names = Path(name).expanduser(), configs.config_names(folder)
+    path, names = expanded(name), configs.config_names(folder)
     if (local := (beside or Path()) / path).exists() and not local.is_dir():
         return local
     stem = path.name.removesuffix(".yaml")

@@ -16,6 +16,7 @@ from jax.experimental import serialize_executable
 
 from . import checksums
 from .files import write_whole
+from .places import is_url
 
 _VERSION = 3
 
@@ -28,7 +29,7 @@ def stored_program(description: Any, devices: list[Any], compile: Callable[[str]
     """
     folder = jax.config.values["jax_enable_compilation_cache"] and jax.config.values["jax_compilation_cache_dir"]
     # Several processes tune a GPU's program together, so none may skip compiling it.
-    if not folder or "://" in folder or jax.process_count() > 1:
+    if not folder or is_url(folder) or jax.process_count() > 1:
         return compile("")
     key = repr((_VERSION, _environment(devices), description))
     path = Path(folder, "steps", hashlib.sha256(key.encode()).hexdigest())

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ..common.documents import read_yaml, validate
 from ..common.errors import UserError
 from ..common.options import Group, declared
+from ..common.places import local_path
 from ..common.progress import Progress, no_progress
 from ..configs import config_names
 from ..models.loading.options import ModelOptions
@@ -178,7 +179,7 @@ class Question:
         """By name, of the platforms that --results has a result of."""
         if not self._options.results:
             return {}
-        paths = [Path(name).expanduser() for name in self._options.results]
+        paths = [local_path(name, "--results") for name in self._options.results]
         files = [file for path in paths for file in (sorted(path.glob("*.json")) if path.is_dir() else [path])]
         results: list[Result] = [read_result(file) for file in files]
         tried = {one.name: calibrate(results, one, {source.name: source}, self._settings.program) for one in platforms}

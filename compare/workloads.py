@@ -11,6 +11,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from ..common.documents import Strict, find_document, one_or_many, read_yaml, validate
 from ..common.errors import UserError
+from ..common.places import expanded, is_url
 
 if TYPE_CHECKING:
     from ..train.settings import Recipe
@@ -182,6 +183,6 @@ def workload_from(values: dict[str, Any], where: object, beside: Path) -> Worklo
     if kind not in ("serve", "finetune"):
         raise UserError(f"In {where}, kind is {kind!r}; use serve or finetune")
     for key in ("prompts", "data"):
-        if isinstance(file := values.get(key), str) and file not in BUILT_IN_PROMPTS and "://" not in file:
-            values = values | {key: str(beside / Path(file).expanduser())}
+        if isinstance(file := values.get(key), str) and file not in BUILT_IN_PROMPTS and not is_url(file):
+            values = values | {key: str(beside / expanded(file))}
     return validate(Serving, values, where) if kind == "serve" else validate(Finetuning, values, where)

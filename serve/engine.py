@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from ..common.errors import UserError, from_callbacks
+from ..common.places import local_path
 from ..common.progress import Progress, no_progress
 from ..kernels.paged_attention import page_size
 from ..models.hf.tokenizer import Tokenizer
@@ -122,11 +123,12 @@ class Engine:
         if 0 < room.places < len(adapters):
             raise UserError(f"There are {len(adapters)} adapters, but --max_loras is {room.places}; raise it")
         tokenizer, moe, read = source.tokenizer, source.architecture.moe, []
-        tracing = options.routing_trace is not None
+        trace = None if options.routing_trace is None else local_path(options.routing_trace, "--routing_trace")
+        tracing = trace is not None
         if tracing and moe is None:
             raise UserError(f"{source.name} has no experts, so there is no routing for --routing_trace to record")
-        if options.routing_trace is not None and processes.is_first():
-            TraceWriter.check(options.routing_trace)
+        if trace and processes.is_first():
+            TraceWriter.check(trace)
         if adapters:
             from ..models.lora.files import read_adapter
 
@@ -161,8 +163,8 @@ class Engine:
             engine.executor.policy_file = PolicyFile(owner, model.experts.policy, *sizes)
         for name, adapter in zip(adapters, read, strict=True):
             engine.adapters.add(name, engine._own_vocabulary(adapter))
-        if options.routing_trace is not None and moe and processes.is_first():  # Only now is an earlier trace replaced.
-            engine._trace = TraceWriter(options.routing_trace, source.name, moe.experts)
+        if trace and moe and processes.is_first():  # Only now is an earlier trace replaced.
+            engine._trace = TraceWriter(trace, source.name, moe.experts)
         return engine
 
     @property

@@ -7,7 +7,7 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from ..common.storage import drop_late_callbacks
+from ..common.storage import drop_late_callbacks, explained
 from ..models.lora import run_folder
 from ..models.parallel import processes
 
@@ -61,4 +61,4 @@ class Saver:
             self._manager.close()
 
     def _explained(self) -> Any:
-        return run_folder.explained(f"Cannot save a checkpoint in {self._folder}", run_folder.TO_RESUME)
+        return explained(f"Cannot save a checkpoint in {self._folder}", run_folder.TO_RESUME)

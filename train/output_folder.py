@@ -7,9 +7,11 @@ from collections.abc import Iterator, Mapping
 import filelock
 
 from ..common.errors import UserError
+from ..common.places import is_url
+from ..common.storage import explained
 from ..models.lora import run_folder
 from ..models.lora.peft_config import CONFIG_FILE
-from ..models.lora.run_folder import BASE, BEST, CHECKPOINTS, SETTINGS_FILE, explained, is_url, write_file
+from ..models.lora.run_folder import BASE, BEST, CHECKPOINTS, SETTINGS_FILE, write_file
 from ..models.tuned.files import WEIGHTS
 from ..models.tuned.source import keep_as_base
 from .job import TrainingJob

@@ -39,7 +39,7 @@ class Acceptance:
     """A run in a folder. If an earlier one is there, this goes on with the stages that it did not pass."""
 
     def __init__(self, folder: Path, hardware: Hardware) -> None:
-        self.folder = folder.expanduser().absolute()
+        self.folder = folder.absolute()
         self._machine = {"platform": hardware.platform, "device": hardware.device_kind, "jax": metadata.version("jax")}
         self._machine["runtime"] = hardware.runtime
         self.stages = {stage.name: StageRecord(stage.name) for stage in STAGES}

@@ -1,5 +1,7 @@
 """The plot of a replay."""
 
+from pathlib import Path
+
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
@@ -7,7 +9,7 @@ from ...common.errors import UserError
 from .policies import MissCurves
 
 
-def plot_curves(curves: MissCurves, path: str) -> None:
+def plot_curves(curves: MissCurves, path: Path) -> None:
     """The file's extension chooses its format."""
     figure = Figure(figsize=(7, 4.5), layout="constrained")
     axes = figure.subplots()

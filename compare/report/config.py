@@ -10,6 +10,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 
 from ...common.documents import Strict, find_document, one_or_many, read_yaml, validate
 from ...common.errors import UserError
+from ...common.places import expanded
 from ...common.sizes import parse_size
 from ...models.loading.options import ModelOptions
 from ...serve.memory.limits import EngineOptions
@@ -144,7 +145,7 @@ def result_name(comparison: Comparison, side: Side, workload: Workload) -> str:
 
 
 def _beside(model: str, path: Path) -> str:
-    folder = path.parent / Path(model).expanduser()
+    folder = path.parent / expanded(model)
     return str(folder) if folder.exists() else model
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ...common.errors import UserError
+from ...common.places import local_path
 from ...configs import config_names
 from ..planner.settings import DEFAULT_FLAGS
 from ..platforms import Platform, read_platform
@@ -27,7 +28,7 @@ def read_results(given: Sequence[str], comparison: Comparison) -> list[tuple[Pat
     found = []
     for text in given:
         side = next((side.name for side in comparison.sides if text.startswith(f"{side.name}=")), None)
-        for path in _files(Path(text.removeprefix(f"{side}=") if side else text).expanduser()):
+        for path in _files(local_path(text.removeprefix(f"{side}=") if side else text, "--results")):
             result = read_result(path)
             if result.kind != "measured":
                 raise UserError(f"{path} is {result.kind}, but --results takes what `bench` measured; leave it out")

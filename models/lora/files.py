@@ -10,22 +10,15 @@ from typing import cast
 from etils import epath
 
 from ...common.errors import UserError
+from ...common.places import is_url
+from ...common.storage import explained
 from ..hf.adapter_chat import CHAT_FILES, AdapterChat
 from ..weights.identity import Identity
 from ..weights.source import ModelSource
 from .adapter import Adapter, BaseModel
 from .peft_config import CONFIG_FILE, TENSOR_FILE
 from .peft_reader import peft_base_model, read_peft, read_peft_config
-from .run_folder import (
-    Record,
-    explained,
-    find_checkpoint,
-    is_run_folder,
-    is_url,
-    read_record,
-    read_run_adapter,
-    run_path,
-)
+from .run_folder import Record, find_checkpoint, is_run_folder, read_record, read_run_adapter, run_path
 
 _WANTED = "give a finetune run's --output_dir, or a PEFT adapter's folder or hub id"
 

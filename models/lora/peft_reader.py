@@ -13,6 +13,7 @@ import safetensors
 from etils import epath
 
 from ...common.errors import UserError
+from ...common.storage import explained
 from ...kernels.formats.quantised import BITS
 from ..hf.config import Config
 from ..hf.tensor_files import parse_header
@@ -22,7 +23,6 @@ from .adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, Adapter, BaseModel, Factors,
 from .peft_config import CONFIG_FILE, FORMATS_PREFIX, TENSOR_FILE, PeftConfig
 from .peft_experts import alternated, fuse_experts, unflatten_experts
 from .peft_names import EXPERT_TARGETS, KEY_PREFIX, is_parameter, layer_prefix, module_spellings, peft_name
-from .run_folder import explained
 
 _KEY = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
 _IN_LAYER = re.compile(r"(?:(?:model|language_model)\.)*layers\.(\d+)\.(.+)")

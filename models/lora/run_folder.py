@@ -30,7 +30,8 @@ from etils import epath
 from ...common import checksums
 from ...common.errors import UserError
 from ...common.files import write_whole
-from ...common.storage import cause_of
+from ...common.places import is_url, path_or_url
+from ...common.storage import cause_of, explained
 from ..hf.adapter_chat import AdapterChat
 from ..weights.identity import Identity
 from ..weights.weight_formats import WeightFormats
@@ -85,13 +86,9 @@ class _Unreadable(UserError):
     """A checkpoint that is damaged, or out of reach."""
 
 
-def is_url(path: str | epath.Path) -> bool:
-    return "://" in str(path)
-
-
 def run_path(path: str) -> epath.Path:
     """Orbax refuses relative paths."""
-    return epath.Path(path if is_url(path) else os.path.abspath(os.path.expanduser(path)))
+    return path_or_url(path if is_url(path) else os.path.abspath(os.path.expanduser(path)))
 
 
 def write_file(path: epath.Path, content: bytes) -> None:
@@ -175,17 +172,6 @@ def read_run_adapter(path: str) -> Adapter:
         layer, target = key.split(".", 1)
         factors[int(layer), target] = Factors(pair["a"], pair["b"], record.scales[target])
     return Adapter(dict(sorted(factors.items())), path, record.base, record.formats, record.model, record.tuned_chat)
-
-
-@contextlib.contextmanager
-def explained(problem: str, fix: str) -> Iterator[None]:
-    """Turns a failure of storage into one line."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # Orbax, TensorStore and each file system have their own types.
-        raise UserError(f"{problem} ({cause_of(error)}); {fix}") from error
 
 
 def _finished_steps(folder: epath.Path) -> list[int]:

@@ -17,8 +17,10 @@ from ...common import checksums
 from ...common.cache import TUNED, cache_folder, make_room
 from ...common.errors import UserError
 from ...common.files import write_whole
+from ...common.places import is_url
+from ...common.storage import explained
 from ..lora import run_folder
-from ..lora.run_folder import BEST, Record, explained
+from ..lora.run_folder import BEST, Record
 
 WEIGHTS = "weights"
 
@@ -63,7 +65,7 @@ def _checked(file: epath.Path) -> Path:
     with explained(
         f"Cannot read the tuned weights {file}", f"the run's {WEIGHTS} folder must be beside its checkpoints"
     ):
-        local = _downloaded(file) if run_folder.is_url(file) else Path(file)
+        local = _downloaded(file) if is_url(file) else Path(file)
         with local.open("rb") as opened:
             found = hashlib.file_digest(opened, "sha256").hexdigest()
     if not found.startswith(file.stem.rpartition("-")[2]):

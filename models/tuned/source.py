@@ -10,6 +10,7 @@ import numpy as np
 from etils import epath
 
 from ...common.errors import UserError
+from ...common.places import expanded
 from ..architecture import EXPERT_MATRICES
 from ..hf.adapter_chat import AdapterChat
 from ..hf.tensor_files import TensorFiles, read_header
@@ -26,7 +27,7 @@ _FIX = "give that model to --model, and the run to --adapter or --checkpoint"
 
 def open_model_or_run(name: str, revision: str | None = None, tokenizer: str | None = None) -> ModelSource:
     """As `open_model`, but `name` may also be such a run, or one of its checkpoints."""
-    if not name or Path(name, "config.json").expanduser().exists() or (record := run_record(name)) is None:
+    if not name or (expanded(name) / "config.json").exists() or (record := run_record(name)) is None:
         return open_model(name, revision, tokenizer)
     if record.weights is None:
         raise UserError(f"{name} holds a LoRA adapter, not a model; give it to --adapter")

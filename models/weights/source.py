@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...common.errors import UserError
+from ...common.places import expanded, local_path
 from ...configs import config_names, read_config
 from ..architecture import Architecture
 from ..families import config_of_gguf, family_of
@@ -131,7 +132,7 @@ def open_model(name: str, revision: str | None = None, tokenizer: str | None = N
 
 
 def _open(name: str, revision: str | None) -> ModelSource:
-    path, (place, _, tag) = Path(name).expanduser(), name.rpartition(":")
+    path, (place, _, tag) = local_path(name, "--model", "a hub id"), name.rpartition(":")
     if name and path.is_dir():
         if only_gguf(files_in(path)):
             return _open_gguf(name, LocalShards(path / choose_model(name, files_in(path), None)[0]))
@@ -142,7 +143,7 @@ def _open(name: str, revision: str | None) -> ModelSource:
         return _open_folder(name, path.parent)
     if name in config_names("models"):
         return _read(name, Config(read_config("models", name), name), None)[0]
-    if place and (folder := Path(place).expanduser()).is_dir():
+    if place and (folder := expanded(place)).is_dir():
         return _open_gguf(name, LocalShards(folder / choose_model(place, files_in(folder), tag)[0]))
     if _starts_as_gguf(path) or (is_gguf(name) and (not place or _is_path(name))):
         return _open_gguf(name, LocalShards(path))
@@ -231,7 +232,7 @@ def _open_gguf(name: str, shards: Shards) -> ModelSource:
 
 def find_tokenizer(name: str) -> tuple[str, Path]:
     """Its location and its folder."""
-    if (path := Path(name).expanduser()).is_dir():
+    if (path := local_path(name, "--tokenizer", "a hub id")).is_dir():
         return os.path.abspath(path), path
     if _is_path(name):
         raise UserError(f"--tokenizer={name} is not a folder; give the folder that holds tokenizer.json, or a hub id")

@@ -31,6 +31,7 @@ from pagedmoe.models.lora.run_folder import is_run_folder, read_run_adapter
 from pagedmoe.train import trainer
 from pagedmoe.train.lora.tuner import first_factors
 from pagedmoe.train.reporting import log
+from support.bucket import mock_bucket
 from support.hub import stand_in_hub
 from support.stepping import Stepper, load
 from support.tiny import tiny_model, write_checkpoint, write_tiny_model
@@ -469,7 +470,8 @@ class InBucket:
         self.objects[self.url] = content
 
 
-def test_the_log_reaches_a_bucket_and_resumes_from_it():
+def test_the_log_reaches_a_bucket_and_resumes_from_it(monkeypatch):
+    mock_bucket(monkeypatch)
     assert str(run_folder.run_path("gs://bucket/run") / "log.jsonl") == "gs://bucket/run/log.jsonl"
     objects = {}
     for first, steps in [(0, [1, 2, 3]), (2, [3, 4])]:

@@ -3,7 +3,6 @@
 import contextlib
 import gzip
 import io
-import os
 import re
 import zlib
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from typing import IO
 from etils import epath
 
 from ...common.errors import UserError
+from ...common.places import path_or_url
 from ...common.storage import cause_of
 from .csv_rows import csv_rows, is_table
 from .findings import DataFindings
@@ -36,7 +36,7 @@ def read_rows(
 
 def find_files(name: str) -> list[epath.Path]:
     """`name` is a file, a URL, or a pattern with `*`, whose files come in order of name."""
-    path = epath.Path(os.path.expanduser(name))
+    path = path_or_url(name)
     with reading(name):
         if path.is_dir():
             raise UserError(f"{name} is a folder; give a file, or a quoted pattern such as '{path / 'train*'}'")

@@ -13,6 +13,7 @@ from etils import epath
 
 from ...common.errors import UserError
 from ...common.files import version_of
+from ...common.places import is_url
 from .files import file_rows, find_files, reading
 from .findings import DataFindings
 from .options import DataOptions
@@ -117,7 +118,7 @@ def _weight(name: str, text: str) -> float:
 
 
 def _version(file: epath.Path) -> list[Any] | None:
-    if "://" in str(file):
+    if is_url(file):
         stored = file.stat()
         return [str(file), stored.length, stored.mtime] if stored.mtime else None
     status = os.stat(file)

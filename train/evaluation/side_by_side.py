@@ -1,11 +1,13 @@
 """`eval`: the base model and adapters on the same rows, through one engine. A run of blocks has its own."""
 
+import contextlib
 import dataclasses
 import functools
 import gc
 import json
 import logging
 import os
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,8 +16,10 @@ import numpy as np
 
 from ...common.errors import UserError
 from ...common.options import DATA
+from ...common.places import expanded, is_url
 from ...common.progress import Progress, no_progress
 from ...common.sizes import ceil_power_of_two
+from ...common.storage import explained
 from ...models.hf.adapter_chat import AdapterChat
 from ...models.loading.choice import Choice, adapter_tokenizer
 from ...models.lora import run_folder
@@ -235,8 +239,15 @@ def _add_losses(exam: Exam, tally: Tally, *models: Sequence[np.ndarray]) -> None
 
 
 def _check_output(output: str | None, inputs: Sequence[str]) -> None:
-    if output and not run_folder.is_url(output):
-        path = Path(output).expanduser()
+    """Before the work. A machine in the cloud may often read a bucket but not write to it."""
+    if output and is_url(output):
+        probe = run_folder.run_path(output).parent / f".{uuid.uuid4().hex}"
+        with _writing(output):
+            probe.write_bytes(b"")
+        with contextlib.suppress(OSError):
+            probe.unlink()
+    elif output:
+        path = expanded(output)
         if path.is_dir() or path.resolve() in [Path(name).resolve() for name in inputs]:
             raise UserError(f"--output={output} is a folder, or the data itself; give a new file")
         folder = next(parent for parent in path.resolve().parents if parent.exists())
@@ -254,5 +265,9 @@ def _write_answers(output: str, results: Sequence[Result]) -> None:
         for one in result.answers
     )
     content = "".join(f"{json.dumps(line, ensure_ascii=False)}\n" for line in lines).encode(errors="backslashreplace")
-    with run_folder.explained(f"Cannot write --output={output}", "check the free space and your access to it"):
+    with _writing(output):
         run_folder.write_file(run_folder.run_path(output), content)
+
+
+def _writing(output: str) -> contextlib.AbstractContextManager[None]:
+    return explained(f"Cannot write --output={output}", "check the free space and your access to it")

@@ -13,14 +13,16 @@ from typing import IO, Any
 from etils import epath
 
 from ...common.errors import UserError
+from ...common.places import is_url
 from ...common.progress import Progress, no_progress
 from ...common.sizes import format_size
+from ...common.storage import explained
 from ...models.hf.adapter_chat import AdapterChat
 from ...models.hf.hub import fetch_processor
 from ...models.hf.tensor_files import INDEX_FILE, SINGLE_FILE
 from ...models.lora.adapter import Adapter
 from ...models.lora.peft_writer import peft_files
-from ...models.lora.run_folder import Record, explained, is_url, run_path
+from ...models.lora.run_folder import Record, run_path
 from ...models.weights.checkpoint import Checkpoint
 from ...models.weights.source import ModelSource
 from .card import CARD_FILE, model_card

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from etils import epath
 
-from ...models.lora.run_folder import explained
+from ...common.storage import explained
 from .log import Entry
 
 CURVES_FILE = "curves.png"

@@ -14,7 +14,8 @@ from tensorboardX.proto import event_pb2
 from tensorboardX.summary import scalar
 
 from ...common.files import write_whole
-from ...models.lora.run_folder import explained, is_url
+from ...common.places import is_url
+from ...common.storage import explained
 
 LOG_FILE, EVENTS = "log.jsonl", "tensorboard"
 _FLUSH_SECONDS = 10

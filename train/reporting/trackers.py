@@ -13,8 +13,8 @@ from typing import Any
 from etils import epath
 
 from ...common.errors import UserError
-from ...common.storage import cause_of
-from ...models.lora.run_folder import explained, is_url
+from ...common.places import is_url
+from ...common.storage import cause_of, explained
 from .log import Entry, Reporter, tagged
 
 _PROJECT = "pagedmoe"
