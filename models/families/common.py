@@ -35,13 +35,18 @@ _DRAFTER_KEYS = "mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_la
 _ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU_TANH, "gelu_new": GELU_TANH}
 
 
+def fused(module: str) -> tuple[str, str]:
+    return f"{module}.gate_up_proj", f"{module}.down_proj"
+
+
 @dataclasses.dataclass(frozen=True)
 class Family:
     """A config reader and a weight mapping.
 
     Attributes:
       names: As `LAYER_NAMES`. The longest path that begins a parameter's is replaced.
-      fused_experts: Possible names of a layer's two tensors [E, 2F, H] (gate, then up) and [E, H, F].
+      fused_experts: Possible names of a layer's two tensors [E, 2F, H] (gate, then up) and [E, H, F]. One must be
+        that of transformers 5, which PEFT uses even if checkpoints keep each expert apart.
       separate_experts: Possible names of one expert's gate, up and down, with `{}` for its number.
       alternating: Fused gates and ups take turns, as do their biases, and unquantised matrices are [inputs, outputs].
       drafter: The prefix of its drafting layer, with `{}` for that layer's number, if the family may have one.
@@ -52,7 +57,7 @@ class Family:
     model_types: tuple[str, ...]
     read: Callable[[Config], Architecture]
     names: Names
-    fused_experts: tuple[tuple[str, str], ...] = ()
+    fused_experts: tuple[tuple[str, str], ...] = (fused("mlp.experts"),)
     separate_experts: tuple[tuple[str, str, str], ...] = ()
     alternating: bool = False
     gguf: GgufForm | None = None
@@ -86,10 +91,6 @@ def spellings(names: Names, layer: LayerSpec | None, path: str) -> list[str]:
         path = SHARED + path.removeprefix("mlp")
     ours = max((key for key in names if f"{path}.".startswith(f"{key}.")), key=len)
     return [theirs + path.removeprefix(ours) for theirs in names[ours]]
-
-
-def fused(module: str) -> tuple[str, str]:
-    return f"{module}.gate_up_proj", f"{module}.down_proj"
 
 
 def separate(

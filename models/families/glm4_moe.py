@@ -97,7 +97,6 @@ FAMILY = common.Family(
         "drafter.projection": ("eh_proj",),
         "drafter.norm": ("shared_head.norm",),
     },
-    fused_experts=(common.fused("mlp.experts"),),
     separate_experts=(common.separate("mlp.experts"),),
     gguf=GgufForm("glm4moe", _from_gguf, _GGUF_NAMES),
     drafter="layers.{}.",

@@ -51,7 +51,6 @@ FAMILY = common.Family(
         **dict.fromkeys(["moe.gate_bias", "moe.up_bias"], ("mlp.experts.gate_up_proj_bias",)),
         "moe.down_bias": ("mlp.experts.down_proj_bias",),
     },
-    fused_experts=(common.fused("mlp.experts"),),
     alternating=True,
     gguf=GgufForm("gpt-oss", _from_gguf, _GGUF_NAMES),
 )

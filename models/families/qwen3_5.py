@@ -111,7 +111,6 @@ FAMILY = dataclasses.replace(
         f"{common.SHARED}.output_gate": ("mlp.shared_expert_gate",),
         "moe.router": ("mlp.gate",),
     },
-    fused_experts=(common.fused("mlp.experts"),),
     separate_experts=(common.separate("mlp.experts"),),
     gguf=GgufForm("qwen35moe", from_gguf, HYBRID_GGUF_NAMES),
 )

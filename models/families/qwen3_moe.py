@@ -35,7 +35,6 @@ FAMILY = common.Family(
     model_types=("qwen3_moe",),
     read=_read,
     names={**common.LAYER_NAMES, "moe.router": ("mlp.gate",)},
-    fused_experts=(common.fused("mlp.experts"),),
     separate_experts=(common.separate("mlp.experts"),),
     gguf=GgufForm("qwen3moe", _from_gguf),
 )
