@@ -93,12 +93,19 @@ def _paths(workloads: Sequence[Workload]) -> list[Path | None]:
     if len(workloads) == 1 and not output.is_dir() and not FLAGS.output.endswith("/"):
         if not output.exists():
             check_folder(output.parent)
+        elif any(os.path.isfile(name) and output.samefile(name) for name in _inputs(workloads[0])):
+            raise UserError(f"--output={FLAGS.output} is a file that this command reads; give a new one")
         return [output]
     names = [file_name(workload.name) for workload in workloads]
     if len(set(names)) < len(names):
         raise UserError("Two workloads have one name, so one result would replace the other; rename one")
     check_folder(output)
     return [output / f"{name}.json" for name in names]
+
+
+def _inputs(workload: Workload) -> list[str]:
+    own = workload.prompts if isinstance(workload, Serving) else workload.data
+    return [os.path.expanduser(name) for name in (*FLAGS.workload, FLAGS.platform, FLAGS.config, own) if name]
 
 
 def _refuse(names: set[str], why: str) -> None:

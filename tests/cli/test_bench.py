@@ -146,6 +146,8 @@ def test_the_client_holds_requests_back_to_its_concurrency(tmp_path):
         ("--workload=chat.yaml --prompts=absent.txt", "Cannot read the prompts"),
         ("--workload=chat.yaml --platform=tpu-v6e-8", "not the platform tpu-v6e-8"),
         ("--workload=chat.yaml --output=chat.yaml/x.json", "Cannot write in the folder"),
+        ("--workload=chat.yaml --output=./chat.yaml", "a file that this command reads"),
+        ("--workload=tune.yaml --data=chat.yaml --output=chat.yaml", "a file that this command reads"),
         ("--workload=chat.yaml,tune.yaml", "a process of its own"),
         ("--workload=tune.yaml --max_num_seqs=2", "does not apply to fine-tuning"),
         ("--workload=tune.yaml --base_url=URL", "cannot fine-tune"),
