@@ -9,7 +9,7 @@ from typing import Any
 from absl import flags
 
 from ..common.errors import UserError
-from ..common.places import local_path
+from ..common.places import local_path, spare_inputs
 from ..common.sizes import format_size
 from ..compare.bench.client import ENDPOINTS, Server
 from ..compare.platforms import Platform, read_platform
@@ -93,19 +93,14 @@ def _paths(workloads: Sequence[Workload]) -> list[Path | None]:
     if len(workloads) == 1 and not output.is_dir() and not FLAGS.output.endswith("/"):
         if not output.exists():
             check_folder(output.parent)
-        elif any(os.path.isfile(name) and output.samefile(name) for name in _inputs(workloads[0])):
-            raise UserError(f"--output={FLAGS.output} is a file that this command reads; give a new one")
+        own = workloads[0].prompts if isinstance(workloads[0], Serving) else workloads[0].data
+        spare_inputs(FLAGS.output, "--output", [*FLAGS.workload, FLAGS.platform, FLAGS.config, own])
         return [output]
     names = [file_name(workload.name) for workload in workloads]
     if len(set(names)) < len(names):
         raise UserError("Two workloads have one name, so one result would replace the other; rename one")
     check_folder(output)
     return [output / f"{name}.json" for name in names]
-
-
-def _inputs(workload: Workload) -> list[str]:
-    own = workload.prompts if isinstance(workload, Serving) else workload.data
-    return [os.path.expanduser(name) for name in (*FLAGS.workload, FLAGS.platform, FLAGS.config, own) if name]
 
 
 def _refuse(names: set[str], why: str) -> None:

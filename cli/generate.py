@@ -10,6 +10,7 @@ from typing import Any
 from absl import flags
 
 from ..common.errors import UserError
+from ..common.places import spare_inputs
 from ..common.sizes import ceil_power_of_two
 from ..models.loading.choice import adapter_tokenizer
 from ..models.loading.options import ModelOptions
@@ -53,6 +54,8 @@ def main() -> None:
         )
     if FLAGS.raw and (FLAGS.system_prompt or FLAGS.chat_template_kwargs):
         raise UserError("--system_prompt and --chat_template_kwargs need the chat template; leave out --raw")
+    if FLAGS.routing_trace:
+        spare_inputs(FLAGS.routing_trace, "--routing_trace", [FLAGS.prompts_file, FLAGS.config])
     params = SamplingParams(**answer_flags.sampling(FLAGS), ignore_eos=FLAGS.ignore_eos)
     rules = ReplyRules(chat_template_kwargs=answer_flags.variables(FLAGS))
     join_job(FLAGS)

@@ -1,6 +1,7 @@
 """The paths that users give. Some may be a bucket's URL, and the others must be on this machine."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,13 @@ def local_path(name: str, flag: str, other: str | None = None) -> Path:
         wanted = " or ".join(filter(None, ["a path on this machine", other]))
         raise UserError(f"{flag}={name} is a URL, but must be {wanted}; for a bucket, copy the files or mount it")
     return expanded(name)
+
+
+def spare_inputs(output: str, flag: str, inputs: Iterable[str | None]) -> None:
+    """Refuses an output that would replace one of the command's own inputs, under any of its names."""
+    read = [expanded(name) for name in inputs if name]
+    if os.path.isfile(path := expanded(output)) and any(os.path.isfile(one) and path.samefile(one) for one in read):
+        raise UserError(f"{flag}={output} is a file that this command reads; give a new one")
 
 
 def path_or_url(name: str) -> "epath.Path":

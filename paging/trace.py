@@ -61,13 +61,9 @@ class TraceWriter:
 
     @staticmethod
     def check(path: str | os.PathLike[str]) -> None:
-        """Refuses a path that cannot be written, or that holds something else than a trace, and leaves it as it is."""
+        """Refuses a path that cannot be written, and leaves it as it is."""
         existed = os.path.lexists(path)
         try:
-            if os.path.isfile(path):
-                with open(path, "rb") as file:
-                    if (line := file.readline(_LONGEST_HEADER)) and _FORMAT.encode() not in line:
-                        raise UserError(f"{path} exists and is no routing trace; choose another --routing_trace")
             open(path, "ab").close()
             if not existed:
                 os.remove(path)

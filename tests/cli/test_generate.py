@@ -61,6 +61,13 @@ def test_a_file_of_prompts_gets_the_answers_of_single_runs_in_order(folder, caps
     assert rows[1]["token_ids"] == generate(capsys, folder, "--resident_experts=0.5")["token_ids"]
 
 
+def test_a_trace_does_not_replace_the_prompts(folder, capsys, tmp_path):
+    (file := tmp_path / "prompts.txt").write_text("Hi\n")
+    (link := tmp_path / "link").symlink_to(file)
+    assert main(["generate", f"--model={folder}", f"--prompts_file={file}", f"--routing_trace={link}"]) == 1
+    assert "a file that this command reads" in capsys.readouterr().err and file.read_text() == "Hi\n"
+
+
 def test_the_system_prompt_and_the_variables_reach_the_template(tmp_path, monkeypatch):
     rows = [{"prompt": "Hi"}, {"messages": [{"role": "system", "content": "Own"}, {"role": "user", "content": "Ho"}]}]
     (file := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))

@@ -60,14 +60,3 @@ def test_a_bad_file_is_refused(tmp_path, content, words):
 def test_a_path_that_cannot_be_written_is_refused(tmp_path):
     with pytest.raises(UserError, match=r"Cannot write .* No such file"):
         TraceWriter(tmp_path / "absent" / "trace", "tiny", 3)
-
-
-def test_only_a_trace_or_an_empty_file_may_be_replaced(tmp_path):
-    (path := tmp_path / "file").touch()
-    TraceWriter.check(path)
-    TraceWriter(path, "tiny", 3).close()
-    TraceWriter.check(path)
-    path.write_text('{"prompt": "Mine"}\n')
-    with pytest.raises(UserError, match="is no routing trace"):
-        TraceWriter.check(path)
-    assert path.read_text() == '{"prompt": "Mine"}\n'
