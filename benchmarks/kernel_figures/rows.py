@@ -28,7 +28,7 @@ from .fusions import count_fusions
 from .ptxas import built_kernels, with_output
 from .transfers import Stretch, Uncountable, count_transfers
 
-_VERSION = 2  # Of the cached figures.
+_VERSION = 3  # Of the cached figures.
 
 
 class Row(NamedTuple):

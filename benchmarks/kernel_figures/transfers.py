@@ -11,7 +11,7 @@ import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -189,7 +189,7 @@ class _Transfer(NamedTuple):
     row_limit: int = 0
 
 
-def _transfer(eqn: Any) -> _Transfer | None:
+def _transfer(eqn: Any, updated: Collection[Any]) -> _Transfer | None:
     name = eqn.primitive.name
     if name == "inline_mgpu" and eqn.params["mgpu_fn"].__name__ in _INLINE_COPIES:
         size, _ = _views(eqn)[1].size()
@@ -199,7 +199,7 @@ def _transfer(eqn: Any) -> _Transfer | None:
         return _Transfer(size // rows.aval.size, (), rows, source.aval.shape[0])
     if name in _COPIES or (name in _READS + _WRITES and not _is_index(eqn.invars[0])):
         for view in _views(eqn):
-            if _in_device_memory(view.ref.aval):
+            if _in_device_memory(view.ref.aval) or view.ref.aval in updated:
                 constant, factors = view.size()
                 return _Transfer(constant, [*factors, *eqn.invars[-1:] * eqn.params.get("has_user_predicate", 0)])
     return None
@@ -233,10 +233,14 @@ class _Kernel:
     totals: Counter[Any] = dataclasses.field(default_factory=Counter)  # "bytes", and the flops run in each stretch.
     text: dict[Any, int] = dataclasses.field(default_factory=dict)  # The flops of each product, by stretch and place.
     grid: dict[Any, int] = dataclasses.field(default_factory=dict)  # Positions, by axis name or number.
+    # The types of the arrays that it writes in place. They lie in device memory, but name no memory, as registers do.
+    updated: Collection[Any] = ()
     stores: int = 0
 
     def count(self, call: Any, operands: list[Any]) -> KernelCount:
         (jaxpr,) = _bodies(call)
+        if call.primitive.name == "mpmd_map":
+            self.updated = {var.aval for var in jaxpr.invars[: len(operands)] if _space(var.aval) == "none"}
         program = self._build(jaxpr, [], (), (), 1)
         if call.primitive.name == "pallas_call":
             self._run_grid(call.params["grid_mapping"], program, operands)
@@ -310,7 +314,7 @@ class _Kernel:
             yield (lambda values: self._run_mesh(shape, program, [_read(values, var) for var in inputs])), inputs
         elif _bodies(eqn) and eqn.effects:
             raise Uncountable(f"it uses {name}")
-        elif transfer := _transfer(eqn):
+        elif transfer := _transfer(eqn, self.updated):
             yield (lambda values: self._move(transfer, values)), [*transfer.factors, transfer.rows]
         elif name == "dot_general":
             (summed, _), _ = eqn.params["dimension_numbers"]
