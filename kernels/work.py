@@ -1,5 +1,6 @@
 """The list of blocks that one call of an expert kernel computes."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -25,7 +26,7 @@ class Copying(NamedTuple):
 
 
 class Arriving(NamedTuple):
-    """In place of a size, for a GPU's `expert_ffn`, whose weights are then a reference to the slots."""
+    """In place of a size, for a GPU's forward pass, whose weights are then a reference to the slots."""
 
     present: Copying  # The experts that have their slots, and the copies that bring...
     missing: Part  # ...the others.
@@ -54,6 +55,22 @@ def list_work(block_experts: jax.Array, table: Selection) -> Work:
     slots = table.at[block_experts].get(mode="fill", fill_value=-1)
     blocks, size = compact(slots >= 0)
     return Work(blocks, jnp.maximum(slots[blocks], 0), size)
+
+
+def present_first(launch: Callable[[Work, Any], jax.Array], work: Work, result: Any = None) -> tuple[jax.Array, Work]:
+    """`launch(work, result)`, twice if some experts are still `Arriving`. Also gives the work, once they have."""
+    if not isinstance(work.size, Arriving):
+        return launch(work, result), work
+    present, missing, both = (work._replace(size=size) for size in work.size[:3])
+    return launch(missing, launch(present, result)), both
+
+
+def before_down(launch: Callable[[Work, Any], jax.Array], work: Work, result: Any = None) -> tuple[jax.Array, Work]:
+    """As `present_first`, for gate and up. If the work is `Copying`, they leave a third of its copies to down."""
+    if not isinstance(work.size, Copying):
+        return present_first(launch, work, result)
+    first, last = (work._replace(size=work.size._replace(thirds=thirds)) for thirds in ((0, 2), (2, 3)))
+    return launch(first, result), last
 
 
 def only_if(wanted: jax.Array, table: Selection) -> Selection:

@@ -12,6 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from ..kernels.backend import Backend
 from ..kernels.expert_ffn.groups import group_by_expert
 from ..kernels.numerics import from_storage, to_storage
+from ..kernels.routing import Choices
 from ..models.architecture import Mixer
 from ..models.network.biases import ExpertBiases
 from ..models.network.decoder import Decoder
@@ -68,8 +69,8 @@ class TrainingRuntime:
             computed = jnp.where((self.originals == jnp.arange(len(x)))[:, None], expert_ids, moe.experts)
         chunks = plan_chunks(layout, layer, computed, routing.gates, TRAINING_CHUNKS, backend)
         gate_up, down, matrices, masks = adapter(x) if adapter else Changes()
-        rows, biases = own_block_rows(layout, len(chunks[0].gates), backend), biases and biases.own(layout, layer)
-        trained = [Trained(chunk.send(x), chunk.gates, biases, gate_up, down, matrices) for chunk in chunks]
+        rows, own_biases = own_block_rows(layout, len(chunks[0].gates), backend), biases and biases.own(layout, layer)
+        trained = [Trained(chunk.send(x), chunk.gates, own_biases, gate_up, down, matrices) for chunk in chunks]
         fixed = [
             Fixed(group_by_expert(chunk.expert_ids, own.experts, rows), *jax.tree.map(chunk.send, masks))
             for chunk in chunks
@@ -78,7 +79,9 @@ class TrainingRuntime:
         mixed = layout.sum(jnp.concatenate(list(map(RowChunk.collect, chunks, outs))), "width")
         mixed = mixed if self.originals is None else mixed[self.originals]
         # Where a norm follows, its gradient needs this. Computing it again would fetch the experts a third time.
-        return _keep(mixed, backend.storage_dtype(x.dtype)), state + _imbalance(routing.logits, expert_ids, self.real)
+        mixed = _keep(mixed, backend.storage_dtype(x.dtype))
+        mixed = biases.completed(mixed, Choices(*routing[:2])) if biases else mixed
+        return mixed, state + _imbalance(routing.logits, expert_ids, self.real)
 
 
 def _imbalance(logits: jax.Array, expert_ids: jax.Array, real: jax.Array) -> jax.Array:

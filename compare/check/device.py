@@ -74,7 +74,7 @@ class DeviceCheck:
         if architecture.moe:
             yield from self._choose_plans()
             fewer = fitting_experts(architecture, self._dtype, sizes.expert_bytes / 2)
-            yield from self._attempt(functools.partial(pager_cases, fewer, self.backend))
+            yield from self._attempt(functools.partial(pager_cases, fewer, self.backend, architecture.moe.biased))
         self.findings.save(self.hardware.device_kind, rechecked=(self.model, self._build))
 
     def peers(self) -> Iterator[list[KernelTiming]]:

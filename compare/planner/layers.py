@@ -54,6 +54,7 @@ class Layers:
         self.moe_layers, self.layer_counts = len(self.whole.expert_layers), Counter(self.local.layers)
         self.mixers = [(mixer.cost(training), len(self.local.layers_of(mixer))) for mixer in self.local.mixers]
         self.prompt_mixers = self.mixers
+        self._shifted = bool(self.whole.moe and self.whole.moe.biased)
         self.looped = deployment.backend.name in ("xla", "reference")
         encoding_of, layers = self.whole.encoding_of, range(len(self.local.layers))
         self._matrices = Counter(matrix for layer in layers for matrix in self._products(layer).values())
@@ -88,14 +89,15 @@ class Layers:
         return self.roofline.elementwise(values * self.roofline.itemsize, launches)
 
     def routes_in_kernel(self, padded: int) -> bool:
-        biased = self.whole.moe and self.whole.moe.biased
-        return not biased and routes_in_kernel(self.deployment.layout, padded, self.deployment.backend)
+        return routes_in_kernel(self.deployment.layout, padded, self.deployment.backend, self._shifted)
 
     def reads_in_place(self, padded: int) -> bool:
         """The first wave's missing experts, where one kernel plans the waves."""
         deployment, chip = self.deployment, self.deployment.backend.built_for
-        layer = own_layer(deployment.layout, padded)
-        return chip.coherent and choose_plan(layer, deployment.dtype, deployment.backend).reads_in_place(padded, chip)
+        if self._shifted or not chip.coherent:
+            return False
+        plan = choose_plan(own_layer(deployment.layout, padded), deployment.dtype, deployment.backend)
+        return plan.reads_in_place(padded, chip)
 
     def block_rows(self, padded: int) -> int:
         return own_block_rows(self.deployment.layout, padded * self.expert_parts, self.deployment.backend)

@@ -1,8 +1,7 @@
 """The expert FFN on a GPU: fused, or as one launch for gate, up and the activation and one for down."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +20,7 @@ from ..gpu.tiling import MULTIPLE, TALL_COLUMNS, TALL_ROWS, tile_rows
 from ..gpu.weights import QUANTISED_COLUMNS
 from ..numerics import Activation
 from ..plans import ExpertLayer, Plan, overlapped
-from ..work import Arriving, Copying, Work
+from ..work import Arriving, Work, before_down, present_first
 from .launches import down, gate_and_up
 
 # Assumptions of `predict_plans`. On a real GPU, `pagedmoe check` measures the plans instead.
@@ -85,26 +84,10 @@ def expert_ffn(
     rows: jax.Array, weights: Weights, work: Work, out: jax.Array, *, activation: Activation, chip: Chip = H100
 ) -> jax.Array:
     matmul = partial(block_matmul, chip=chip)
-    inner, work = _before_down(
+    inner, work = before_down(
         lambda own, so_far: gate_and_up(matmul, rows, weights, own, activation, None, so_far), work
     )
     return down(matmul, inner, weights, work, out)
-
-
-def _present_first(launch: Callable[[Work, Any], jax.Array], work: Work, result: Any = None) -> tuple[jax.Array, Work]:
-    """`launch(work, result)`, twice if some experts are still `Arriving`. Also gives the work, once they have."""
-    if not isinstance(work.size, Arriving):
-        return launch(work, result), work
-    present, missing, both = (work._replace(size=size) for size in work.size[:3])
-    return launch(missing, launch(present, result)), both
-
-
-def _before_down(launch: Callable[[Work, Any], jax.Array], work: Work) -> tuple[jax.Array, Work]:
-    """As `_present_first`, for gate and up. If the work is `Copying`, they leave a third of its copies to down."""
-    if not isinstance(work.size, Copying):
-        return _present_first(launch, work)
-    first, last = (work._replace(size=work.size._replace(thirds=thirds)) for thirds in ((0, 2), (2, 3)))
-    return launch(first, None), last
 
 
 def split_ffn(
@@ -123,7 +106,7 @@ def split_ffn(
     if isinstance(work.size, Arriving) and Plan("split", row_tokens.shape[1]).reads_in_place(len(x), chip):
         inner = gate_and_up(matmul, x, weights, work, activation, row_tokens)
     else:
-        inner, work = _before_down(
+        inner, work = before_down(
             lambda own, so_far: gate_and_up(matmul, x, weights, own, activation, row_tokens, so_far), work
         )
     if 32 < row_tokens.shape[1] < TALL_ROWS:
@@ -149,4 +132,4 @@ def fused_ffn(
     chip: Chip,
 ) -> jax.Array:
     launch = partial(fused_matmuls, x, row_tokens, weights, to_inner=activation.inner, chip=chip)
-    return _present_first(launch, work, out)[0]
+    return present_first(launch, work, out)[0]

@@ -22,7 +22,7 @@ from ..expert_ffn.groups import Groups
 from ..formats import Weights
 from ..formats.coded.layout import Slot
 from ..numerics import Activation
-from ..work import list_work
+from ..work import Selection, list_work
 from .arrays import Backward, Forward, Inputs
 
 __all__: list[str] = []
@@ -45,14 +45,14 @@ def unsupported_coded(slot: Slot, dtype: DTypeLike, backend: Backend) -> str | N
 def forward(
     inputs: Inputs,
     weights: Weights,
-    table: jax.Array,
+    table: Selection,
     groups: Groups,
     results: Forward,
     *,
     activation: Activation,
     backend: Backend,
 ) -> Forward:
-    """Fills in `results` for the experts that have a slot of `weights` [S, 3, F, H] in `table` [E]."""
+    """Fills in `results` for the experts to which `table` gives a slot of `weights` [S, 3, F, H]."""
     with jax.named_scope("expert_forward"):
         work = list_work(groups.block_experts, table)
         return backend.module(__name__).forward(

@@ -5,7 +5,7 @@ import jax
 from ..formats import Weights
 from ..numerics import Activation
 from ..products import DOWN, GATE, UP, BlockMatmul, Term
-from ..work import Work
+from ..work import Work, before_down
 from .arrays import Backward, Forward, Inputs
 
 
@@ -15,16 +15,19 @@ def forward(
     def to_inner(gate: jax.Array, up: jax.Array, gate_shift: jax.Array, up_shift: jax.Array) -> list[jax.Array]:
         return [activation.inner(gate + gate_shift, up + up_shift)]
 
-    (inner,) = matmul(
-        "expert_forward_gate_up",
-        [Term(inputs.rows, (GATE, UP))],
-        weights,
-        work,
-        [results.inner],
-        transposed=True,
-        extras=[inputs.gate_shift, inputs.up_shift],
-        finish=to_inner,
-    )
+    def gate_and_up(own: Work, so_far: jax.Array) -> jax.Array:
+        return matmul(
+            "expert_forward_gate_up",
+            [Term(inputs.rows, (GATE, UP))],
+            weights,
+            own,
+            [so_far],
+            transposed=True,
+            extras=[inputs.gate_shift, inputs.up_shift],
+            finish=to_inner,
+        )[0]
+
+    inner, work = before_down(gate_and_up, work, results.inner)
     (out,) = matmul("expert_forward_down", [Term(inner, (DOWN,))], weights, work, [results.out], transposed=False)
     return Forward(out, inner)
 

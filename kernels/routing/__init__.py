@@ -47,9 +47,12 @@ def choose(rule: Softmax) -> Choices:
     return Choices(expert_ids, gates if rule.scales is None else gates * rule.scales[expert_ids])
 
 
-def has_kernel(pairs: int, experts: int, backend: Backend) -> bool:
-    """For so many (token, choice) `pairs`. Only a GPU's expert kernels take the `Work` that it lists."""
-    ours = backend.family(__name__) == backend.family("expert_ffn") == "pallas-gpu"
+def has_kernel(pairs: int, experts: int, backend: Backend, shifted: bool = False) -> bool:
+    """For so many (token, choice) `pairs`. Only a GPU's expert kernels take the `Work` that it lists.
+
+    Experts that are `shifted` need those of `expert_train` too.
+    """
+    ours = all(backend.family(op) == "pallas-gpu" for op in (__name__, "expert_ffn", *["expert_train"] * shifted))
     return ours and pairs <= _MOST_PAIRS and pairs * experts <= _MOST_COMPARISONS
 
 

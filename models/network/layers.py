@@ -135,12 +135,10 @@ class Moe(nnx.Module):
 
     def __call__[S](self, x: jax.Array, norm: Norm, runtime: Runtime[S], state: S, layer: Any) -> tuple[jax.Array, S]:
         normed, routing = self._route(x, norm)
-        if self.gate_bias is None or self.up_bias is None or self.down_bias is None:
-            return runtime.mix_experts(state, layer, normed, routing, self.adapter, None)
-        biases = ExpertBiases(read(self.gate_bias), read(self.up_bias))
-        mixed, state = runtime.mix_experts(state, layer, normed, routing, self.adapter, biases)
-        added = (read(self.down_bias)[routing.expert_ids] * routing.gates[..., None]).sum(1)
-        return (mixed + added).astype(x.dtype), state
+        biases = [read(bias) for bias in (self.gate_bias, self.up_bias, self.down_bias) if bias is not None]
+        return runtime.mix_experts(
+            state, layer, normed, routing, self.adapter, ExpertBiases(*biases) if biases else None
+        )
 
     def _route(self, x: jax.Array, norm: Norm) -> tuple[jax.Array, Routing]:
         """The experts' input too."""

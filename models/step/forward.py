@@ -25,7 +25,8 @@ from ..network.layers import Routing
 from ..network.routing_script import RoutingScript
 from ..parallel.layout import Layout
 from ..parallel.spreading import cut_by, describe_spread
-from .experts import Shifting, start_layer
+from .experts import start_layer
+from .shifted import Shifting
 
 _KV_AXES = None, "tokens", None, None, "kv_heads"
 
@@ -149,9 +150,10 @@ class _PagedRuntime:
         results, cache, misses = run(state.experts, need, compute, results, backend)
         activity = activity._replace(misses=activity.misses + misses, sizes=started.sizes)
         if activity.logits is not None:
-            ids = activity.expert_ids.at[layer].set(started.expert_ids)
+            ids = activity.expert_ids.at[layer].set(started.choices.expert_ids)
             activity = activity._replace(expert_ids=ids, logits=activity.logits.at[layer].set(routing.logits))
-        return layout.sum(finish(results), "width"), _Carry(state.kv, cache, activity)
+        mixed = layout.sum(finish(results), "width")
+        return biases.completed(mixed, started.choices) if biases else mixed, _Carry(state.kv, cache, activity)
 
 
 def forward(

@@ -73,14 +73,14 @@ class Use:
             passes = ["forward", "backward"] if self.work == "training" else ["forward"]
             names += [f"{kind}_{one}" for kind in kinds.get(self.stored, ["quantised"]) for one in passes]
             names.append("grouped_matmul")
-        if (moe := self.architecture.moe) and self.work != "training":  # Not every adapter is on the experts.
-            names += ["routing"] * routing.has_kernel(moe.top_k, moe.experts, backend)
+        if (moe := self.architecture.moe) and self.work != "training":
+            names += ["routing"] * routing.has_kernel(moe.top_k, moe.experts, backend, self.work == "shifted")
         names += ["unpack"] * (self.stored == PACKED and not reads_packed and packing.has_kernel(backend))
         if self.paged and self.work == "serving" and in_place.applies(self.architecture, self.rig.dtype, backend):
             names.append("in_place")
         ours = [name for name in dict.fromkeys(names) if backend.family(OPS.get(name, name)) != "xla"]
         copies = self.paged and backend.miss_copy != "host"
-        return ours + ["miss_copy"] * copies + ["pager"] * (copies and self.work == "serving")
+        return ours + ["miss_copy"] * copies + ["pager"] * (copies and self.work != "training")
 
     def cases(self, names: Collection[str]) -> Iterator[Case | PagerCase]:
         """At the model's own widths, with few tokens and few experts."""
@@ -100,7 +100,7 @@ class Use:
                     small, 2 * plan.block_rows, plan, backend, stored, expert_slots(small, dtype, backend)
                 )
         if "pager" in names:
-            yield from pager_cases(small, backend)
+            yield from pager_cases(small, backend, self.work == "shifted")
 
     def key(self, name: str, hardware: Hardware) -> str:
         """Changes with whatever could make the cases of that name fail after they have passed."""
@@ -109,6 +109,7 @@ class Use:
         if not (sizes := [its for op, its in mixing if op == OPS[name]]):
             forms = {"expert_ffn": self._plans, "miss_copy": rig.backend.miss_copy}.get(OPS[name])
             sizes = [own.hidden, own.moe and own.moe.width, own.activation, self.stored, forms]
+            sizes += [self.work] * (name == "pager")
             if name in ("norms", "routing"):
                 sizes += [[mixer.kernel(False) for mixer in own.mixers], own.routing_sizes[1:]]
             if name.startswith(CODED):

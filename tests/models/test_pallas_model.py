@@ -1,12 +1,15 @@
 """A tiny paged model through the accelerators' kernels, in their interpreters."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from pagedmoe.kernels.backend import Backend
+from pagedmoe.paging.gpu import waves
 from support import gpu, tpu
 from support.stepping import Stepper, load
-from support.tiny import PROMPT, write_tiny_model
+from support.tiny import PROMPT, resized_model, write_checkpoint, write_tiny_model
 
 
 def greedy(model):
@@ -37,3 +40,19 @@ def test_generates_the_tokens_of_the_reference(backend, interpreted, options, tm
         actual = greedy(model)
     assert actual.argmax(1).tolist() == expected.argmax(1).tolist()
     np.testing.assert_allclose(actual, expected, atol=2**-5 * np.abs(expected).max(), rtol=0)
+
+
+@pytest.mark.slow
+def test_biased_experts_take_the_gpus_routing_and_pager(tmp_path):
+    sizes = {"gate_up_proj": (6, 32, 128), "gate_up_proj_bias": (6, 128), "down_proj": (6, 64, 32)}
+    sizes |= {"down_proj_bias": (6, 32), "o_proj.weight": (32, 256)}
+    for name, outputs in ("q", 256), ("k", 128), ("v", 128):
+        sizes |= {f"{name}_proj.weight": (outputs, 32), f"{name}_proj.bias": (outputs,)}
+    folder = write_checkpoint(tmp_path, *resized_model("gpt_oss", sizes, intermediate_size=64, head_dim=64))
+    expected = greedy(load(folder, Backend("reference", "cpu"), "bfloat16", resident_experts=0.5))
+    models = [load(folder, gpu.GPU, "bfloat16", resident_experts=share) for share in (0.2, 0.7)]
+    with gpu.interpreted(), mock.patch.object(waves, "plan_waves", wraps=waves.plan_waves) as planned:
+        in_waves, roomy = map(greedy, models)
+    assert planned.called
+    np.testing.assert_array_equal(in_waves, roomy)
+    np.testing.assert_allclose(roomy, expected, atol=2**-5 * np.abs(expected).max(), rtol=0)

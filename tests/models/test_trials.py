@@ -104,6 +104,11 @@ class Device:
             ["paged_attention", "norms", "expert_forward", "grouped_matmul", "routing"],
         ),
         (
+            "shifted",
+            {"expert_dtype": "int8", "resident_experts": 0.1},
+            ["paged_attention", "norms", "quantised_forward", "grouped_matmul", "routing", "miss_copy", "pager"],
+        ),
+        (
             "training",
             {"expert_dtype": "int8", "resident_experts": 0.1},
             ["flash_attention", "quantised_forward", "quantised_backward", "grouped_matmul", "miss_copy"],
@@ -120,7 +125,7 @@ def test_a_run_tries_the_kernels_that_it_uses_once(work, options, names, monkeyp
 
 
 @pytest.mark.parametrize("stored", [None, "packed", "int4", "coded"])
-@pytest.mark.parametrize("work", ["serving", "training"])
+@pytest.mark.parametrize("work", ["serving", "shifted", "training"])
 def test_every_name_has_a_case(work, stored):
     granite = open_model("granite-3.1-1b-a400m").architecture
     granite = with_weight_dtype(granite, "int4") if stored == "coded" else granite
