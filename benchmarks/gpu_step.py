@@ -6,8 +6,10 @@ It needs no GPU. See docs/internals/kernel-figures.md.
 """
 
 import dataclasses
+import itertools
 import sys
 import tempfile
+from typing import NamedTuple
 
 import jax
 
@@ -20,6 +22,7 @@ from pagedmoe.compare.platforms import Platform, read_platform
 from pagedmoe.kernels.packing import Packed
 from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.loading.plan import plan
+from pagedmoe.models.lora.bank import Room
 from pagedmoe.models.model import describe
 from pagedmoe.models.trials import arrays
 from pagedmoe.models.weights.source import open_model
@@ -29,19 +32,41 @@ from pagedmoe.serve.step.programs import Programs
 
 MODEL = "qwen3-30b-a3b"
 ROOMY = {"device_memory": "80GiB"}  # So that every card holds the resident model.
-STEPS = [(1.0, 1), (0.5, 1), (0.5, 64)]  # The share of the experts that is resident, and the tokens.
 
 
-def step_row(platform: Platform, share: float, tokens: int, dumps: str) -> str:
-    architecture = open_model(MODEL).architecture
-    task = ServingTask(ModelOptions(resident_experts=share), EngineOptions(max_model_len=8192, kv_cache_tokens=16384))
+class Step(NamedTuple):
+    model: str = MODEL
+    resident: float = 0.5  # Of the experts.
+    tokens: int = 1
+    weight_dtype: str | None = None
+    adapters: int = 0  # The places for adapters of rank 16 on every matrix.
+
+
+STEPS = [
+    Step(resident=1.0),
+    Step(),
+    Step(tokens=64),
+    Step(weight_dtype="int4"),
+    Step(adapters=4),
+    Step(adapters=4, tokens=64),
+    Step(adapters=4, tokens=128),
+    *map(Step, ("gemma4-26b-a4b", "glm-4.7-flash", "gpt-oss-20b", "qwen3.5-35b-a3b")),
+]
+
+
+def count_step(platform: Platform, step: Step, dumps: str) -> tuple[int, int, int, int]:
+    """The launches in a turn of the loop over layers and in the step, the host's waits, and the bytes spilt."""
+    architecture = open_model(step.model).architecture
+    options = ModelOptions(resident_experts=step.resident, weight_dtype=step.weight_dtype)
+    engine = EngineOptions(max_model_len=8192, kv_cache_tokens=16384)
+    task = ServingTask(options, engine, room=Room(step.adapters, 16 * bool(step.adapters)))
     deployment = plan(architecture, dataclasses.replace(platform.machine, free_host=2**60), task)
-    programs = Programs(describe(deployment, platform.memories(deployment.mesh)), architecture.vocabulary)
-    compiled, kernels = built_kernels(lambda: programs.compile_step(tokens))
+    model = describe(deployment, platform.memories(deployment.mesh))
+    programs = Programs(model, architecture.vocabulary, task.bank(deployment))
+    compiled, kernels = built_kernels(lambda: programs.compile_step(step.tokens))
     thunks = launches.read_thunks(dumps, "step", compiled.as_text())
     counts = launches.layer_launches(thunks), launches.count_launches(thunks), launches.count_waits(thunks)
-    cells = platform.name, f"{share:.0%}", tokens, *counts, sum(kernel.spill_bytes for kernel in kernels)
-    return f"| {' | '.join(map(str, cells))} |"
+    return *counts, sum(kernel.spill_bytes for kernel in kernels)
 
 
 def packed_traffic(platform: Platform, tokens: int) -> float:
@@ -60,13 +85,13 @@ if __name__ == "__main__":
     import gpu_step  # The compiler's process finds a function by its module's name.
 
     platforms = [read_platform(name, ROOMY) for name in sys.argv[1:] or ("gpu-h100-1", "gpu-rtx3090", "gpu-b200-1")]
-    print("compiled\n\n| platform | resident | tokens | launches in a layer | in the step | host waits | spilt bytes |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    for each in platforms:
-        for step in STEPS:
-            with tempfile.TemporaryDirectory() as folder:
-                flags = launches.dump_flags(folder, "step")
-                print(with_compiler("gpu", gpu_step.step_row, each, *step, folder, xla_flags=flags), flush=True)
+    columns = "platform", *Step._fields, "launches in a turn", "in the step", "host waits", "spilt bytes"
+    print("compiled\n\n|", " | ".join(columns), f"|\n|{'---|' * len(columns)}")
+    for each, step in itertools.product(platforms, gpu_step.STEPS):
+        with tempfile.TemporaryDirectory() as folder:
+            flags = launches.dump_flags(folder, "step")
+            counts = with_compiler("gpu", gpu_step.count_step, each, step, folder, xla_flags=flags)
+        print("|", " | ".join(map(str, (each.name, *step, *counts))), "|", flush=True)
     for each in platforms:
         ratios = [f"{with_compiler('gpu', gpu_step.packed_traffic, each, tokens):.2f}" for tokens in (1, 64)]
         print(f"{each.name}: a packed hit moves {' and '.join(ratios)} of its plain bytes, at 1 and 64 tokens")

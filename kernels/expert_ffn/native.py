@@ -80,10 +80,12 @@ def start_mixing(
         work = Work(*native.call("list_work", (groups.block_experts, table), (), _indices((blocks,), (blocks,), ())))
         return fused_ffn(x, groups.row_tokens, weights, work, out, activation=activation)
 
-    def finish(out: jax.Array) -> jax.Array:
-        return native.call("combine", (out, gates, groups.pair_rows), (), [jax.ShapeDtypeStruct(x.shape, x.dtype)])[0]
+    return Mixing(compute, out, lambda out: combine(out, gates, groups))
 
-    return Mixing(compute, out, finish)
+
+def combine(rows: jax.Array, gates: jax.Array, groups: Groups) -> jax.Array:
+    mixed = jax.ShapeDtypeStruct((len(gates), rows.shape[2]), rows.dtype)
+    return native.call("combine", (rows, gates, groups.pair_rows), (), [mixed])[0]
 
 
 def _indices(*shapes: tuple[int, ...]) -> list[jax.ShapeDtypeStruct]:

@@ -53,6 +53,11 @@ def start_mixing(
     return Mixing(*start_ffn(x, groups, plan, activation, backend), lambda out: combine(out, gates, groups))
 
 
+def combined(rows: jax.Array, gates: jax.Array, groups: Groups, backend: Backend) -> jax.Array:
+    """`combine`, in a kernel if the back end has one."""
+    return (backend.module(_OP).combine if backend.family(_OP) == "native" else combine)(rows, gates, groups)
+
+
 def start_ffn(
     x: jax.Array, groups: Groups, plan: Plan, activation: Activation, backend: Backend, real_rows: Any = None
 ) -> tuple[Callable[[Any, Any, jax.Array], jax.Array], jax.Array]:

@@ -1,24 +1,17 @@
-"""Several adapters in one step. Each has a place in the bank, and a step visits only those that its tokens use."""
+"""Several adapters in one step. Each has a place in the bank, from which `chosen.py` takes those that it uses."""
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from ...common.errors import UserError
-from ...kernels import grouped_matmul
 from ...kernels.backend import Backend
-from ...kernels.expert_ffn.groups import Groups, dispatch
-from ...kernels.numerics import einsum, from_storage
 from ..architecture import Axis
-from ..network.decoder import Decoder
 from ..parallel.layout import Layout
 from ..parallel.spreading import cut_by, put, spread
-from .adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, Adapter, Target, layer_targets
+from .adapter import Adapter, Target, layer_targets
 
 BASE = -1  # The place of a token that has no adapter.
 
@@ -135,87 +128,3 @@ def place_bank(bank: Bank | None, layout: Layout, sharding: Any) -> Bank | None:
 def ranks_on_experts(adapters: Sequence[Adapter]) -> int:
     """The highest."""
     return max((f.a.shape[1] for one in adapters for f in one.factors.values() if f.a.ndim == 3), default=0)
-
-
-class _Chosen(nnx.Module):
-    """Its arrays have a leading axis over layers, which the decoder's scan takes off.
-
-    The factors are not among them, since the scan would copy those of every place.
-    """
-
-    def __init__(self, held: Places, token_places: jax.Array, used: jax.Array, layout: Layout, axes: Any) -> None:
-        def factors(layer: jax.Array, place: Any) -> list[jax.Array]:
-            pairs = zip(held[:2], axes, strict=True)
-            return [from_storage(layout.gathered(values[layer, place], its)) for values, its in pairs]
-
-        layers, needed = len(held.filled), held.filled & used
-        self.factors, self.places = factors, len(used)
-        self.layer = nnx.data(jnp.arange(layers))
-        self.order, self.count = nnx.data(jnp.argsort(~needed)), nnx.data(needed.sum(1))
-        self.token_places = nnx.data(jnp.broadcast_to(token_places, (layers, len(token_places))))
-
-    def each[T](self, product: Callable[[jax.Array, jax.Array], T], zeros: T, owners: jax.Array | None = None) -> T:
-        """For each token, its part of `product(A, B)` with its own adapter. `owners` are the places of other rows."""
-        places = self.token_places if owners is None else owners
-
-        def visit(place: Any, so_far: T) -> T:
-            def choose(new: jax.Array, old: jax.Array) -> jax.Array:
-                return jnp.where(jnp.expand_dims(places == place, range(places.ndim, new.ndim)), new, old)
-
-            return jax.tree.map(choose, product(*self.factors(self.layer, place)), so_far)
-
-        if self.places == 1:  # On a GPU, a loop of unknown length waits for the host.
-            return visit(0, zeros)
-        return jax.lax.fori_loop(0, self.count, lambda turn, so_far: visit(self.order[turn], so_far), zeros)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        def product(a: jax.Array, b: jax.Array) -> jax.Array:
-            return einsum("tr,ro->to", einsum("ti,ri->tr", x, a).astype(x.dtype), b)
-
-        return self.each(product, jnp.zeros((len(x), self.outputs), jnp.float32))
-
-    def of_experts(self, rows: jax.Array, groups: Groups, backend: Backend, parts: int) -> list[jax.Array]:
-        """What it adds to the product of `rows` [B, M, inputs], with the outputs cut into `parts`."""
-
-        def product(a: jax.Array, b: jax.Array) -> list[jax.Array]:
-            low = grouped_matmul.shrink(rows, a, groups, backend=backend)
-            return [grouped_matmul.expand(low, part, groups, backend=backend) for part in jnp.split(b, parts, axis=-1)]
-
-        zeros = [jnp.zeros((*rows.shape[:2], self.outputs // parts), rows.dtype)] * parts
-        return self.each(product, zeros, dispatch(self.token_places - BASE, groups) + BASE)
-
-    @property
-    def outputs(self) -> int:
-        return jax.eval_shape(self.factors, 0, 0)[1].shape[-1]
-
-
-class ExpertAdapters(nnx.Module):
-    def __init__(self, gate_up: _Chosen | None, down: _Chosen | None) -> None:
-        self.gate_up = nnx.data(gate_up)
-        self.down = nnx.data(down)
-
-    def for_rows(self, send: Callable[[jax.Array], jax.Array]) -> "ExpertAdapters":
-        """A copy for the rows that `send` makes of the tokens."""
-        copy = nnx.clone(self)
-        for chosen in filter(None, (copy.gate_up, copy.down)):
-            chosen.token_places = send(chosen.token_places)
-        return copy
-
-
-def with_adapters(decoder: Decoder, bank: Bank, token_places: jax.Array) -> Decoder:
-    """A copy of `decoder` that shares its arrays, for tokens [T] that each have an adapter's place or `BASE`."""
-    decoder, layout = nnx.clone(decoder), decoder.layout
-    # Experts get the tokens of other ranks too, and every device must take as many turns.
-    used = layout.sum((token_places[:, None] == jnp.arange(count_places(bank))).sum(0), "tokens") > 0
-    for (layer, layers), targets in zip(decoder.stacks(), bank, strict=True):
-        matrices = layer_targets(decoder.architecture, layers[0])
-        chosen = {
-            name: _Chosen(held, token_places, used, layout, matrices[name].axes(1)) for name, held in targets.items()
-        }
-        gate_up, down = chosen.pop(EXPERTS_GATE_UP, None), chosen.pop(EXPERTS_DOWN, None)
-        if layer.moe is not None and (gate_up or down):
-            layer.moe.adapter = ExpertAdapters(gate_up, down)
-        for name, adapter in chosen.items():
-            linear: Any = functools.reduce(getattr, name.split("."), layer)
-            linear.adapter = adapter
-    return decoder

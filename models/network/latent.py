@@ -149,21 +149,21 @@ class _Expansion:
     def absorb(self, queries: jax.Array) -> jax.Array:
         """[T, Q, outputs] to [T, Q, rank]."""
 
-        def added(a: jax.Array, b: jax.Array) -> jax.Array:
+        def added(queries: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
             return einsum("tqr,rc->tqc", einsum("tqo,rqo->tqr", queries, self._own(b)).astype(a.dtype), a)
 
-        return self._adapted(einsum("tqo,qoc->tqc", queries, self._weight), added).astype(queries.dtype)
+        return self._adapted(einsum("tqo,qoc->tqc", queries, self._weight), added, queries)
 
     def apply(self, latents: jax.Array) -> jax.Array:
         """[T, Q, rank] to [T, Q, outputs]."""
 
-        def added(a: jax.Array, b: jax.Array) -> jax.Array:
+        def added(latents: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
             return einsum("tqr,rqo->tqo", einsum("tqc,rc->tqr", latents, a).astype(b.dtype), self._own(b))
 
-        return self._adapted(einsum("tqc,qoc->tqo", latents, self._weight), added).astype(latents.dtype)
+        return self._adapted(einsum("tqc,qoc->tqo", latents, self._weight), added, latents)
 
-    def _adapted(self, out: jax.Array, added: Any) -> jax.Array:
-        return out if self._adapter is None else out + self._adapter.each(added, jnp.zeros_like(out))
+    def _adapted(self, out: jax.Array, added: Any, x: jax.Array) -> jax.Array:
+        return (out if self._adapter is None else out + self._adapter.each(added, x)).astype(x.dtype)
 
 
 class LatentAttention(nnx.Module):

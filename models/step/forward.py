@@ -17,7 +17,8 @@ from ...paging.store import ExpertStore, PagedExperts
 from ...paging.stream.serving import LayerStream, fill_slots, run_streamed, start_stream
 from ..architecture import Architecture, Mixer
 from ..deployment import Outline
-from ..lora.bank import Bank, ExpertAdapters, with_adapters
+from ..lora.bank import Bank
+from ..lora.chosen import ExpertAdapters, with_adapters
 from ..model import Model
 from ..network.biases import ExpertBiases
 from ..network.decoder import Decoder

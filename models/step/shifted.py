@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from ...kernels import expert_train
 from ...kernels.backend import Backend
 from ...kernels.expert_ffn import block_rows
-from ...kernels.expert_ffn.groups import Groups, Mixing, combine, dispatch
+from ...kernels.expert_ffn.groups import Groups, Mixing, dispatch
+from ...kernels.expert_ffn.routed import combined
 from ...kernels.expert_train.arrays import Forward, Inputs
 from ...kernels.numerics import Activation
 from ...kernels.plans import ExpertLayer, Plan
 from ...kernels.work import Selection
-from ..lora.bank import ExpertAdapters
+from ..lora.chosen import ExpertAdapters
 from ..network.biases import ExpertBiases
 
 
@@ -49,7 +50,7 @@ def start_shifted(
 
     def finish(results: Forward) -> jax.Array:
         added = adapter.down.of_experts(results.inner, groups, backend, 1) if adapter and adapter.down else []
-        return combine(sum(added, results.out), gates, groups)
+        return combined(sum(added, results.out), gates, groups, backend)
 
     new = jax.lax.empty if backend.is_pallas("expert_train") else jnp.zeros  # No unused block is read.
     return Mixing(compute, Forward(new(rows.shape, x.dtype), new(narrow, x.dtype)), finish)

@@ -6,7 +6,9 @@ Mosaic refuses a kernel that needs more shared memory than the GPU has, and ptxa
 import numpy as np
 import pytest
 
+from gpu_step import Step, count_step
 from pagedmoe.compare.compilers import with_compiler
+from pagedmoe.compare.planner.launches import dump_flags
 from pagedmoe.compare.platforms import read_platform
 from pagedmoe.kernels.gpu.scalars import swizzled_place
 from support.compiled_ampere import compile_step
@@ -46,6 +48,13 @@ def test_a_paged_step_holds_our_kernels_built_for_the_gpu_without_spills(name, a
         assert step.host_arguments == plan.host_bytes and step.device <= plan.device_bytes
     assert all(any(kernel in each.name for each in built) for kernel in KERNELS[job])
     assert {(each.architecture, each.spill_bytes) for each in built} == {(architecture, 0)}
+
+
+@pytest.mark.parametrize(("step", "most"), [(Step("gpt-oss-20b"), 2 * 21), (Step(adapters=2), 30)], ids=str)
+def test_biases_and_adapters_take_few_launches_in_a_turn_and_no_wait(step, most, tmp_path):
+    job = count_step, read_platform("gpu-h100-1"), step, str(tmp_path)
+    in_turn, _, waits, spilt = with_compiler("gpu", *job, xla_flags=dump_flags(str(tmp_path), "step"))
+    assert in_turn <= most and waits == spilt == 0
 
 
 def test_cp_async_puts_every_value_where_the_swizzled_layout_has_it():

@@ -81,6 +81,14 @@ def test_other_families_serve_with_adapters_and_placed_experts(on_eight, tmp_pat
 
 
 @slow
+def test_rows_read_their_own_adapters_on_a_mesh(on_eight, tmp_path):
+    folder = write_tiny_model(tmp_path / "model", "deepseek")
+    adapters = tuple(write_tiny_adapter(tmp_path / str(seed), "deepseek", seed) for seed in range(2))
+    expected, _ = on_eight(meshes.logits, folder, None, adapters)
+    np.testing.assert_allclose(on_eight(meshes.logits_by_row, folder, MIX, adapters), expected, atol=1e-4, rtol=0)
+
+
+@slow
 @pytest.mark.parametrize("name", ["gemma4", "deepseek", "qwen4_moe"])  # The other two train by blocks, below.
 def test_other_families_train_with_placed_experts(on_eight, tmp_path, name):
     folder = write_tiny_model(tmp_path / "model", name)

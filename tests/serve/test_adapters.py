@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import openai
@@ -13,7 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pagedmoe.cli.main import main
+from pagedmoe.kernels.backend import Backend
 from pagedmoe.models.loading.choice import named_adapters
+from pagedmoe.models.lora import chosen
 from pagedmoe.models.lora.bank import BASE, stack_adapters
 from pagedmoe.models.lora.files import read_adapter
 from pagedmoe.models.model import tree_bytes
@@ -63,6 +66,14 @@ def test_one_adapter_among_others_gives_the_logits_of_peft(name, tmp_path):
     adapted, base = logits_by_adapter(tmp_path, name, [1, BASE])
     np.testing.assert_allclose(adapted, peft_logits(name), atol=1e-4, rtol=0)
     np.testing.assert_allclose(base, np.load(FIXTURES / "logits.npz")[name], atol=1e-4, rtol=0)
+
+
+@slow
+@pytest.mark.parametrize("name", ["gemma4", "gpt_oss", "deepseek"])
+def test_a_gpus_few_tokens_read_their_own_factors_and_give_those_logits(name, tmp_path):
+    with mock.patch.object(chosen, "_InTurn", None):
+        (logits,) = logits_by_adapter(tmp_path, name, [1], backend=Backend("xla", "gpu"))
+    np.testing.assert_allclose(logits, peft_logits(name), atol=1e-4, rtol=0)
 
 
 @slow

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from pagedmoe.cli.main import main
+from pagedmoe.models.lora import chosen
 from pagedmoe.models.lora.bank import place_bank, stack_adapters
 from pagedmoe.models.lora.files import read_adapter
 from pagedmoe.models.parallel import exchange
@@ -60,6 +61,14 @@ def caching_in(folder):
         for module in _CACHING:
             patches.enter_context(mock.patch(f"pagedmoe.{module}.cache_folder", lambda: folder / "cache"))
         yield
+
+
+def logits_by_row(*arguments):
+    """With the adapters' products as a GPU has them in a small step."""
+    with mock.patch.object(chosen, "_kind", return_value=chosen._ByRow) as kind:
+        found, _ = logits.__wrapped__(*arguments)
+    assert kind.called
+    return found
 
 
 @functools.cache
