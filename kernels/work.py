@@ -38,9 +38,12 @@ class Work(NamedTuple):
     """Item i < `size` computes block `blocks[i]` with the weights in slot `slots[i]`.
 
     Items are in order of block, so those of one expert are adjacent. Later items repeat valid indices.
+
+    XLA takes a launch to make each list, so a GPU's `block_matmul` can do without: `blocks` may be None if item i is
+    block i, and `slots` may be [1] if all items have the same.
     """
 
-    blocks: jax.Array  # [B]
+    blocks: Any  # [B]
     slots: jax.Array  # [B]
     size: Any  # [], or one of the three above.
 

@@ -204,7 +204,8 @@ class _ThreadBlock:
         within, items = tile - first * column_tiles, jnp.minimum(self.all_turns - first, _PANEL)
         turn = first + rem(within, items)
         item = self.first_item + div(turn, self.turns)
-        block = self.share.work.blocks[item] * self.job.pieces + rem(turn, self.turns) + self.warpgroup
+        listed = item if (blocks := self.share.work.blocks) is None else blocks[item]
+        block = listed * self.job.pieces + rem(turn, self.turns) + self.warpgroup
         return _Tile(item, block, div(within, items))
 
     def _scratch(self, term: int) -> tuple[Any, Ref, Any]:
@@ -212,8 +213,9 @@ class _ThreadBlock:
         row_tiles, *weight_tiles = self.stage_tiles[self.job.kinds.index(kind := self.tiling.weights[term])]
         return kind, row_tiles.at[self.warpgroup], weight_tiles
 
-    def _matrices(self, term: int, slot: jax.Array) -> Any:
+    def _matrices(self, term: int, slots: Ref, tile: _Tile) -> Any:
         weights, matrices = self.job.weights, self.job.terms[term].matrices
+        slot = slots[tile.item if slots.shape[0] > 1 else 0]
         return slot if isinstance(weights, Coded) else [slot * weights.shape[1] + matrix for matrix in matrices]
 
     def _place(self, tile: _Tile, step: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -229,7 +231,7 @@ class _ThreadBlock:
             picks = load_row_numbers(picks.at[tile.block], row_tiles.at[0, :real])
         else:
             rows = rows.at[tile.block]
-        matrices = self._matrices(term, self.origins[tile.item])
+        matrices = self._matrices(term, self.origins, tile)
         return lambda step, stage: [
             Load(rows.at[:, span(step, self.tiling.depth)], row_tiles.at[stage, :real], picks),
             *kind.loads(self.source, matrices, self._place(tile, step), weight_tiles, stage),
@@ -253,7 +255,7 @@ class _ThreadBlock:
         def compute(step: jax.Array, stage: jax.Array, total: Any) -> Any:
             if in_place:
                 plgpu.commit_smem()  # For TMA and `wgmma` to see what `cp.async` brought.
-                home = self._matrices(term, self.share.work.slots[tile.item])
+                home = self._matrices(term, self.share.work.slots, tile)
                 kind.keep(self.slots, home, self._place(tile, step), weight_tiles, stage)
             matrix = kind.read(chip, weight_tiles, stage, self._place(tile, step))
             total = add(total, row_tiles.at[stage], matrix.transpose((1, 0)) if self.tiling.turned else matrix)
@@ -261,7 +263,7 @@ class _ThreadBlock:
                 plgpu.wgmma_wait(0)
             return total
 
-        kind.begin(self.source, self._matrices(term, self.origins[tile.item]), tile.column, weight_tiles)
+        kind.begin(self.source, self._matrices(term, self.origins, tile), tile.column, weight_tiles)
         return pipeline.fold(compute, total, first_step, self.job.steps)
 
     def _send(self, tile: _Tile, sums: jax.Array, edges: Sequence[Ref]) -> None:

@@ -42,7 +42,7 @@ def _multiply(
     name: str, rows: jax.Array, factor: jax.Array, block_experts: jax.Array, chip: Chip, transposed: bool
 ) -> jax.Array:
     used = (block_experts < len(factor)).sum(dtype=jnp.int32)  # They come first.
-    work = Work(jnp.arange(len(rows), dtype=jnp.int32), block_experts, used)
+    work = Work(None, block_experts, used)
     out = jax.ShapeDtypeStruct((*rows.shape[:2], factor.shape[1 if transposed else 2]), rows.dtype)
     return block_matmul(name, [Term(rows, (0,))], factor[:, None], work, [out], chip=chip, transposed=transposed)[0]
 

@@ -1,6 +1,6 @@
 """The product with a coded dense matrix on a GPU."""
 
-from functools import partial
+from typing import Any
 
 import jax
 from jax.experimental import pallas as pl
@@ -12,6 +12,8 @@ from ..formats.coded.tiles import unsupported_spans
 from ..gpu.common import unsupported_dtype
 from ..gpu.compat import LEAST_FLOAT_ROWS
 from ..gpu.matmul import block_matmul
+from ..products import BlockMatmul
+from ..work import Work
 from . import launches
 from .launches import Blocking
 from .matrix import Dense
@@ -25,11 +27,20 @@ def unsupported(matrix: CodedMatrix, dtype: DTypeLike) -> str | None:
 
 
 def product(x: jax.Array, matrix: Dense, chip: Chip = H100) -> jax.Array:
-    return launches.product(partial(block_matmul, chip=chip), x, matrix, _blocking(len(x), matrix, chip))
+    return launches.product(_without_lists(chip), x, matrix, _blocking(len(x), matrix, chip))
 
 
 def product_back(d_out: jax.Array, matrix: Dense, chip: Chip = H100) -> jax.Array:
-    return launches.product_back(partial(block_matmul, chip=chip), d_out, matrix, _blocking(len(d_out), matrix, chip))
+    return launches.product_back(_without_lists(chip), d_out, matrix, _blocking(len(d_out), matrix, chip))
+
+
+def _without_lists(chip: Chip) -> BlockMatmul:
+    """The blocks are in order, and all have the layer's slot."""
+
+    def matmul(name: str, terms: Any, weights: Any, work: Work, outs: Any, **options: Any) -> list[jax.Array]:
+        return block_matmul(name, terms, weights, Work(None, work.slots[:1], work.size), outs, chip=chip, **options)
+
+    return matmul
 
 
 def _blocking(tokens: int, matrix: Dense, chip: Chip) -> Blocking:
