@@ -38,7 +38,7 @@ def no_costs() -> np.ndarray:
 
 # Kernels that a compiler is left with after fusing, beside the products.
 _ATTENTION_LAUNCHES, _MLP_LAUNCHES, _ROUTING_LAUNCHES = 8, 3, 20
-_ROUTED_LAUNCHES = 2  # In the place of the last, with the kernel for routing.
+_ROUTED_LAUNCHES = 2  # In the place of the last, with the kernel for routing and no exchange to plan.
 _KEY_CHUNK = 128
 _LOOP_LAUNCHES = 6  # In a turn of the XLA path's loops.
 
@@ -84,7 +84,7 @@ class Layers:
             # The blocks have room for any routing, and are gathered and cleared whole.
             rows = expert_rows(self.deployment.layout, padded, 1, self.deployment.backend)
             values += self.moe_layers * (2 * rows + 2 * padded * self.whole.moe.top_k) * self.whole.hidden
-            in_kernel = self.routes_in_kernel(padded) and not training
+            in_kernel = self.routes_in_kernel(padded) and not training and self.expert_parts == 1
             launches += self.moe_layers * (_ROUTED_LAUNCHES if in_kernel else _ROUTING_LAUNCHES)
         return self.roofline.elementwise(values * self.roofline.itemsize, launches)
 
@@ -96,8 +96,8 @@ class Layers:
         deployment, chip = self.deployment, self.deployment.backend.built_for
         if self._shifted or not chip.coherent:
             return False
-        plan = choose_plan(own_layer(deployment.layout, padded), deployment.dtype, deployment.backend)
-        return plan.reads_in_place(padded, chip)
+        layer = own_layer(deployment.layout, padded * self.expert_parts)
+        return choose_plan(layer, deployment.dtype, deployment.backend).reads_in_place(layer.tokens, chip)
 
     def block_rows(self, padded: int) -> int:
         return own_block_rows(self.deployment.layout, padded * self.expert_parts, self.deployment.backend)

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from ...kernels.backend import Backend
-from ...kernels.expert_ffn.groups import Mixing, combine, group_by_expert
+from ...kernels.expert_ffn.groups import Groups, Mixing, combine, group_by_expert
 from ...kernels.expert_ffn.routed import choose_plan, start_ffn, start_mixing
-from ...kernels.plans import ExpertLayer
-from ...kernels.routing import Choices, has_kernel, route
+from ...kernels.plans import ExpertLayer, Plan
+from ...kernels.routing import Choices, Routed, Softmax, has_kernel, route
 from ...paging.policies.base import Usage
 from ...paging.store import Need
 from ..network.layers import Routing
-from ..parallel.exchange import SERVING_CHUNKS, RowChunk, own_usage, plan_chunks
+from ..parallel.exchange import SERVING_CHUNKS, RowChunk, chunk_count, own_usage, plan_chunks
 from ..parallel.layout import Layout
 from .shifted import Shifting, shifted_plan, start_shifted
 
@@ -28,9 +28,10 @@ def own_layer(layout: Layout, rows: int) -> ExpertLayer:
 
 
 def routes_in_kernel(layout: Layout, tokens: int, backend: Backend, shifted: bool) -> bool:
-    """In a serving step."""
-    _, experts, top_k = layout.architecture.routing_sizes
-    return layout.parts("experts") == 1 and has_kernel(tokens * top_k, experts, backend, shifted)
+    """In a serving step. Several chunks would each have a list of blocks, and the pager's kernel plans only one."""
+    _, experts, top_k = layout.local.routing_sizes
+    pairs = tokens * layout.parts("experts") * top_k
+    return chunk_count(layout, tokens, SERVING_CHUNKS) == 1 and has_kernel(pairs, experts, backend, shifted)
 
 
 class StartedLayer(NamedTuple):
@@ -52,43 +53,81 @@ def start_layer(
     layout: Layout,
     backend: Backend,
 ) -> StartedLayer:
-    if routes_in_kernel(layout, len(x), backend, shifting is not None):
-        own, activation = own_layer(layout, len(x)), layout.local.activation
-        plan = shifted_plan(own, backend) if shifting else choose_plan(own, x.dtype, backend)
-        choosing = routing.rule or Choices(*routing[:2])
-        choices, groups, real_rows, work, sizes = route(choosing, real_tokens, layer, sizes, plan.block_rows, backend)
-        if shifting:
-            mixing = start_shifted(x, groups, choices.gates, shifting, own.width, activation, backend)
-        else:
-            finish = partial(combine, gates=choices.gates, groups=groups)
-            mixing = Mixing(*start_ffn(x, groups, plan, activation, backend, real_rows), finish)
-        usage = Usage(choices.expert_ids, groups.sizes, routing.logits)
-        return StartedLayer(Need(layer, usage, work), mixing, choices, sizes)
+    in_kernel = routes_in_kernel(layout, len(x), backend, shifting is not None)
+    rows = _Rows(x, shifting, layout, backend)
+    if in_kernel and layout.parts("experts") == 1:
+        mixing, routed = rows.routed(routing.rule or Choices(*routing[:2]), real_tokens, layer, sizes)
+        usage = Usage(routed.choices.expert_ids, routed.groups.sizes, routing.logits)
+        return StartedLayer(Need(layer, usage, routed.work), mixing, routed.choices, routed.sizes)
 
     ids = jnp.where(jnp.arange(len(x))[:, None] < real_tokens, routing.expert_ids, routing.logits.shape[1])
     chunks = plan_chunks(layout, layer, ids, routing.gates, SERVING_CHUNKS, backend)
-    jobs = [_start_chunk(x, chunk, shifting, layout, backend) for chunk in chunks]
+    need = Need(layer, own_usage(layout, layer, chunks, routing.logits))
+    if in_kernel:
+        arrived = Choices(*chunks[0][:2])
+        mixing, routed = rows.sent(chunks[0]).routed(arrived, jnp.int32(len(arrived.gates)), layer, sizes)
+        jobs, sizes = [mixing], routed.sizes
+        need = Need(layer, need.usage._replace(sizes=routed.groups.sizes), routed.work)
+    else:
+        jobs = [rows.sent(chunk).grouped(Choices(*chunk[:2])) for chunk in chunks]
+        sizes = sizes.at[layer].set(need.usage.sizes)
+    return StartedLayer(need, _joined(chunks, jobs), Choices(ids, routing.gates), sizes)
 
-    # All chunks share the pager's waves, so that an expert is copied once.
-    def compute_all(weights: jax.Array, table: jax.Array, results: list[Any]) -> list[Any]:
+
+class _Rows(NamedTuple):
+    """What this device's experts compute: a rank's tokens, or those that the ranks have sent."""
+
+    x: jax.Array
+    shifting: Shifting | None
+    layout: Layout
+    backend: Backend
+
+    def sent(self, chunk: RowChunk) -> "_Rows":
+        shifting = self.shifting
+        if shifting and shifting.adapter:
+            shifting = shifting._replace(adapter=shifting.adapter.for_rows(chunk.send_numbers))
+        return self._replace(x=chunk.send(self.x), shifting=shifting)
+
+    def routed(
+        self, choosing: Softmax | Choices, real: jax.Array, layer: jax.Array, sizes: jax.Array
+    ) -> tuple[Mixing, Routed]:
+        """By the routing kernel. Only the first `real` rows count."""
+        (x, shifting, layout, backend), plan = self, self._plan
+        routed = route(choosing, real, layer, sizes, plan.block_rows, backend)
+        if shifting:
+            return self._shifted(shifting, routed.groups, routed.choices.gates), routed
+        compute, out = start_ffn(x, routed.groups, plan, layout.local.activation, backend, routed.real_rows)
+        return Mixing(compute, out, partial(combine, gates=routed.choices.gates, groups=routed.groups)), routed
+
+    def grouped(self, choices: Choices) -> Mixing:
+        """Without it."""
+        (x, shifting, layout, backend), plan, experts = self, self._plan, self._own.experts
+        if shifting:
+            return self._shifted(shifting, group_by_expert(choices.expert_ids, experts, plan.block_rows), choices.gates)
+        return start_mixing(x, *choices, experts, plan, layout.local.activation, backend)
+
+    def _shifted(self, shifting: Shifting, groups: Groups, gates: jax.Array) -> Mixing:
+        activation = self.layout.local.activation
+        return start_shifted(self.x, groups, gates, shifting, self._own.width, activation, self.backend)
+
+    @property
+    def _own(self) -> ExpertLayer:
+        return own_layer(self.layout, len(self.x))
+
+    @property
+    def _plan(self) -> Plan:
+        own, backend = self._own, self.backend
+        return shifted_plan(own, backend) if self.shifting else choose_plan(own, self.x.dtype, backend)
+
+
+def _joined(chunks: list[RowChunk], jobs: list[Mixing]) -> Mixing:
+    """All chunks share the pager's waves, so that an expert is copied once."""
+
+    def compute(weights: jax.Array, table: Any, results: list[Any]) -> list[Any]:
         return [job.compute(weights, table, so_far) for job, so_far in zip(jobs, results, strict=True)]
 
-    def finish_all(results: list[Any]) -> jax.Array:
+    def finish(results: list[Any]) -> jax.Array:
         parts = zip(chunks, jobs, results, strict=True)
         return jnp.concatenate([chunk.collect(job.finish(each)) for chunk, job, each in parts])
 
-    usage, mixing = (
-        own_usage(layout, layer, chunks, routing.logits),
-        Mixing(compute_all, [x.results for x in jobs], finish_all),
-    )
-    return StartedLayer(Need(layer, usage), mixing, Choices(ids, routing.gates), sizes.at[layer].set(usage.sizes))
-
-
-def _start_chunk(x: jax.Array, chunk: RowChunk, shifting: Shifting | None, layout: Layout, backend: Backend) -> Mixing:
-    x = chunk.send(x)
-    moe, activation, (expert_ids, gates, *_) = own_layer(layout, len(x)), layout.local.activation, chunk
-    if shifting is None:
-        return start_mixing(x, expert_ids, gates, moe.experts, choose_plan(moe, x.dtype, backend), activation, backend)
-    shifting = shifting._replace(adapter=shifting.adapter and shifting.adapter.for_rows(chunk.send_numbers))
-    groups = group_by_expert(expert_ids, moe.experts, shifted_plan(moe, backend).block_rows)
-    return start_shifted(x, groups, gates, shifting, moe.width, activation, backend)
+    return Mixing(compute, [job.results for job in jobs], finish)

@@ -89,6 +89,15 @@ def test_rows_read_their_own_adapters_on_a_mesh(on_eight, tmp_path):
 
 
 @slow
+@pytest.mark.parametrize(("name", "adapted"), [("granite", False), ("gpt_oss", True)])
+def test_a_gpus_kernel_routes_the_rows_that_arrive(on_eight, tmp_path, name, adapted):
+    folder = write_tiny_model(tmp_path / "model", name)
+    adapters = (write_tiny_adapter(tmp_path / "adapter", name),) * adapted
+    found = on_eight(meshes.logits_routed_in_kernel, folder, "expert=4,tensor=2", adapters)
+    np.testing.assert_allclose(found, on_eight(meshes.logits, folder, None, adapters)[0], atol=1e-4, rtol=0)
+
+
+@slow
 @pytest.mark.parametrize("name", ["gemma4", "deepseek", "qwen4_moe"])  # The other two train by blocks, below.
 def test_other_families_train_with_placed_experts(on_eight, tmp_path, name):
     folder = write_tiny_model(tmp_path / "model", name)

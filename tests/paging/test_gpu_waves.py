@@ -22,7 +22,10 @@ LAYERS, EXPERTS, TOP_K = 2, 12, 3
 
 
 def routed(logits, real, layer):
-    found = routing.route(routing.Softmax(logits, TOP_K, True), real, layer, jnp.zeros((LAYERS, EXPERTS), int), 2, GPU)
+    """Some tokens' later choices are another device's, as on a mesh."""
+    ids, gates = routing.choose(routing.Softmax(logits, TOP_K, True))
+    choices = routing.Choices(jnp.where(gates < 0.15, EXPERTS, ids), gates)
+    found = routing.route(choices, real, layer, jnp.zeros((LAYERS, EXPERTS), int), 2, GPU)
     return Usage(found.choices.expert_ids, found.groups.sizes, logits), found.work
 
 

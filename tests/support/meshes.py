@@ -9,14 +9,17 @@ import jax
 import numpy as np
 
 from pagedmoe.cli.main import main
+from pagedmoe.kernels import routing
 from pagedmoe.models.lora import chosen
 from pagedmoe.models.lora.bank import place_bank, stack_adapters
 from pagedmoe.models.lora.files import read_adapter
 from pagedmoe.models.parallel import exchange
+from pagedmoe.models.step import experts
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.paging.trace import TraceWriter
 from pagedmoe.serve import LLM
-from support import tiny
+from support import gpu, tiny
+from support.gpu_threads import in_step
 from support.stepping import Stepper, load
 from support.training import Training, packed
 
@@ -68,6 +71,20 @@ def logits_by_row(*arguments):
     with mock.patch.object(chosen, "_kind", return_value=chosen._ByRow) as kind:
         found, _ = logits.__wrapped__(*arguments)
     assert kind.called
+    return found
+
+
+def logits_routed_in_kernel(*arguments):
+    """XLA computes the rest, as Pallas's interpreter cannot run the experts' kernels on several devices at once."""
+    with (
+        mock.patch.object(experts, "has_kernel", return_value=True),
+        mock.patch.object(experts, "route", side_effect=lambda *given: routing.route(*given[:-1], gpu.GPU)) as route,
+        mock.patch.object(exchange, "chunk_count", return_value=1),
+        mock.patch.object(experts, "chunk_count", return_value=1),
+        in_step(),
+    ):
+        found, _ = logits.__wrapped__(*arguments)
+    assert route.called
     return found
 
 
