@@ -40,6 +40,7 @@ class Step(NamedTuple):
     tokens: int = 1
     weight_dtype: str | None = None
     adapters: int = 0  # The places for adapters of rank 16 on every matrix.
+    devices: int = 1  # That divide the experts.
 
 
 STEPS = [
@@ -50,14 +51,17 @@ STEPS = [
     Step(adapters=4),
     Step(adapters=4, tokens=64),
     Step(adapters=4, tokens=128),
+    Step(devices=2),
     *map(Step, ("gemma4-26b-a4b", "glm-4.7-flash", "gpt-oss-20b", "qwen3.5-35b-a3b")),
 ]
 
 
 def count_step(platform: Platform, step: Step, dumps: str) -> tuple[int, int, int, int]:
     """The launches in a turn of the loop over layers and in the step, the host's waits, and the bytes spilt."""
-    architecture = open_model(step.model).architecture
-    options = ModelOptions(resident_experts=step.resident, weight_dtype=step.weight_dtype)
+    architecture, platform = open_model(step.model).architecture, dataclasses.replace(platform, devices=step.devices)
+    options = ModelOptions(
+        resident_experts=step.resident, weight_dtype=step.weight_dtype, mesh=f"expert={step.devices}"
+    )
     engine = EngineOptions(max_model_len=8192, kv_cache_tokens=16384)
     task = ServingTask(options, engine, room=Room(step.adapters, 16 * bool(step.adapters)))
     deployment = plan(architecture, dataclasses.replace(platform.machine, free_host=2**60), task)
