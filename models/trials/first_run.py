@@ -73,8 +73,8 @@ class Use:
             passes = ["forward", "backward"] if self.work == "training" else ["forward"]
             names += [f"{kind}_{one}" for kind in kinds.get(self.stored, ["quantised"]) for one in passes]
             names.append("grouped_matmul")
-        if (moe := self.architecture.moe) and self.work != "training":
-            names += ["routing"] * routing.has_kernel(moe.top_k, moe.experts, backend, self.work == "shifted")
+        if (moe := self.architecture.moe) and self.work != "training":  # Not every adapter is on the experts.
+            names += ["routing"] * routing.has_kernel(moe.top_k, moe.experts, backend)
         names += ["unpack"] * (self.stored == PACKED and not reads_packed and packing.has_kernel(backend))
         if self.paged and self.work == "serving" and in_place.applies(self.architecture, self.rig.dtype, backend):
             names.append("in_place")
