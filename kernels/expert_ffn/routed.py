@@ -19,11 +19,16 @@ from .groups import Groups, Mixing, combine, dispatch, group_by_expert
 _OP = str(__package__)
 
 
+def plain_plan(layer: ExpertLayer, backend: Backend) -> Plan:
+    """The one that every back end can run, and that the kernels of `expert_train` take."""
+    return Plan("dispatched", block_rows(layer.tokens, layer.top_k * layer.share, layer.experts, backend))
+
+
 @functools.cache
 def rank_plans(layer: ExpertLayer, dtype: DTypeLike, backend: Backend) -> tuple[Plan, ...]:
     """The plans that the back end can run, in order of predicted cost. Nothing here depends on what is resident."""
-    usual = block_rows(layer.tokens, layer.top_k * layer.share, layer.experts, backend)
-    plain = Plan("dispatched", usual)
+    plain = plain_plan(layer, backend)
+    usual = plain.block_rows
     if not backend.is_pallas(_OP) or jnp.dtype(dtype) != jnp.bfloat16:
         return (plain,)
     # Blocks over twice the usual size would outgrow the memory that is planned for a step.
@@ -49,8 +54,20 @@ def start_mixing(
     """For the tokens `x` [T, H] and their choices [T, K], in which the id `experts` marks one to leave out."""
     if backend.family(_OP) == "native":
         return backend.module(_OP).start_mixing(x, expert_ids, gates, experts, plan.block_rows, activation)
-    groups = group_by_expert(expert_ids, experts, plan.block_rows)
-    return Mixing(*start_ffn(x, groups, plan, activation, backend), lambda out: combine(out, gates, groups))
+    return start_grouped(x, group_by_expert(expert_ids, experts, plan.block_rows), gates, plan, activation, backend)
+
+
+def start_grouped(
+    x: jax.Array,
+    groups: Groups,
+    gates: jax.Array,
+    plan: Plan,
+    activation: Activation,
+    backend: Backend,
+    real_rows: Any = None,
+) -> Mixing:
+    """The same for choices that are grouped already. `real_rows` is as in `start_ffn`."""
+    return Mixing(*start_ffn(x, groups, plan, activation, backend, real_rows), lambda out: combine(out, gates, groups))
 
 
 def combined(rows: jax.Array, gates: jax.Array, groups: Groups, backend: Backend) -> jax.Array:

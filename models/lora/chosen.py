@@ -56,7 +56,11 @@ class _InTurn(_Chosen):
     """Each adapter that the step uses multiplies all rows, and a row keeps the product of its own."""
 
     def each(self, product: Product, x: jax.Array) -> jax.Array:
-        return self._in_turn(lambda place: product(x, *self.factors(self.layer, place)), self.token_places)
+        def of_place(place: Any) -> jax.Array:
+            return product(x, *self.factors(self.layer, place))
+
+        like = jax.eval_shape(of_place, 0)
+        return self._in_turn(of_place, jnp.zeros(like.shape, like.dtype), self.token_places)
 
     def of_experts(self, rows: jax.Array, groups: Groups, backend: Backend, parts: int) -> list[jax.Array]:
         blocks, experts, wanted, own = len(rows), len(groups.sizes), slice(None), groups
@@ -69,13 +73,19 @@ class _InTurn(_Chosen):
             low = grouped_matmul.shrink(rows, a, own, backend=backend)
             return [grouped_matmul.expand(low, part, own, backend=backend) for part in jnp.split(b, parts, axis=-1)]
 
-        return self._in_turn(product, _row_places(self.token_places, groups))
+        return self._over_blocks(product, rows, groups, parts)
 
-    def _in_turn[T](self, product: Callable[[Any], T], places: jax.Array) -> T:
+    def _over_blocks(
+        self, product: Callable[[Any], list[jax.Array]], rows: jax.Array, groups: Groups, parts: int
+    ) -> list[jax.Array]:
+        outputs = jax.eval_shape(self.factors, 0, 0)[1].shape[-1]
+        zeros = [jnp.zeros((*rows.shape[:2], outputs // parts), rows.dtype)] * parts
+        return self._in_turn(product, zeros, dispatch(self.token_places - BASE, groups) + BASE)
+
+    def _in_turn[T](self, product: Callable[[Any], T], zeros: T, places: jax.Array) -> T:
         def visit(place: Any, so_far: T) -> T:
             return jax.tree.map(functools.partial(_where, places == place), product(place), so_far)
 
-        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(product, 0))
         if self.places == 1:  # On a GPU, a loop of unknown length waits for the host.
             return visit(0, zeros)
         return jax.lax.fori_loop(0, self.count, lambda turn, so_far: visit(self.order[turn], so_far), zeros)
@@ -93,7 +103,7 @@ class _InPlace(_InTurn):
             low = grouped_matmul.shrink(rows, a, own, backend=backend)
             return jnp.split(grouped_matmul.expand(low, b, own, backend=backend), parts, axis=-1)
 
-        return self._in_turn(product, _row_places(self.token_places, groups))
+        return self._over_blocks(product, rows, groups, parts)
 
 
 class _ByRow(_Chosen):
@@ -164,10 +174,6 @@ def _kind(held: Places, tokens: int, decoder: Decoder) -> type[_Chosen]:
         return _ByRow
     is_even = held.a.shape[-2] % 2 == 0  # The kernels would pad an odd rank, in all of the bank.
     return _InPlace if backend.family("grouped_matmul") == "native" and is_even else _InTurn
-
-
-def _row_places(token_places: jax.Array, groups: Groups) -> jax.Array:
-    return dispatch(token_places - BASE, groups) + BASE
 
 
 def _where(own: jax.Array, new: jax.Array, old: Any) -> jax.Array:

@@ -1,14 +1,13 @@
 """From a layer's routing to its experts' arithmetic on one device, with or without adapters."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from ...kernels.backend import Backend
-from ...kernels.expert_ffn.groups import Groups, Mixing, combine, group_by_expert
-from ...kernels.expert_ffn.routed import choose_plan, start_ffn, start_mixing
+from ...kernels.expert_ffn.groups import Groups, Mixing, group_by_expert
+from ...kernels.expert_ffn.routed import choose_plan, plain_plan, start_grouped, start_mixing
 from ...kernels.plans import ExpertLayer, Plan
 from ...kernels.routing import Choices, Routed, Softmax, has_kernel, route
 from ...paging.policies.base import Usage
@@ -16,7 +15,7 @@ from ...paging.store import Need
 from ..network.layers import Routing
 from ..parallel.exchange import SERVING_CHUNKS, RowChunk, chunk_count, own_usage, plan_chunks
 from ..parallel.layout import Layout
-from .shifted import Shifting, shifted_plan, start_shifted
+from .shifted import Shifting, start_shifted
 
 
 def own_layer(layout: Layout, rows: int) -> ExpertLayer:
@@ -94,10 +93,10 @@ class _Rows(NamedTuple):
         """By the routing kernel. Only the first `real` rows count."""
         (x, shifting, layout, backend), plan = self, self._plan
         routed = route(choosing, real, layer, sizes, plan.block_rows, backend)
+        groups, gates = routed.groups, routed.choices.gates
         if shifting:
-            return self._shifted(shifting, routed.groups, routed.choices.gates), routed
-        compute, out = start_ffn(x, routed.groups, plan, layout.local.activation, backend, routed.real_rows)
-        return Mixing(compute, out, partial(combine, gates=routed.choices.gates, groups=routed.groups)), routed
+            return self._shifted(shifting, groups, gates), routed
+        return start_grouped(x, groups, gates, plan, layout.local.activation, backend, routed.real_rows), routed
 
     def grouped(self, choices: Choices) -> Mixing:
         """Without it."""
@@ -117,7 +116,7 @@ class _Rows(NamedTuple):
     @property
     def _plan(self) -> Plan:
         own, backend = self._own, self.backend
-        return shifted_plan(own, backend) if self.shifting else choose_plan(own, self.x.dtype, backend)
+        return plain_plan(own, backend) if self.shifting else choose_plan(own, self.x.dtype, backend)
 
 
 def _joined(chunks: list[RowChunk], jobs: list[Mixing]) -> Mixing:

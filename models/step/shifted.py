@@ -7,12 +7,10 @@ import jax.numpy as jnp
 
 from ...kernels import expert_train
 from ...kernels.backend import Backend
-from ...kernels.expert_ffn import block_rows
 from ...kernels.expert_ffn.groups import Groups, Mixing, dispatch
 from ...kernels.expert_ffn.routed import combined
 from ...kernels.expert_train.arrays import Forward, Inputs
 from ...kernels.numerics import Activation
-from ...kernels.plans import ExpertLayer, Plan
 from ...kernels.work import Selection
 from ..lora.chosen import ExpertAdapters
 from ..network.biases import ExpertBiases
@@ -23,10 +21,6 @@ class Shifting(NamedTuple):
 
     adapter: ExpertAdapters | None
     biases: ExpertBiases | None
-
-
-def shifted_plan(layer: ExpertLayer, backend: Backend) -> Plan:
-    return Plan("dispatched", block_rows(layer.tokens, layer.top_k * layer.share, layer.experts, backend))
 
 
 def start_shifted(

@@ -9,15 +9,15 @@ import numpy as np
 
 from ...kernels import routing
 from ...kernels.backend import COMPILER_OPTIONS, Backend
-from ...kernels.expert_ffn.groups import Groups, Mixing, combine, group_by_expert
-from ...kernels.expert_ffn.routed import choose_plan, start_ffn
+from ...kernels.expert_ffn.groups import Groups, Mixing, group_by_expert
+from ...kernels.expert_ffn.routed import choose_plan, plain_plan, start_grouped
 from ...kernels.plans import skewed_routing
 from ...paging.budget import Demand, MemoryPlan
 from ...paging.policies.base import Usage
 from ...paging.store import FEW_TOKENS, Need, PagedExperts, fill_store, store_spec
 from ..architecture import Architecture
 from ..network.biases import ExpertBiases
-from ..step.shifted import Shifting, shifted_plan, start_shifted
+from ..step.shifted import Shifting, start_shifted
 from .arrays import STREAMS, Random, Rig, draw, values_of
 from .routed import expert_layer
 
@@ -51,7 +51,7 @@ def run_pager(case: PagerCase, rig: Rig) -> tuple[float, float]:
     architecture, tokens, moe, backend = case.architecture, case.tokens, case.architecture.moe, rig.backend
     assert moe is not None
     own, activation = expert_layer(architecture, tokens), architecture.activation
-    plan = shifted_plan(own, backend) if case.shifted else choose_plan(own, rig.dtype, backend)
+    plan = plain_plan(own, backend) if case.shifted else choose_plan(own, rig.dtype, backend)
     weights = Random((LAYERS * moe.experts, 3, moe.width, architecture.hidden), architecture.hidden**-0.5, stored=True)
     experts = values_of(weights, rig, np.random.default_rng(1))
     ids = np.stack([skewed_routing(tokens, moe.top_k, moe.experts, seed) for seed in range(STEPS * LAYERS)])
@@ -62,8 +62,7 @@ def run_pager(case: PagerCase, rig: Rig) -> tuple[float, float]:
     def start(x: jax.Array, groups: Groups) -> Mixing:
         gates = jnp.ones(groups.pair_rows.shape)
         if not case.shifted:
-            compute, results = start_ffn(x, groups, plan, activation, backend)
-            return Mixing(compute, results, lambda out: combine(out, gates, groups))
+            return start_grouped(x, groups, gates, plan, activation, backend)
         bias = jnp.resize(x, (moe.experts, moe.width))
         shifting = Shifting(None, ExpertBiases(bias, -bias))
         return start_shifted(x, groups, gates, shifting, moe.width, activation, backend)
