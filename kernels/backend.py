@@ -5,6 +5,7 @@ import importlib.util
 from types import ModuleType
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
@@ -17,9 +18,15 @@ type Platform = Literal["cpu", "gpu", "tpu"]
 type BackendName = Literal["pallas-tpu", "pallas-gpu", "native", "xla", "reference"]
 type MissCopy = Literal["kernel", "loop", "host"]
 
-# XLA otherwise keeps float32 intermediates in some fusions and not in others, so that the same bfloat16 expression
-# gives different bits inside and outside the pager's loops.
-COMPILER_OPTIONS = {"xla_allow_excess_precision": False}
+COMPILER_OPTIONS: dict[str, Any] = {
+    # XLA otherwise keeps float32 intermediates in some fusions and not in others, so that the same bfloat16 expression
+    # gives different bits inside and outside the pager's loops.
+    "xla_allow_excess_precision": False,
+    "xla_gpu_dot_merger_threshold_mb": 0,  # To join a layer's products, it would copy their weights in every step.
+}
+if jax.__version_info__ < (0, 12):
+    # That fusion points a kernel's result into a loop's stacked results, which is wrong if the kernel works in place.
+    COMPILER_OPTIONS["xla_gpu_enable_dynamic_slice_fusion"] = False
 
 _MODULES = {"pallas-tpu": "tpu", "pallas-gpu": "gpu", "native": "native", "xla": "xla", "reference": "reference"}
 # The ops that XLA computes on every accelerator.

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from ..models.machine.device import compile_program
 from ..models.model import Model
 from ..models.network.decoder import Decoder
 from ..models.parallel.spreading import cut_by
@@ -32,5 +33,5 @@ def freeze(model: Model, described: bool = False) -> Frozen:
         if described:
             kept = jax.tree.map(lambda array: array.update(sharding=sharding), jax.eval_shape(copy, store))
         else:
-            kept = jax.jit(copy, out_shardings=sharding)(store)
+            kept = compile_program(jax.jit(copy, out_shardings=sharding).lower(store))(store)
     return Frozen(model.decoder, store and stream_of(store, model.plan, kept))

@@ -12,6 +12,9 @@ import psutil
 from ...common.cache import PROGRAMS, cache_folder
 from .compile_cache import repair_damaged_programs
 
+# That pass counts an array again for each kernel that updates it. It then warns, and recomputes for no reason.
+GPU_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
+
 _log = logging.getLogger(__name__)
 
 
@@ -46,12 +49,14 @@ def out_of_memory(error: object) -> bool:
 
 def compile_program(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
     """A GPU's compiler times its choices on copies of a product's operands. Without room for those, it guesses."""
-    try:
+    if jax.default_backend() != "gpu":
         return lowered.compile()
+    try:
+        return lowered.compile({**GPU_OPTIONS})
     except jax.errors.JaxRuntimeError as error:
-        if not out_of_memory(error) or jax.default_backend() != "gpu":
+        if not out_of_memory(error):
             raise
     _log.warning(
         "The GPU has no room to tune a program. It is compiled untuned, so it may be slower and round otherwise"
     )
-    return lowered.compile({"xla_gpu_autotune_level": 0})
+    return lowered.compile({**GPU_OPTIONS, "xla_gpu_autotune_level": 0})
