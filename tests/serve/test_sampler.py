@@ -7,6 +7,7 @@ from scipy.special import softmax
 from scipy.stats import chisquare
 
 from pagedmoe.serve.step.sampler import SamplerSettings, SamplerState, guess, sample
+from pagedmoe.serve.step.truncation import cut_by_candidates, cut_by_digits
 
 ROWS, VOCABULARY, VALID_IDS = 8000, 160, 150
 RANDOM = np.random.RandomState(0)
@@ -120,3 +121,14 @@ def test_the_narrowest_settings_take_the_likeliest_id_that_the_tokenizer_has(cas
     logits = LOGITS.copy()
     logits[:, VALID_IDS], logits[:, 0] = 50, -np.inf
     assert (run(case, [], logits)[0] == 7).all()
+
+
+@pytest.mark.parametrize("cut", [cut_by_candidates, cut_by_digits])
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("top")])
+def test_each_platforms_cut_keeps_the_tokens_that_sorting_does(cut, name):
+    cases, logits = [CASES[name], {}, {"top_k": 12, "top_p": 0.8}], LOGITS[0, :VALID_IDS]
+    temperature, top_k, top_p = (
+        np.array([[(NEUTRAL | case)[setting]] for case in cases]) for setting in ("temperature", "top_k", "top_p")
+    )
+    kept = np.isfinite(jax.jit(cut)((logits - logits.max()) / temperature, top_k, top_p))
+    np.testing.assert_array_equal(kept, [probabilities(LOGITS[0], [], case)[:VALID_IDS] > 0 for case in cases])
