@@ -43,6 +43,7 @@ from .schedule.pages import BlockPool, PagePool
 from .schedule.scheduler import Chunk, Job, Scheduler, least_burdened
 from .step.executor import Executor
 from .step.launch import Launch, launch_step, read_tokens
+from .step.on_device import StepOutput
 from .step.programs import Programs
 from .text.vocabulary import Vocabulary
 
@@ -367,7 +368,7 @@ class Engine:
         launch, self._in_flight = self._in_flight, None
         if launch is None:
             return
-        output = jax.device_get(launch.output)
+        output: StepOutput = jax.device_get(launch.output).opened()
         self.model.check_reads()
         self._observe(launch, output.activity)
         for answer, count, scores in launch.prompt_scores:

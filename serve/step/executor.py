@@ -28,12 +28,13 @@ from ...models.step.forward import Caches
 from ...paging.disk.policy_file import PolicyFile
 from ..memory.paging_mode import Mode, bucket_modes
 from ..memory.parking import Parked, park, restore
-from .on_device import DeviceState, StepInput, StepOutput
+from .bundle import Bundle
+from .on_device import DeviceState, StepInput
 from .program_cache import cached_program
 from .programs import Programs
 from .sampler import Scores
 
-_COMPILING_THREADS = 4  # Each takes memory of its own.
+_COMPILING_THREADS, _GPU_COMPILING_THREADS = 4, 8  # Each takes memory of its own. A GPU's programs take longest.
 
 # For each kind of attention, the parcels of its kept pages in order, each with how many of its pages count.
 type ParkedPages = Sequence[Sequence[tuple[Parked, int]]]
@@ -61,7 +62,7 @@ class Executor:
         self._leads = processes.count() > 1 and processes.is_first()
         self._hidden: Any = None  # Of the last step.
         self._state: Any = None  # A `DeviceState`, from the first step on.
-        self._launched: list[StepOutput] = []  # The last step's.
+        self._launched: list[Bundle] = []  # The last step's output.
         self._let_end = partial(_let_end, self._launched, programs.model.on_host)
         if programs.model.deployment.calls_host:
             atexit.register(self._let_end)
@@ -88,7 +89,8 @@ class Executor:
         self.keeps_programs = True
         self.warm_up(progress, step_tokens, rehearse=self.model.backend.platform != "cpu")
 
-    def step(self, inputs: StepInput, mode: Mode) -> StepOutput:
+    def step(self, inputs: StepInput, mode: Mode) -> Bundle:
+        """Gives a `StepOutput`."""
         if self._leads:  # The masks are most of the bytes, and few of them forbid any token.
             allowed = inputs.settings.allowed
             rows = np.flatnonzero(np.bitwise_and.reduce(allowed, 1) != -1)
@@ -97,9 +99,10 @@ class Executor:
         self._start_if_new()
         model, programs = self.model, self.programs
         program = self._program(self.split, Programs.compile_step, len(inputs.batch.tokens) // model.mesh.ranks, mode)
+        bundled = Bundle.of(inputs, model.mesh.ranks)
         if processes.count() > 1:
-            inputs = jax.tree.map(partial(put, sharding=programs.input_sharding), inputs)
-        self._state, output, self._hidden = program(model.decoder, model.experts, self._bank, self._state, inputs)
+            bundled = jax.tree.map(partial(put, sharding=programs.input_sharding), bundled)
+        self._state, output, self._hidden = program(model.decoder, model.experts, self._bank, self._state, bundled)
         self._launched[:] = [output]
         return output
 
@@ -227,11 +230,12 @@ class Executor:
 
     def _compiling_threads(self) -> int:
         """On a GPU, each may hold a copy of the largest stack of weights."""
-        model, threads = self.model, min(os.cpu_count() or 1, _COMPILING_THREADS)
+        model, plan, cores = self.model, self.model.plan, os.cpu_count() or 1
         if model.backend.platform != "gpu":
-            return threads
-        room = model.plan.demand.kv + model.plan.demand.scratch + model.plan.slot_bytes * model.plan.paged
-        return max(min(threads, room // max(map(tree_bytes, jax.tree.leaves(model.decoder)))), 1)
+            return min(cores, _COMPILING_THREADS)
+        room = model.deployment.budget.device - plan.demand.weights - plan.slot_bytes * (not plan.paged)
+        stacks = room // max(map(tree_bytes, jax.tree.leaves(model.decoder)))
+        return max(min(cores, _GPU_COMPILING_THREADS, stacks), 1)
 
     def _park_pages(self, kind: int, cache: jax.Array, pages: Sequence[int]) -> list[tuple[Parked, int]]:
         """Frees the cache."""
@@ -282,7 +286,7 @@ class Executor:
         return slots(self.splits[split].model.experts, restore(policy_state))
 
 
-def _let_end(launched: list[StepOutput], on_host: list[Any]) -> None:
+def _let_end(launched: list[Bundle], on_host: list[Any]) -> None:
     """A step must end before the interpreter and the objects that it calls. On a mesh, a failed call would hang it."""
     with contextlib.suppress(RuntimeError, ValueError):
         jax.block_until_ready(launched)

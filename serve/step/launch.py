@@ -11,8 +11,9 @@ from ..memory.limits import SCORED_ROWS
 from ..memory.paging_mode import Mode
 from ..request import Token
 from ..schedule.scheduler import Chunk
+from .bundle import Bundle
 from .executor import Executor
-from .on_device import StepInput, StepOutput
+from .on_device import StepInput
 from .sampler import Scores
 
 _COPIED_PARAMS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
@@ -25,7 +26,7 @@ class Launch(NamedTuple):
     rows: Sequence[int]  # Of each part, in the output.
     draft_counts: Sequence[int]  # Of each part: how many of `output.drafts` count.
     bucket: int
-    output: StepOutput
+    output: Bundle  # Of a `StepOutput`.
     prompt_scores: Sequence[tuple[Answer, int, Scores]]  # The first so many of each count.
 
 

@@ -10,6 +10,7 @@ from ...models.lora.bank import Bank
 from ...models.network.decoder import Decoder
 from ...models.step.forward import Activity, Batch, Caches, whole_activity
 from ...paging.store import ExpertStore
+from .bundle import Bundle
 from .drafting import DraftInput, Verified, draft
 from .sampler import SamplerSettings, SamplerState, Scores, guess, sample, score
 
@@ -40,12 +41,14 @@ def step(
     store: ExpertStore | None,
     bank: Bank | None,
     state: DeviceState,
-    inputs: StepInput,
+    bundled: Bundle,
     *,
     run: Any,
     valid_ids: int,
     hidden_rows: int,
-) -> tuple[DeviceState, StepOutput, jax.Array]:
+) -> tuple[DeviceState, Bundle, jax.Array]:
+    """From a `StepInput` to a `StepOutput`, and the hidden states to score."""
+    inputs: StepInput = bundled.opened()
     tokens = inputs.batch.tokens
     tokens = jnp.where(tokens < 0, state.sampler.last_tokens.at[-1 - tokens].get(mode="clip"), tokens)
     batch, settings, drafts = inputs.batch._replace(tokens=tokens), inputs.settings, None
@@ -68,7 +71,7 @@ def step(
     hidden = jnp.pad(hidden, ((0, hidden_rows - len(hidden)), (0, 0)))
     layout = decoder.layout
     output = StepOutput(*layout.join((scores, emitted, drafts), "tokens"), whole_activity(layout, activity))
-    return DeviceState(caches, sampler), output, hidden
+    return DeviceState(caches, sampler), Bundle.of(output), hidden
 
 
 def score_prompt(

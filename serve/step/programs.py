@@ -11,7 +11,7 @@ import numpy as np
 
 from ...kernels.backend import COMPILER_OPTIONS
 from ...models.lora.bank import BASE, Bank, bank_specs, with_place
-from ...models.machine.device import compile_program
+from ...models.machine.device import GPU_OPTIONS, compile_program
 from ...models.model import Model, tree_bytes
 from ...models.network.decoder import Decoder
 from ...models.network.routing_script import RoutingScript
@@ -27,13 +27,14 @@ from ...models.step.forward import (
 from ..memory.limits import SCORED_ROWS, EngineLimits
 from ..memory.paging_mode import Mode
 from ..memory.splits import at_split, copy_pages
+from .bundle import Bundle
 from .drafting import DraftInput
 from .on_device import DeviceState, StepInput, score_prompt, step
 from .sampler import SamplerSettings, SamplerState, describe_state, load_lane
 
 _PARCEL_BYTES = 16 * 2**20
-# That pass counts the slots and the KV cache again for each kernel that updates them, and recomputes for no reason.
-_GPU_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
+# The host may have to wait for a branch that holds that library's sort.
+_GPU_OPTIONS = GPU_OPTIONS | {"xla_gpu_enable_cub_radix_sort": False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,14 +107,15 @@ class Programs:
         return StepInput(batch, rows(1 + limits.speculative_tokens), settings, drafting)
 
     def compile_step(self, bucket: int, mode: Mode = "cache") -> jax.stages.Compiled:
-        """(decoder, experts, bank, state, `StepInput`) -> (state, `StepOutput`, hidden states to score)."""
+        """(decoder, experts, bank, state, a `Bundle` of a `StepInput`) -> the results of `step`."""
         model, layout, by_rank = self.model, self.model.layout, self._by_rank
         options = {"streaming": mode == "stream", "record_routing": self.record_routing, "script": self.script}
         run = partial(forward, backend=model.backend, through=Decoder.carried, **options)
         on_device = partial(step, run=run, valid_ids=self.valid_ids, hidden_rows=self._hidden_rows)
         state = DeviceState._make([cache_specs(layout), by_rank])
         specs = model.decoder.specs, layout.named_spec("pager"), bank_specs(self.bank, layout), state, by_rank
-        bank, inputs = self._described(self.bank, specs[2]), self._described(self.blank_input(bucket), by_rank)
+        bank = self._described(self.bank, specs[2])
+        inputs = self._described(Bundle.of(self.blank_input(bucket), model.mesh.ranks), by_rank)
         arguments = model.decoder, model.experts, bank, self.state_spec, inputs
         return self._compile(on_device, arguments, specs, (state, jax.P(), by_rank), donated=(3,))
 
@@ -159,7 +161,7 @@ class Programs:
         spec = self.state_spec.caches.experts
         assert spec is not None
         make = slot_maker(self.model, filled=self.limits.paging_mode != "cache", name=f"new_slots{self.suffix}")
-        return make.lower(self.model.experts, None if first else spec.policy_state).compile()
+        return compile_program(make.lower(self.model.experts, None if first else spec.policy_state))
 
     def compile_scoring(self) -> jax.stages.Compiled:
         """(decoder, hidden states, rank, first row, tokens [SCORED_ROWS]) -> their `Scores` from that row on."""
@@ -191,7 +193,7 @@ class Programs:
 
     @property
     def input_sharding(self) -> jax.NamedSharding:
-        """Of each array of a `StepInput`."""
+        """Of the bundle of a `StepInput`."""
         return cut_by(self.model.memories.device, self._by_rank)
 
     @property
