@@ -15,8 +15,7 @@ from ..work import Work
 
 __all__: list[str] = []
 
-# The kernel is one block of threads, which compares every pair with every expert and keeps both in shared memory.
-_MOST_PAIRS, _MOST_COMPARISONS = 2**13, 2**19
+_MOST_PAIRS = 2**17  # Each block of threads adds up the counts of all, so the work grows with the square of the pairs.
 
 
 class Softmax(NamedTuple):
@@ -47,13 +46,13 @@ def choose(rule: Softmax) -> Choices:
     return Choices(expert_ids, gates if rule.scales is None else gates * rule.scales[expert_ids])
 
 
-def has_kernel(pairs: int, experts: int, backend: Backend, shifted: bool = False) -> bool:
+def has_kernel(pairs: int, backend: Backend, shifted: bool = False) -> bool:
     """For so many (token, choice) `pairs`. Only a GPU's expert kernels take the `Work` that it lists.
 
     Experts that are `shifted` need those of `expert_train` too.
     """
     ours = all(backend.family(op) == "pallas-gpu" for op in (__name__, "expert_ffn", *["expert_train"] * shifted))
-    return ours and pairs <= _MOST_PAIRS and pairs * experts <= _MOST_COMPARISONS
+    return ours and pairs <= _MOST_PAIRS
 
 
 def route(

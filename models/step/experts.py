@@ -28,9 +28,9 @@ def own_layer(layout: Layout, rows: int) -> ExpertLayer:
 
 def routes_in_kernel(layout: Layout, tokens: int, backend: Backend, shifted: bool) -> bool:
     """In a serving step. Several chunks would each have a list of blocks, and the pager's kernel plans only one."""
-    _, experts, top_k = layout.local.routing_sizes
+    *_, top_k = layout.local.routing_sizes
     pairs = tokens * layout.parts("experts") * top_k
-    return chunk_count(layout, tokens, SERVING_CHUNKS) == 1 and has_kernel(pairs, experts, backend, shifted)
+    return chunk_count(layout, tokens, SERVING_CHUNKS) == 1 and has_kernel(pairs, backend, shifted)
 
 
 class StartedLayer(NamedTuple):

@@ -74,7 +74,7 @@ class Use:
             names += [f"{kind}_{one}" for kind in kinds.get(self.stored, ["quantised"]) for one in passes]
             names.append("grouped_matmul")
         if (moe := self.architecture.moe) and self.work != "training":  # Not every adapter is on the experts.
-            names += ["routing"] * routing.has_kernel(moe.top_k, moe.experts, backend)
+            names += ["routing"] * routing.has_kernel(moe.top_k, backend)
         names += ["unpack"] * (self.stored == PACKED and not reads_packed and packing.has_kernel(backend))
         if self.paged and self.work == "serving" and in_place.applies(self.architecture, self.rig.dtype, backend):
             names.append("in_place")

@@ -38,8 +38,8 @@ class PagerCase(NamedTuple):
 
 def pager_cases(architecture: Architecture, backend: Backend, shifted: bool = False) -> list[PagerCase]:
     """A decode step, and a prefill if a GPU's kernels would halve its waves."""
-    (_, experts, top_k), tokens = architecture.routing_sizes, 2 * FEW_TOKENS
-    halves = backend.miss_copy == "kernel" and routing.has_kernel(tokens * top_k, experts, backend, shifted)
+    (*_, top_k), tokens = architecture.routing_sizes, 2 * FEW_TOKENS
+    halves = backend.miss_copy == "kernel" and routing.has_kernel(tokens * top_k, backend, shifted)
     return [PagerCase(architecture, size, shifted) for size in (STREAMS, *[tokens] * halves)]
 
 
@@ -72,7 +72,7 @@ def run_pager(case: PagerCase, rig: Rig) -> tuple[float, float]:
         def visit(cache: Any, inputs: Any) -> tuple[Any, tuple[jax.Array, jax.Array]]:
             layer, ids, x = inputs
             groups, work = group_by_expert(ids, moe.experts, plan.block_rows), None
-            if routing.has_kernel(ids.size, moe.experts, backend, case.shifted):
+            if routing.has_kernel(ids.size, backend, case.shifted):
                 choices, sizes = routing.Choices(ids, ids), jnp.zeros((LAYERS, moe.experts), jnp.int32)
                 work = routing.route(choices, jnp.int32(tokens), layer, sizes, plan.block_rows, backend).work
             compute, results, finish = start(x, groups)

@@ -29,8 +29,8 @@ def small_cases(architecture: Architecture, backend: Backend) -> Iterator[Case]:
     if norms.has_kernels(backend):
         yield _products_case(architecture.hidden, backend)
         yield from (_heads_case(x, backend) for x in architecture.mixers if isinstance(x, AttentionSpec))
-    for tokens in (1, 16):
-        if (moe := architecture.moe) and routing.has_kernel(tokens * moe.top_k, moe.experts, backend):
+    for tokens in (1, 16, 256):
+        if (moe := architecture.moe) and routing.has_kernel(tokens * moe.top_k, backend):
             yield from _routing_cases(moe, tokens, backend)
 
 

@@ -57,7 +57,14 @@ def test_a_fault_fails_the_run(phase, fault):
 
 @pytest.mark.parametrize(
     ("tokens", "real", "top_k", "experts", "rows", "renormalise"),
-    [(1, 1, 8, 128, 16, True), (4, 3, 2, 5, 16, False), (64, 61, 8, 128, 16, True), (50, 50, 3, 6, 32, None)],
+    [
+        (1, 1, 8, 128, 16, True),
+        (4, 3, 2, 5, 16, False),
+        (64, 61, 8, 128, 16, True),
+        (50, 50, 3, 6, 32, None),
+        (400, 330, 3, 6, 64, None),  # Three chunks, which divide tokens. The last is short, and all padding.
+        (130, 130, 8, 40, 16, True),
+    ],
 )
 def test_routing_gives_the_choices_and_groups_of_xla(tokens, real, top_k, experts, rows, renormalise):
     rng = np.random.default_rng(0)
