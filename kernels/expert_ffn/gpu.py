@@ -27,6 +27,7 @@ from .launches import down, gate_and_up
 _LAUNCH_S = 5e-6  # Starting a kernel, and filling and draining its pipelines.
 _MATRIX_SHARE = 0.7  # Of the peak, that a kernel reaches.
 _L2_GAIN = 2.0  # How much faster L2 is than device memory, and how far one SM can exceed its share of either.
+_WRITE_COST = 2.0  # On Hopper, of a byte of the results against one that is read. An H100 shows 1.5 to 4.
 
 
 def block_rows(tokens: int, top_k: float, experts: int) -> int:
@@ -66,7 +67,8 @@ def predict_plans(layer: ExpertLayer, block_sizes: Sequence[int], chip: Chip) ->
         )
         item_s = overlapped(loads_s, layer.expert_bytes * tile_rows(chip, rows, STEP) / (_MATRIX_SHARE * chip.flops))
         inner_s = 4 * items * rows * layer.width / chip.bytes_per_s
-        split_s = overlapped(weights_s + inner_s, items * item_s).mean() + 2 * _LAUNCH_S
+        out_s = chip.hopper * _WRITE_COST * 2 * items * rows * layer.hidden / chip.bytes_per_s
+        split_s = overlapped(weights_s + inner_s + out_s, items * item_s).mean() + 2 * _LAUNCH_S
         if rows == TALL_ROWS:
             costs[Plan("tall", rows)] = split_s
             continue
@@ -76,7 +78,7 @@ def predict_plans(layer: ExpertLayer, block_sizes: Sequence[int], chip: Chip) ->
             costs[Plan("split", rows)] = split_s
         if count_fused_stages(chip, rows, layer.width, layer.hidden) > 1:  # An item keeps one SM to itself.
             rounds = -(-items // chip.cores)
-            costs[Plan("fused", rows)] = overlapped(weights_s, rounds * chip.cores * item_s).mean() + _LAUNCH_S
+            costs[Plan("fused", rows)] = overlapped(weights_s + out_s, rounds * chip.cores * item_s).mean() + _LAUNCH_S
     return costs
 
 

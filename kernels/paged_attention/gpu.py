@@ -89,6 +89,7 @@ def paged_attention(
     kv_heads = cache.shape[4] // head_size
     group = heads // kv_heads
     rows = arrange(sequences, q.shape, kv_heads, chip)
+    q = lax.optimization_barrier(q)  # A product that XLA fused into the scatter would be summed by single threads.
     by_row = q.reshape(tokens, kv_heads, group, head_size).swapaxes(1, 2).reshape(tokens, group, -1)
     queries = jnp.zeros((rows.total, kv_heads * head_size), q.dtype)
     queries = queries.at[rows.places].set(by_row, mode="drop", unique_indices=True)
