@@ -12,6 +12,7 @@ import numpy as np
 from ..common.errors import DoesNotFit, UserError, from_callbacks
 from ..common.progress import Progress, no_progress
 from ..models.loading.load import describe_here, load, plan_here
+from ..models.machine.device import out_of_memory
 from ..models.model import Model
 from ..models.parallel import processes
 from ..models.weights.identity import Identity
@@ -126,8 +127,16 @@ class Trainer:
     @from_callbacks()
     def _take_step(self) -> Entry:
         start, batch, rate = time.perf_counter(), self._batches[self.step], learning_rate(self.job.recipe, self.step)
-        metrics = self._tuner.step(self.step, batch, np.float32(rate))
-        loss, router_loss, grad_norm, finite, figures = jax.tree.map(np.ndarray.item, jax.device_get(metrics))
+        try:
+            metrics = jax.device_get(self._tuner.step(self.step, batch, np.float32(rate)))
+        except jax.errors.JaxRuntimeError as error:
+            if not out_of_memory(error):
+                raise
+            raise UserError(
+                f"Step {self.step + 1} ran out of memory under the plan {self.model.plan}; end what else uses the "
+                "device, or lower --resident_experts or --micro_batch_size"
+            ) from error
+        loss, router_loss, grad_norm, finite, figures = jax.tree.map(np.ndarray.item, metrics)
         self.model.check_reads()
         if not finite:
             kept = f"the checkpoint of step {self.saved_step} is unharmed" if self.saved_step else "nothing was saved"

@@ -290,15 +290,18 @@ def _is_parameter(node: Any) -> bool:
 
 
 def _attached(stack: Layer, repeats: int) -> list[jax.Array]:
-    """With leading axes over the repeats, and over the layers of a run."""
+    """With leading axes over the repeats, and over the layers of a run, where there are several.
+
+    To drop an axis inside a scan would make the backward pass keep a copy of every layer's arrays.
+    """
     leaves = (leaf for leaf in jax.tree.leaves(stack, is_leaf=_is_parameter) if not _is_parameter(leaf))
-    return [leaf.reshape(repeats, -1, *leaf.shape[1:]) for leaf in leaves]
+    return [leaf.reshape((*(n for n in (repeats, len(leaf) // repeats) if n > 1), *leaf.shape[1:])) for leaf in leaves]
 
 
 def _count_through[C](step: Callable[[C, Any, Any], C], carry: C, count: int, inputs: Any) -> C:
-    """Folds `step(carry, i, inputs[i])` over each i below `count`."""
+    """Folds `step(carry, i, inputs[i])` over each i below `count`. For a single one, `inputs` have no such axis."""
     if count == 1:
-        return step(carry, 0, jax.tree.map(lambda values: values[0], inputs))
+        return step(carry, 0, inputs)
     (_, carry), _ = jax.lax.scan(
         lambda own, x: ((own[0] + 1, step(own[1], own[0], x)), None), (0, carry), inputs, count
     )

@@ -29,7 +29,7 @@ from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.lora import run_folder
 from pagedmoe.models.lora.run_folder import is_run_folder, read_run_adapter
 from pagedmoe.train import trainer
-from pagedmoe.train.lora.tuner import first_factors
+from pagedmoe.train.lora.tuner import LoraTuner, first_factors
 from pagedmoe.train.reporting import log
 from support.bucket import mock_bucket
 from support.hub import stand_in_hub
@@ -236,6 +236,16 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_is_not_saved(project, parti
     assert "Step 1 is not finite" in refusal(capsys)
     with pytest.raises(UserError, match="no finished checkpoint"):
         read_run_adapter(str(partial_run / "new"))
+
+
+def test_a_step_that_runs_out_of_memory_gets_one_line(project, tmp_path, monkeypatch, capsys):
+    def step(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 2.99GiB")
+
+    monkeypatch.setattr(LoraTuner, "step", step)
+    monkeypatch.setattr(LoraTuner, "_compile", lambda _: None)
+    assert project.run(tmp_path) == 1
+    assert "Step 1 ran out of memory" in refusal(capsys)
 
 
 def test_a_run_starts_from_an_adapter_of_lower_rank_and_another_scale(project, tmp_path, capsys):

@@ -11,6 +11,7 @@ from jax._src import callback, effects
 from pagedmoe.kernels.backend import Backend
 from pagedmoe.train import loss
 from pagedmoe.train.experts import Pair
+from pagedmoe.train.lora import step as lora_step
 from support import gpu, tpu
 from support import tiny_training as recorded
 from support.stepping import load
@@ -160,3 +161,13 @@ def test_each_platforms_bfloat16_kernels_train_as_float32_does(tiny, backend, ru
         training = Training(tiny("kernel_sized", dtype="bfloat16", backend=backend, resident_experts=0.5))
         actual = np.concatenate([part.ravel() for part in jax.tree.leaves(training.gradients())])
     assert np.linalg.norm(actual - expected) < 0.05 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("name", ["granite", "gemma4"])
+def test_the_forward_pass_keeps_no_copy_of_the_factors(name, tiny):
+    training = Training(tiny(name))
+    given = training.state.factors, training.frozen, packed(), 0, training.recipe, training.model.backend
+    loops = (eqn for eqn in jax.make_jaxpr(lambda: lora_step.gradients(*given))().eqns if eqn.primitive.name == "scan")
+    kept = {var.aval.shape[-3:] for loop in loops if not loop.params["reverse"] for var in loop.outvars}
+    of_experts = {factor.shape[1:] for factor in jax.tree.leaves(training.state.factors) if factor.ndim == 4}
+    assert kept and of_experts and not kept & of_experts

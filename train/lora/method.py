@@ -27,6 +27,10 @@ class LoraMethod(Method):
         factors = device_bytes(described, outline.mesh, stored_specs(outline.layout, self.recipe.lora))
         # Accumulation keeps a sum too, and a compiler may then round all the factors once, ahead of the passes.
         gradients = factors + (passes > 1) * (factors + factors * outline.dtype.itemsize // 4)
+        # A loop over layers copies the factors of one turn out of their stacks, and their gradients in.
+        loops = (segment for segment in self.architecture.segments if segment.repeats > 1)
+        in_turn = max((len(run) // loop.repeats for loop in loops for run in loop.runs), default=1)
+        gradients += 2 * factors * in_turn // len(self.architecture.layers)
         gathered = 2 * tree_bytes(described) if outline.layout.placement else 0  # To put the factors in its order.
         return Sizes(factors, gradients + gathered, factors)
 
