@@ -18,6 +18,8 @@ _SAMPLER_COPIES = {"gpu": 8, "tpu": 10, "cpu": 12}  # Of the logits.
 # For each weight of the piece or the matrix that XLA decodes. A backward pass also holds them transposed.
 _DECODING_BYTES = {"linear": 12, "expert_ffn": 4, "expert_train": 16}
 _GPU_WORKSPACE = 32 * 2**20  # For cuBLAS, whose kernels are only chosen on a real device.
+# A GPU's allocator gives a large array a whole hole unless 128 MiB would be left, and the next small one then fails.
+GPU_SLACK = 136 * 2**20
 
 
 def serving_scratch(outline: Outline, tokens: int, logit_rows: int, expert_adapters: bool) -> int:
@@ -25,9 +27,8 @@ def serving_scratch(outline: Outline, tokens: int, logit_rows: int, expert_adapt
     layout, backend, size, own = outline.layout, outline.backend, outline.dtype.itemsize, outline.layout.local
     hidden, moe, (mixer, mlp) = own.hidden, own.moe, _widths(outline)
     matrices, dense, experts = _layer_matrices(outline), tokens * (4 * own.residual + 6 * mixer + 3 * mlp) * 4, 0
-    lasting = (
-        tokens * 2 * own.residual * 4 + _mesh_bytes(outline, tokens) + (backend.platform == "gpu") * _GPU_WORKSPACE
-    )
+    lasting = tokens * 2 * own.residual * 4 + _mesh_bytes(outline, tokens)
+    lasting += (backend.platform == "gpu") * (_GPU_WORKSPACE + GPU_SLACK)
     ours = None if backend.name == "xla" or backend.failed else backend.name  # Whose kernels compute every op.
     if moe and expert_adapters:
         experts = expert_rows(layout, tokens, SERVING_CHUNKS, backend) * (4 * hidden + 3 * moe.width) * size
@@ -58,7 +59,8 @@ def training_scratch(outline: Outline, tokens: int, logit_rows: int) -> int:
         rows = expert_rows(layout, tokens, TRAINING_CHUNKS, outline.backend)
         layer += rows * (8 * hidden + 10 * moe.width) * size + 3 * moe.width * hidden * 4
     loss = 3 * logit_rows * layout.cut(Axis("vocabulary", own.vocabulary)).size * 4
-    return kept + matrices + layer + loss + _mesh_bytes(outline, tokens) + _decoding_bytes(outline, "expert_train")
+    lasting = kept + _mesh_bytes(outline, tokens) + (outline.backend.platform == "gpu") * GPU_SLACK
+    return lasting + matrices + layer + loss + _decoding_bytes(outline, "expert_train")
 
 
 def _widths(outline: Outline) -> tuple[int, int]:

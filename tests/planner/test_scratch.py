@@ -8,6 +8,7 @@ from pagedmoe.compare.platforms import read_platform
 from pagedmoe.compare.workloads import read_workload
 from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.parallel.mesh import MeshShape
+from pagedmoe.models.step.scratch import GPU_SLACK
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.serve.memory.limits import EngineOptions
 
@@ -35,4 +36,5 @@ def test_scratch_is_a_near_bound(model, workload, platform, mesh, sequences, opt
     mode = "cache" if platform.startswith("gpu") else "auto"  # As they were compiled.
     settings = Settings(ModelOptions(**options), EngineOptions(max_num_seqs=sequences, paging_mode=mode))
     job = open_model(model).architecture, read_platform(platform), read_workload(workload)
-    assert compiled <= deploy(*job, settings, MeshShape.parse(mesh)).plan.demand.scratch / 2**20 <= 2.5 * compiled
+    scratch = deploy(*job, settings, MeshShape.parse(mesh)).plan.demand.scratch
+    assert compiled <= (scratch - GPU_SLACK * platform.startswith("gpu")) / 2**20 <= 2.5 * compiled

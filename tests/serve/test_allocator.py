@@ -24,6 +24,7 @@ from pagedmoe.models.machine.machine import Machine
 from pagedmoe.models.model import describe, tree_bytes
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.paging.pools.buffers import Piece, cut_piece
+from pagedmoe.serve.memory.limits import EngineOptions
 from pagedmoe.serve.memory.paging_mode import bucket_modes
 from pagedmoe.serve.memory.task import ServingTask
 from pagedmoe.serve.step.executor import Executor
@@ -45,9 +46,10 @@ def plan(monkeypatch):
     """`serve`'s programs for a provided model, and the variables that it would start JAX with."""
     monkeypatch.setattr(machine, "free_host_memory", lambda: 2**40)
 
-    def make(name, card, **options):
+    def make(name, card, sizes=None, **options):
         architecture = open_model(name).architecture
-        deployment = planning.plan(architecture, Machine.of(card), ServingTask(ModelOptions(**options)))
+        task = ServingTask(ModelOptions(**options), sizes or EngineOptions())
+        deployment = planning.plan(architecture, Machine.of(card), task)
         settings = allocators.settings(card.platform, deployment.budget.device, card.total, deployment.plan, 1)
         return Programs(describe(deployment), architecture.vocabulary), settings
 
@@ -98,6 +100,13 @@ def test_a_server_starts_and_makes_every_move_with_all_its_slots(name, gigabytes
         assert executor.split == split
         step(executor)
     assert [split.model.plan for split in executor.splits] == planned and not caplog.records
+
+
+def test_the_slots_do_not_swallow_a_small_steps_scratch(plan, monkeypatch, caplog):
+    sizes = EngineOptions(max_model_len=4096, max_num_seqs=32, max_num_batched_tokens=64)
+    programs, _ = plan("granite-3.1-1b-a400m", gpu(80), sizes, device_memory=1300 * MIB)
+    executor, _ = started(programs, 1300 * MIB, monkeypatch)
+    assert step(executor) and not caplog.records
 
 
 def test_the_model_refuses_what_a_device_would(plan):
@@ -194,13 +203,13 @@ def test_a_pool_beyond_the_pinned_limit_names_the_fix(monkeypatch):
 
 def test_a_program_with_no_room_to_tune_is_compiled_untuned(monkeypatch, caplog):
     class Lowered:
-        def compile(self, options=None):
-            if options is None:
+        def compile(self, options):
+            if "xla_gpu_autotune_level" not in options:
                 raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 10GiB")
             return options
 
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert device.compile_program(Lowered()) == {"xla_gpu_autotune_level": 0}
+    assert device.compile_program(Lowered()) == device.GPU_OPTIONS | {"xla_gpu_autotune_level": 0}
     assert [record.levelno for record in caplog.records] == [logging.WARNING]
 
 
