@@ -133,7 +133,7 @@ def predict(
 def _packing_advice(
     plain: Deployment, roofline: Roofline, routing: RoutingModel, workload: Finetuning, settings: Settings, step: float
 ) -> list[str]:
-    """Fine-tuning packs experts unasked only to make them fit, but that can also spare a slow link."""
+    """Off a GPU, fine-tuning packs experts unasked only to make them fit, but that can also spare a slow link."""
     may_pack = plain.format.name is None and settings.model.pack_experts is None
     if plain.plan.paged and may_pack and not workload.recipe().tunes_weights:
         with contextlib.suppress(UserError):
@@ -211,7 +211,7 @@ def _notes(
     if not settings.program.is_ours:
         notes.append(f"Memory is planned as pagedmoe would plan it, so {settings.program.title} may hold more or less.")
     elif platform.kind != "cpu" and not any(result.kind == "measured" for result in calibration.used):
-        notes.append("Predicted speeds have not been validated against pagedmoe on a TPU or GPU.")
+        notes.append("Predicted speeds have not been validated against pagedmoe, but for one model on one H100.")
     if deployment.plan.on_disk:
         notes.append(f"The time of the host link includes the disk's, at {platform.disk_bandwidth / 1e9:g} GB/s.")
     known = calibration.fit or any(one.resolved.get("weight_formats") for one in calibration.used)

@@ -106,10 +106,9 @@ def _in_best_format(
             raise other if isinstance(other, HostIsShort) else error from None
     except UserError:
         return in_format(PACKED, raw_experts)
-    if task.work(architecture) != "training":  # Its arithmetic can hide its copies, but never the unpacking.
-        with contextlib.suppress(UserError):
-            if _packing_pays(plain, packed := in_format(PACKED, raw_experts), task):
-                return packed
+    with contextlib.suppress(UserError):
+        if _packing_pays(plain, packed := in_format(PACKED, raw_experts), task):
+            return packed
     return plain
 
 
@@ -236,13 +235,15 @@ def _packing_pays(plain: Deployment, packed: Deployment, task: Task) -> bool:
     """A miss costs an accelerator far more than unpacking does, and so does a KV cache that is short of room.
 
     A CPU gains only if its kernel unpacks as it reads, but then also with every expert resident, since decoding waits
-    for memory.
+    for memory. In training only a GPU gains, whose link takes several times as long as a step's arithmetic.
     """
-    before, after = plain.plan.demand, packed.plan.demand
+    before, after, work = plain.plan.demand, packed.plan.demand, task.work(plain.architecture)
+    in_kernel = PACKED.read_in_kernel(plain.backend, work != "serving")
     if packed.plan.slots < plain.plan.slots:
         return False
+    if work == "training":
+        return plain.backend.platform == "gpu" and plain.plan.paged and in_kernel
     if plain.backend.platform != "cpu":
         return plain.plan.paged or after.kv >= 2 * before.kv > 0
     shrinks = after.all_experts + after.raw_experts * before.expert_bytes < before.all_experts
-    under_lora = task.work(plain.architecture) != "serving"
-    return PACKED.read_in_kernel(plain.backend, under_lora) and (plain.plan.paged or shrinks)
+    return in_kernel and (plain.plan.paged or shrinks)

@@ -90,10 +90,11 @@ def test_packing_is_advised_for_fine_tuning_only_where_it_is_faster(capsys):
         recipe = f"--config={Path(__file__).parents[2]}/configs/recipes/qwen3-30b-a3b.yaml"
         return plan(capsys, recipe, f"--platform={platform}", *flags)["result"]
 
-    plain, packed = result("gpu-rtx4090"), result("gpu-rtx4090", "--pack_experts=on")
+    plain, packed = result("tpu-v6e-1"), result("tpu-v6e-1", "--pack_experts=on")
     gain = plain["training"]["step_time_s"] / packed["training"]["step_time_s"]
     assert f"--pack_experts=on is predicted to be {gain:.2f} times" in plain["notes"][-1]
     assert "--pack_experts" not in str([packed["notes"], result("gpu-h200-1")["notes"]])
+    assert [result(gpu)["resolved"]["pack_experts"] for gpu in ("gpu-rtx4090", "gpu-h200-1")] == [True, False]
 
 
 def test_a_budget_that_makes_it_too_slow_is_named_first(capsys):
@@ -118,10 +119,10 @@ def test_a_host_that_is_short_is_not_answered_with_another_card(tmp_path, capsys
     fixes = on_host("32GB")["fixes"]
     assert fixes[0].startswith("give the host") and not any("--platform" in fix for fix in fixes)
     assert "disk_bandwidth" in fixes[1] and not on_host(f"{float(fixes[0].split()[3][:-3]) - 0.02}GiB")["fits"]
-    roomy, slow, fast = on_host(fixes[0].split()[3]), on_host("32GB", "1GB/s"), on_host("32GB", "4GB/s")
+    roomy, slow, fast = on_host(fixes[0].split()[3]), on_host("20GB", "1GB/s"), on_host("20GB", "4GB/s")
     assert [bool(one["result"]["resolved"]["disk_bytes"]) for one in (roomy, slow, fast)] == [False, True, True]
     seconds = [one["result"]["training"]["step_time_s"] for one in (roomy, fast, slow)]
-    unlimited = on_host("32GB", "1000TB/s")["result"]["training"]["step_time_s"]
+    unlimited = on_host("20GB", "1000TB/s")["result"]["training"]["step_time_s"]
     assert max(seconds[0], unlimited) < seconds[1] < seconds[2]
     assert seconds[2] - unlimited == pytest.approx(4 * (seconds[1] - unlimited), rel=1e-3)
 

@@ -94,9 +94,12 @@ def test_the_devices_of_a_host_share_its_disk_and_a_pass_back_begins_in_their_ca
 
 
 def test_streamed_training_copies_the_experts_twice():
-    workload = Finetuning(steps=1, batch_size=1, max_length=256)
+    workload, flags = (
+        Finetuning(steps=1, batch_size=1, max_length=256),
+        {"resident_experts": 1 / 8, "pack_experts": False},
+    )
     serial, overlapped = (
-        ideal("mixtral-8x7b", H100, workload, resident_experts=1 / 8, kernels=f"miss_copy={form}").phases["train"]
+        ideal("mixtral-8x7b", H100, workload, kernels=f"miss_copy={form}", **flags).phases["train"]
         for form in ("loop", "kernel")
     )
     assert serial.waits["host link"] * serial.step_seconds == pytest.approx(2 * 256 * MIXTRAL_EXPERT / 63e9)
