@@ -31,6 +31,7 @@ from .timing import KernelTiming, time_beside_peers
 
 _PLANS_TRIED = 3  # Of those predicted to be fastest.
 _LEAST_GAIN = 1.03  # Over the predicted one. Less could be noise.
+_LEAST_SECONDS = 1e-4  # The host takes about half as long to start a call on a GPU, so shorter times are ties.
 
 
 class Sizes(NamedTuple):
@@ -96,7 +97,7 @@ class DeviceCheck:
             seconds: dict[Plan, float] = {}
             for plan in plans:
                 yield from (own := list(itertools.islice(results, len(formats))))
-                if len(times := [x.seconds for x in own if x.ok and x.seconds]) == len(formats):
+                if len(times := [max(x.seconds, _LEAST_SECONDS) for x in own if x.ok and x.seconds]) == len(formats):
                     seconds[plan] = sum(times) * (1 if plan == plans[0] else _LEAST_GAIN)
             if seconds:
                 self._note(Findings(plans=((layer, min(seconds, key=seconds.__getitem__)),)))

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...kernels.routing import Softmax, choose
 from .layers import Routing
 
 _STRIDE = 131  # Between the places where neighbouring sequences start to read.
@@ -16,7 +17,9 @@ class RoutingScript:
     logits: np.ndarray  # [layers, positions, E]. A model with more layers or longer sequences reads them again.
 
     def reroute(self, routing: Routing, layer: jax.Array, sequences: jax.Array, positions: jax.Array) -> Routing:
-        """The router still runs, and its gates are kept. `sequences` [T] has another number for each request."""
+        """`sequences` [T] has another number for each request. The step keeps the router's work, and its kernels."""
         layers, length, _ = self.logits.shape
         logits = jnp.asarray(self.logits)[layer % layers, (positions + _STRIDE * sequences) % length]
-        return Routing(jax.lax.top_k(logits, routing.expert_ids.shape[1])[1], routing.gates, logits)
+        logits += 0 * routing.logits
+        rule = Softmax(logits, routing.expert_ids.shape[1], renormalise=True)
+        return Routing(*choose(rule), logits, rule)
