@@ -4,7 +4,9 @@ import dataclasses
 import functools
 import itertools
 import logging
+import os
 from collections.abc import Collection, Iterator
+from multiprocessing.pool import ThreadPool
 from typing import Literal
 
 from ... import kernels
@@ -23,6 +25,7 @@ from ..machine.findings import OPS, Failure, Findings, build_of
 from ..machine.hardware import Hardware
 from . import in_place
 from .arrays import Case
+from .attempt import KernelResult
 from .cases import fitting_experts, kernel_cases
 from .coded import dense_encodings, expert_slots
 from .isolation import FirstDevice, attempt_all
@@ -37,6 +40,7 @@ PLATFORMS = ("gpu", "tpu")  # The CPU's kernels run in the tests.
 
 _TOKENS = 256
 _EXPERT_BYTES = 2**27
+_MOST_CHILDREN, _CHILD_BYTES = 4, 4 * 2**30  # Of the device, with room for the largest experts.
 _STEP_TOKENS = (1, 4, 16, 64, 256, 1024, 2048)
 
 _log = logging.getLogger(__name__)
@@ -150,14 +154,21 @@ def try_kernels(
 
     _log.info("Trying %s on this %s, once", ", ".join(names), hardware.device_kind)
     failed: dict[str, bool] = {}  # Whether the kernel itself is at fault.
+    children, results = _children(hardware, len(names)), list[KernelResult]()
+
+    def attempt_share(child: int) -> None:
+        for result in attempt_all(functools.partial(_share, use, names, child, children), model, use.rig, "compared"):
+            results.append(result)
+
     try:
-        for result in attempt_all(functools.partial(use.cases, names), model, use.rig, "compared"):
-            if not result.ok:
-                _log.warning("%s failed its trial (%s): %s", result.name, result.shape, _first_line(result.error))
-                failed[result.name] = failed.get(result.name, False) or result.at_fault
+        with ThreadPool(children) as threads:  # Unlike an executor, it does not wait for them after Ctrl-C.
+            threads.map(attempt_share, range(children), 1)
     except ChildError as error:
         _log.warning("The kernels could not be tried (%s), so this run goes without them", error)
-        failed = dict.fromkeys(names, False) | failed
+        failed = dict.fromkeys(names, False)
+    for result in (result for result in results if not result.ok):
+        _log.warning("%s failed its trial (%s): %s", result.name, result.shape, _first_line(result.error))
+        failed[result.name] = failed.get(result.name, False) or result.at_fault
     passes = tuple(use.key(name, hardware) for name in names if name not in failed)
     lasting = Findings(tuple(failure(name) for name, at_fault in failed.items() if at_fault), passes=passes)
     try:
@@ -165,6 +176,16 @@ def try_kernels(
     except UserError as error:
         _log.warning("%s", error)
     return Findings(tuple(map(failure, failed)), passes=passes)
+
+
+def _children(hardware: Hardware, kernels: int) -> int:
+    """A trial is mostly compiling, on one core. Only a GPU can be shared among processes."""
+    room = hardware.usable[0] // _CHILD_BYTES if hardware.platform == "gpu" else 1
+    return max(min(_MOST_CHILDREN, kernels, room, (os.cpu_count() or 1) // 2), 1)
+
+
+def _share(use: Use, names: Collection[str], child: int, children: int) -> Iterator[Case | PagerCase]:
+    return itertools.islice(use.cases(names), child, None, children)
 
 
 def _first_line(text: str | None) -> str:

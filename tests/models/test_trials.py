@@ -69,10 +69,12 @@ class Device:
         monkeypatch.setattr(machine, "free_host_memory", lambda: 2**40)
         monkeypatch.setattr(loading, "is_open", lambda: True)
         monkeypatch.setattr(first_run, "attempt_all", self._attempt_all)
+        monkeypatch.setattr(first_run.os, "cpu_count", lambda: 16)
 
     def _attempt_all(self, suite, model, rig, basis):
-        self.rounds.append(names := list(suite.args[0]))
-        for name in names:
+        _, names, child, children = suite.args
+        self.rounds += [list(names)] * (child == 0)
+        for name in names[child::children]:
             error = self._fails(name, rig.backend)
             yield KernelResult(name, model, "", "", basis, ok=error is None, error=error)
 
@@ -213,3 +215,15 @@ def test_a_choice_of_kernels_is_named_or_refused():
     assert KernelChoice.parse("auto").apply(GPU) == GPU
     with pytest.raises(UserError, match="xla on gpu has no such kernel"):
         KernelChoice.parse("paged_attention=kernel").apply(Backend("xla", "gpu"))
+
+
+@pytest.mark.parametrize(("gibibytes", "children"), [(75, 4), (9, 2), (3, 1)])
+def test_a_gpu_shares_the_cases_among_as_many_children_as_it_has_room_for(gibibytes, children, monkeypatch):
+    monkeypatch.setattr(first_run.os, "cpu_count", lambda: 16)
+    shares, rig = [], isolation.FirstDevice(jnp.dtype(jnp.bfloat16), GPU)
+    monkeypatch.setattr(first_run, "attempt_all", lambda suite, *_: shares.append([case[:2] for case in suite()]) or ())
+    use = first_run.Use(QWEN, rig, "serving", None, paged=False)
+    card = dataclasses.replace(H100, usable=(gibibytes * 2**30,))
+    first_run.try_kernels(use, card, checked.Findings(), "qwen", GPU, ())
+    assert len(shares) == children
+    assert sorted(case for share in shares for case in share) == sorted(case[:2] for case in use.cases(use.names))
