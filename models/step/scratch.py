@@ -60,7 +60,9 @@ def training_scratch(outline: Outline, tokens: int, logit_rows: int) -> int:
         layer += rows * (8 * hidden + 10 * moe.width) * size + 3 * moe.width * hidden * 4
     loss = 3 * logit_rows * layout.cut(Axis("vocabulary", own.vocabulary)).size * 4
     lasting = kept + _mesh_bytes(outline, tokens) + (outline.backend.platform == "gpu") * GPU_SLACK
-    return lasting + matrices + layer + loss + _decoding_bytes(outline, "expert_train")
+    # Only the GPU's compiler is known to give the layers the memory of the loss.
+    passing = max(layer, loss) if outline.backend.name == "pallas-gpu" else layer + loss
+    return lasting + matrices + passing + _decoding_bytes(outline, "expert_train")
 
 
 def _widths(outline: Outline) -> tuple[int, int]:
