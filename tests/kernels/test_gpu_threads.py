@@ -170,5 +170,5 @@ def test_the_trials_of_these_kernels_pass(tmp_path):
             for case in (*small_cases(architecture, GPU), PagerCase(architecture))
         ]
     assert [(result.name, result.error) for result in results] == [
-        (name, None) for name in ["norms"] * 2 + ["routing"] * 4 + ["pager"]
+        (name, None) for name in ["norms"] * 2 + ["routing"] * 6 + ["pager"]
     ]
