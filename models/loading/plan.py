@@ -106,9 +106,10 @@ def _in_best_format(
             raise other if isinstance(other, HostIsShort) else error from None
     except UserError:
         return in_format(PACKED, raw_experts)
-    with contextlib.suppress(UserError):
-        if _packing_pays(plain, packed := in_format(PACKED, raw_experts), task):
-            return packed
+    if task.work(architecture) != "training" or _training_waits_for_copies(plain):
+        with contextlib.suppress(UserError):
+            if _packing_pays(plain, packed := in_format(PACKED, raw_experts), task):
+                return packed
     return plain
 
 
@@ -231,19 +232,22 @@ def _weights(outline: Outline, machine: Machine, task: Task, format: Format) -> 
     )
 
 
+def _training_waits_for_copies(plain: Deployment) -> bool:
+    """A GPU's link takes several times as long as a step's arithmetic, even with the unpacking in its kernels."""
+    return plain.backend.platform == "gpu" and plain.plan.paged and PACKED.read_in_kernel(plain.backend, True)
+
+
 def _packing_pays(plain: Deployment, packed: Deployment, task: Task) -> bool:
     """A miss costs an accelerator far more than unpacking does, and so does a KV cache that is short of room.
 
     A CPU gains only if its kernel unpacks as it reads, but then also with every expert resident, since decoding waits
-    for memory. In training only a GPU gains, whose link takes several times as long as a step's arithmetic.
+    for memory.
     """
-    before, after, work = plain.plan.demand, packed.plan.demand, task.work(plain.architecture)
-    in_kernel = PACKED.read_in_kernel(plain.backend, work != "serving")
+    before, after = plain.plan.demand, packed.plan.demand
     if packed.plan.slots < plain.plan.slots:
         return False
-    if work == "training":
-        return plain.backend.platform == "gpu" and plain.plan.paged and in_kernel
     if plain.backend.platform != "cpu":
         return plain.plan.paged or after.kv >= 2 * before.kv > 0
     shrinks = after.all_experts + after.raw_experts * before.expert_bytes < before.all_experts
-    return in_kernel and (plain.plan.paged or shrinks)
+    under_lora = task.work(plain.architecture) != "serving"
+    return PACKED.read_in_kernel(plain.backend, under_lora) and (plain.plan.paged or shrinks)
