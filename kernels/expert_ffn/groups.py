@@ -63,7 +63,7 @@ def combine(rows: jax.Array, gates: jax.Array, groups: Groups) -> jax.Array:
     flat = rows.reshape(-1, rows.shape[-1])
     total = jnp.zeros((gates.shape[0], flat.shape[1]), jnp.float32)
     for choice in range(gates.shape[1]):
-        own = groups.pair_rows[:, choice]
+        own = groups.pair_rows[:, choice]  # With mode="fill", a GPU's prefill would take a launch for each mask.
         chosen = jnp.where(own[:, None] < len(flat), flat.at[own].get(mode="clip"), 0)
         total += chosen.astype(jnp.float32) * gates[:, choice, None]
     return total.astype(rows.dtype)

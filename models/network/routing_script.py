@@ -20,6 +20,6 @@ class RoutingScript:
         """`sequences` [T] has another number for each request. The step keeps the router's work, and its kernels."""
         layers, length, _ = self.logits.shape
         logits = jnp.asarray(self.logits)[layer % layers, (positions + _STRIDE * sequences) % length]
-        logits += 0 * routing.logits
+        logits += 0 * routing.logits  # Or the compiler would drop the router.
         rule = Softmax(logits, routing.expert_ids.shape[1], renormalise=True)
         return Routing(*choose(rule), logits, rule)

@@ -13,6 +13,9 @@ from jax import lax
 
 _CANDIDATES = 64
 
+# One pass over the scores: (bits, shift, a threshold's depth) -> that depth with so many more bits at that place.
+type _Decide = Callable[[int, Any, jax.Array], jax.Array]
+
 
 class Goal(NamedTuple):
     """For `wanted` rows, the highest score such that the weights of the scores from it upward sum to `total`."""
@@ -35,15 +38,10 @@ def cut_by_candidates(scores: jax.Array, top_k: jax.Array, top_p: jax.Array) -> 
     """The likeliest few tokens nearly always settle a row. If they do not, it takes 31 passes."""
 
     def threshold(scores: jax.Array, candidates: jax.Array, goal: Goal) -> jax.Array:
-        def bisect() -> jax.Array:
-            depth = jnp.zeros(goal.total.shape, jnp.int32)
-            depth = lax.fori_loop(0, 31, lambda step, depth: _decide(scores, goal, 1, 30 - step, depth), depth)
-            return _score_at(scores, depth)
-
         reached = jnp.cumsum(goal.weight(candidates), axis=1) >= goal.total
         quick = jnp.where(reached, candidates, -jnp.inf).max(1, keepdims=True)
         unsettled = goal.wanted & ~reached.any(1, keepdims=True)
-        exact = lax.cond(unsettled.any(), bisect, lambda: quick)
+        exact = lax.cond(unsettled.any(), partial(_bisect, scores, goal, _by_bits), lambda: quick)
         return jnp.where(unsettled, exact, jnp.where(goal.wanted, quick, -jnp.inf))
 
     def cut(scores: jax.Array) -> jax.Array:
@@ -62,15 +60,11 @@ def cut_by_digits(scores: jax.Array, top_k: jax.Array, top_p: jax.Array) -> jax.
     It takes a branch by itself only if that holds no loop and no library's sort. Otherwise the host waits and decides.
     """
 
-    def bisect(scores: jax.Array, goal: Goal) -> jax.Array:
-        depth = jnp.zeros(goal.total.shape, jnp.int32)
-        for shift in range(28, -1, -4):
-            depth = _decide(scores, goal, min(4, 31 - shift), shift, depth)
-        return jnp.where(goal.wanted, _score_at(scores, depth), -jnp.inf)
-
     def cut(scores: jax.Array, goal: Goal) -> jax.Array:
-        none = partial(jnp.full_like, goal.total, -jnp.inf)
-        return _keep(scores, lax.cond(goal.wanted.any(), partial(bisect, scores, goal), none))
+        def bisect() -> jax.Array:
+            return jnp.where(goal.wanted, _bisect(scores, goal, _by_digits), -jnp.inf)
+
+        return _keep(scores, lax.cond(goal.wanted.any(), bisect, partial(jnp.full_like, goal.total, -jnp.inf)))
 
     scores = cut(scores, _by_count(scores, top_k))
     return cut(scores, _by_mass(scores, top_p))
@@ -88,18 +82,24 @@ def _keep(scores: jax.Array, threshold: jax.Array) -> jax.Array:
     return jnp.where(scores >= threshold, scores, -jnp.inf)
 
 
-def _depths(scores: jax.Array) -> jax.Array:
-    """Integers that are ordered as the scores are, but downward."""
-    return lax.bitcast_convert_type(jnp.abs(scores), jnp.int32)
+def _bisect(scores: jax.Array, goal: Goal, passes: Callable[[_Decide, jax.Array], jax.Array]) -> jax.Array:
+    depths = lax.bitcast_convert_type(jnp.abs(scores), jnp.int32)  # Ordered as the scores are, but downward.
+    weights = goal.weight(scores)
+
+    def decide(bits: int, shift: Any, depth: jax.Array) -> jax.Array:
+        above = [jnp.where(depths < (depth | (digit << shift)), weights, 0) for digit in range(1, 2**bits)]
+        sums = lax.reduce(above, [jnp.float32(0)] * len(above), lambda a, b: list(map(jnp.add, a, b)), (1,))
+        return depth | sum((each[:, None] < goal.total).astype(jnp.int32) for each in sums) << shift
+
+    depth = passes(decide, jnp.zeros(goal.total.shape, jnp.int32))
+    return jnp.where(depths <= depth, scores, 0).min(1, keepdims=True)
 
 
-def _decide(scores: jax.Array, goal: Goal, bits: int, shift: Any, depth: jax.Array) -> jax.Array:
-    """The threshold's `depth` with so many more `bits`, from one pass that sums the weights above each choice."""
-    depths, weights = _depths(scores), goal.weight(scores)
-    above = [jnp.where(depths < (depth | (digit << shift)), weights, 0) for digit in range(1, 2**bits)]
-    sums = lax.reduce(above, [jnp.float32(0)] * len(above), lambda a, b: list(map(jnp.add, a, b)), (1,))
-    return depth | sum((each[:, None] < goal.total).astype(jnp.int32) for each in sums) << shift
+def _by_bits(decide: _Decide, depth: jax.Array) -> jax.Array:
+    return lax.fori_loop(0, 31, lambda step, depth: decide(1, 30 - step, depth), depth)
 
 
-def _score_at(scores: jax.Array, depth: jax.Array) -> jax.Array:
-    return jnp.where(_depths(scores) <= depth, scores, 0).min(1, keepdims=True)
+def _by_digits(decide: _Decide, depth: jax.Array) -> jax.Array:
+    for shift in range(28, -1, -4):
+        depth = decide(min(4, 31 - shift), shift, depth)
+    return depth
