@@ -30,10 +30,6 @@ _RESIDENCIES = {
     "a quarter, unpacked, LRU": {"resident_experts": 0.25, "pack_experts": False, "paging_policy": "lru"},
 }
 _SANITIZED = ("routed_ffn", "miss_copy")
-_SANITIZER_SETTINGS = {
-    "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",  # In one large region no access is astray.
-    "XLA_FLAGS": "--xla_gpu_autotune_level=0",
-}
 
 _log = logging.getLogger(__name__)
 
@@ -75,9 +71,13 @@ def sanitizer(setting: Setting) -> StageOutcome:
     """NVIDIA's memory checker on the expert kernel and the miss copy."""
     tool = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no", "--error-exitcode=1"]
     tool += ["--kernel-name", "kns=pagedmoe"]  # Watching XLA's kernels too, as it tunes them, would take minutes.
+    settings = {
+        "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",  # In one large region no access is astray.
+        "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0".strip(),
+    }
     process = subprocess.run(
         [*tool, sys.executable, "-P", "-c", f"import {__name__} as stage; stage.run_sanitized()"],
-        env=os.environ | _SANITIZER_SETTINGS,
+        env=os.environ | settings,
         capture_output=True,
         text=True,
         errors="replace",
