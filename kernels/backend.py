@@ -29,8 +29,11 @@ if jax.__version_info__ < (0, 12):
     COMPILER_OPTIONS["xla_gpu_enable_dynamic_slice_fusion"] = False
 
 _MODULES = {"pallas-tpu": "tpu", "pallas-gpu": "gpu", "native": "native", "xla": "xla", "reference": "reference"}
-# The ops that XLA computes on every accelerator.
-NOT_IN_PALLAS = frozenset({"indexed_attention", "recall"})
+# The mixers' ops that an accelerator has no kernel for.
+LEFT_TO_XLA = {
+    "pallas-gpu": frozenset({"indexed_training", "recall"}),
+    "pallas-tpu": frozenset({"indexed_attention", "indexed_training", "recall"}),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +93,7 @@ class Backend:
     def family(self, op: str) -> BackendName:
         """Whose kernel computes the op in package `op`."""
         name = op.rpartition(".")[2]
-        return "xla" if name in self.failed or (name in NOT_IN_PALLAS and "pallas" in self.name) else self.name
+        return "xla" if name in self.failed or name in LEFT_TO_XLA.get(self.name, ()) else self.name
 
     def has_kernel(self, op: str) -> bool:
         """If not, XLA's ops compute it."""

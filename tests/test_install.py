@@ -104,12 +104,13 @@ def test_the_acceptance_run_passes_on_the_oldest_jax(oldest, tmp_path):
 
 @pytest.mark.parametrize("platform", ["gpu-h100-1", "gpu-rtx3090", "tpu-v6e-8"])
 def test_the_oldest_jax_lowers_the_same_kernels(platform, oldest):
-    given = platform, "granite-3.1-1b-a400m", "qwen3.5-35b-a3b"
+    given = platform, "granite-3.1-1b-a400m", "qwen3.8-flash-next"
     program = f"from support.lowered import lower_cases; print(lower_cases(*{given}))"
     version, found = ast.literal_eval(oldest("-c", program))
     assert version == "0.11.2"
     assert {("routed_ffn", None), ("quantised_ffn", "int4"), ("quantised_backward", "int8")} < set(found)
     assert "pagedmoe_delta_rule" in str(found["delta_rule", None])
+    assert (("indexed_attention", None) in found) == platform.startswith("gpu")
     passes = ("delta_forward", "delta_backward") if platform.startswith("tpu") else ("sweep_onward", "sweep_back")
     assert {f"pagedmoe_{name}" for name in passes} <= set(found["delta_training", None])
     assert all("pagedmoe_" in str(kernels) for (name, _), kernels in found.items() if name != "miss_copy")

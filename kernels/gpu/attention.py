@@ -16,7 +16,7 @@ from ..online_softmax import MASKED
 from .common import TILE_ROWS, WGMMA_ROWS, Index, Ref, count_stages, div, for_wgmma, smem_tile, span, unsupported_dtype
 from .compat import store
 from .floats import small_floats
-from .inline import as_left_operand, copy_layout
+from .inline import as_left_operand, copy_layout, load_row_numbers
 from .pipeline import (
     MMA_DEPTH,
     Load,
@@ -178,6 +178,7 @@ def attend(
     scale: float,
     sinks: Ref | None = None,
     part: Index = 0,
+    picks: Callable[[jax.Array], Ref] | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the float32 result [64, part size] and the log-sum-exp of the scaled scores [64].
 
@@ -193,19 +194,22 @@ def attend(
       scale: Multiplies the scores.
       sinks: [64] in global memory. Each row starts with this score, in base 2, which has no value.
       part: Which of a latent's values to take.
+      picks: From a step to the numbers of the rows that it gathers from those of `chunk`, in global memory.
     """
     chip, (query_tiles, tiles, fp8_tiles, query_barriers, stage_barriers, team) = tiling.chip, scratch
     staged, own = fp8_tiles or tiles, own_warpgroup(team)
     query_tile = query_tiles.at[0 if tiling.parts_in_team else own]
 
     def loads(step: jax.Array, stage: jax.Array) -> list[Load]:
-        return [Load(source, tiles.at[stage]) for source, tiles in zip(chunk(step), staged, strict=True)]
+        rows = None if picks is None else load_row_numbers(picks(step), staged[0].at[0])
+        return [Load(source, tiles.at[stage], rows) for source, tiles in zip(chunk(step), staged, strict=True)]
 
     def add_chunk(step: jax.Array, stage: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         held = [each.at[stage] for each in staged]
         if fp8_tiles:
             traced = lax.add(own, 0)  # Pallas cannot lower a `run_state` that reads a tile at a constant index.
             held = [_widen(narrow, wide.at[traced]) for narrow, wide in zip(held, tiles, strict=True)]
+        if fp8_tiles or picks:
             publish_tiles(chip)
         keys, values = (held[0], held[0].at[:, span(part, tiling.part_size)]) if tiling.latent else held
         old_peak, denominator, numerator = state
@@ -218,7 +222,7 @@ def attend(
     # A denominator of 1 is erased by the first real score's decay, and spares a tile with no step a division by zero.
     peak, one = (plgpu.layout_cast(jnp.full(WGMMA_ROWS, value, jnp.float32), BY_ROW) for value in (MASKED, 1))
     peak = peak if sinks is None else plgpu.load(sinks, layout=BY_ROW, optimized=False)
-    pipeline = Pipeline(steps, tiling.stages, stage_barriers, loads, team=team)
+    pipeline = Pipeline(steps, tiling.stages, None if picks else stage_barriers, loads, team=team)
     own_rows = span(own, WGMMA_ROWS // tiling.parts) if tiling.parts_in_team else slice(None)
     load_tiles([Load(queries.at[own_rows], query_tile.at[own_rows])], query_barriers, pipeline.start, own)
     if tiling.parts_in_team:

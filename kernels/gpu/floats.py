@@ -7,6 +7,7 @@ from jax import lax
 from ..formats.coded.decode import SMALL_FLOATS
 from ..formats.coded.encoding import Kind
 from . import scalars
+from .inline import Ref
 
 
 def small_floats(fields: jax.Array, kind: Kind) -> jax.Array:
@@ -28,3 +29,9 @@ def e4m3_bits(value: jax.Array) -> jax.Array:
     subnormal = scalars.bits_as(size + 2.0**14, jnp.int32) & 15  # The sum's last bit is worth 2^-9.
     code = jnp.where(size == size, jnp.where(size < 2.0**-6, subnormal, normal), 0x7F)
     return (code | bits >> 24 & 0x80).astype(jnp.uint8)
+
+
+def load_e4m3(row: Ref, first: jax.Array) -> list[jax.Array]:
+    """As `scalars.load_wide`, of fp8 held as bytes. Each sign stays at the top, and the rest moves down."""
+    at_top = [word << 24 - 8 * byte for word in scalars.load_words(row, first) for byte in range(4)]
+    return [scalars.bits_as(bits >> 4 & ~0x780FFFFF, jnp.float32) * 2.0**120 for bits in at_top]

@@ -66,15 +66,29 @@ def bits_as(value: jax.Array, dtype: Any) -> jax.Array:
     return plgpu.inline_mgpu(arg_types=[_SCALAR], return_type=_scalar(dtype))(bitcast)(value)
 
 
+def _words_at(row: Any, first: Any) -> list[Any]:
+    address = utils.getelementptr(utils.memref_ptr(row), [first.registers.item()], row.type.element_type)
+    loaded = llvm.load(ir.VectorType.get((4,), ir.IntegerType.get_signless(32)), address, alignment=16)
+    return [vector.extract(loaded, [], ir.DenseI64ArrayAttr.get([index])) for index in range(4)]
+
+
+def load_words(row: Ref, first: jax.Array) -> list[jax.Array]:
+    """16 aligned bytes of a uint8 vector, from the byte `first` on, as four int32."""
+
+    def load_bytes(_: Any, row: Any, first: Any) -> Any:
+        return [mgpu.FragmentedArray.splat(word, (), is_signed=True) for word in _words_at(row, first)]
+
+    return plgpu.inline_mgpu(arg_types=[READ_ONLY, _SCALAR], return_type=[_scalar(jnp.int32)] * 4)(load_bytes)(
+        row, first
+    )
+
+
 def load_wide(row: Ref, first: jax.Array) -> list[jax.Array]:
     """16 aligned bytes of a bfloat16 or float32 vector, from the value `first` on, as float32."""
     count = 16 // row.dtype.itemsize
 
     def load(_: Any, row: Any, first: Any) -> Any:
-        i32, f32 = ir.IntegerType.get_signless(32), ir.F32Type.get()
-        address = utils.getelementptr(utils.memref_ptr(row), [first.registers.item()], row.type.element_type)
-        loaded = llvm.load(ir.VectorType.get((4,), i32), address, alignment=16)
-        words = [vector.extract(loaded, [], ir.DenseI64ArrayAttr.get([index])) for index in range(4)]
+        i32, f32, words = ir.IntegerType.get_signless(32), ir.F32Type.get(), _words_at(row, first)
         if count > len(words):
             pairs = [(arith.shli(word, utils.c(16, i32)), arith.andi(word, utils.c(-0x10000, i32))) for word in words]
             words = [half for pair in pairs for half in pair]

@@ -14,7 +14,7 @@ import numpy as np
 
 from ...common.errors import DoesNotFit, HostIsShort, UserError
 from ...kernels import linear
-from ...kernels.backend import NOT_IN_PALLAS, Backend
+from ...kernels.backend import LEFT_TO_XLA, Backend
 from ...paging.budget import Demand, least_memory, plan_memory
 from ...paging.policies.names import load_policy
 from ..architecture import Architecture
@@ -183,8 +183,8 @@ def _outline(
     layout = Layout(options.applied_to(architecture), mesh, placement=placement)
     backend = machine.findings.apply(best_kernels(layout, machine, options), dtype, options.kernel_choice.ops)
     training = task.work(architecture) == "training"
-    lacking = sorted(NOT_IN_PALLAS.intersection(mixer.kernel(training)[0] for mixer in architecture.mixers))
-    if lacking and backend.name.startswith("pallas"):
+    ops = {mixer.kernel(training)[0] for mixer in architecture.mixers}
+    if lacking := sorted(ops.intersection(LEFT_TO_XLA.get(backend.name, ()))):
         backend = backend.changed(f"XLA computes {', '.join(lacking)}, for lack of a Pallas kernel")
     budget = machine.budget(mesh.devices, options.device_memory, options.host_memory, options.resident_experts, on_disk)
     if on_disk and budget.combined:  # The slots would otherwise leave the runtime and the system nothing.

@@ -30,6 +30,7 @@ OPS = {
     "flash_attention": "flash_attention",
     "delta_rule": "delta_rule",
     "delta_training": "delta_training",
+    "indexed_attention": "indexed_attention",
     "routed_ffn": "expert_ffn",
     "expert_ffn": "expert_ffn",
     "packed_ffn": "expert_ffn",

@@ -12,6 +12,7 @@ FORMS = {
     "flash_attention": _OURS_OR_XLA,
     "delta_rule": _OURS_OR_XLA,
     "delta_training": _OURS_OR_XLA,
+    "indexed_attention": _OURS_OR_XLA,
     "expert_ffn": ("kernel", "fused", "split", "dispatched", "xla"),
     "expert_train": _OURS_OR_XLA,
     "grouped_matmul": _OURS_OR_XLA,

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from ...kernels import indexed_attention
 from ...kernels.backend import Backend
+from ...kernels.indexed_attention.rows import Sizes
 from ...kernels.indexed_attention.selection import Index
 from ...kernels.norms import rotate
 from ...kernels.paged_attention.sequences import Sequences
@@ -26,8 +27,13 @@ class IndexedSpec:
     attention: AttentionSpec
     heads: int  # Of the indexer's queries.
     head_size: int
-    group: int  # As `Index` has them.
+    group: int  # As `Sizes` has them.
     budget: int
+
+    @property
+    def sizes(self) -> Sizes:
+        own = self.attention
+        return Sizes(own.heads, own.kv_heads, own.head_size, self.heads, self.head_size, self.group, self.budget)
 
     @property
     def state(self) -> Pages:
@@ -51,16 +57,16 @@ class IndexedSpec:
         return sequences
 
     def serve(self, inputs: Any, cache: jax.Array, layer: jax.Array, arranged: Any, backend: Backend) -> Any:
-        return indexed_attention.step(inputs[0], inputs[1], cache, layer, arranged, self.attention.scale)
+        return indexed_attention.step(inputs, cache, layer, arranged, self.sizes, self.attention.scale, backend)
 
     def train(self, inputs: Any, segments: jax.Array, backend: Backend) -> jax.Array:
-        return indexed_attention.over_segments(inputs[0], inputs[1], segments, self.attention.scale)
+        return indexed_attention.over_segments(inputs, segments, self.sizes, self.attention.scale)
 
     def kernel(self, training: bool) -> tuple[str, tuple[Any, ...]]:
-        return "indexed_attention", ()
+        return "indexed_training" if training else "indexed_attention", self.sizes
 
-    def unsupported(self, dtype: DTypeLike, backend: Backend, training: bool) -> None:
-        return None
+    def unsupported(self, dtype: DTypeLike, backend: Backend, training: bool) -> str | None:
+        return None if training else indexed_attention.unsupported(self.sizes, dtype, backend)
 
     def why_indivisible(self, tensor: int) -> str | None:
         return self.attention.why_indivisible(tensor)
@@ -86,7 +92,7 @@ class IndexedAttention(Attention):
         spec, (own, of_group) = self.indexed, encoded
         projected = norm.project(x, self.index_proj, dtype=x.dtype)[1][0].reshape(len(x), -1, spec.head_size)
         queries = rotate(self.index_q_norm(projected[:, :-1]), *own)
-        index = Index(queries, projected[:, -1], self.index_k_norm.op, of_group, spec.group, spec.budget)
+        index = Index(queries, projected[:, -1], self.index_k_norm.op, of_group)
         heads, gate = self._heads(x, norm, own)
         attended, state = runtime.mix(state, spec, layer, (heads, index))
         return self._output(attended, gate), state

@@ -9,13 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...kernels import delta_rule, delta_training
+from ...kernels import delta_rule, delta_training, indexed_attention
 from ...kernels.backend import Backend
 from ...kernels.delta_rule.inputs import Inputs
 from ...kernels.flash_attention import flash_attention
+from ...kernels.indexed_attention.rows import Queries, Rows
+from ...kernels.numerics import from_storage, to_storage
 from ...kernels.paged_attention import cache_width, page_size, paged_attention
-from ...kernels.paged_attention.sequences import Sequences
+from ...kernels.paged_attention.sequences import Sequences, locate_tokens
 from ..network.attention import AttentionSpec
+from ..network.indexed import IndexedSpec
 from ..network.latent import LatentSpec
 from ..network.recurrence import DeltaSpec
 from ..state import Pages
@@ -78,11 +81,45 @@ def _delta_cases(kind: DeltaSpec, backend: Backend, tokens: int) -> Iterator[Cas
     )
 
 
+def _indexed_cases(kind: IndexedSpec, backend: Backend, tokens: int) -> Iterator[Case]:
+    """The indexer gets whole numbers. Its scores are then exact, so a kernel must select what the reference does."""
+    sizes = kind.sizes
+
+    def attend(heads: jax.Array, index: jax.Array, cache: jax.Array, sequences: Sequences, backend: Backend) -> Any:
+        values = from_storage(cache)
+        cache = to_storage(values.astype(jnp.float32).round().astype(values.dtype), cache.dtype)
+        queries = Queries(heads, index.round(), *locate_tokens(sequences, len(heads))[:2])
+        rows = Rows.of(cache, jnp.int32(1), sequences.page_table)
+        return indexed_attention.attend(queries, rows, sizes, kind.attention.scale, backend)
+
+    if not backend.is_pallas("indexed_attention"):
+        return
+    about = f"{sizes.heads}/{sizes.kv_heads} heads of {sizes.head_size}, {sizes.budget} groups of {sizes.group}"
+    for step, sequences, cache in _steps(kind.state, backend, tokens, max(tokens, 2 * sizes.budget * sizes.group)):
+        count = int(sequences.query_starts[-1])
+        # Large queries give a few keys most of the weight, so a wrong selection shows.
+        given = Random((count, sizes.heads, sizes.head_size), 4), Random((count, sizes.index_heads, sizes.index_size))
+        for fp8 in (False, True) if len(sequences.kv_lengths) == STREAMS else (False,):
+            shape, arguments = f"{step}, {about}{', fp8' * fp8}", (dataclasses.replace(cache, fp8=fp8), sequences)
+            yield Case("indexed_attention", shape, *beside_reference(attend, backend), (*given, *arguments))
+
+
 MIXER_CASES: dict[type, Callable[..., Iterator[Case]]] = {
     AttentionSpec: _attention_cases,
     LatentSpec: _latent_cases,
     DeltaSpec: _delta_cases,
+    IndexedSpec: _indexed_cases,
 }
+
+
+def _steps(state: Pages, backend: Backend, tokens: int, reach: int) -> Iterator[tuple[str, Sequences, Random]]:
+    """A decode step and a prefill, each with a cache of two layers. The longest sequence goes past `reach`."""
+    page, longest, rng = page_size(backend), reach + 100, np.random.default_rng(0)
+    for step, queries in {f"{STREAMS} streams": [1] * STREAMS, f"prefill of {tokens}": [1, tokens - 1]}.items():
+        table = rng.permutation(len(queries) * -(-longest // page)).astype(np.int32).reshape(len(queries), -1)
+        lengths = np.linspace(1, longest, len(queries), dtype=np.int32)
+        cache = Random((2, table.size, state.rows, page, cache_width(state.rows, state.width, backend)), stored=True)
+        yield step, Sequences._make((np.cumsum([0, *queries], dtype=np.int32), lengths, table)), cache
 
 
 def _serving_cases(
@@ -91,18 +128,11 @@ def _serving_cases(
     def attend(*arguments: Any, backend: Backend) -> jax.Array:
         return paged_attention(*arguments, scale=query[1] ** -0.5, window=state.window, backend=backend, **options)
 
-    page, longest, rng = page_size(backend), max(tokens, state.window or 0) + 100, np.random.default_rng(0)
-    for step, queries in {f"{STREAMS} streams": [1] * STREAMS, f"prefill of {tokens}": [1, tokens - 1]}.items():
-        table = rng.permutation(len(queries) * -(-longest // page)).astype(np.int32).reshape(len(queries), -1)
-        lengths = np.linspace(1, longest, len(queries), dtype=np.int32)
-        sequences = Sequences._make((np.cumsum([0, *queries], dtype=np.int32), lengths, table))
-        cache = Random((2, table.size, state.rows, page, cache_width(state.rows, state.width, backend)), stored=True)
-        arguments, pair = (
-            (Random((sum(queries), *query)), cache, np.int32(1), sequences),
-            beside_reference(attend, backend),
-        )
+    for step, sequences, cache in _steps(state, backend, tokens, max(tokens, state.window or 0)):
+        count, pair = int(sequences.query_starts[-1]), beside_reference(attend, backend)
+        arguments = Random((count, *query)), cache, np.int32(1), sequences
         yield Case("paged_attention", f"{step}, {about}", *pair, arguments)
-        if backend.is_pallas("paged_attention") and len(queries) == STREAMS:
+        if backend.is_pallas("paged_attention") and len(sequences.kv_lengths) == STREAMS:
             arguments = arguments[0], dataclasses.replace(cache, fp8=True), *arguments[2:]
             yield Case("fp8_attention", f"{step}, {about}", *pair, arguments, stored="fp8")
 

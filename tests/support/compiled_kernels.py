@@ -17,6 +17,8 @@ from pagedmoe.kernels.expert_train import gpu as expert_train
 from pagedmoe.kernels.expert_train.arrays import Backward, Inputs
 from pagedmoe.kernels.flash_attention import gpu as flash_attention
 from pagedmoe.kernels.formats.quantised import DTYPE, Quantised, quantised_shape
+from pagedmoe.kernels.indexed_attention import gpu as indexed_attention
+from pagedmoe.kernels.indexed_attention import rows as indexed
 from pagedmoe.kernels.numerics import GELU_TANH
 from pagedmoe.kernels.paged_attention.sequences import Sequences
 from pagedmoe.kernels.targets import absent_devices, absent_shardings
@@ -24,7 +26,7 @@ from pagedmoe.kernels.work import Work
 
 
 def build_kernels(platform, expert_cases, head_size):
-    """For each (function, bits, blocks, rows, width, hidden) of quantised experts, and for two mixers' kernels."""
+    """For each (function, bits, blocks, rows, width, hidden) of quantised experts, and for the mixers' kernels."""
     device, _ = absent_shardings(absent_devices("gpu", platform.compiler_target)[0])
 
     def array(*shape, dtype=jnp.bfloat16):
@@ -59,4 +61,8 @@ def build_kernels(platform, expert_cases, head_size):
     backend = Backend("pallas-gpu", "gpu")
     slopes = jax.grad(lambda *given, chip: delta_training.over_segments(*given, sizes, backend).sum())
     built["its gradient"] = build(slopes, inputs, indices(2048))
+    queries = indexed.Queries(array(300, 24, 256), array(300, 4, 128), indices(300), indices(300))
+    attend = partial(indexed_attention.attend, sizes=indexed.Sizes(24, 2, 256, 4, 128, 4, 512), scale=0.1)
+    for dtype in (jnp.bfloat16, jnp.uint8):
+        built[dtype] = build(attend, queries, indexed.Rows(array(2**20, 1152, dtype=dtype), indices(4, 4096), 64))
     return built | {"attention": build(flash_attention.backward, q, kv, kv, indices(2048), q, log_sums, q, scale=0.1)}

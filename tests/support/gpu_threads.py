@@ -138,8 +138,10 @@ class _Grid:
                 return [inputs[0].view(flat_ret_ty[0].dtype)]
         memory, first = inputs[:2]
         row = _scalars_in(pytree_ref_transforms.unflatten(inputs[2:])[0])
-        assert not (self._places(active, memory, [*row, first]) % len(flat_ret_ty)).any(), "a wide load is not aligned"
-        return [self._read(active, memory, [*row, first + at]).astype(np.float32) for at in range(len(flat_ret_ty))]
+        count = 16 // memory.values.itemsize
+        assert not (self._places(active, memory, [*row, first]) % count).any(), "a wide load is not aligned"
+        values = np.stack([self._read(active, memory, [*row, first + at]) for at in range(count)], 1)
+        return list((values.view(np.int32) if mgpu_fn.__name__ == "load_bytes" else values.astype(np.float32)).T)
 
     def _read(self, active, memory, indices):
         places, out = self._places(active, memory, indices), np.zeros(active.shape, memory.values.dtype)

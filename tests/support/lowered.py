@@ -55,14 +55,14 @@ def kernels_in(lowered):
     return set(re.findall(r"pagedmoe_[a-z_]*[a-z]", lowered.as_text()))
 
 
-def lower_cases(name, model, recurrent_model):
-    """The kernels of each of `check`'s cases, by its name and format. The second model adds those of its recurrence."""
+def lower_cases(name, model, hybrid_model):
+    """The kernels of each of `check`'s cases, by its name and format. The second model adds those of its mixers."""
     architecture, found = open_model(model).architecture, {}
-    recurrence = open_model(recurrent_model).architecture.mixers[0]
+    mixers = [mixer for mixer in open_model(hybrid_model).architecture.mixers if type(mixer) in MIXER_CASES]
     with lowering_for(name, architecture) as rig:
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # Their routing is worked out here.
             cases = list(kernel_cases(architecture, rig.dtype, rig.backend, 256))
-            cases += MIXER_CASES[type(recurrence)](recurrence, rig.backend, 256)
+            cases += (case for mixer in mixers for case in MIXER_CASES[type(mixer)](mixer, rig.backend, 256))
         for case in cases:
             if (case.name, case.stored) not in found:
                 lowered = jax.jit(case.kernel, donate_argnums=case.donated).lower(*describe(case.arguments, rig))

@@ -1,0 +1,129 @@
+"""Indexed attention's forms for serving, against a mask over every token."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pagedmoe.kernels import indexed_attention
+from pagedmoe.kernels.backend import Backend
+from pagedmoe.kernels.chips import H100
+from pagedmoe.kernels.gpu import scalars, threads
+from pagedmoe.kernels.gpu.floats import load_e4m3
+from pagedmoe.kernels.indexed_attention import gpu, gpu_selection
+from pagedmoe.kernels.indexed_attention.rows import Queries, Rows, Sizes
+from pagedmoe.kernels.numerics import FP8
+from pagedmoe.models.trials.arrays import AnyDevice, draw
+from pagedmoe.models.trials.mixers import MIXER_CASES
+from pagedmoe.models.weights.source import open_model
+from pagedmoe.paging.pools.buffers import Memories
+from support.gpu import AMPERE, GPU, interpreted, slow
+from support.gpu_threads import in_step
+from support.kernel_cases import assert_close
+
+SIZES, PAGE = Sizes(heads=6, kv_heads=2, head_size=64, index_heads=2, index_size=128, group=4, budget=24), 64
+
+
+def drawn(positions, sizes=SIZES, dtype=jnp.bfloat16, fp8=False):
+    """Queries that take turns among two sequences. Whole numbers give the indexer exact scores, and many equal ones."""
+    rng, tokens, pages = np.random.default_rng(0), len(positions), max(positions) // PAGE + 1
+    cache = rng.standard_normal((2, 2 * pages, 1, PAGE, sizes.of_index.stop))
+    cache[..., sizes.of_index] = (0.4 * cache[..., sizes.of_index]).round()
+    cache = cache.astype(FP8).view(np.uint8) if fp8 else cache.astype(dtype)
+    heads = 2 * rng.standard_normal((tokens, sizes.heads, sizes.head_size))
+    index = rng.standard_normal((tokens, sizes.index_heads, sizes.index_size)).round()
+    queries = Queries(heads.astype(dtype), index.astype(dtype), np.int32(np.arange(tokens) % 2), np.int32(positions))
+    return queries, Rows.of(cache, 1, np.int32(rng.permutation(2 * pages).reshape(2, pages)))
+
+
+def attended(backend, queries, rows, sizes=SIZES):
+    return jax.device_get(jax.jit(lambda *x: indexed_attention.attend(*x, sizes, 0.125, backend))(queries, rows))
+
+
+def test_xla_reads_what_the_reference_does():
+    given = drawn([*range(90, 108), 0, 3, 700, 767], dtype=np.float32)
+    actual, expected = (attended(Backend(name, "cpu"), *given) for name in ("xla", "reference"))
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("group", "budget", "scale", "positions"),
+    [
+        (4, 24, 1, [0, 94, 95, 98, 99, 100, 257, 703]),  # Around the budget.
+        (3, 5, 2.0**-60, [17, 3300]),  # More groups than one turn of the threads takes.
+        (1, 100, 2.0**100, [100, 130]),  # Some of the winners score nothing.
+    ],
+)
+def test_a_gpu_lists_the_rows_of_the_best_groups(group, budget, scale, positions):
+    sizes = SIZES._replace(group=group, budget=budget)
+    (queries, rows), length = drawn(positions, sizes), (budget + 1) * group + 5
+    queries = queries._replace(index_heads=(queries.index_heads * scale).astype(jnp.bfloat16))
+    with in_step():
+        lists = jax.jit(lambda *x: gpu_selection.list_rows(*x, sizes, length, H100._replace(cores=2)))(queries, rows)
+        lists = np.asarray(lists)
+    for listed, index, owner, position in zip(lists, *queries[1:], strict=True):
+        own = (rows.pages[owner, :, None] + np.arange(PAGE)).ravel()[: position + 1]
+        scores = (np.float64(index) @ np.float64(rows.values[own[group - 1 :: group], sizes.of_index]).T).clip(0).sum(0)
+        groups = [*np.argsort(-scores, kind="stable")[:budget], len(scores)]
+        expected = own[np.isin(np.arange(len(own)) // group, groups)]
+        assert len(expected) == gpu_selection.count_keys(position, sizes)
+        np.testing.assert_array_equal(listed, np.pad(expected, (0, length - len(expected)), constant_values=own[-1]))
+
+
+def test_a_thread_widens_every_fp8_value():
+    def body(block, given, _, out, __):
+        for at, value in enumerate(load_e4m3(given.at[0], scalars.thread_number() % 16 * 16)):
+            out[scalars.thread_number(), at] = value
+
+    codes, shape = np.arange(256, dtype=np.uint8), threads.floats(threads.WARPGROUP, 16)
+    with in_step():
+        out = np.asarray(threads.run(body, "widen", codes[None], outputs=shape, threads=threads.WARPGROUP)[1])
+    finite = codes % 128 != 127
+    np.testing.assert_array_equal(out[:16].ravel()[finite], np.float32(codes.view(FP8))[finite])
+
+
+@pytest.mark.parametrize(
+    ("backend", "fp8", "positions", "split"),
+    [
+        (GPU, False, [2, 301], True),
+        slow(GPU, True, [95, 400, 0], False),
+        slow(AMPERE, False, [95, 400, 0], False),
+        slow(AMPERE, True, [2, 301], True),
+    ],
+)
+def test_a_gpu_attends_as_the_reference_does(backend, fp8, positions, split, monkeypatch):
+    monkeypatch.setattr(gpu, "_MOST_QUERIES", 2)
+    monkeypatch.setattr(gpu, "_LEAST_SPLIT_KEYS", 64 if split else 256)
+    given = drawn(positions, fp8=fp8)
+    with interpreted():
+        actual = attended(backend, *given)
+    assert_close(actual, attended(Backend("reference", "gpu"), *given).astype(np.float32), jnp.bfloat16)
+
+
+@pytest.mark.slow
+def test_the_trial_tells_a_wrong_selection(monkeypatch):
+    real = open_model("qwen3.8-flash-next").architecture.layers[3].mixer
+    small = dataclasses.replace(real, attention=dataclasses.replace(real.attention, head_size=64), budget=24)
+    *_, case = MIXER_CASES[type(real)](small, GPU, 4)
+    device = jax.sharding.make_single_device_sharding(jax.devices()[0])
+    arguments = draw(case.arguments, AnyDevice(jnp.dtype(jnp.bfloat16), GPU, Memories(device, device)))
+    expected, product = np.float32(case.reference(*arguments)), gpu_selection._product
+    with interpreted():
+        assert_close(case.kernel(*arguments), expected, jnp.bfloat16)
+        monkeypatch.setattr(gpu_selection, "_product", lambda a, b: product(a[1:], b[1:]))
+        assert np.abs(np.float32(case.kernel(*arguments)) - expected).max() > np.abs(expected).max() / 4
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"index_size": 64}, "the indexer has 2 heads of 64"),
+        ({"index_heads": 8}, "the indexer has 8 heads of 128"),
+        ({"head_size": 512}, "indexed attention has 3 heads of 512 for each key"),
+    ],
+)
+def test_a_gpu_names_the_sizes_that_it_cannot_take(changes, reason):
+    assert indexed_attention.unsupported(SIZES, jnp.bfloat16, GPU) is None
+    assert indexed_attention.unsupported(SIZES._replace(**changes), jnp.bfloat16, GPU) == reason
