@@ -13,13 +13,17 @@ from ...kernels.backend import Backend
 from ...kernels.expert_ffn.groups import Groups, dispatch
 from ...kernels.numerics import einsum, from_storage
 from ..network.decoder import Decoder
+from ..network.linear import LowRank
 from ..parallel.layout import Layout
+from ..parallel.spreading import device_bytes
 from .adapter import EXPERTS_DOWN, EXPERTS_GATE_UP, layer_targets
-from .bank import BASE, Bank, Places, count_places
+from .bank import BASE, Bank, Places, bank_specs, count_places
 
 _MOST_BY_ROW = 64  # Tokens. More would read the same factors too often.
+_MOST_JOINED = 256  # The ranks of all places together. More would copy too many unused factors.
 
-type Product = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+
+_PLAIN = LowRank(lambda x, a, _: einsum("ti,ri->tr", x, a), lambda low, _, b: einsum("tr,ro->to", low, b))
 
 
 class _Chosen(nnx.Module):
@@ -39,23 +43,26 @@ class _Chosen(nnx.Module):
         self.order, self.count = nnx.data(jnp.argsort(~needed)), nnx.data(needed.sum(1))
         self.token_places = nnx.data(jnp.broadcast_to(token_places, (layers, len(token_places))))
 
-    def each(self, product: Product, x: jax.Array) -> jax.Array:
+    def each(self, product: LowRank, x: jax.Array) -> jax.Array:
         """For each token of `x`, its part of `product(x, A, B)` with its own adapter, or zeros if it has none."""
         raise NotImplementedError
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """What it adds to the product of `x` [T, inputs], in float32."""
-        return self.each(lambda x, a, b: einsum("tr,ro->to", einsum("ti,ri->tr", x, a).astype(x.dtype), b), x)
+        return self.each(_PLAIN, x)
 
     def of_experts(self, rows: jax.Array, groups: Groups, backend: Backend, parts: int) -> list[jax.Array]:
         """The same for `rows` [B, M, inputs], in their type, with the outputs cut into `parts`."""
         raise NotImplementedError
 
+    def _row_places(self, groups: Groups) -> jax.Array:
+        return dispatch(self.token_places - BASE, groups) + BASE
+
 
 class _InTurn(_Chosen):
     """Each adapter that the step uses multiplies all rows, and a row keeps the product of its own."""
 
-    def each(self, product: Product, x: jax.Array) -> jax.Array:
+    def each(self, product: LowRank, x: jax.Array) -> jax.Array:
         def of_place(place: Any) -> jax.Array:
             return product(x, *self.factors(self.layer, place))
 
@@ -63,15 +70,11 @@ class _InTurn(_Chosen):
         return self._in_turn(of_place, jnp.zeros(like.shape, like.dtype), self.token_places)
 
     def of_experts(self, rows: jax.Array, groups: Groups, backend: Backend, parts: int) -> list[jax.Array]:
-        blocks, experts, wanted, own = len(rows), len(groups.sizes), slice(None), groups
-        if blocks < experts:  # The factors are copied out of the bank, so a small step takes only its blocks'.
-            wanted = jnp.minimum(groups.block_experts, experts - 1)
-            own = groups._replace(block_experts=jnp.where(groups.block_experts < experts, jnp.arange(blocks), blocks))
+        wanted, own = _copied_experts(groups)
 
         def product(place: Any) -> list[jax.Array]:
             a, b = self.factors(self.layer, place, wanted)
-            low = grouped_matmul.shrink(rows, a, own, backend=backend)
-            return [grouped_matmul.expand(low, part, own, backend=backend) for part in jnp.split(b, parts, axis=-1)]
+            return _expanded(grouped_matmul.shrink(rows, a, own, backend=backend), b, own, backend, parts)
 
         return self._over_blocks(product, rows, groups, parts)
 
@@ -80,13 +83,13 @@ class _InTurn(_Chosen):
     ) -> list[jax.Array]:
         outputs = jax.eval_shape(self.factors, 0, 0)[1].shape[-1]
         zeros = [jnp.zeros((*rows.shape[:2], outputs // parts), rows.dtype)] * parts
-        return self._in_turn(product, zeros, dispatch(self.token_places - BASE, groups) + BASE)
+        return self._in_turn(product, zeros, self._row_places(groups))
 
     def _in_turn[T](self, product: Callable[[Any], T], zeros: T, places: jax.Array) -> T:
         def visit(place: Any, so_far: T) -> T:
             return jax.tree.map(functools.partial(_where, places == place), product(place), so_far)
 
-        if self.places == 1:  # On a GPU, a loop of unknown length waits for the host.
+        if self.places == 1:
             return visit(0, zeros)
         return jax.lax.fori_loop(0, self.count, lambda turn, so_far: visit(self.order[turn], so_far), zeros)
 
@@ -106,10 +109,34 @@ class _InPlace(_InTurn):
         return self._over_blocks(product, rows, groups, parts)
 
 
+class _Joined(_Chosen):
+    """All the places are one adapter, whose rank is the sum of theirs. A row keeps its own between the two products.
+
+    So a GPU needs no loop. The other places meet zeros, which is harmless as an adapter must be finite to be loaded.
+    """
+
+    def each(self, product: LowRank, x: jax.Array) -> jax.Array:
+        a, b = self._joined()
+        return product.expand(self._own(product.shrink(x, a, b).astype(x.dtype), self.token_places), a, b)
+
+    def of_experts(self, rows: jax.Array, groups: Groups, backend: Backend, parts: int) -> list[jax.Array]:
+        wanted, own = _copied_experts(groups)
+        a, b = self._joined(jnp.arange(self.places), jnp.arange(len(groups.sizes))[wanted, None])
+        low = self._own(grouped_matmul.shrink(rows, a, own, backend=backend), self._row_places(groups))
+        return _expanded(low, b, own, backend, parts)
+
+    def _joined(self, *index: jax.Array) -> list[jax.Array]:
+        return [jax.lax.collapse(x, -3, -1) for x in self.factors(self.layer, *index)]
+
+    def _own(self, low: jax.Array, places: jax.Array) -> jax.Array:
+        owners = jnp.arange(self.places).repeat(low.shape[-1] // self.places)
+        return jnp.where(jnp.expand_dims(places, range(places.ndim, low.ndim)) == owners, low, 0)
+
+
 class _ByRow(_Chosen):
     """Each row reads its own factors in the bank, as in Punica (arXiv 2310.18547), so a GPU needs no loop."""
 
-    def each(self, product: Product, x: jax.Array) -> jax.Array:
+    def each(self, product: LowRank, x: jax.Array) -> jax.Array:
         factors = self.factors(self.layer, jnp.maximum(self.token_places, 0))
         return _where(self.token_places != BASE, jax.vmap(product)(x[:, None], *factors)[:, 0], 0)
 
@@ -168,12 +195,38 @@ def with_adapters(decoder: Decoder, bank: Bank, token_places: jax.Array) -> Deco
 
 def _kind(held: Places, tokens: int, decoder: Decoder) -> type[_Chosen]:
     layout, backend = decoder.layout, decoder.backend
-    if layout.parts("hidden") > 1:  # The devices must first gather a factor, and all the same one.
-        return _InTurn
-    if backend.platform == "gpu" and tokens * layout.parts("experts") <= _MOST_BY_ROW:
+    is_gathered = layout.parts("hidden") > 1  # The devices must first gather a factor, and all the same one.
+    if backend.platform == "gpu" and not is_gathered and tokens * layout.parts("experts") <= _MOST_BY_ROW:
         return _ByRow
+    if _is_joined(held, backend):
+        return _Joined
     is_even = held.a.shape[-2] % 2 == 0  # The kernels would pad an odd rank, in all of the bank.
-    return _InPlace if backend.family("grouped_matmul") == "native" and is_even else _InTurn
+    return _InPlace if backend.family("grouped_matmul") == "native" and is_even and not is_gathered else _InTurn
+
+
+def joined_bytes(bank: Bank | None, layout: Layout, backend: Backend) -> int:
+    """The most that a device copies out of the bank at once, to join the places."""
+    pairs = zip(bank or (), bank_specs(bank, layout) or (), strict=True)
+    targets = [(held, specs[name]) for stack, specs in pairs for name, held in stack.items()]
+    sizes = (device_bytes(x, layout.shape, specs) // len(x.a) for x, specs in targets if _is_joined(x, backend))
+    return max(sizes, default=0) * layout.parts("hidden")
+
+
+def _is_joined(held: Places, backend: Backend) -> bool:
+    return backend.platform == "gpu" and held.a.shape[1] * held.a.shape[-2] <= _MOST_JOINED
+
+
+def _copied_experts(groups: Groups) -> tuple[Any, Groups]:
+    """Whose factors leave the bank, and the groups that index those. A small step takes only its blocks'."""
+    blocks, experts = len(groups.block_experts), len(groups.sizes)
+    if blocks >= experts:
+        return slice(None), groups
+    own = jnp.where(groups.block_experts < experts, jnp.arange(blocks), blocks)
+    return jnp.minimum(groups.block_experts, experts - 1), groups._replace(block_experts=own)
+
+
+def _expanded(low: jax.Array, b: jax.Array, groups: Groups, backend: Backend, parts: int) -> list[jax.Array]:
+    return [grouped_matmul.expand(low, part, groups, backend=backend) for part in jnp.split(b, parts, axis=-1)]
 
 
 def _where(own: jax.Array, new: jax.Array, old: Any) -> jax.Array:

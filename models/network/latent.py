@@ -21,7 +21,7 @@ from ...kernels.paged_attention.sequences import Sequences
 from ..architecture import Axis, MixerCost
 from ..state import Pages
 from .layers import Norm, Runtime
-from .linear import Declare, Linear, read
+from .linear import Declare, Linear, LowRank, read
 from .rope import Rope, rotation
 
 _NORM_EPSILON = 1e-6  # In transformers, whatever the config has for the other norms.
@@ -148,21 +148,19 @@ class _Expansion:
 
     def absorb(self, queries: jax.Array) -> jax.Array:
         """[T, Q, outputs] to [T, Q, rank]."""
-
-        def added(queries: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-            return einsum("tqr,rc->tqc", einsum("tqo,rqo->tqr", queries, self._own(b)).astype(a.dtype), a)
-
+        added = LowRank(
+            lambda x, _, b: einsum("tqo,rqo->tqr", x, self._own(b)), lambda low, a, _: einsum("tqr,rc->tqc", low, a)
+        )
         return self._adapted(einsum("tqo,qoc->tqc", queries, self._weight), added, queries)
 
     def apply(self, latents: jax.Array) -> jax.Array:
         """[T, Q, rank] to [T, Q, outputs]."""
-
-        def added(latents: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-            return einsum("tqr,rqo->tqo", einsum("tqc,rc->tqr", latents, a).astype(b.dtype), self._own(b))
-
+        added = LowRank(
+            lambda x, a, _: einsum("tqc,rc->tqr", x, a), lambda low, _, b: einsum("tqr,rqo->tqo", low, self._own(b))
+        )
         return self._adapted(einsum("tqc,qoc->tqo", latents, self._weight), added, latents)
 
-    def _adapted(self, out: jax.Array, added: Any, x: jax.Array) -> jax.Array:
+    def _adapted(self, out: jax.Array, added: LowRank, x: jax.Array) -> jax.Array:
         return (out if self._adapter is None else out + self._adapter.each(added, x)).astype(x.dtype)
 
 

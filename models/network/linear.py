@@ -1,7 +1,7 @@
 """A dense matrix of the network, and how a module declares and reads its parameters."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
@@ -17,6 +17,16 @@ type Declare = Callable[..., nnx.Param]  # From each `Axis`, or size that is nev
 
 def read(parameter: nnx.Param) -> jax.Array:
     return from_storage(parameter.get_value())
+
+
+class LowRank(NamedTuple):
+    """Tokens' product with a served adapter, in two halves. Each also takes the factors A and B, and gives float32."""
+
+    shrink: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # [T, ...] to [T, ..., r]
+    expand: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+
+    def __call__(self, x: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+        return self.expand(self.shrink(x, a, b).astype(x.dtype), a, b)
 
 
 class Linear(nnx.Module):

@@ -9,6 +9,7 @@ from ...models.deployment import Outline
 from ...models.loading.task import Task, missing_lora_kernel
 from ...models.lora.adapter import Adapter
 from ...models.lora.bank import NO_ROOM, Bank, Room, bank_specs, ranks_on_experts, stack_adapters
+from ...models.lora.chosen import joined_bytes
 from ...models.parallel.spreading import device_bytes
 from ...models.trials.first_run import Work
 from ...paging.budget import Demand
@@ -47,7 +48,8 @@ class ServingTask(Task):
     ) -> tuple[Demand, EngineLimits]:
         bank = self.bank(outline)
         more = device_bytes(bank, outline.mesh, bank_specs(bank, outline.layout))
-        weights = dataclasses.replace(weights, weights=weights.weights + more)
+        scratch = weights.scratch + joined_bytes(bank, outline.layout, outline.backend)
+        weights = dataclasses.replace(weights, weights=weights.weights + more, scratch=scratch)
         adapted = self.work(outline.architecture) == "shifted"
         limits = limits or resolve_limits(self.engine, outline, weights, adapted)
         return limits.demand(outline, weights, adapted), limits

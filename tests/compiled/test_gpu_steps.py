@@ -50,7 +50,11 @@ def test_a_paged_step_holds_our_kernels_built_for_the_gpu_without_spills(name, a
     assert {(each.architecture, each.spill_bytes) for each in built} == {(architecture, 0)}
 
 
-@pytest.mark.parametrize(("step", "most"), [(Step("gpt-oss-20b"), 2 * 21), (Step(adapters=2), 30)], ids=str)
+@pytest.mark.parametrize(
+    ("step", "most"),
+    [(Step("gpt-oss-20b"), 2 * 21), (Step(adapters=2), 30), (Step(adapters=4, tokens=128), 70)],
+    ids=str,
+)
 def test_biases_and_adapters_take_few_launches_in_a_turn_and_no_wait(step, most, tmp_path):
     job = count_step, read_platform("gpu-h100-1"), step, str(tmp_path)
     in_turn, _, waits, spilt = with_compiler("gpu", *job, xla_flags=dump_flags(str(tmp_path), "step"))

@@ -81,11 +81,12 @@ def test_other_families_serve_with_adapters_and_placed_experts(on_eight, tmp_pat
 
 
 @slow
-def test_rows_read_their_own_adapters_on_a_mesh(on_eight, tmp_path):
+@pytest.mark.parametrize(("method", "mesh"), [("_ByRow", MIX), ("_Joined", SHARDED)])
+def test_a_gpus_methods_for_adapters_hold_on_a_mesh(on_eight, tmp_path, method, mesh):
     folder = write_tiny_model(tmp_path / "model", "deepseek")
     adapters = tuple(write_tiny_adapter(tmp_path / str(seed), "deepseek", seed) for seed in range(2))
     expected, _ = on_eight(meshes.logits, folder, None, adapters)
-    np.testing.assert_allclose(on_eight(meshes.logits_by_row, folder, MIX, adapters), expected, atol=1e-4, rtol=0)
+    np.testing.assert_allclose(on_eight(meshes.logits_by, method, folder, mesh, adapters), expected, atol=1e-4, rtol=0)
 
 
 @slow

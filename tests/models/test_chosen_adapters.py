@@ -12,6 +12,7 @@ from pagedmoe.kernels.expert_ffn.groups import dispatch, group_by_expert
 from pagedmoe.models.lora import chosen
 from pagedmoe.models.lora.bank import BASE, Places
 from pagedmoe.models.machine.backends import choose_backend
+from pagedmoe.models.network.linear import LowRank
 from pagedmoe.models.weights.source import open_model
 from support.kernel_cases import assert_close
 
@@ -46,14 +47,14 @@ def check(actual, x, factors, place):
         assert_close(actual, expected(x, *factors), BF16)
 
 
-@pytest.mark.parametrize("kind", [chosen._InTurn, chosen._ByRow])
+@pytest.mark.parametrize("kind", [chosen._InTurn, chosen._Joined, chosen._ByRow])
 def test_of_a_dense_matrix(kind):
     rng = np.random.default_rng(0)
     (a, b), x = drawn(rng), rng.normal(size=(len(TOKEN_PLACES), INPUTS)).astype(BF16)
 
     def both(x):
         own = in_layer(kind, (a, b), TOKEN_PLACES, Backend("xla", "gpu"))
-        return own(x), own.each(lambda x, a, b: x @ a.T @ b, x).astype(jnp.float32)
+        return own(x), own.each(LowRank(lambda x, a, _: x @ a.T, lambda low, _, b: low @ b), x).astype(jnp.float32)
 
     for out in jax.device_get(jax.jit(both)(x)):
         for token, place in enumerate(TOKEN_PLACES):
@@ -61,7 +62,7 @@ def test_of_a_dense_matrix(kind):
 
 
 @pytest.mark.parametrize("tokens", [5, 9], ids=["fewer blocks than experts", "more"])
-@pytest.mark.parametrize("kind", [chosen._InTurn, chosen._InPlace, chosen._ByRow])
+@pytest.mark.parametrize("kind", [chosen._InTurn, chosen._InPlace, chosen._Joined, chosen._ByRow])
 def test_of_experts(kind, tokens):
     rng, backend, places = np.random.default_rng(0), Backend("xla", "gpu"), TOKEN_PLACES[:tokens]
     if kind is chosen._InPlace:

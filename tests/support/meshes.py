@@ -66,9 +66,9 @@ def caching_in(folder):
         yield
 
 
-def logits_by_row(*arguments):
-    """With the adapters' products as a GPU has them in a small step."""
-    with mock.patch.object(chosen, "_kind", return_value=chosen._ByRow) as kind:
+def logits_by(method, *arguments):
+    """With the adapters' products by one of a GPU's methods."""
+    with mock.patch.object(chosen, "_kind", return_value=getattr(chosen, method)) as kind:
         found, _ = logits.__wrapped__(*arguments)
     assert kind.called
     return found
