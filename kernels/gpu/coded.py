@@ -11,11 +11,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..chips import Chip
 from ..formats.coded import DTYPE, CodedMatrix
-from ..formats.coded.decode import SMALL_FLOATS, field_values
-from ..formats.coded.encoding import Kind
 from ..formats.coded.tiles import Window, decode_run, windows
 from .common import TILE_ROWS, Index, Ref, div, rem, smem_tile, span
-from .floats import small_floats
+from .decoding import GpuArithmetic
 from .inline import copy_layout
 from .pipeline import Load, send_back
 from .weights import on_every_row, replace_tile
@@ -100,9 +98,5 @@ class CodedTile(NamedTuple):
         spread, strips = partial(on_every_row, layout=layout), []
         for (matrix, _), buffers in zip(self._strips, words, strict=True):
             read = partial(read_block, matrix, buffers)
-            strips.append(decode_run(matrix, self.inputs, place[0], read, spread, tile.dtype, _values))
+            strips.append(decode_run(matrix, self.inputs, place[0], read, spread, tile.dtype, GpuArithmetic(layout)))
         return replace_tile(chip, tile, jnp.concatenate(strips, 1))
-
-
-def _values(fields: jax.Array, kind: Kind) -> jax.Array:
-    return (small_floats if kind in SMALL_FLOATS else field_values)(fields, kind)

@@ -16,8 +16,17 @@ def small_floats(fields: jax.Array, kind: Kind) -> jax.Array:
     width = exponent_bits + mantissa_bits
     if kind != "f16":
         fields = (fields & 2**width - 1) << 10 - mantissa_bits | (fields & 2**width) << 15 - width
-    values = lax.bitcast_convert_type(fields.astype(jnp.uint16), jnp.float16).astype(jnp.float32)
-    return values if kind == "f16" else values * 2.0 ** (16 - 2 ** (exponent_bits - 1))
+    return from_half(fields) if kind == "f16" else from_half(fields) * half_gain(kind)
+
+
+def from_half(fields: jax.Array) -> jax.Array:
+    """The float16 in the low 16 bits, as float32."""
+    return lax.bitcast_convert_type(fields.astype(jnp.uint16), jnp.float16).astype(jnp.float32)
+
+
+def half_gain(kind: Kind) -> float:
+    """A small float's value, over that of a float16 with the same exponent and mantissa."""
+    return 2.0 ** (16 - 2 ** (SMALL_FLOATS[kind][0] - 1))
 
 
 def e4m3_bits(value: jax.Array) -> jax.Array:

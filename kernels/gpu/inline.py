@@ -175,6 +175,21 @@ def shift_pairs(words: jax.Array, right: int, layout: Any) -> jax.Array:
     return plgpu.inline_mgpu(arg_types=[layout], return_type=result)(shift_registers)(words)
 
 
+def pick_bytes(words: jax.Array, constant: int, selector: int, layout: Any) -> jax.Array:
+    """Byte i of each result is the one that hex digit i of `selector` names: 0 to 3 of a word, 4 to 7 of `constant`."""
+
+    def permute(_: Any, value: Any) -> Any:
+        i32, registers = ir.IntegerType.get_signless(32), value.registers.copy()
+        for index, register in np.ndenumerate(value.registers):
+            own = (vector.extract(register, [], ir.DenseI64ArrayAttr.get([at])) for at in range(register.type.shape[0]))
+            picked = [utils.prmt(word, utils.c(constant, i32), utils.c(selector, i32)) for word in own]
+            registers[index] = vector.from_elements(register.type, picked)
+        return mgpu.FragmentedArray(_registers=registers, _layout=value.layout, _is_signed=False)
+
+    result = plgpu.ShapeDtypeStruct(words.shape, words.dtype, layout=layout)
+    return plgpu.inline_mgpu(arg_types=[layout], return_type=result)(permute)(words)
+
+
 def as_left_operand(product: jax.Array) -> jax.Array:
     """A result of `mma` with 64 rows, to multiply again. Each thread keeps its values, and only renames registers."""
     layout = plgpu.Layout.MMA_LHS(jnp.bfloat16)

@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 
 from ..formats import Weights
 from ..formats.coded import DTYPE, Coded, CodedMatrix
-from ..formats.coded.tiles import decode_run, unsupported_spans, windows
+from ..formats.coded.tiles import Arithmetic, decode_run, unsupported_spans, windows
 from ..products import Term, sums_inputs
 from ..work import Work
 from .common import (
@@ -164,7 +164,7 @@ class _Group(NamedTuple):
                 block, stride = all_windows[window].first_block(run) + block, all_windows[window].plane.stride
                 return self.words[buffer, panel, _piece(block, stride)]
 
-            weights = decode_run(matrix, inputs, run, read, _spread, self.decoded.dtype)
+            weights = decode_run(matrix, inputs, run, read, _spread, self.decoded.dtype, Arithmetic())
             self.decoded[panel, _piece(run, inputs)] = weights
 
     def matrix(self, outputs: int) -> jax.Array:

@@ -12,7 +12,8 @@ from pagedmoe.kernels import expert_ffn, expert_train
 from pagedmoe.kernels.backend import COMPILER_OPTIONS
 from pagedmoe.kernels.expert_train.arrays import Backward, Forward, Inputs
 from pagedmoe.kernels.formats.coded import Coded
-from pagedmoe.kernels.formats.coded.tiles import decode_run, windows
+from pagedmoe.kernels.formats.coded.tiles import Arithmetic, decode_run, windows
+from pagedmoe.kernels.gpu import decoding
 from pagedmoe.kernels.linear import linear
 from pagedmoe.kernels.linear.matrix import Dense
 from pagedmoe.kernels.numerics import SILU
@@ -21,6 +22,7 @@ from pagedmoe.kernels.work import Work
 from support import gpu, tpu
 from support.encodings import ENCODINGS, coded_slots
 from support.gpu import slow
+from support.gpu_inline import picked_bytes
 from support.kernel_cases import assert_close, gated_ffn
 
 BF16 = jnp.bfloat16
@@ -45,7 +47,9 @@ def experts(backend, names, width, hidden):
 
 
 @pytest.mark.parametrize("inputs", [32, slow(64)])
-def test_a_run_of_any_encoding_decodes_to_its_weights(inputs):
+def test_a_run_of_any_encoding_decodes_to_its_weights(inputs, monkeypatch):
+    """A GPU's own arithmetic must give the very same values."""
+    monkeypatch.setattr(decoding, "pick_bytes", picked_bytes)
     slot, words, (values,) = coded_slots("gpu", [(name, 64, 512) for name in ENCODINGS], 1)
 
     def decode(matrix, run):
@@ -54,11 +58,13 @@ def test_a_run_of_any_encoding_decodes_to_its_weights(inputs):
             top = matrix.first_row + (window.first_block(run) + block) * window.plane.stride
             return jax.lax.dynamic_slice_in_dim(words[0, 0], top, window.plane.stride)
 
-        return decode_run(matrix, inputs, run, read, lambda row, like: row, jnp.float32)
+        kinds = Arithmetic(), decoding.GpuArithmetic(None)
+        return [decode_run(matrix, inputs, run, read, lambda row, like: row, jnp.float32, kind) for kind in kinds]
 
     decoded = jax.jit(lambda runs: jax.lax.map(lambda run: [decode(matrix, run) for matrix in slot], runs))
-    for name, actual, expected in zip(ENCODINGS, decoded(np.arange(512 // inputs)), values, strict=True):
+    for name, (actual, on_gpu), expected in zip(ENCODINGS, decoded(np.arange(512 // inputs)), values, strict=True):
         np.testing.assert_allclose(actual.reshape(512, 64).T, expected, rtol=1e-6, atol=1e-7, err_msg=name)
+        np.testing.assert_array_equal(on_gpu, actual, err_msg=name)
 
 
 @pytest.mark.parametrize(

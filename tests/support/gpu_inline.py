@@ -55,6 +55,12 @@ def _plain_dot(total, a, b):
     return total
 
 
+def picked_bytes(words, constant, selector, layout=None):
+    """PTX's `prmt`."""
+    sources = [words >> 8 * byte & 255 for byte in range(4)] + [constant >> 8 * byte & 255 for byte in range(4)]
+    return sum(sources[selector >> 4 * place & 15] << 8 * place for place in range(4))
+
+
 @contextlib.contextmanager
 def stand_ins():
     copies, products = _Copies(), Products()
@@ -68,6 +74,9 @@ def stand_ins():
         if function.__name__ == "shift_registers":
             right, pairs = inspect.getclosurevars(function).nonlocals["right"], values[0].view(jnp.uint32)
             return token, [(pairs >> right if right > 0 else pairs << -right).view(jnp.uint16)]
+        if function.__name__ == "permute":
+            given = inspect.getclosurevars(function).nonlocals
+            return token, [picked_bytes(values[0], given["constant"], given["selector"])]
         transforms = eqn.params["pytree_ref_transforms"].unflatten(values[count:])
         arguments = [
             value if its is None else jaxpr_interpret.resolve_ref(variable.aval, value, its)

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from .decode import field_values, weights_from
-from .encoding import UNIT, Factor, Kind
+from .encoding import KINDS, UNIT, Encoding, Factor, Kind
 from .layout import DTYPE, CodedMatrix, Plane
 
-_EACH_BYTE = 0x01010101
+EACH_BYTE = 0x01010101
 
 
 def unsupported_spans(matrix: CodedMatrix) -> str | None:
@@ -64,6 +64,32 @@ def windows(matrix: CodedMatrix, inputs: int) -> list[Window]:
     ]
 
 
+class Arithmetic:
+    """From fields to float32 weights. A platform may know cheaper instructions that give the same values."""
+
+    def values(self, fields: jax.Array, kind: Kind) -> jax.Array:
+        return field_values(fields, kind)
+
+    def codes(self, words: jax.Array, encoding: Encoding) -> list[jax.Array]:
+        """What `weights` takes of the codes in the low bits of each of four bytes. The other bits may hold anything.
+
+        A whole number is set, where it lies, into the mantissa of a float that it adds to.
+        """
+        mask, zero = 2 ** KINDS[encoding.codes][0] - 1, 0 if isinstance(encoding.zero, Factor) else encoding.zero
+        if encoding.codes[0] != "u":
+            return [self.values(words >> shift & mask, encoding.codes) for shift in range(0, 32, 8)]
+        return [
+            lax.bitcast_convert_type(half & mask << shift | 150 - shift << 23, jnp.float32)
+            - float(2 ** (23 - shift) + zero)
+            for half in (words, words >> 16)
+            for shift in (0, 8)
+        ]
+
+    def weights(self, encoding: Encoding, codes: jax.Array, factors: list[jax.Array]) -> jax.Array:
+        left = encoding if isinstance(encoding.zero, Factor) else dataclasses.replace(encoding, zero=0)
+        return weights_from(left, codes, factors)
+
+
 def decode_run(
     matrix: CodedMatrix,
     inputs: int,
@@ -71,14 +97,13 @@ def decode_run(
     read: Callable[[int, int], jax.Array],
     spread: Callable[[jax.Array, jax.Array], jax.Array],
     dtype: Any,
-    values: Callable[[jax.Array, Kind], jax.Array] = field_values,
+    arithmetic: Arithmetic,
 ) -> jax.Array:
     """The weights [inputs, C] of run number `run`, in `dtype`.
 
     Args:
       read: From the number of one of the `windows` and of a block in it, to its words: [8, C] of codes, or a row.
       spread: Repeats a row to the shape of its second argument.
-      values: Stands for `field_values`.
     """
     encoding, planes, all_windows = matrix.encoding, len(matrix.code_planes), windows(matrix, inputs)
     blocks = [
@@ -89,12 +114,11 @@ def decode_run(
     def fields(number: int, kind: Kind) -> list[jax.Array]:
         window = all_windows[number]
         places = (divmod(field, window.plane.fields) for field in range(window.fields))
-        return [values(_field(blocks[number][block], window.plane, field), kind) for block, field in places]
+        return [arithmetic.values(_field(blocks[number][block], window.plane, field), kind) for block, field in places]
 
-    zero = 0 if isinstance(encoding.zero, Factor) else encoding.zero
-    if encoding.codes[0] == "u":
-        codes = [x for unit in range(inputs // UNIT) for x in _integers(blocks, matrix.code_planes, unit, zero)]
-        encoding = dataclasses.replace(encoding, zero=0) if zero else encoding
+    if KINDS[encoding.codes][0] <= 8:
+        units = (_unit_words(blocks, matrix.code_planes, unit) for unit in range(inputs // UNIT))
+        codes = [x for words in units for x in arithmetic.codes(words, encoding)]
     else:
         codes = fields(0, encoding.codes)
     factors = [fields(planes + number, factor.kind) for number, factor in enumerate(encoding.factors)]
@@ -102,7 +126,8 @@ def decode_run(
     groups, pieces = math.lcm(*map(len, factors)), []  # Of inputs that share all their factors.
     for group in range(groups):
         own = jnp.concatenate(codes[group * len(codes) // groups : (group + 1) * len(codes) // groups])
-        pieces.append(weights_from(encoding, own, [spread(each[group * len(each) // groups], own) for each in factors]))
+        its_factors = [spread(each[group * len(each) // groups], own) for each in factors]
+        pieces.append(arithmetic.weights(encoding, own, its_factors))
     return jnp.concatenate(pieces).astype(dtype)
 
 
@@ -112,23 +137,12 @@ def _field(words: jax.Array, plane: Plane, field: int) -> jax.Array:
     return words & 2**plane.bits - 1 if shift + plane.bits < 32 else words
 
 
-def _integers(blocks: list[list[jax.Array]], planes: tuple[Plane, ...], unit: int, zero: int) -> list[jax.Array]:
-    """`code - zero` for the four fields of a unit, which are the four bytes of a word.
-
-    A conversion is slow on a GPU. So a code is set, where it lies, into the mantissa of a float that it adds to.
-    """
+def _unit_words(blocks: list[list[jax.Array]], planes: tuple[Plane, ...], unit: int) -> jax.Array:
+    """A unit's four fields, each in the low bits of a byte. The other bits may hold anything."""
 
     def low_in_bytes(number: int) -> jax.Array:
         block, layer = divmod(unit, planes[number].fields // 4)
         return blocks[number][block] >> layer * planes[number].bits if layer else blocks[number][block]
 
     words = low_in_bytes(0)
-    if len(planes) > 1:
-        words = words & 15 * _EACH_BYTE | (low_in_bytes(1) & (2 ** planes[1].bits - 1) * _EACH_BYTE) << 4
-    mask = 2 ** sum(plane.bits for plane in planes) - 1
-    return [
-        lax.bitcast_convert_type(half & mask << shift | 150 - shift << 23, jnp.float32)
-        - float(2 ** (23 - shift) + zero)
-        for half in (words, words >> 16)
-        for shift in (0, 8)
-    ]
+    return words & 15 * EACH_BYTE | (low_in_bytes(1) & 15 * EACH_BYTE) << 4 if len(planes) > 1 else words
