@@ -31,6 +31,7 @@ from .pipeline import TEAM, Add, Load, Pipeline, Team, barriers, load_tiles, own
 from .tiling import TALL_ROWS, Tiling, choose_tiling, team_tiling, tile_rows
 
 _PANEL = 8  # Items that run side by side, so that the blocks of one expert meet its weights in L2.
+_MOST_CODED_STEPS = 16  # In a tile whose pipeline runs across. Each step must then find its tile again.
 
 type _Loads = Callable[[jax.Array, jax.Array], list[Load]]  # Of a step, into a stage.
 
@@ -128,7 +129,9 @@ class _Job:
         tiling, plain = self.tiling, not self.extras and [out.dtype for out in self.outs] == [jnp.bfloat16]
         fits_rows = plain and tiling.depth >= 32 and tiling.columns % tiling.depth == 0  # Four warps need eight each.
         gains = len(self.terms) == 1 and tiling.stages > 1 and self.tiles > self.thread_blocks
-        return self.warpgroups > 1 or (fits_rows and gains)
+        # Decoding waits for instructions, so a long sum is better off with a new start than with more of those.
+        loses = isinstance(self.weights, Coded) and self.steps > _MOST_CODED_STEPS
+        return self.warpgroups > 1 or (fits_rows and gains and not loses)
 
     @property
     def edge_columns(self) -> int:
