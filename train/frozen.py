@@ -33,5 +33,5 @@ def freeze(model: Model, described: bool = False) -> Frozen:
         if described:
             kept = jax.tree.map(lambda array: array.update(sharding=sharding), jax.eval_shape(copy, store))
         else:
-            kept = compile_program(jax.jit(copy, out_shardings=sharding).lower(store))(store)
+            kept = compile_program(jax.jit(copy, out_shardings=sharding).lower(store), model.backend)(store)
     return Frozen(model.decoder, store and stream_of(store, model.plan, kept))

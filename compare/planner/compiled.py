@@ -7,6 +7,7 @@ from typing import Any
 
 from ...common.errors import UserError
 from ...models.deployment import Deployment
+from ...models.machine.device import compile_program
 from ...models.model import describe
 from ...serve.memory.paging_mode import bucket_modes
 from ...serve.step.programs import Programs
@@ -66,7 +67,7 @@ def _compile(
         ) from error
     if isinstance(workload, Finetuning):
         lowered = method_of(workload.recipe(), architecture).programs(model, workload.max_length)
-        sizes = [_bytes(program.compile(), beside) for program, beside in lowered]
+        sizes = [_bytes(compile_program(program, model.backend), beside) for program, beside in lowered]
     else:
         programs, bucket = Programs(model, architecture.vocabulary), limits.max_step_tokens
         modes = bucket_modes(limits.paging_mode, bucket, model.layout)

@@ -10,10 +10,13 @@ import jax
 import psutil
 
 from ...common.cache import PROGRAMS, cache_folder
+from ...kernels.backend import Backend
 from .compile_cache import repair_damaged_programs
 
 # That pass counts an array again for each kernel that updates it. It then warns, and recomputes for no reason.
-GPU_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
+_GPU_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
+# Untuned, XLA's own products can be ten times as slow. cuBLAS chooses its tiles without timing them.
+_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 _log = logging.getLogger(__name__)
 
@@ -47,16 +50,16 @@ def out_of_memory(error: object) -> bool:
     return bool(re.search("out of memory|memoryerror|memory space hbm|allocating device", text)) and "vmem" not in text
 
 
-def compile_program(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+def compile_program(lowered: jax.stages.Lowered, backend: Backend) -> jax.stages.Compiled:
     """A GPU's compiler times its choices on copies of a product's operands. Without room for those, it guesses."""
-    if jax.default_backend() != "gpu":
+    if backend.platform != "gpu":
         return lowered.compile()
     try:
-        return lowered.compile({**GPU_OPTIONS})
+        return lowered.compile({**_GPU_OPTIONS})
     except jax.errors.JaxRuntimeError as error:
         if not out_of_memory(error):
             raise
     _log.warning(
         "The GPU has no room to tune a program. It is compiled untuned, so it may be slower and round otherwise"
     )
-    return lowered.compile({**GPU_OPTIONS, "xla_gpu_autotune_level": 0})
+    return lowered.compile({**_GPU_OPTIONS, **_UNTUNED})

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...kernels.backend import COMPILER_OPTIONS
 from ...models.lora.bank import BASE, Bank, bank_specs, with_place
-from ...models.machine.device import GPU_OPTIONS, compile_program
+from ...models.machine.device import compile_program
 from ...models.model import Model, tree_bytes
 from ...models.network.decoder import Decoder
 from ...models.network.routing_script import RoutingScript
@@ -34,7 +34,7 @@ from .sampler import SamplerSettings, SamplerState, describe_state, load_lane
 
 _PARCEL_BYTES = 16 * 2**20
 # The host may have to wait for a branch that holds that library's sort.
-_GPU_OPTIONS = GPU_OPTIONS | {"xla_gpu_enable_cub_radix_sort": False}
+_GPU_OPTIONS = {"xla_gpu_enable_cub_radix_sort": False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,7 +161,7 @@ class Programs:
         spec = self.state_spec.caches.experts
         assert spec is not None
         make = slot_maker(self.model, filled=self.limits.paging_mode != "cache", name=f"new_slots{self.suffix}")
-        return compile_program(make.lower(self.model.experts, None if first else spec.policy_state))
+        return compile_program(make.lower(self.model.experts, None if first else spec.policy_state), self.model.backend)
 
     def compile_scoring(self) -> jax.stages.Compiled:
         """(decoder, hidden states, rank, first row, tokens [SCORED_ROWS]) -> their `Scores` from that row on."""
@@ -226,7 +226,7 @@ class Programs:
         run.__name__ = getattr(function, "func", function).__name__ + self.suffix
         own = _GPU_OPTIONS if self.model.backend.platform == "gpu" else {}
         jitted = jax.jit(run, donate_argnums=donated, compiler_options=COMPILER_OPTIONS | own, **options)
-        return compile_program(jitted.lower(*arguments))
+        return compile_program(jitted.lower(*arguments), self.model.backend)
 
     def _compile_zeros(self, specs: Any) -> jax.stages.Compiled:
         def zeros() -> Any:

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from pagedmoe.common.errors import DoesNotFit, UserError
 from pagedmoe.common.progress import no_progress
 from pagedmoe.configs import config_names
+from pagedmoe.kernels.backend import Backend
 from pagedmoe.models.loading import plan as planning
 from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.machine import allocators, device, hardware, machine
@@ -201,15 +202,15 @@ def test_a_pool_beyond_the_pinned_limit_names_the_fix(monkeypatch):
         allocators.check_pinned_limit("gpu", 84 * GIB)
 
 
-def test_a_program_with_no_room_to_tune_is_compiled_untuned(monkeypatch, caplog):
+def test_a_program_with_no_room_to_tune_is_compiled_untuned(caplog):
     class Lowered:
         def compile(self, options):
             if "xla_gpu_autotune_level" not in options:
                 raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 10GiB")
             return options
 
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert device.compile_program(Lowered()) == device.GPU_OPTIONS | {"xla_gpu_autotune_level": 0}
+    options = device.compile_program(Lowered(), Backend("xla", "gpu"))
+    assert options["xla_gpu_autotune_level"] == 0 and options["xla_gpu_enable_triton_gemm"] is False
     assert [record.levelno for record in caplog.records] == [logging.WARNING]
 
 

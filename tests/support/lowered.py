@@ -78,7 +78,7 @@ def lower_steps(name, model, device_memory):
     with lowering_for(name, architecture) as rig:
         served, trained = (describe_model(plan(architecture, machine, task), rig.memories) for task in tasks)
         limits = served.deployment.limits
-        with mock.patch("pagedmoe.serve.step.programs.compile_program", kernels_in):
+        with mock.patch("pagedmoe.serve.step.programs.compile_program", lambda lowered, _: kernels_in(lowered)):
             programs = Programs(served, architecture.vocabulary)
             steps = [
                 programs.compile_step(size, bucket_modes(limits.paging_mode, size, served.layout)[-1])
@@ -92,7 +92,7 @@ def lower_serving(name, model, options, engine, tokens):
     architecture = engine.served(open_model(model)).architecture
     with lowering_for(name, architecture) as rig:
         deployment = plan(architecture, read_platform(name).machine, ServingTask(options, engine))
-        with mock.patch("pagedmoe.serve.step.programs.compile_program", kernels_in):
+        with mock.patch("pagedmoe.serve.step.programs.compile_program", lambda lowered, _: kernels_in(lowered)):
             programs = Programs(describe_model(deployment, rig.memories), architecture.vocabulary)
             return deployment, programs.compile_step(tokens)
 
@@ -106,7 +106,7 @@ def lower_from_disk(name, model, options):
         absent_callbacks(deployment),
         # A callback needs the devices only to choose one, and on a mesh each makes its own.
         mock.patch("jax._src.dispatch.prim_requires_devices_during_lowering", set()),
-        mock.patch("pagedmoe.serve.step.programs.compile_program", jax.stages.Lowered.as_text),
+        mock.patch("pagedmoe.serve.step.programs.compile_program", lambda lowered, _: lowered.as_text()),
     ):
         programs = Programs(describe_model(deployment, rig.memories), architecture.vocabulary)
         return deployment.plan, programs.compile_step(1)

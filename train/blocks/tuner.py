@@ -46,9 +46,10 @@ class BlockTuner(Tuner):
         self._kinds, self._blocks = kinds_of(architecture), blocks_of(architecture, job.recipe.block_layers)
         lowering = Lowering(self.model, job.recipe, job.data_options.max_length)
         reached = self._blocks[: -(-max(job.first_step, job.last_step) // job.recipe.block_steps)]
-        compiled = functools.cache(lambda kind: UnitPrograms(*map(compile_program, lowering.unit(kind))))
+        build = functools.partial(compile_program, backend=self.model.backend)
+        compiled = functools.cache(lambda kind: UnitPrograms(*map(build, lowering.unit(kind))))
         self._programs = {unit: compiled(self._kinds[unit]) for block in reached for unit in block.units}
-        self._descend = compile_program(lowering.descend)
+        self._descend = build(lowering.descend)
 
     def begin(self, progress: Progress) -> None:
         """The model was loaded untuned, even to resume, so that an objective can have its reference."""

@@ -38,10 +38,11 @@ class LoraTuner(Tuner):
 
     def _compile(self) -> None:
         model, recipe, length = self.model, self.job.recipe, self.job.data_options.max_length
-        self._step = compile_program(lower_step(model, recipe, length))
+        self._step = compile_program(lower_step(model, recipe, length), model.backend)
         if self.job.exam:
             given = _described(model, recipe), freeze(model, True), describe_batch(model, self.evaluated_rows, length)
-            self._evaluate = compile_program(evaluate.lower(*given, recipe.lora, model.backend, recipe.goal.sides == 2))
+            lowered = evaluate.lower(*given, recipe.lora, model.backend, recipe.goal.sides == 2)
+            self._evaluate = compile_program(lowered, model.backend)
 
     def step(self, step: int, batch: TrainingBatch, rate: np.float32) -> StepMetrics:
         self._state, metrics = self._step(self._state, self._frozen, batch, rate)
