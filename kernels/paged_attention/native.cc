@@ -1,108 +1,14 @@
 // A task is one key/value head of a tile of one sequence's queries. It takes keys in chunks, with an online softmax.
 
-#include <cmath>
-
-#include "../native/calls.h"
+#include "../native/attention.h"
 
 namespace pagedmoe {
 
-constexpr int64_t kTileRows = 60, kChunkKeys = 256;
+constexpr int64_t kTileRows = 60;
 
 struct QueryTile {
   int64_t sequence, first_token, first_position, tokens;
 };
-
-static INLINE Pairs as_bfloat16(const Bf16* stored) { return load<Pairs>(stored); }
-
-static INLINE Pairs as_bfloat16(const uint8_t* stored) {
-  const Pairs two = __builtin_convertvector(load<Halves>(stored), Pairs);
-  return paired(Split{numbers<kE4M3>(two), numbers<kE4M3>(two >> 8)});
-}
-
-// One head's part of a chunk of the cache. Each method gives a copy, which lasts until this thread's next call.
-template <typename Stored>
-struct Chunk {
-  const Stored* rows[kChunkKeys];  // Of the keys. Each one's value is `to_value` further on.
-  int64_t count, head_size, value_size, to_value;
-
-  // [head_size, count rounded up to kStep], so that a product with it sums across no lanes.
-  Operand transposed_keys() const {
-    const Matrix<Bf16> out = workspace<Bf16, QueryTile>(head_size, kChunkKeys);
-    constexpr auto lanes = std::make_integer_sequence<int, kLanes>();
-    for (int64_t n = 0; n < count; n += kStep) {
-      for (int64_t d = 0; d < head_size; d += kStep) {
-        Floats blocks[2][2][kLanes];  // For the even and the odd keys, before and after a round.
-        UNROLL for (int i = 0; i < kStep; ++i) {
-          blocks[i % 2][0][i / 2] = (Floats)as_bfloat16(rows[n + i < count ? n + i : n] + d);
-        }
-        constexpr int kRounds = kLanes == 16 ? 4 : kLanes == 8 ? 3 : 2;
-        UNROLL for (auto& block : blocks) {
-          UNROLL for (int round = 0; round < kRounds; ++round) {
-            UNROLL for (int i = 0; i < kLanes / 2; ++i) {
-              const Floats a = block[round % 2][2 * i], b = block[round % 2][2 * i + 1];
-              block[1 - round % 2][i] = halves<1, 0>(a, b, lanes);
-              block[1 - round % 2][kLanes / 2 + i] = halves<1, 1>(a, b, lanes);
-            }
-          }
-        }
-        UNROLL for (int i = 0; i < kLanes; ++i) {
-          const Pairs even = (Pairs)blocks[0][kRounds % 2][i], odd = (Pairs)blocks[1][kRounds % 2][i];
-          store(out[d + 2 * i] + n, even & 0xffff | odd << 16), store(out[d + 2 * i + 1] + n, even >> 16 | odd & kHigh);
-        }
-      }
-    }
-    return out;
-  }
-
-  Operand values() const {
-    const Matrix<Bf16> out = workspace<Bf16, QueryTile>(count, value_size);
-    for (int64_t n = 0; n < count; ++n) {
-      for (int64_t d = 0; d < value_size; d += kStep) store(out[n] + d, as_bfloat16(rows[n] + to_value + d));
-    }
-    return out;
-  }
-};
-
-// 2^x for an x that is not positive, rounded to bfloat16. It is zero from -127 down, and keeps NaN.
-static INLINE Floats weight_of(Floats x) {
-  const Floats bounded = x < -127.f ? Floats{} - 127.f : x;
-  const Floats shifted = bounded + (kWhole + 127), rest = bounded - (shifted - (kWhole + 127));
-  const Floats series = (((rest * 0.00961813f + 0.05550411f) * rest + 0.24022651f) * rest + 0.69314718f) * rest + 1.f;
-  return (Floats)(((Pairs)(series * (Floats)((Pairs)shifted << 23)) + 0x8000) & kHigh);
-}
-
-// Folds one row's `scores`, of which it sees `begin` to `end`, into its running `peak`, `total` and `sums`.
-// The scores are in the order of `multiply_add`, and `scale` turns them into powers of two.
-static INLINE void add_scores(float* scores, int64_t keys, int32_t begin, int32_t end, float scale, float& peak,
-                              float& total, float* sums, int64_t value_size, Bf16* weights) {
-  Floats highest[2] = {Floats{} + peak, Floats{} + peak}, added = {};
-  Ints twice_lane;
-  for (int lane = 0; lane < kLanes; ++lane) twice_lane[lane] = 2 * lane;
-  for (int32_t n = 0; n < keys; n += kStep) {
-    UNROLL for (int odd = 0; odd < 2; ++odd) {
-      Floats next = load<Floats>(scores + n + odd * kLanes);
-      if (n < begin || n + kStep > end) {
-        const Ints key = twice_lane + n + odd;
-        store(scores + n + odd * kLanes, next = (key >= begin) & (key < end) ? next : Floats{} - INFINITY);
-      }
-      highest[odd] = next > highest[odd] ? next : highest[odd];
-    }
-  }
-  const float before = peak;
-  const Floats both = highest[0] > highest[1] ? highest[0] : highest[1];
-  for (int lane = 0; lane < kLanes; ++lane) peak = std::max(peak, both[lane]);
-  const float now = peak;
-  for (int64_t n = 0; n < keys; n += kStep) {
-    const Split two{weight_of((load<Floats>(scores + n) - now) * scale),
-                    weight_of((load<Floats>(scores + n + kLanes) - now) * scale)};
-    added += two.even + two.odd;
-    store(weights + n, paired(two));
-  }
-  const Floats decay = exponential(Floats{} + (before - now) * scale * 0.69314718f);
-  for (int64_t n = 0; n < value_size; n += kLanes) store(sums + n, load<Floats>(sums + n) * decay);
-  sum_lanes<1>(&added);
-  total = total * decay[0] + added[0];
-}
 
 // `scale` is positive, and `window` is 0 for none. The last argument, if there is one, has the sinks.
 template <typename Stored>
@@ -132,13 +38,9 @@ static ffi::Error paged_attention(ffi::ThreadPool pool, float scale, int64_t win
     const int64_t head = task / tiles.size(), rows = tile.tokens * group;
     auto place = [&](int64_t row) { return (tile.first_token + row / group) * heads + head * group + row % group; };
     auto first_key = [&](int64_t position) { return window ? std::max<int64_t>(position - window + 1, 0) : 0; };
-    Matrix<Bf16> queries = workspace<Bf16>(rows, head_size + chunk), weights = queries.from(0, head_size);
-    Matrix<float> sums = workspace<float>(rows, value_size + chunk + 16), scores = sums.from(0, value_size);
-    Matrix<float> running = scores.from(0, chunk);  // Each row's peak and total.
+    Attending attending(rows, head_size, value_size, scale);
     for (int64_t row = 0; row < rows; ++row) {
-      std::copy_n(as_rows(q)[place(row)], head_size, queries[row]);
-      std::fill_n(sums[row], value_size, 0);
-      running[row][0] = sinks ? sinks[place(row) % heads] / scale : -1e30f, running[row][1] = bool(sinks);
+      attending.start(row, as_rows(q)[place(row)], sinks ? sinks + place(row) % heads : nullptr);
     }
     const int64_t end = divide_up(tile.first_position + tile.tokens, page) * page;
     for (int64_t first = first_key(tile.first_position) / page * page; first < end; first += chunk) {
@@ -149,17 +51,12 @@ static ffi::Error paged_attention(ffi::ThreadPool pool, float scale, int64_t win
         const Stored* const keys = pages + as_rows(page_table)[tile.sequence][(first + n) / page] * page_rows * width;
         for (int64_t i = 0; i < page; ++i) own.rows[n + i] = keys + i * width + head * head_size;
       }
-      const int64_t padded = divide_up(own.count, kStep) * kStep;
-      for (int64_t row = 0; row < rows; ++row) std::fill_n(scores[row], padded, 0.f);
-      multiply_add(queries, own.transposed_keys(), rows, padded, head_size, scores);
-      for (int64_t row = 0; row < rows; ++row) {
+      attending.add(own, [&](int64_t row) {
         const int64_t position = tile.first_position + row / group;
-        add_scores(scores[row], padded, first_key(position) - first, position + 1 - first, scale * 1.44269504f,
-                   running[row][0], running[row][1], sums[row], value_size, weights[row]);
-      }
-      multiply_add(weights, own.values(), rows, value_size, own.count, sums);
+        return std::pair(first_key(position) - first, position + 1 - first);
+      });
     }
-    for (int64_t row = 0; row < rows; ++row) write_sums(sums[row], value_size, as_rows(*out)[place(row)], 1 / running[row][1]);
+    for (int64_t row = 0; row < rows; ++row) attending.finish(row, as_rows(*out)[place(row)]);
   });
   return ffi::Error::Success();
 }

@@ -92,7 +92,7 @@ def _indexed_cases(kind: IndexedSpec, backend: Backend, tokens: int) -> Iterator
         rows = Rows.of(cache, jnp.int32(1), sequences.page_table)
         return indexed_attention.attend(queries, rows, sizes, kind.attention.scale, backend)
 
-    if not backend.is_pallas("indexed_attention"):
+    if not backend.has_kernel("indexed_attention"):
         return
     about = f"{sizes.heads}/{sizes.kv_heads} heads of {sizes.head_size}, {sizes.budget} groups of {sizes.group}"
     for step, sequences, cache in _steps(kind.state, backend, tokens, max(tokens, 2 * sizes.budget * sizes.group)):

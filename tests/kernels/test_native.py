@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from pagedmoe.kernels import expert_train
+from pagedmoe.kernels.backend import Backend
 from pagedmoe.kernels.expert_ffn import expert_ffn
 from pagedmoe.kernels.expert_ffn.groups import combine, group_by_expert
 from pagedmoe.kernels.expert_ffn.routed import start_ffn, start_mixing
@@ -26,6 +27,7 @@ from pagedmoe.kernels.plans import Plan
 from pagedmoe.models.machine.backends import choose_backend
 from pagedmoe.models.weights.expert_reading import read_ahead, stack_expert
 from pagedmoe.models.weights.source import open_model
+from support import indexed_cases
 from support.encodings import ENCODINGS, coded_slots
 from support.kernel_cases import GROUP_SIZES, assert_close, check_expert_ffn, check_paged_attention
 from support.quantised import decoded
@@ -70,6 +72,14 @@ def all_expert_kernels(native, rng, sizes, width, hidden):
 
 
 class TestValues:
+    @pytest.mark.parametrize(("group", "budget", "fp8"), [(4, 24, False), (3, 100, True)])
+    def test_indexed_attention(self, native, group, budget, fp8):
+        """Around the budget, with odd counts of keys, and with several chunks of keys and of groups."""
+        sizes = indexed_cases.SIZES._replace(group=group, budget=budget)
+        given = indexed_cases.drawn([0, 1, *range(group * budget - 2, group * budget + 6), 1300], sizes, fp8=fp8)
+        actual, expected = (indexed_cases.attended(x, *given, sizes) for x in (native, Backend("reference", "cpu")))
+        assert_close(actual, expected.astype(np.float32), BF16)
+
     @pytest.mark.parametrize(
         ("sizes", "width", "hidden", "activation"),
         [
