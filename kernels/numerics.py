@@ -87,3 +87,22 @@ def to_fp8(values: jax.Array) -> jax.Array:
 def compact(keep: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The indices where `keep` holds, in order and followed by the others, and how many there are."""
     return jnp.argsort(~keep, stable=True).astype(jnp.int32), keep.sum(dtype=jnp.int32)
+
+
+def put_rows(array: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
+    """`array` with `values` in those `rows`, counted over the axes that a value lacks. One past the end is dropped.
+
+    Each platform has the one form that its compiler does in place. An accelerator's would transpose an array that is
+    indexed on several axes. A CPU's would copy one that is reshaped, or that gets a single row.
+    """
+    leading = array.shape[: array.ndim - values.ndim + 1]
+
+    def flat() -> jax.Array:
+        return array.reshape(-1, *values.shape[1:]).at[rows].set(values, mode="drop").reshape(array.shape)
+
+    def by_axis() -> jax.Array:
+        own, new = (jnp.concatenate([x, x]) if len(rows) == 1 else x for x in (rows, values))
+        # One more index on the first axis leaves room for the row past the end.
+        return array.at[jnp.unravel_index(own, (leading[0] + 1, *leading[1:]))].set(new, mode="drop")
+
+    return lax.platform_dependent(cpu=by_axis, default=flat)

@@ -16,7 +16,7 @@ from ..backend import Backend
 from ..norms import Heads
 from ..numerics import einsum
 from ..online_softmax import MASKED, rows_by_kv_head, rows_by_token
-from ..paged_attention import write_kv
+from ..paged_attention import as_cached, write_kv
 from ..paged_attention.sequences import Sequences, locate_tokens, segment_starts
 from .rows import Queries, Rows, Sizes
 from .selection import Index, in_tiles, select
@@ -42,16 +42,16 @@ def step(
 ) -> tuple[jax.Array, jax.Array]:
     """The outputs [T, Q, D], and the cache with these tokens in it."""
     (q, k, v), index, group = inputs[0].finished(), inputs[1], sizes.group
-    owners, positions, _ = locate_tokens(sequences, len(q))
-    kv = jnp.concatenate([k, v], 1).reshape(len(q), -1)
-
-    def written(cache: jax.Array, index_keys: jax.Array) -> tuple[jax.Array, Rows]:
-        cache = write_kv(cache, layer, [jnp.concatenate([kv, index_keys], 1)], sequences)
-        return cache, Rows.of(cache, layer, sequences.page_table)
-
-    cache, rows = written(cache, index.keys)
-    of_group = index.group_keys(rows.read(owners, (positions[:, None] - jnp.arange(group)).clip(0), sizes.of_index))
-    cache, rows = written(cache, jnp.where((positions % group == group - 1)[:, None], of_group, index.keys))
+    (owners, positions, _), back = locate_tokens(sequences, len(q)), jnp.arange(group)
+    # A group's earlier tokens are in this step or in the cache. XLA would copy a cache that it read between two writes.
+    tokens, before = jnp.arange(len(q))[:, None] - back, (positions[:, None] - back).clip(0)
+    cached = Rows.of(cache, layer, sequences.page_table).read(owners, before, sizes.of_index)
+    own = as_cached(index.keys, cache).astype(jnp.float32)[tokens.clip(0)]
+    of_group = index.group_keys(jnp.where((tokens >= sequences.query_starts[owners, None])[..., None], own, cached))
+    index_keys = jnp.where((positions % group == group - 1)[:, None], of_group, index.keys)
+    row = jnp.concatenate([x.reshape(len(q), -1) for x in (k, v, index_keys)], 1)
+    cache = write_kv(cache, layer, [row], sequences)
+    rows = Rows.of(cache, layer, sequences.page_table)
     return attend(Queries(q, index.queries, owners, positions), rows, sizes, scale, backend), cache
 
 

@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 
 from .. import norms
 from ..backend import Backend
-from ..numerics import to_fp8, to_storage
+from ..numerics import put_rows, to_fp8, to_storage
 from .sequences import Scoring, Sequences, locate_tokens
 
 __all__: list[str] = []
@@ -43,13 +43,14 @@ def write_kv(cache: jax.Array, layer: jax.Array, parts: Sequence[jax.Array], seq
     _, pages, _, page_tokens, width = cache.shape
     owner, positions, real = locate_tokens(sequences, len(parts[0]))
     page = layer * pages + sequences.page_table[owner, positions // page_tokens]
-    # A scatter of whole rows into a matrix is the one form that no compiler answers by transposing the cache.
-    flat = cache.reshape(-1, width)
-    key_rows = jnp.where(real, page * len(parts) * page_tokens + positions % page_tokens, len(flat))
+    key_rows = jnp.where(real, page * len(parts) * page_tokens + positions % page_tokens, cache.size // width)
     rows = jnp.concatenate([key_rows + part * page_tokens for part in range(len(parts))])
     values = _widened(jnp.concatenate(parts).reshape(len(rows), -1), width)
-    values = to_storage(to_fp8(values) if cache.itemsize == 1 else values, cache.dtype)
-    return flat.at[rows].set(values, mode="drop").reshape(cache.shape)
+    return put_rows(cache, rows, to_storage(as_cached(values, cache), cache.dtype))
+
+
+def as_cached(values: jax.Array, cache: jax.Array) -> jax.Array:
+    return to_fp8(values) if cache.itemsize == 1 else values
 
 
 def arrange(sequences: Sequences, shape: tuple[int, ...], kv_heads: int, backend: Backend) -> Any:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..numerics import put_rows
 from ..paged_attention.sequences import Sequences, locate_tokens, segment_starts
 
 __all__: list[str] = []
@@ -35,7 +36,7 @@ def step(
     ends = table[:, 1::2]
     kept = at(jnp.arange(len(table))[:, None, None], ends[..., None] - depth + jnp.arange(depth))
     targets = jnp.where(ends > starts[:, None], layer * count + table[:, 2::2], len(blocks))
-    return out.astype(x.dtype), blocks.at[targets].set(kept, mode="drop").reshape(cache.shape)
+    return out.astype(x.dtype), put_rows(cache, targets.ravel(), kept.reshape(-1, depth, width))
 
 
 def over_segments(x: jax.Array, segments: jax.Array, distances: Sequence[int]) -> jax.Array:

@@ -28,10 +28,10 @@ class StreamGate(nnx.Module):
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
         """[T, H] and [T, streams], from `x` [T, streams * H]."""
-        apart = len(x), self.count, -1
         normed = norm_streams(x, self.scale, self.count, self.epsilon, self.offset).reshape(x.shape).astype(x.dtype)
         low = jax.nn.silu(self.down.unrounded(normed) / self.count).astype(x.dtype)
-        mixed = (jax.nn.sigmoid(self.up.unrounded(low)) * normed).reshape(apart).mean(1).astype(x.dtype)
+        gated = jnp.split(jax.nn.sigmoid(self.up.unrounded(low)) * normed, self.count, 1)
+        mixed = (sum(gated[1:], gated[0]) / self.count).astype(x.dtype)  # A CPU is slow at a mean over a middle axis.
         return mixed, 2 * jax.nn.sigmoid(self.inject.unrounded(normed) / self.count) if self.inject else None
 
 
