@@ -42,6 +42,7 @@ def step(
 ) -> tuple[jax.Array, jax.Array]:
     """The outputs [T, Q, D], and the cache with these tokens in it."""
     (q, k, v), index, group = inputs[0].finished(), inputs[1], sizes.group
+    sizes = sizes._replace(heads=q.shape[1], kv_heads=k.shape[1])  # A mesh may divide them.
     (owners, positions, _), back = locate_tokens(sequences, len(q)), jnp.arange(group)
     # A group's earlier tokens are in this step or in the cache. XLA would copy a cache that it read between two writes.
     tokens, before = jnp.arange(len(q))[:, None] - back, (positions[:, None] - back).clip(0)
