@@ -2,7 +2,7 @@
 
 Each implementation has `product(x, matrix)`, and `product_back(d_out, matrix)` for the gradient. The Pallas ones take
 only coded matrices, in one encoding at a time, since an accelerator's own product with a plain one is at its peak. They
-also have `unsupported`.
+also have `unsupported`. XLA and the CPU also have `by_head`.
 """
 
 from types import ModuleType
@@ -39,3 +39,12 @@ def linear(x: jax.Array, matrix: Dense, backend: Backend) -> jax.Array:
 
     run.defvjp(lambda x, matrix: (run(x, matrix), matrix), backward)
     return run(x, matrix)
+
+
+def by_head(x: jax.Array, matrix: Dense, outputs: range, back: bool, backend: Backend) -> jax.Array:
+    """float32 [T, Q, len(outputs)] from `x` [T, Q, inputs], or the other way `back`. It has no gradient on a CPU.
+
+    A plain matrix has the outputs of Q heads in turn, and a head's tokens meet only those `outputs` of its own.
+    """
+    is_native = backend.family(__name__) == "native" and len(outputs) % 2 == 0  # Its products sum pairs.
+    return (backend.module(__name__) if is_native else xla).by_head(x, matrix, outputs, back)

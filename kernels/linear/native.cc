@@ -53,6 +53,31 @@ static ffi::Error linear_backward(ffi::ThreadPool pool, Values d_out, Values sta
   return ffi::Error::Success();
 }
 
+// A head's part of the matrix begins at its output `first`.
+static ffi::Error linear_by_head(ffi::ThreadPool pool, int64_t first, bool back, Values x, Values stack, Indices index,
+                                 ffi::ResultBuffer<ffi::F32> out) {
+  const int64_t tokens = x.dimensions()[0], heads = x.dimensions()[1], outputs = stack.dimensions()[1];
+  const int64_t depth = x.dimensions()[2], columns = out->dimensions()[2];
+  const int64_t height = cached_rows(depth + 2 * columns), bands = divide_up(tokens, height);
+  parallel_for(pool, heads * bands, [&](int64_t task) {
+    const int64_t head = task / bands, token = task % bands * height, rows = std::min(height, tokens - token);
+    const Operand own{as_rows(x)[token * heads + head], heads * depth};
+    const Operand w = as_rows(stack).from(*index.typed_data() * outputs + head * (outputs / heads) + first);
+    const Matrix<float> result{as_rows(*out)[token * heads + head], heads * columns};
+    if (!back) return multiply_transposed(own, w, rows, columns, depth, result);
+    const Matrix<float> sums = scratch<float>(rows, columns);
+    multiply_add(own, w, rows, columns, depth, sums);
+    for (int64_t m = 0; m < rows; ++m) {
+      for (int64_t n = 0; n < columns; n += kStep) {
+        for (int i = 0; i < kLanes; ++i) {
+          result[m][n + 2 * i] = sums[m][n + i], result[m][n + 2 * i + 1] = sums[m][n + kLanes + i];
+        }
+      }
+    }
+  });
+  return ffi::Error::Success();
+}
+
 using CodedStack = ffi::Buffer<ffi::U32>;
 
 static CodedMatrix coded_matrix(Layouts layouts, const CodedStack& stack, const Indices& index, const Indices& choice) {
@@ -98,5 +123,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     pagedmoe_linear_backward, linear_backward,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Values>().Arg<Values>().Arg<Indices>().Ret<Values>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    pagedmoe_linear_by_head, linear_by_head,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<int64_t>("first").Attr<bool>("back").Arg<Values>().Arg<Values>()
+        .Arg<Indices>().Ret<ffi::Buffer<ffi::F32>>());
 
 }  // namespace pagedmoe

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .. import native
 from ..formats.coded.native import describe
@@ -14,6 +15,12 @@ def product(x: jax.Array, matrix: Dense) -> jax.Array:
 
 def product_back(d_out: jax.Array, matrix: Dense) -> jax.Array:
     return _call("linear_backward", d_out, matrix, jax.ShapeDtypeStruct((len(d_out), matrix.inputs), d_out.dtype))
+
+
+def by_head(x: jax.Array, matrix: Dense, outputs: range, back: bool) -> jax.Array:
+    out = jax.ShapeDtypeStruct((*x.shape[:2], matrix.inputs if back else len(outputs)), jnp.float32)
+    operands = x, matrix.stack, jnp.int32(matrix.index)
+    return native.call("linear_by_head", operands, (), [out], first=np.int64(outputs.start), back=back)[0]
 
 
 def _call(name: str, rows: jax.Array, matrix: Dense, out: jax.ShapeDtypeStruct) -> jax.Array:

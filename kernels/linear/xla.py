@@ -50,6 +50,11 @@ def product_back(d_out: jax.Array, matrix: Dense) -> jax.Array:
     return matrix.in_its_encoding(coded).astype(d_out.dtype)
 
 
+def by_head(x: jax.Array, matrix: Dense, outputs: range, back: bool) -> jax.Array:
+    own = _plain(matrix).reshape(x.shape[1], -1, matrix.inputs)[:, outputs.start : outputs.stop]
+    return einsum("tqo,qoi->tqi" if back else "tqi,qoi->tqo", x, own)
+
+
 def _plain(matrix: Dense) -> jax.Array:
     whole = len(matrix.stack) == 1
     own = (

@@ -15,13 +15,14 @@ from jax.typing import DTypeLike
 
 from ...kernels import flash_attention, paged_attention
 from ...kernels.backend import Backend
+from ...kernels.linear import by_head
 from ...kernels.norms import rotate
 from ...kernels.numerics import einsum
 from ...kernels.paged_attention.sequences import Sequences
 from ..architecture import Axis, MixerCost
 from ..state import Pages
 from .layers import Norm, Runtime
-from .linear import Declare, Linear, LowRank, read
+from .linear import Declare, Linear, LowRank
 from .rope import Rope, rotation
 
 _NORM_EPSILON = 1e-6  # In transformers, whatever the config has for the other norms.
@@ -96,8 +97,8 @@ class LatentSpec:
     def serve(self, inputs: Any, cache: jax.Array, layer: jax.Array, arranged: Any, backend: Backend) -> Any:
         queries, rotary_queries, latents, rotary_keys, expansion = inputs
         keys, values = (
-            _Expansion(expansion, self, slice(self.plain_size)),
-            _Expansion(expansion, self, slice(self.plain_size, None)),
+            _Expansion(expansion, self, range(self.plain_size)),
+            _Expansion(expansion, self, range(self.plain_size, self.plain_size + self.value_size)),
         )
         cache = paged_attention.write_kv(cache, layer, [jnp.concatenate([latents, rotary_keys], -1)], arranged)
         absorbed = jnp.concatenate([keys.absorb(queries), rotary_queries], -1)
@@ -140,28 +141,27 @@ class LatentSpec:
 class _Expansion:
     """The `outputs` of each head that are its key, or its value. A served adapter's factors are absorbed as well."""
 
-    def __init__(self, linear: Linear, spec: LatentSpec, outputs: slice) -> None:
-        by_head = -1, spec.plain_size + spec.value_size
-        self._weight = read(linear.weight).reshape(*by_head, spec.rank)[:, outputs]
-        self._adapter = linear.adapter
-        self._own = lambda b: b.reshape(len(b), *by_head)[..., outputs]
+    def __init__(self, linear: Linear, spec: LatentSpec, outputs: range) -> None:
+        self._linear, self._outputs, size = linear, outputs, spec.plain_size + spec.value_size
+        self._own = lambda b: b.reshape(len(b), -1, size)[..., outputs.start : outputs.stop]
 
     def absorb(self, queries: jax.Array) -> jax.Array:
         """[T, Q, outputs] to [T, Q, rank]."""
         added = LowRank(
             lambda x, _, b: einsum("tqo,rqo->tqr", x, self._own(b)), lambda low, a, _: einsum("tqr,rc->tqc", low, a)
         )
-        return self._adapted(einsum("tqo,qoc->tqc", queries, self._weight), added, queries)
+        return self._product(queries, added, back=True)
 
     def apply(self, latents: jax.Array) -> jax.Array:
         """[T, Q, rank] to [T, Q, outputs]."""
         added = LowRank(
             lambda x, a, _: einsum("tqc,rc->tqr", x, a), lambda low, _, b: einsum("tqr,rqo->tqo", low, self._own(b))
         )
-        return self._adapted(einsum("tqc,qoc->tqo", latents, self._weight), added, latents)
+        return self._product(latents, added, back=False)
 
-    def _adapted(self, out: jax.Array, added: LowRank, x: jax.Array) -> jax.Array:
-        return (out if self._adapter is None else out + self._adapter.each(added, x)).astype(x.dtype)
+    def _product(self, x: jax.Array, added: LowRank, back: bool) -> jax.Array:
+        out, adapter = by_head(x, self._linear.matrix, self._outputs, back, self._linear.backend), self._linear.adapter
+        return (out if adapter is None else out + adapter.each(added, x)).astype(x.dtype)
 
 
 class LatentAttention(nnx.Module):

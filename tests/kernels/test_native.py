@@ -18,7 +18,7 @@ from pagedmoe.kernels.formats.coded import Coded
 from pagedmoe.kernels.formats.packed import encode
 from pagedmoe.kernels.formats.quantised import Quantised
 from pagedmoe.kernels.formats.quantised.encode import quantise, quantise_in_numpy
-from pagedmoe.kernels.linear import linear
+from pagedmoe.kernels.linear import by_head, linear
 from pagedmoe.kernels.linear.matrix import Dense
 from pagedmoe.kernels.miss_copy import Copies, miss_copy
 from pagedmoe.kernels.native import library
@@ -126,6 +126,16 @@ class TestValues:
         assert_close(out, x.astype(float) @ stack[2].astype(float).T, jnp.float32)
         assert_close(d_x, d_out.astype(float) @ stack[2].astype(float), BF16)
         np.testing.assert_array_equal(linear(x[-1:], Dense(stack.view(np.uint16), 2), native), out[-1:])
+
+    @pytest.mark.parametrize("back", [False, True])
+    @pytest.mark.parametrize(("tokens", "outputs"), [(1, range(18)), (300, range(18, 88)), (5, range(3, 10))], ids=str)
+    def test_products_by_head(self, native, tokens, outputs, back):
+        rng = np.random.default_rng(0)
+        stack = rng.normal(size=(2, 3, 88, 512)).astype(BF16)
+        x = rng.normal(size=(tokens, 3, len(outputs) if back else 512)).astype(BF16)
+        matrix, own = Dense(jnp.asarray(stack.view(np.uint16)).reshape(2, -1, 512), 1), stack[1][:, outputs]
+        expected = np.einsum("tqo,qoi->tqi" if back else "tqi,qoi->tqo", x.astype(float), own.astype(float))
+        assert_close(by_head(jnp.asarray(x), matrix, outputs, back, native), expected, jnp.float32)
 
     def test_a_row_has_the_same_bits_among_any_number_of_others(self, native):
         """The counts cross every choice of loop order, in both products."""
