@@ -25,6 +25,7 @@ def step(
     (_, count, _, depth, width), table = cache.shape, sequences.page_table
     blocks, starts = cache.reshape(-1, depth, width), sequences.kv_lengths - jnp.diff(sequences.query_starts)
     rows = jnp.concatenate([x, blocks[layer * count + table[:, 0]].reshape(-1, width)], dtype=cache.dtype)
+    rows = jax.lax.optimization_barrier(rows)  # Or XLA would copy the cache, to read these after it is written.
 
     def at(sequence: jax.Array, position: jax.Array) -> jax.Array:
         offset = position - starts[sequence]
