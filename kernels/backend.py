@@ -29,10 +29,10 @@ if jax.__version_info__ < (0, 12):
     COMPILER_OPTIONS["xla_gpu_enable_dynamic_slice_fusion"] = False
 
 _MODULES = {"pallas-tpu": "tpu", "pallas-gpu": "gpu", "native": "native", "xla": "xla", "reference": "reference"}
-# The mixers' ops that an accelerator has no kernel for.
+# The ops that an accelerator has no kernel for.
 LEFT_TO_XLA = {
-    "pallas-gpu": frozenset({"indexed_training", "recall"}),
-    "pallas-tpu": frozenset({"indexed_attention", "indexed_training", "recall"}),
+    "pallas-gpu": frozenset({"indexed_training", "recall", "sampling"}),
+    "pallas-tpu": frozenset({"indexed_attention", "indexed_training", "recall", "sampling"}),
 }
 
 

@@ -20,6 +20,7 @@ FORMS = {
     "norms": _OURS_OR_XLA,
     "routing": _OURS_OR_XLA,
     "packing": _OURS_OR_XLA,
+    "sampling": _OURS_OR_XLA,
     "miss_copy": ("kernel", "loop", "host"),
 }
 

@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ...kernels.sampling.settings import SamplerSettings
 from ...models.lora.bank import Bank
 from ...models.network.decoder import Decoder
 from ...models.step.forward import Activity, Batch, Caches, whole_activity
 from ...paging.store import ExpertStore
 from .bundle import Bundle
 from .drafting import DraftInput, Verified, draft
-from .sampler import SamplerSettings, SamplerState, Scores, guess, sample, score
+from .sampler import SamplerState, Scores, guess, sample, score
 
 
 class StepInput(NamedTuple):
@@ -59,11 +60,12 @@ def step(
             logits = decoder.logits(hidden)[rows]
         else:
             logits = decoder.logits(hidden[rows.ravel()]).reshape(*rows.shape, -1)
-        scores, emitted, sampler = sample(logits, settings, state.sampler, valid_ids)
+        scores, emitted, sampler = sample(logits, settings, state.sampler, valid_ids, decoder.backend)
     if inputs.drafting:
 
         def choose(logits: jax.Array, turn: jax.Array) -> jax.Array:
-            return guess(logits, settings._replace(positions=settings.positions + emitted + turn), sampler, valid_ids)
+            ahead = settings._replace(positions=settings.positions + emitted + turn)
+            return guess(logits, ahead, sampler, valid_ids, decoder.backend)
 
         rejected, most = (settings.drafts >= 0).sum(1) + 1 - emitted, settings.drafts.shape[1]
         verified = Verified(batch, carried, rejected, scores.tokens[jnp.arange(len(rows)), emitted - 1])
@@ -78,4 +80,5 @@ def score_prompt(
     decoder: Decoder, hidden: jax.Array, rank: jax.Array, first: jax.Array, tokens: jax.Array, *, valid_ids: int
 ) -> Scores:
     rows = decoder.layout.join(lax.dynamic_slice_in_dim(hidden, first, len(tokens))[None], "tokens")[rank]
-    return score(decoder.logits(rows), tokens, jnp.bool(True), valid_ids)
+    logits = decoder.logits(rows)
+    return score(logits, jax.nn.logsumexp(logits, axis=-1), tokens, jnp.bool(True), valid_ids)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...kernels.backend import COMPILER_OPTIONS
+from ...kernels.sampling.settings import SamplerSettings
 from ...models.lora.bank import BASE, Bank, bank_specs, with_place
 from ...models.machine.device import compile_program
 from ...models.model import Model, tree_bytes
@@ -30,7 +31,7 @@ from ..memory.splits import at_split, copy_pages
 from .bundle import Bundle
 from .drafting import DraftInput
 from .on_device import DeviceState, StepInput, score_prompt, step
-from .sampler import SamplerSettings, SamplerState, describe_state, load_lane
+from .sampler import SamplerState, describe_state, load_lane
 
 _PARCEL_BYTES = 16 * 2**20
 # The host may have to wait for a branch that holds that library's sort.

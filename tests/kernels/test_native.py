@@ -24,10 +24,11 @@ from pagedmoe.kernels.miss_copy import Copies, miss_copy
 from pagedmoe.kernels.native import library
 from pagedmoe.kernels.numerics import FP8, GELU_TANH, SILU
 from pagedmoe.kernels.plans import Plan
+from pagedmoe.kernels.sampling import choose
 from pagedmoe.models.machine.backends import choose_backend
 from pagedmoe.models.weights.expert_reading import read_ahead, stack_expert
 from pagedmoe.models.weights.source import open_model
-from support import indexed_cases
+from support import indexed_cases, sampling_cases
 from support.encodings import ENCODINGS, coded_slots
 from support.kernel_cases import GROUP_SIZES, assert_close, check_expert_ffn, check_paged_attention
 from support.quantised import decoded
@@ -126,6 +127,25 @@ class TestValues:
         assert_close(out, x.astype(float) @ stack[2].astype(float).T, jnp.float32)
         assert_close(d_x, d_out.astype(float) @ stack[2].astype(float), BF16)
         np.testing.assert_array_equal(linear(x[-1:], Dense(stack.view(np.uint16), 2), native), out[-1:])
+
+    @pytest.mark.parametrize(("vocabulary", "valid_ids", "columns"), [(2003, 1990, 3), (64, 64, 1)])
+    def test_sampling_chooses_the_tokens_of_xla(self, native, vocabulary, valid_ids, columns):
+        logits, settings, *tables = given = sampling_cases.drawn(400, columns, vocabulary)
+        run = jax.jit(choose, static_argnums=(4, 5))
+        (tokens, totals), expected = (
+            jax.device_get(run(*given, valid_ids, x)) for x in (native, Backend("xla", "cpu"))
+        )
+        counts = (settings.lanes < len(tables[0]))[:, None] & (np.pad(settings.drafts, ((0, 0), (1, 0))) >= 0)
+        np.testing.assert_array_equal(tokens[counts], expected[0][counts])
+        np.testing.assert_allclose(totals[counts], expected[1][counts], rtol=1e-6)
+        assert (tokens != logits.argmax(2))[counts].mean() > 0.2 and not tokens[~counts].any()
+
+    @pytest.mark.parametrize("fault", [np.nan, np.inf, -np.inf])
+    def test_sampling_gives_a_token_in_range_and_no_total_for_faulty_logits(self, native, fault):
+        logits, settings, *tables = sampling_cases.drawn(60, 1, 100)
+        logits[::2], logits[1::2, :, 5] = fault, np.nan
+        tokens, totals = jax.device_get(choose(logits, settings, *tables, 90, native))
+        assert ((tokens >= 0) & (tokens < 90)).all() and np.isnan(totals[settings.lanes < len(tables[0])]).all()
 
     @pytest.mark.parametrize("back", [False, True])
     @pytest.mark.parametrize(("tokens", "outputs"), [(1, range(18)), (300, range(18, 88)), (5, range(3, 10))], ids=str)

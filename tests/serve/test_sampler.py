@@ -6,8 +6,10 @@ import pytest
 from scipy.special import softmax
 from scipy.stats import chisquare
 
-from pagedmoe.serve.step.sampler import SamplerSettings, SamplerState, guess, sample
-from pagedmoe.serve.step.truncation import cut_by_candidates, cut_by_digits
+from pagedmoe.kernels.backend import Backend
+from pagedmoe.kernels.sampling.settings import SamplerSettings
+from pagedmoe.kernels.sampling.truncation import cut_by_candidates, cut_by_digits
+from pagedmoe.serve.step.sampler import SamplerState, guess, sample
 
 ROWS, VOCABULARY, VALID_IDS = 8000, 160, 150
 RANDOM = np.random.RandomState(0)
@@ -34,7 +36,7 @@ CASES = {
     "penalties": {"presence_penalty": -0.5, "frequency_penalty": 0.7, "repetition_penalty": 1.4, "bias": {5: 3.0}},
     "mask": {"allowed": [*range(1, VOCABULARY, 2)], "top_k": 20},
 }
-_sample = jax.jit(sample, static_argnums=3)
+_sample = jax.jit(sample, static_argnums=(3, 4))
 
 
 def probabilities(logits, answer, case):
@@ -79,7 +81,7 @@ def arguments(case, drafts, logits=LOGITS):
         **{name: rows((NEUTRAL | case)[name], np.int32 if name == "top_k" else np.float32) for name in NEUTRAL},
     )
     state = SamplerState(0 * index, rows(counts, np.int32), rows(bias, np.float32))
-    return rows(logits[: 1 + len(drafts)], np.float32), settings, state, VALID_IDS
+    return rows(logits[: 1 + len(drafts)], np.float32), settings, state, VALID_IDS, Backend("xla", "cpu")
 
 
 def run(case, drafts, logits=LOGITS):
@@ -113,7 +115,7 @@ def test_a_drafting_layer_with_the_models_logits_is_right_at_any_temperature():
     logits, *others = arguments(case := {"temperature": 2.0}, [])
     tokens = run(case, [])[0][:, 0]
     assert len(set(tokens)) > 10
-    np.testing.assert_array_equal(jax.jit(guess, static_argnums=3)(logits[:, 0], *others), tokens)
+    np.testing.assert_array_equal(jax.jit(guess, static_argnums=(3, 4))(logits[:, 0], *others), tokens)
 
 
 @pytest.mark.parametrize("case", [{"temperature": 0}, {"top_p": 0}, {"top_k": 1}, {"min_p": 1}], ids=str)
