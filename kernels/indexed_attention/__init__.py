@@ -66,18 +66,25 @@ def over_segments(inputs: tuple[Heads, Index], segments: jax.Array, sizes: Sizes
     """For tokens in which each run of equal `segments` [T] is a sequence. The selection has no gradient.
 
     XLA computes it. A query scores every token, under a mask, since the gradient of a gather would be a scatter.
+    Tokens that are too few to exceed the budget need no selection.
     """
     (q, k, v), index, tokens = inputs[0].finished(), lax.stop_gradient(inputs[1]), jnp.arange(len(segments))
     of_group = index.group_keys(index.keys[(tokens[:, None] - jnp.arange(sizes.group)).clip(0)])
     groups = len(tokens) // sizes.group
 
+    def selected(index_queries: jax.Array, starts: jax.Array, own: jax.Array) -> jax.Array:
+        """[queries, T]"""
+        positions, rows = (own - starts)[:, 0], jnp.arange(len(own))[:, None]
+        chosen = select(sizes, index_queries, positions, lambda x: of_group.at[starts + x].get(mode="clip"), groups)
+        is_chosen = jnp.zeros((len(own), groups + 1), bool).at[rows, chosen].set(True, mode="drop")
+        return is_chosen[rows, (tokens - starts).clip(0) // sizes.group]
+
     @jax.checkpoint
     def attend_tile(q: jax.Array, index_queries: jax.Array, starts: jax.Array, own: jax.Array) -> jax.Array:
-        starts, own, rows = starts[:, None], own[:, None], jnp.arange(len(q))[:, None]
-        positions = (own - starts)[:, 0]
-        chosen = select(sizes, index_queries, positions, lambda x: of_group.at[starts + x].get(mode="clip"), groups)
-        is_chosen = jnp.zeros((len(q), groups + 1), bool).at[rows, chosen].set(True, mode="drop")
-        visible = is_chosen[rows, (tokens - starts).clip(0) // sizes.group] & (starts <= tokens) & (tokens <= own)
+        starts, own = starts[:, None], own[:, None]
+        visible = (starts <= tokens) & (tokens <= own)
+        if groups > sizes.budget:
+            visible &= selected(index_queries, starts, own)
         scores = einsum("gqd,ngd->gqn", rows_by_kv_head(q, k.shape[1]), k) * scale
         weights = jax.nn.softmax(jnp.where(visible.repeat(q.shape[1] // k.shape[1], 0), scores, MASKED))
         return rows_by_token(einsum("gqn,ngd->gqd", weights.astype(v.dtype), v), len(q)).astype(q.dtype)

@@ -13,7 +13,10 @@ from pagedmoe.kernels.chips import H100
 from pagedmoe.kernels.gpu import scalars, threads
 from pagedmoe.kernels.gpu.floats import load_e4m3
 from pagedmoe.kernels.indexed_attention import gpu, gpu_selection
+from pagedmoe.kernels.indexed_attention.selection import Index
+from pagedmoe.kernels.norms import Heads, RmsNorm
 from pagedmoe.kernels.numerics import FP8
+from pagedmoe.kernels.paged_attention.sequences import Sequences
 from pagedmoe.models.trials.arrays import AnyDevice, draw
 from pagedmoe.models.trials.mixers import MIXER_CASES
 from pagedmoe.models.weights.source import open_model
@@ -28,6 +31,38 @@ def test_xla_reads_what_the_reference_does():
     given = drawn([*range(90, 108), 0, 3, 700, 767], dtype=np.float32)
     actual, expected = (attended(Backend(name, "cpu"), *given) for name in ("xla", "reference"))
     np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+def inputs_of(tokens):
+    """For those of 120 random tokens, which no angle turns."""
+    rng, size = np.random.default_rng(0), SIZES.index_size
+    shapes = (
+        (SIZES.heads, SIZES.head_size),
+        *[(SIZES.kv_heads, SIZES.head_size)] * 2,
+        (SIZES.index_heads, size),
+        (size,),
+    )
+    *projected, queries, keys = (jnp.float32(rng.standard_normal((120, *shape))[tokens]) for shape in shapes)
+    rotation = jnp.ones((len(keys), 1, 4)), jnp.zeros((len(keys), 1, 4))
+    return Heads(tuple(projected), (None,) * 3, *rotation), Index(queries, keys, RmsNorm(1e-6), rotation)
+
+
+def test_training_gives_the_same_outputs_with_too_few_tokens_to_select():
+    run = jax.jit(lambda inputs: indexed_attention.over_segments(inputs, jnp.zeros(len(inputs[1].keys)), SIZES, 0.125))
+    np.testing.assert_allclose(run(inputs_of(slice(99))), run(inputs_of(slice(120)))[:99], atol=1e-5)
+
+
+def test_a_groups_key_is_the_same_from_this_step_or_from_an_fp8_cache():
+    @jax.jit
+    def step(cache, inputs, end):
+        sequences = Sequences(jnp.int32([0, len(inputs[1].keys)]), end[None], jnp.int32([[1]]))
+        return indexed_attention.step(inputs, cache, jnp.int32(0), sequences, SIZES, 0.125, Backend("xla", "cpu"))[1]
+
+    empty = in_pieces = np.zeros((1, 2, 1, PAGE, SIZES.of_index.stop), np.uint8)
+    for end in range(3, 13, 3):
+        in_pieces = step(in_pieces, inputs_of(slice(end - 3, end)), np.int32(end))
+    assert in_pieces[0, 1, 0, :12].any(1).all()
+    np.testing.assert_array_equal(in_pieces, step(empty, inputs_of(slice(12)), np.int32(12)))
 
 
 @pytest.mark.parametrize(
