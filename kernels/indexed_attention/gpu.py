@@ -27,7 +27,7 @@ _WIDEST_HEAD = 256  # That `attend` takes in one part.
 
 def unsupported(sizes: Sizes, dtype: DTypeLike) -> str | None:
     size, sharers = sizes.index_size, sizes.heads // sizes.kv_heads
-    if size % gpu_selection.INDEX_MULTIPLE or sizes.index_heads * size > gpu_selection.MOST_INDEX_VALUES:
+    if size not in gpu_selection.INDEX_SIZES or sizes.index_heads > gpu_selection.MOST_INDEX_HEADS:
         return f"the indexer has {sizes.index_heads} heads of {size}"
     if sizes.head_size > _WIDEST_HEAD or sharers > WGMMA_ROWS:
         return f"indexed attention has {sharers} heads of {sizes.head_size} for each key"

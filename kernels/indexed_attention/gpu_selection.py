@@ -20,19 +20,24 @@ from ..gpu.floats import load_e4m3
 from ..gpu.threads import LANES, WARPGROUP, Block, floats, integers
 from .rows import Queries, Rows, Sizes
 
-_SHARERS, _AT_ONCE = 8, 4  # The lanes that share a key, and the keys that they load before they use one.
-INDEX_MULTIPLE = _SHARERS * 16  # Each lane then loads whole 16 bytes, of an fp8 key too.
-MOST_INDEX_VALUES = 4 * INDEX_MULTIPLE  # In a token's index queries, of which a lane keeps its share in registers.
+_SHARE = 16  # The values of a key that one lane takes: whole loads, of an fp8 key too.
+INDEX_SIZES = tuple(_SHARE << shift for shift in range(LANES.bit_length()))
+MOST_INDEX_HEADS = 8  # A lane keeps its share of each in registers.
 
-_TURN = WARPGROUP // _SHARERS * _AT_ONCE  # The groups that a block of threads scores together.
+_AT_ONCE = 4  # The keys that a lane loads before it uses one.
 _RUN = 4  # The scores in the widest load.
 _BITS = 3  # That one count settles.
 _LISTERS = 2 * WARPGROUP
 
 
+def _turn(sizes: Sizes) -> int:
+    """The groups that a block of threads scores together."""
+    return WARPGROUP * _SHARE // sizes.index_size * _AT_ONCE
+
+
 def most_groups(rows: Rows, sizes: Sizes) -> int:
     """The scores that a query has room for."""
-    return round_up(rows.pages.shape[1] * rows.page_tokens // sizes.group + 1, _TURN)
+    return round_up(rows.pages.shape[1] * rows.page_tokens // sizes.group + 1, _turn(sizes))
 
 
 def _row_of(rows: Rows, owner: jax.Array, position: jax.Array) -> jax.Array:
@@ -41,26 +46,27 @@ def _row_of(rows: Rows, owner: jax.Array, position: jax.Array) -> jax.Array:
 
 def _score_groups(queries: Queries, rows: Rows, sizes: Sizes, chip: Chip) -> jax.Array:
     """[T, groups], with -1 for the rest of a last turn. A query that reads all of its groups gets none."""
-    tokens, groups, share = len(queries.index_heads), most_groups(rows, sizes), sizes.index_size // _SHARERS
-    splits = min(pl.cdiv(4 * chip.cores, tokens), groups // _TURN)
+    tokens, groups = len(queries.index_heads), most_groups(rows, sizes)
+    sharers, turn = sizes.index_size // _SHARE, _turn(sizes)
+    splits = min(pl.cdiv(4 * chip.cores, tokens), groups // turn)
 
     def body(block: Block, given: Any, _: Any, scores: Ref, __: Any) -> None:
         (queries, rows), token, thread = given, div(block.index, splits), scalars.thread_number()
-        lane, owner = rem(thread, _SHARERS), queries.owners[token]
+        lane, owner = rem(thread, sharers), queries.owners[token]
         whole = div(queries.positions[token] + 1, sizes.group)
 
         def read_share(row: Ref, first: int) -> list[jax.Array]:
             load, step = load_e4m3 if row.dtype.itemsize == 1 else scalars.load_wide, 16 // row.dtype.itemsize
-            return [x for at in range(first, first + share, step) for x in load(row, lane * share + at)]
+            return [x for at in range(first, first + _SHARE, step) for x in load(row, lane * _SHARE + at)]
 
         def read_key(group: jax.Array) -> list[jax.Array]:
             last = jnp.minimum(group + 1, whole) * sizes.group - 1
             return read_share(rows.values.at[_row_of(rows, owner, last)], sizes.of_index.start)
 
         def take_turn(heads: list[list[jax.Array]], first: jax.Array) -> None:
-            own = [first + div(thread, _SHARERS) * _AT_ONCE + number for number in range(_AT_ONCE)]
+            own = [first + div(thread, sharers) * _AT_ONCE + number for number in range(_AT_ONCE)]
             for group, key in zip(own, list(map(read_key, own)), strict=True):
-                products = threads.sum_lanes([_product(head, key) for head in heads], _SHARERS)
+                products = threads.sum_lanes([_product(head, key) for head in heads], sharers)
                 score = sum(jnp.where(x > 0, x, 0) for x in products)  # A NaN counts for nothing.
                 store = functools.partial(scores.__setitem__, (token, group), jnp.where(group < whole, score, -1))
                 pl.when(lane == 0)(store)
@@ -68,7 +74,7 @@ def _score_groups(queries: Queries, rows: Rows, sizes: Sizes, chip: Chip) -> jax
         @pl.when(whole > sizes.budget)
         def _() -> None:
             heads = [read_share(queries.index_heads.at[token, head], 0) for head in range(sizes.index_heads)]
-            pl.loop(rem(block.index, splits) * _TURN, whole, step=splits * _TURN)(functools.partial(take_turn, heads))
+            pl.loop(rem(block.index, splits) * turn, whole, step=splits * turn)(functools.partial(take_turn, heads))
 
     given, out = (queries._replace(heads=None), rows), floats(tokens, groups)
     return threads.run(body, "index_scores", given, outputs=out, blocks=tokens * splits, threads=WARPGROUP)[1]

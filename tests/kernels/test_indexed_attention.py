@@ -66,15 +66,15 @@ def test_a_groups_key_is_the_same_from_this_step_or_from_an_fp8_cache():
 
 
 @pytest.mark.parametrize(
-    ("group", "budget", "scale", "positions"),
+    ("size", "group", "budget", "scale", "positions"),
     [
-        (4, 24, 1, [0, 94, 95, 98, 99, 100, 257, 703]),  # Around the budget.
-        (3, 5, 2.0**-60, [17, 3300]),  # More groups than one turn of the threads takes.
-        (1, 100, 2.0**100, [100, 130]),  # Some of the winners score nothing.
+        (256, 4, 24, 1, [0, 94, 95, 98, 99, 100, 257, 703]),  # Around the budget.
+        (128, 3, 5, 2.0**-60, [17, 3300]),  # More groups than one turn of the threads takes.
+        (16, 1, 100, 2.0**100, [100, 130]),  # Some of the winners score nothing.
     ],
 )
-def test_a_gpu_lists_the_rows_of_the_best_groups(group, budget, scale, positions):
-    sizes = SIZES._replace(group=group, budget=budget)
+def test_a_gpu_lists_the_rows_of_the_best_groups(size, group, budget, scale, positions):
+    sizes = SIZES._replace(index_size=size, group=group, budget=budget)
     (queries, rows), length = drawn(positions, sizes), (budget + 1) * group + 5
     queries = queries._replace(index_heads=(queries.index_heads * scale).astype(jnp.bfloat16))
     with in_step():
@@ -136,11 +136,11 @@ def test_the_trial_tells_a_wrong_selection(monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"index_size": 64}, "the indexer has 2 heads of 64"),
-        ({"index_heads": 8}, "the indexer has 8 heads of 128"),
+        ({"index_size": 96}, "the indexer has 2 heads of 96"),
+        ({"index_heads": 9}, "the indexer has 9 heads of 128"),
         ({"head_size": 512}, "indexed attention has 3 heads of 512 for each key"),
     ],
 )
 def test_a_gpu_names_the_sizes_that_it_cannot_take(changes, reason):
-    assert indexed_attention.unsupported(SIZES, jnp.bfloat16, GPU) is None
+    assert indexed_attention.unsupported(SIZES._replace(index_heads=4, index_size=256), jnp.bfloat16, GPU) is None
     assert indexed_attention.unsupported(SIZES._replace(**changes), jnp.bfloat16, GPU) == reason
