@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ...common.errors import UserError
@@ -100,11 +101,13 @@ def _stack(
 ) -> Places:
     target = layer_targets(layout.architecture, layers[0])[name]
     a, b = (np.zeros((len(layers), len(places), *shape), dtype) for shape in target.shapes(rank))
-    filled = np.zeros(a.shape[:2], bool)
+    filled, largest = np.zeros(a.shape[:2], bool), float(jnp.finfo(dtype).max)
     for index, place in np.ndindex(filled.shape):
         if (adapter := places[place]) and (factors := adapter.factors.get((layers[index], name))):
             own = np.s_[index, place, ..., : factors.a.shape[-2], :]
-            a[own], b[own], filled[index, place] = factors.a, factors.b * factors.scale, True
+            # A GPU multiplies other adapters' tokens by B too, as zeros, so its scale must not make it infinite.
+            scaled = np.nan_to_num(factors.b * factors.scale).clip(-largest, largest)
+            a[own], b[own], filled[index, place] = factors.a, scaled, True
     a, b = (
         spread(layout, values.view(backend.storage_dtype(dtype)), (Axis(None, len(places)), *axes), layers)
         for values, axes in zip((a, b), target.axes(rank), strict=True)

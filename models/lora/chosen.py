@@ -112,7 +112,7 @@ class _InPlace(_InTurn):
 class _Joined(_Chosen):
     """All the places are one adapter, whose rank is the sum of theirs. A row keeps its own between the two products.
 
-    So a GPU needs no loop. The other places meet zeros, which is harmless as an adapter must be finite to be loaded.
+    So a GPU needs no loop. The other places meet zeros, which is harmless as the bank's B is finite.
     """
 
     def each(self, product: LowRank, x: jax.Array) -> jax.Array:

@@ -43,6 +43,8 @@ class PeftConfig:
                 "check that the config belongs to these tensors, and that the model is the one they were made for"
             )
         alpha = self._matching("alpha_pattern", name, self._config.get("lora_alpha", float, 8.0))
+        if not math.isfinite(alpha):
+            raise UserError(f"{self._config.origin} gives {name} the alpha {alpha}; correct it to a finite number")
         return alpha / (math.sqrt(rank) if self._config.get("use_rslora", bool, False) else rank)
 
     def transposes_experts(self) -> bool | None:

@@ -10,9 +10,12 @@ import pytest
 from pagedmoe.kernels.backend import Backend
 from pagedmoe.kernels.expert_ffn.groups import dispatch, group_by_expert
 from pagedmoe.models.lora import chosen
-from pagedmoe.models.lora.bank import BASE, Places
+from pagedmoe.models.lora.adapter import Adapter, Factors
+from pagedmoe.models.lora.bank import BASE, Places, stack_adapters
 from pagedmoe.models.machine.backends import choose_backend
 from pagedmoe.models.network.linear import LowRank
+from pagedmoe.models.parallel.layout import Layout
+from pagedmoe.models.parallel.mesh import MeshShape
 from pagedmoe.models.weights.source import open_model
 from support.kernel_cases import assert_close
 
@@ -79,3 +82,11 @@ def test_of_experts(kind, tokens):
     for token, choice in np.argwhere(ids < EXPERTS):
         own = LAYER, places[token], ids[token, choice]
         check(out[groups.pair_rows[token, choice]], x[token], (a[own], b[own]), places[token])
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_no_scale_makes_the_banks_b_infinite():
+    layout, b = Layout(open_model("granite-3.1-1b-a400m").architecture, MeshShape()), np.float32([[1e30, -1e30] * 512])
+    adapter = Adapter({(0, "attention.q_proj"): Factors(np.ones((1, 1024), np.float32), b, 1e10)}, "huge")
+    ((held,),) = map(dict.values, stack_adapters([adapter], layout, np.dtype(BF16), Backend("xla", "gpu")))
+    np.testing.assert_array_equal(held.b[0, 0], np.sign(b) * float(jnp.finfo(BF16).max))

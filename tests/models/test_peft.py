@@ -121,6 +121,7 @@ def test_a_vision_towers_factors_are_dropped_only_if_untrained(tmp_path):
         ({"r": 4}, "rank 4, but its factors have rank 3"),
         ({"alpha_pattern": {"(": 1}}, "bad pattern"),
         ({"lora_alpha": "5"}, "lora_alpha"),
+        ({"lora_alpha": float("nan")}, "the alpha nan"),
     ],
 )
 def test_other_variants_are_refused_by_name(tmp_path, settings, complaint):
