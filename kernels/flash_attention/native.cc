@@ -8,18 +8,6 @@ namespace pagedmoe::flash {
 constexpr int64_t kTile = 32;  // Tokens. It divides T.
 using Figures = ffi::Buffer<ffi::F32>;  // [Q, T]
 
-// One head of [T, heads, D], from token `first` on.
-inline Matrix<Bf16> head_of(const Values& x, int64_t head, int64_t first) {
-  const int64_t size = x.dimensions()[2];
-  return Matrix<Bf16>{x.typed_data() + head * size, x.dimensions()[1] * size}.from(first);
-}
-
-INLINE Ints counting_from(int64_t first) {
-  Ints lanes;
-  UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
-  return lanes + int32_t(first);
-}
-
 // Calls `task(head, its key/value head, first query, first key, keys)` for each tile of queries, the last first.
 template <typename Task>
 void across_queries(ffi::ThreadPool& pool, const Values& q, const Values& k, const Indices& first_keys,

@@ -61,19 +61,13 @@ static ffi::Error linear_by_head(ffi::ThreadPool pool, int64_t first, bool back,
   const int64_t height = cached_rows(depth + 2 * columns), bands = divide_up(tokens, height);
   parallel_for(pool, heads * bands, [&](int64_t task) {
     const int64_t head = task / bands, token = task % bands * height, rows = std::min(height, tokens - token);
-    const Operand own{as_rows(x)[token * heads + head], heads * depth};
+    const Operand own = head_of(x, head, token);
     const Operand w = as_rows(stack).from(*index.typed_data() * outputs + head * (outputs / heads) + first);
-    const Matrix<float> result{as_rows(*out)[token * heads + head], heads * columns};
+    const Matrix<float> result = head_of(*out, head, token);
     if (!back) return multiply_transposed(own, w, rows, columns, depth, result);
     const Matrix<float> sums = scratch<float>(rows, columns);
     multiply_add(own, w, rows, columns, depth, sums);
-    for (int64_t m = 0; m < rows; ++m) {
-      for (int64_t n = 0; n < columns; n += kStep) {
-        for (int i = 0; i < kLanes; ++i) {
-          result[m][n + 2 * i] = sums[m][n + i], result[m][n + 2 * i + 1] = sums[m][n + kLanes + i];
-        }
-      }
-    }
+    for (int64_t m = 0; m < rows; ++m) order_sums(sums[m], columns, result[m]);
   });
   return ffi::Error::Success();
 }

@@ -73,8 +73,7 @@ INLINE Floats weight_of(Floats x) {
 INLINE void add_scores(float* scores, int64_t keys, int32_t begin, int32_t end, float scale, float& peak,
                        float& total, float* sums, int64_t value_size, Bf16* weights) {
   Floats highest[2] = {Floats{} + peak, Floats{} + peak}, added = {};
-  Ints twice_lane;
-  for (int lane = 0; lane < kLanes; ++lane) twice_lane[lane] = 2 * lane;
+  const Ints twice_lane = 2 * counting_from(0);
   for (int32_t n = 0; n < keys; n += kStep) {
     UNROLL for (int odd = 0; odd < 2; ++odd) {
       Floats next = load<Floats>(scores + n + odd * kLanes);

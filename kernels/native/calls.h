@@ -25,6 +25,14 @@ auto as_rows(const Buffer& buffer) {
   return Matrix<std::remove_pointer_t<decltype(buffer.typed_data())>>{buffer.typed_data(), buffer.dimensions().back()};
 }
 
+// One head's rows of a buffer [tokens, heads, size], from the token `first` on.
+template <typename Buffer>
+auto head_of(const Buffer& x, int64_t head, int64_t first) {
+  auto rows = as_rows(x).from(head);
+  rows.stride *= x.dimensions()[1];
+  return rows.from(first);
+}
+
 // Runs `task(i)` for each i below `count`, on as many threads as XLA has.
 template <typename Task>
 void parallel_for(ffi::ThreadPool& pool, int64_t count, const Task& task) {

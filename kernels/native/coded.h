@@ -56,9 +56,7 @@ inline void forward_in_floats(Operand x, CodedMatrix w, int64_t rows, int64_t fi
       const int64_t height = std::min<int64_t>(w.layout->inputs - k, kDeepestBand);
       multiply_add(x.from(0, k), w.decoded(k, height, first + n, width), rows, padded, height, sums);
     }
-    for (int64_t m = 0; m < rows; ++m) {
-      for (int64_t i = 0; i < width; ++i) out[m][n + i] = sums[m][i / kStep * kStep + i % 2 * kLanes + i % kStep / 2];
-    }
+    for (int64_t m = 0; m < rows; ++m) order_sums(sums[m], width, out[m] + n);
   }
 }
 

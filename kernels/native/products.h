@@ -142,6 +142,11 @@ INLINE void write_sums(const float* sums, int64_t columns, Bf16* out, float scal
   }
 }
 
+// One row of those sums in the order of its columns, of which there may be any number.
+INLINE void order_sums(const float* sums, int64_t columns, float* out) {
+  for (int64_t i = 0; i < columns; ++i) out[i] = sums[i / kStep * kStep + i % 2 * kLanes + i % kStep / 2];
+}
+
 // How many rows of `width` stay in a core's own cache while weights stream past them.
 inline int64_t cached_rows(int64_t width) { return std::max<int64_t>((192 << 10) / width / 24, 2) * 24; }
 

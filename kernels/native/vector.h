@@ -49,6 +49,12 @@ INLINE void store(void* target, V value) {
   std::memcpy(target, &value, sizeof value);
 }
 
+INLINE Ints counting_from(int64_t first) {
+  Ints lanes;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return lanes + int32_t(first);
+}
+
 // sum += a * b, in place and in this order. Left to itself, GCC reorders a tile's arithmetic and spills its sums.
 INLINE void accumulate(Floats& sum, Floats a, Floats b) {
 #if defined(__FMA__)

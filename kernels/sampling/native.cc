@@ -27,12 +27,6 @@ INLINE V load_within(const T* array, int64_t at, int64_t size, T fill) {
   return lanes;
 }
 
-INLINE Ints lane_numbers() {
-  Ints numbers;
-  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
-  return numbers;
-}
-
 INLINE float total(Floats x) { return sum_lanes<1>(&x), x[0]; }
 INLINE int64_t count_of(Ints minus_ones) { return -total(__builtin_convertvector(minus_ones, Floats)); }
 
@@ -172,7 +166,7 @@ static ffi::Error choose_tokens(ffi::ThreadPool pool, int64_t valid_ids, FloatBu
 
     const Matrix<float> memory = workspace<float, Candidates>(2, divide_up(size, kLanes) * kLanes);
     Candidates left{memory[0], memory[1], workspace<int32_t, Candidates>(1, size).data, size};
-    const Ints lanes = lane_numbers();
+    const Ints lanes = counting_from(0);
     for (int32_t at = 0; at < size; at += kLanes) {
       Floats scores = load_within<Floats>(given, at, size, 0.f);
       if (whole.adjusted) {  // The drafts before this row count as part of the answer.
