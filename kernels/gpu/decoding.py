@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ..formats.coded.decode import SMALL_FLOATS, field_values, weights_from
@@ -32,7 +33,7 @@ class GpuArithmetic(Arithmetic):
             even, odd = self._in_halves(words, encoding.codes)
             return [from_half(x) for x in (even, odd, even >> 16, odd >> 16)]
         # The constant is the bias as a float32, and a code takes the place of the byte that counts its ones.
-        constant, place = (0x43000000, 2) if bits < 8 else (0x47000000, 1)
+        constant, place = int(np.float32(_bias(encoding.codes)).view(np.uint32)), 2 if bits < 8 else 1
         words = words & (2**bits - 1) * EACH_BYTE if bits < 8 else words
         selectors = (0x7654 & ~(15 << 4 * place) | byte << 4 * place for byte in range(4))
         return [lax.bitcast_convert_type(pick_bytes(words, constant, x, self.layout), jnp.float32) for x in selectors]
