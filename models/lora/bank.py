@@ -12,7 +12,7 @@ from ...kernels.backend import Backend
 from ..architecture import Axis
 from ..parallel.layout import Layout
 from ..parallel.spreading import cut_by, put, spread
-from .adapter import Adapter, Target, layer_targets
+from .adapter import Adapter, Factors, Target, layer_targets
 
 BASE = -1  # The place of a token that has no adapter.
 
@@ -101,18 +101,23 @@ def _stack(
 ) -> Places:
     target = layer_targets(layout.architecture, layers[0])[name]
     a, b = (np.zeros((len(layers), len(places), *shape), dtype) for shape in target.shapes(rank))
-    filled, largest = np.zeros(a.shape[:2], bool), float(jnp.finfo(dtype).max)
+    filled = np.zeros(a.shape[:2], bool)
     for index, place in np.ndindex(filled.shape):
         if (adapter := places[place]) and (factors := adapter.factors.get((layers[index], name))):
             own = np.s_[index, place, ..., : factors.a.shape[-2], :]
-            # A GPU multiplies other adapters' tokens by B too, as zeros, so its scale must not make it infinite.
-            scaled = np.nan_to_num(factors.b * factors.scale).clip(-largest, largest)
-            a[own], b[own], filled[index, place] = factors.a, scaled, True
+            a[own], b[own], filled[index, place] = factors.a, _scaled_b(factors, dtype), True
     a, b = (
         spread(layout, values.view(backend.storage_dtype(dtype)), (Axis(None, len(places)), *axes), layers)
         for values, axes in zip((a, b), target.axes(rank), strict=True)
     )
     return Places(a, b, filled)
+
+
+def _scaled_b(factors: Factors, dtype: np.dtype) -> np.ndarray:
+    """A GPU multiplies other adapters' tokens by B too, as zeros, so its scale must not make it infinite."""
+    scaled, largest = factors.b * factors.scale, float(jnp.finfo(dtype).max)
+    fits = -largest <= scaled.min() and scaled.max() <= largest
+    return scaled if fits else np.nan_to_num(scaled).clip(-largest, largest)
 
 
 def bank_specs(bank: Bank | None, layout: Layout) -> Any:
