@@ -209,8 +209,8 @@ def test_a_program_with_no_room_to_tune_is_compiled_untuned(caplog):
                 raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 10GiB")
             return options
 
-    options = device.compile_program(Lowered(), Backend("xla", "gpu"))
-    assert options["xla_gpu_autotune_level"] == 0 and options["xla_gpu_enable_triton_gemm"] is False
+    untuned = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+    assert device.compile_program(Lowered(), Backend("xla", "gpu")) == device._GPU_OPTIONS | untuned
     assert [record.levelno for record in caplog.records] == [logging.WARNING]
 
 
