@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import layout
 from jax.typing import DTypeLike
 
 FP8 = jnp.dtype(jnp.float8_e4m3fn)
@@ -82,6 +84,12 @@ def to_fp8(values: jax.Array) -> jax.Array:
     """The nearest finite values. A plain conversion makes a NaN of anything too large."""
     largest = float(jnp.finfo(FP8).max)
     return jnp.clip(values, -largest, largest).astype(FP8)
+
+
+def row_major(x: jax.Array) -> jax.Array:
+    """`x`, which a GPU's compiler may not store in another order of its axes."""
+    pinned = partial(layout.with_layout_constraint, layouts=layout.Layout(tuple(range(x.ndim))))
+    return lax.platform_dependent(x, cuda=pinned, default=lambda x: x)
 
 
 def compact(keep: jax.Array) -> tuple[jax.Array, jax.Array]:

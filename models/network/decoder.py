@@ -14,7 +14,7 @@ from ...kernels.backend import Backend
 from ...kernels.formats.coded.decode import decode_outputs
 from ...kernels.linear import linear
 from ...kernels.linear.matrix import Dense
-from ...kernels.numerics import from_storage
+from ...kernels.numerics import from_storage, row_major
 from ..architecture import Architecture
 from ..parallel.layout import Axis, Layout
 from ..parallel.spreading import cut_by
@@ -265,8 +265,10 @@ class Decoder(nnx.Module):
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """float32 [T, V], of the whole vocabulary."""
-        own = self.own_logits(hidden, self.own_head())
-        return self.layout.join(own, "vocabulary", axis=1)[:, : self.architecture.vocabulary]
+        logits = self.own_logits(hidden, self.own_head())
+        if self.layout.parts("vocabulary") > 1:  # By columns, as a GPU gathers them, the sampler would make 15 copies.
+            logits = row_major(self.layout.join(logits, "vocabulary", axis=1))
+        return logits[:, : self.architecture.vocabulary]
 
 
 class _Turn(NamedTuple):

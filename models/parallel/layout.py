@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...kernels.numerics import row_major
 from ..architecture import Architecture, Axis
 from .mesh import AXES, MeshShape
 
@@ -170,7 +171,8 @@ class Layout:
         """`values`, whose last axes are `axes`, with the whole of its hidden axis."""
         for place, (axis, cut) in enumerate(zip(axes, self.cuts(axes), strict=True), values.ndim - len(axes)):
             if axis.name == "hidden" and cut.mesh_axes:
-                values = self.join(values, "hidden", place)
+                # A GPU gathers along the slowest axis. Its compiler would transpose the whole stack of layers for that.
+                values = self.join(row_major(values), "hidden", place)
         return values
 
 

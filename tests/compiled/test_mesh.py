@@ -25,3 +25,10 @@ def test_each_gpu_streams_its_own_part_of_the_pool_in_training():
     assert backend.name == "pallas-gpu" and "pagedmoe_miss_copy" in step.memory.custom_calls
     assert (step.memory.host_arguments, step.memory.host_temporaries) == (plan.host_bytes / 4, 0)
     assert step.memory.device <= plan.device_bytes
+
+
+@pytest.mark.parametrize(("mesh", "drafts"), [("fsdp=2", 0), ("tensor=2", 3)])
+def test_a_gather_on_gpus_transposes_no_stack_of_weights_and_not_the_logits(mesh, drafts):
+    platform, engine = read_platform("gpu-h100-2"), {"max_num_batched_tokens": 64, "speculative_tokens": drafts}
+    _, plan, (step, _) = with_compiler("gpu", compile_serving, platform, mesh, "qwen3-8b", engine)
+    assert step.memory.device <= plan.device_bytes
