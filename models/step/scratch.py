@@ -14,7 +14,8 @@ from ..lora.adapter import layer_targets
 from ..parallel.exchange import SERVING_CHUNKS, TRAINING_CHUNKS, chunk_arrivals, expert_rows
 from .experts import own_layer
 
-_SAMPLER_COPIES = {"gpu": 8, "tpu": 10, "cpu": 12}  # Of the logits.
+_XLA_SAMPLER_COPIES = {"gpu": 8, "tpu": 10, "cpu": 12}  # Of the logits.
+_KERNEL_SAMPLER_COPIES = 4
 # For each weight of the piece or the matrix that XLA decodes. A backward pass also holds them transposed.
 _DECODING_BYTES = {"linear": 12, "expert_ffn": 4, "expert_train": 16}
 _GPU_WORKSPACE = 32 * 2**20  # For cuBLAS, whose kernels are only chosen on a real device.
@@ -45,7 +46,8 @@ def serving_scratch(outline: Outline, tokens: int, logit_rows: int, expert_adapt
     lasting += _decoding_bytes(outline, "expert_train" if expert_adapters else "expert_ffn")
     # Only the GPU's compiler is known to give the experts the memory of the dense part.
     layer = matrices + (max(dense, experts) if ours == "pallas-gpu" else dense + experts)
-    return lasting + max(layer, _SAMPLER_COPIES[backend.platform] * logit_rows * own.vocabulary * 4)
+    copies = _KERNEL_SAMPLER_COPIES if backend.has_kernel("sampling") else _XLA_SAMPLER_COPIES[backend.platform]
+    return lasting + max(layer, copies * logit_rows * own.vocabulary * 4)
 
 
 def training_scratch(outline: Outline, tokens: int, logit_rows: int) -> int:

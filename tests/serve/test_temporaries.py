@@ -1,4 +1,4 @@
-"""A step writes the KV cache where it lies. A copy would cost every token as much as the cache is large."""
+"""What a CPU's step holds beside its arguments, by its compiler."""
 
 import pytest
 
@@ -13,14 +13,26 @@ from pagedmoe.serve.step.programs import Programs
 from support import drafters, tiny
 
 
+def programs_of(model, engine):
+    platform, architecture = read_platform("cpu"), engine.served(open_model(model)).architecture
+    deployment = plan(architecture, platform.machine, ServingTask(ModelOptions(), engine))
+    return Programs(describe(deployment, platform.memories(deployment.mesh)), architecture.vocabulary)
+
+
+@pytest.mark.slow
+def test_the_plan_leaves_the_samplers_kernel_little_more_than_it_takes():
+    programs = programs_of("granite-3.1-1b-a400m", EngineOptions(speculative_tokens=3, max_num_batched_tokens=256))
+    if not programs.model.backend.has_kernel("sampling"):
+        pytest.skip(programs.model.backend.reason)
+    taken = programs.compile_step(256).memory_analysis().temp_size_in_bytes + tree_bytes(programs.state_spec.sampler)
+    assert taken <= programs.model.plan.demand.scratch <= 1.5 * taken
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "drafts", "tokens"), [("qwen4", 0, 1), ("qwen4", 0, 16), ("deepseek", 2, 1)])
 def test_a_cpus_step_has_no_room_for_a_copy_of_a_cache(tmp_path, name, drafts, tokens):
     """Qwen4's last layer is in no loop, and a latent is the only row that a token writes."""
-    folder, platform = tiny.write_checkpoint(tmp_path, *drafters.with_drafter(name)), read_platform("cpu")
     engine = EngineOptions(max_model_len=256, kv_cache_tokens=2**20, kv_dtype="fp8", speculative_tokens=drafts)
-    architecture = engine.served(open_model(str(folder))).architecture
-    deployment = plan(architecture, platform.machine, ServingTask(ModelOptions(), engine))
-    programs = Programs(describe(deployment, platform.memories(deployment.mesh)), architecture.vocabulary)
+    programs = programs_of(str(tiny.write_checkpoint(tmp_path, *drafters.with_drafter(name))), engine)
     pages = tree_bytes(programs.state_spec.caches.kv[-1])
     assert programs.compile_step(tokens).memory_analysis().temp_size_in_bytes < pages / 4
