@@ -8,16 +8,17 @@ from support.lowered import lower_from_disk
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "call"), [("tpu-v6e-4", "is_host_transfer"), ("gpu-h100-4", "python_gpu_callback")])
-def test_a_step_that_reads_from_disk_lowers_on_a_mesh(name, call):
+def test_a_step_that_reads_from_disk_lowers_on_a_mesh_of_tpus():
     options = ModelOptions(mesh="expert=2,tensor=2", resident_experts=0.25, host_memory=2**28)
-    plan, text = lower_from_disk(name, "granite-3.1-1b-a400m", options)
-    assert plan.on_disk and call in text and "pagedmoe_expert" in text
+    plan, text = lower_from_disk("tpu-v6e-4", "granite-3.1-1b-a400m", options)
+    assert plan.on_disk and "is_host_transfer" in text and "pagedmoe_expert" in text
 
 
 @pytest.mark.compiler
-def test_steps_that_read_from_disk_compile_within_their_plans():
-    platform = read_platform("gpu-rtx3090")
-    for plan, step in with_compiler(platform.kind, compile_on_disk, platform, "granite-3.1-1b-a400m", 2**31, 2**30):
+@pytest.mark.parametrize(("name", "mesh"), [("gpu-rtx3090", "data=1"), ("gpu-h100-4", "expert=2,tensor=2")])
+def test_steps_that_read_from_disk_compile_within_their_plans(name, mesh):
+    platform = read_platform(name, {"disk_bandwidth": "3GB/s"})
+    options = ModelOptions(mesh=mesh, resident_experts=0.25, host_memory=2**28)
+    for plan, step in with_compiler(platform.kind, compile_on_disk, platform, "granite-3.1-1b-a400m", options):
         assert plan.on_disk and all(name in " ".join(step.custom_calls) for name in ("pagedmoe_expert", "callback"))
         assert step.device <= plan.device_bytes and not step.host_arguments

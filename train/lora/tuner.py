@@ -38,7 +38,7 @@ class LoraTuner(Tuner):
 
     def _compile(self) -> None:
         model, recipe, length = self.model, self.job.recipe, self.job.data_options.max_length
-        self._step = compile_program(lower_step(model, recipe, length), model.backend)
+        self._step = compile_step(model, recipe, length)
         if self.job.exam:
             given = _described(model, recipe), freeze(model, True), describe_batch(model, self.evaluated_rows, length)
             lowered = evaluate.lower(*given, recipe.lora, model.backend, recipe.goal.sides == 2)
@@ -64,6 +64,10 @@ class LoraTuner(Tuner):
             for each in self._state[1:]
         )
         return record, {run_folder.ADAPTER: factors, run_folder.OPTIMISER: {"mean": mean, "square": square}}
+
+
+def compile_step(model: Model, recipe: Recipe, length: int) -> jax.stages.Compiled:
+    return compile_program(lower_step(model, recipe, length), model.backend)
 
 
 def lower_step(model: Model, recipe: Recipe, length: int) -> jax.stages.Lowered:
