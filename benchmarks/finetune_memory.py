@@ -17,6 +17,7 @@ from pagedmoe.compare.compilers import with_compiler
 from pagedmoe.compare.platforms import Platform, read_platform
 from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.loading.plan import plan_on
+from pagedmoe.models.machine.device import compile_program
 from pagedmoe.models.model import describe
 from pagedmoe.models.parallel.mesh import MeshShape
 from pagedmoe.models.weights.source import open_model
@@ -42,7 +43,7 @@ def measure(platform: Platform, flags: list[str]) -> str:
     lines = [f"back end  {model.backend}", f"plan      {model.plan}"]
     with absent_callbacks(model.deployment):
         programs = method_of(recipe, architecture).programs(model, length)
-        reports = [(lowered.compile().memory_analysis(), beside) for lowered, beside in programs]
+        reports = [(compile_program(each, model.backend).memory_analysis(), beside) for each, beside in programs]
     for memory, beside in reports:
         arguments = beside + memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
         temporaries, code = memory.temp_size_in_bytes, memory.generated_code_size_in_bytes

@@ -25,7 +25,7 @@ from pagedmoe.models.weights.source import open_model
 from pagedmoe.serve.memory.limits import EngineOptions
 from pagedmoe.serve.memory.task import ServingTask
 from pagedmoe.serve.step.programs import Programs
-from pagedmoe.train.lora.tuner import lower_step
+from pagedmoe.train.lora.tuner import compile_step
 from pagedmoe.train.task import TrainingTask
 
 _DRAFTING = "--speculative_tokens=3"
@@ -58,14 +58,14 @@ def report(command: str, memory: str, flags: list[str]) -> str:
     deployment = plan(architecture, platform.machine, task)
     model, rows = describe(deployment, platform.memories(deployment.mesh)), [f"{deployment.backend}: {deployment.plan}"]
     if isinstance(task, TrainingTask):
-        steps = {values.max_length: lambda: lower_step(model, task.recipe, values.max_length).compile()}
+        steps = {values.max_length: partial(compile_step, model, task.recipe, values.max_length)}
     else:
         programs = Programs(model, architecture.vocabulary).at_split(deployment.limits.splits[0])
         steps = {size: partial(programs.compile_step, size) for size in (1, deployment.limits.max_step_tokens)}
         rows.append(f"{deployment.limits.splits[0]} tokens of KV cache")
-    for tokens, compile_step in steps.items():
+    for tokens, build in steps.items():
         with absent_callbacks(deployment):
-            compiled, kernels = built_kernels(compile_step)
+            compiled, kernels = built_kernels(build)
         used = compiled.memory_analysis()
         device = used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes
         host = used.host_argument_size_in_bytes + used.host_temp_size_in_bytes

@@ -13,7 +13,7 @@ from pagedmoe.models.weights.source import open_model
 from pagedmoe.serve.memory.limits import EngineOptions
 from pagedmoe.serve.memory.task import ServingTask
 from pagedmoe.serve.step.programs import Programs
-from pagedmoe.train.lora.tuner import lower_step
+from pagedmoe.train.lora.tuner import compile_step
 from pagedmoe.train.task import TrainingTask
 from support.compilers import Report, report
 from support.planning import described
@@ -39,12 +39,7 @@ def compile_finetune(platform, flags):
     architecture, options = _parse(platform, finetune.FLAGS, flags)
     recipe, length = finetune.recipe_from_flags(), finetune.FLAGS.max_length
     model = described(platform, architecture, TrainingTask(options, recipe, length))
-    return (
-        model.backend,
-        model.plan,
-        recipe,
-        *built_kernels(lambda: [_read(lower_step(model, recipe, length).compile())]),
-    )
+    return model.backend, model.plan, recipe, *built_kernels(lambda: [_read(compile_step(model, recipe, length))])
 
 
 def _parse(platform, values, flags):

@@ -11,7 +11,7 @@ from pagedmoe.models.weights.source import open_model
 from pagedmoe.serve.memory.limits import EngineOptions
 from pagedmoe.serve.memory.task import ServingTask
 from pagedmoe.serve.step.programs import Programs
-from pagedmoe.train.lora.tuner import lower_step
+from pagedmoe.train.lora.tuner import compile_step
 from pagedmoe.train.task import TrainingTask
 from support.compilers import Report, report
 from support.planning import described
@@ -31,7 +31,7 @@ def compile_training(platform, mesh, flags):
     architecture = open_model(finetune.FLAGS.model).architecture
     options = ModelOptions(mesh=mesh, resident_experts=finetune.FLAGS.resident_experts, pack_experts=False)
     model = described(platform, architecture, TrainingTask(options, recipe, length))
-    return model.backend, model.plan, [_read(lower_step(model, recipe, length).compile())]
+    return model.backend, model.plan, [_read(compile_step(model, recipe, length))]
 
 
 def compile_serving(platform, mesh, name, options, resident_experts=None):
