@@ -5,6 +5,7 @@ import statistics
 from ...models.deployment import Outline
 from ...models.model import Model
 from ...models.parallel.layout import Layout
+from ...models.parallel.spreading import device_bytes
 from ...models.tuned.files import Unit
 from ..job import TrainingJob
 from ..tuner import Effort, Method, Program, Sizes, Tuner
@@ -54,11 +55,13 @@ class BlockMethod(Method):
         programs = [Program(lowering.descend, 3 * block + summed)]
         for kind in dict.fromkeys(kinds_of(self.architecture).values()):
             own, unit = lowering.unit(kind), kind.device_bytes(model.layout)
+            held = kind.parameters(model.decoder)
+            others = frozen - device_bytes(held, model.mesh, {path: x.parts for path, x in held.items()})
             programs += [
                 Program(own.take, 3 * block),
                 Program(own.learn, 3 * block + (summed or block - unit)),
                 Program(own.update, frozen + 4 * (block - unit)),
-                Program(own.place, frozen + 4 * block - 2 * unit),
+                Program(own.place, others + 4 * block - 2 * unit),
             ]
         return programs
 
