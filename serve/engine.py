@@ -18,7 +18,7 @@ from ..models.hf.tokenizer import Tokenizer
 from ..models.loading.load import load, plan_here
 from ..models.loading.options import ModelOptions
 from ..models.lora.adapter import Adapter
-from ..models.lora.bank import BASE, NO_ROOM, Bank, count_places, place_bank, stack_for
+from ..models.lora.bank import BASE, NO_ROOM, Bank, count_places, place_bank, stack_adapters, stack_for
 from ..models.machine.device import free_host_memory
 from ..models.model import Model
 from ..models.network.routing_script import RoutingScript
@@ -156,8 +156,8 @@ class Engine:
                 "%s lacks the layer for multi-token prediction that its config has; drafts come from prompt lookup",
                 source.name,
             )
-        bank = place_bank(task.bank(model.deployment), model.layout, model.memories.device)
-        engine = cls(model, tokenizer, bank, tracing)
+        bank = stack_adapters(read, model.layout, model.dtype, model.backend, room) if read or room.places else None
+        engine = cls(model, tokenizer, place_bank(bank, model.layout, model.memories.device), tracing)
         engine._formats = functools.partial(model_options.formats, source)
         if model.plan.on_disk and isinstance(model.experts, PagedExperts):
             sizes, owner = model.architecture.routing_sizes[:2], (source.name, str(model.mesh), model.layout.placement)

@@ -43,7 +43,8 @@ def plan(architecture: Architecture, machine: Machine, task: Task) -> Deployment
     try:  # The pools of some meshes hold the experts several times, so a later one may need no disk.
         deployment = plan_on_best_mesh(asked, workable, on_mesh, lambda planned: planned.plan.on_disk)
     except DoesNotFit as error:
-        raise DoesNotFit(f"{error}{smaller_formats(architecture, machine, task, asked or workable[0])}") from None
+        tried = architecture, machine, task, asked or workable[0]
+        raise DoesNotFit(f"{error}{task.advice(_outline(*tried))}{smaller_formats(*tried)}") from None
     if options.expert_placement is None:
         return deployment
     placement = read_placement(options.expert_placement, architecture, deployment.layout.parts("experts"))

@@ -46,10 +46,23 @@ def stack_adapters(
 ) -> Bank:
     """On the host, with the adapters in the first places."""
     places = [*adapters, *[None] * (room.places - len(adapters))]
+    return _filled(describe_bank(adapters, layout, dtype, backend, room), places, layout, dtype, backend)
+
+
+def describe_bank(
+    adapters: Sequence[Adapter], layout: Layout, dtype: np.dtype, backend: Backend, room: Room = NO_ROOM
+) -> Bank:
+    """The shapes of `stack_adapters`. The arrays may be larger than any memory here."""
+
+    def describe(layers: Sequence[int], target: Target, rank: int) -> Places:
+        leading, stored = (len(layers), max(len(adapters), room.places)), backend.storage_dtype(dtype)
+        a, b = (jax.ShapeDtypeStruct((*leading, *layout.whole_shape(axes)), stored) for axes in target.axes(rank))
+        return Places(a, b, jax.ShapeDtypeStruct(leading, bool))
+
     return [
         {
-            name: _stack(places, layers, name, rank, layout, dtype, backend)
-            for name in targets
+            name: describe(layers, target, rank)
+            for name, target in targets.items()
             if (rank := max([room.rank, *(_rank(adapter, layers, name) for adapter in adapters)]))
         }
         for layers, targets in _stacks(layout)
@@ -58,8 +71,7 @@ def stack_adapters(
 
 def stack_for(bank: Bank, adapter: Adapter, layout: Layout, dtype: np.dtype, backend: Backend) -> Bank:
     """On the host, a bank of one place that `with_place` can put into `bank`."""
-    stacks = [(layers, targets, held) for (layers, targets), held in zip(_stacks(layout), bank, strict=True)]
-    for layers, targets, held in stacks:
+    for (layers, targets), held in zip(_stacks(layout), bank, strict=True):
         for name in targets:
             if (rank := _rank(adapter, layers, name)) > (room := held[name].a.shape[-2] if name in held else 0):
                 needed = max(factors.a.shape[-2] for factors in adapter.factors.values())
@@ -67,10 +79,7 @@ def stack_for(bank: Bank, adapter: Adapter, layout: Layout, dtype: np.dtype, bac
                     f"{adapter.origin} has rank {rank} on {name}, but there is room for {room}; "
                     f"start with --max_loras and --max_lora_rank={needed}"
                 )
-    return [
-        {name: _stack([adapter], layers, name, x.a.shape[-2], layout, dtype, backend) for name, x in held.items()}
-        for layers, _, held in stacks
-    ]
+    return _filled(bank, [adapter], layout, dtype, backend)
 
 
 def with_place(bank: Bank, place: jax.Array, one: Bank) -> Bank:
@@ -88,6 +97,14 @@ def _stacks(layout: Layout) -> Iterator[tuple[tuple[int, ...], dict[str, Target]
 
 def _rank(adapter: Adapter, layers: Sequence[int], name: str) -> int:
     return max((found.a.shape[-2] for layer in layers if (found := adapter.factors.get((layer, name)))), default=0)
+
+
+def _filled(like: Bank, places: Sequence[Adapter | None], layout: Layout, dtype: np.dtype, backend: Backend) -> Bank:
+    """With the targets and ranks of `like`."""
+    return [
+        {name: _stack(places, layers, name, x.a.shape[-2], layout, dtype, backend) for name, x in held.items()}
+        for (layers, _), held in zip(_stacks(layout), like, strict=True)
+    ]
 
 
 def _stack(

@@ -66,7 +66,7 @@ class Decoder(nnx.Module):
 
         def declare(*given: Axis | int, own_dtype: Any = None) -> nnx.Param:
             axes = tuple(axis if isinstance(axis, Axis) else Axis(None, axis) for axis in given)
-            shape, parts = [cut.size * len(cut.starts) for cut in layout.cuts(axes)], layout.spec(axes)
+            shape, parts = layout.whole_shape(axes), layout.spec(axes)
             stored = backend.storage_dtype(own_dtype or dtype)
             described = jax.ShapeDtypeStruct(shape, stored, sharding=cut_by(sharding, parts))
             usually = {"coded": (), "never_coded": False, "has_gradient": True}

@@ -80,6 +80,11 @@ class Layout:
             cuts.append(self.cut(axis._replace(name=None) if taken else axis))
         return cuts
 
+    def whole_shape(self, axes: Sequence[Axis]) -> tuple[int, ...]:
+        """Of an array with all devices' parts in turn, and so with their padding and repeats."""
+        pairs = zip(axes, self.cuts(axes), strict=True)
+        return tuple(axis.sections * cut.size * len(cut.starts) for axis, cut in pairs)
+
     def spec(self, axes: Sequence[Axis]) -> jax.P:
         return jax.P(*(cut.mesh_axes or None for cut in self.cuts(axes)))
 

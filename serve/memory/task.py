@@ -4,11 +4,12 @@ import dataclasses
 
 import numpy as np
 
+from ...common.sizes import format_size
 from ...models.architecture import Architecture
 from ...models.deployment import Outline
 from ...models.loading.task import Task, missing_lora_kernel
 from ...models.lora.adapter import Adapter
-from ...models.lora.bank import NO_ROOM, Bank, Room, bank_specs, ranks_on_experts, stack_adapters
+from ...models.lora.bank import NO_ROOM, Bank, Room, bank_specs, describe_bank, ranks_on_experts
 from ...models.lora.chosen import joined_bytes
 from ...models.parallel.spreading import device_bytes
 from ...models.trials.first_run import Work
@@ -21,7 +22,6 @@ class ServingTask(Task):
     engine: EngineOptions = dataclasses.field(default_factory=EngineOptions)
     adapters: tuple[Adapter, ...] = ()
     room: Room = NO_ROOM
-    _banks: dict = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     def work(self, architecture: Architecture) -> Work:
         return "shifted" if self._expert_rank(architecture) else super().work(architecture)
@@ -38,6 +38,12 @@ class ServingTask(Task):
         engines = (dataclasses.replace(self.engine, kv_dtype=name) for name in KV_DTYPES if not self.engine.kv_dtype)
         return {f"--kv_dtype={engine.kv_dtype}": dataclasses.replace(self, engine=engine) for engine in engines}
 
+    def advice(self, outline: Outline) -> str:
+        if not self.room.places:
+            return ""
+        size = format_size(self._bank_bytes(outline))
+        return f". Of the weights, {size} is room for adapters, which --max_loras and --max_lora_rank set"
+
     def missing_kernel(self, outline: Outline) -> str | None:
         ranks = self._expert_rank(outline.architecture)
         reason = self.work(outline.architecture) == "shifted" and missing_lora_kernel(outline, filter(None, [ranks]))
@@ -46,21 +52,21 @@ class ServingTask(Task):
     def size(
         self, outline: Outline, weights: Demand, limits: EngineLimits | None = None
     ) -> tuple[Demand, EngineLimits]:
-        bank = self.bank(outline)
-        more = device_bytes(bank, outline.mesh, bank_specs(bank, outline.layout))
-        scratch = weights.scratch + joined_bytes(bank, outline.layout, outline.backend)
-        weights = dataclasses.replace(weights, weights=weights.weights + more, scratch=scratch)
+        scratch = weights.scratch + joined_bytes(self.bank(outline), outline.layout, outline.backend)
+        weights = dataclasses.replace(weights, weights=weights.weights + self._bank_bytes(outline), scratch=scratch)
         adapted = self.work(outline.architecture) == "shifted"
         limits = limits or resolve_limits(self.engine, outline, weights, adapted)
         return limits.demand(outline, weights, adapted), limits
 
     def bank(self, outline: Outline) -> Bank | None:
-        """The adapters on the host, stacked for the outline's mesh. Only the last stacking is kept."""
-        key = outline.layout, outline.backend.storage_dtype(outline.dtype)
-        if (self.adapters or self.room.places) and key not in self._banks:
-            self._banks.clear()
-            self._banks[key] = stack_adapters(self.adapters, outline.layout, outline.dtype, outline.backend, self.room)
-        return self._banks.get(key)
+        """Only described."""
+        if not self.adapters and not self.room.places:
+            return None
+        return describe_bank(self.adapters, outline.layout, outline.dtype, outline.backend, self.room)
+
+    def _bank_bytes(self, outline: Outline) -> int:
+        bank = self.bank(outline)
+        return device_bytes(bank, outline.mesh, bank_specs(bank, outline.layout))
 
     def _expert_rank(self, architecture: Architecture) -> int:
         return max(ranks_on_experts(self.adapters), self.room.rank) if architecture.moe else 0

@@ -7,6 +7,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import jax
 import numpy as np
 import openai
 import pytest
@@ -14,15 +15,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pagedmoe.cli.main import main
+from pagedmoe.compare.platforms import read_platform
 from pagedmoe.kernels.backend import Backend
 from pagedmoe.models.loading.choice import named_adapters
+from pagedmoe.models.loading.options import ModelOptions
+from pagedmoe.models.loading.plan import plan
 from pagedmoe.models.lora import chosen
-from pagedmoe.models.lora.bank import BASE, stack_adapters
+from pagedmoe.models.lora.bank import BASE, Room, describe_bank, stack_adapters
 from pagedmoe.models.lora.files import read_adapter
 from pagedmoe.models.model import tree_bytes
+from pagedmoe.models.parallel.layout import Layout
+from pagedmoe.models.parallel.mesh import MeshShape
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.serve import LLM, SamplingParams, UserError
 from pagedmoe.serve.adapters import AdapterPlaces
+from pagedmoe.serve.memory.task import ServingTask
 from support import gpu, tpu
 from support.adapters import peft_logits, tiny_adapter, write_peft, write_tiny_adapter
 from support.serving import running_server
@@ -173,6 +180,22 @@ def test_an_adapter_past_the_room_is_refused_with_the_fix(tuned):
     for room, words in ({}, "max_loras"), ({"max_loras": 1, "max_lora_rank": 2}, "max_lora_rank=3"):
         with pytest.raises(UserError, match=words):
             LLM(tuned[0], **room, **SETTINGS).load_adapter("a", tuned[1])
+
+
+def test_room_that_no_memory_could_hold_is_refused_from_its_shapes():
+    task = ServingTask(ModelOptions(), room=Room(1000, 512))
+    with pytest.raises(UserError, match=r"TiB is room for adapters, which --max_loras and --max_lora_rank set"):
+        plan(open_model("glm-4.5").architecture, read_platform("gpu-h100-8").machine, task)
+
+
+@pytest.mark.parametrize("mesh", ["data=1", "expert=3,tensor=4", "fsdp=2,tensor=2"])
+@pytest.mark.parametrize("name", ["gemma4", "deepseek"])
+def test_a_bank_has_the_shapes_that_were_planned(name, mesh, tmp_path):
+    source = open_model(str(write_tiny_model(tmp_path / "model", name)))
+    adapters = [read_adapter(str(write_tiny_adapter(tmp_path / "a", name)), source)]
+    given = adapters, Layout(source.architecture, MeshShape.parse(mesh)), np.dtype("bfloat16"), Backend("xla", "cpu")
+    for room in Room(), Room(3, 2):
+        assert jax.eval_shape(lambda bank: bank, stack_adapters(*given, room)) == describe_bank(*given, room)
 
 
 @given(
