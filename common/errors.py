@@ -14,7 +14,7 @@ class DoesNotFit(UserError):
 
 
 class HostIsShort(DoesNotFit):
-    """The devices have room, but the host has none for the pool of experts."""
+    """The host has no room for the pool of experts. The devices may be short too."""
 
 
 @contextlib.contextmanager

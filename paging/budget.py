@@ -151,13 +151,14 @@ def plan_memory(demand: Demand, limits: Limits) -> MemoryPlan:
             f"{_fixes(plan, limits, 'with')}"
         )
     if not plan.fits(limits):
+        no_pool_fits = plan.host_bytes > limits.host and not plan.on_disk
         if plan.device_bytes > limits.device:
             short = f"{format_size(limits.device)} of device memory"
-        elif plan.host_bytes > limits.host and not plan.on_disk:
+        elif no_pool_fits:
             short = f"{format_size(limits.host)} of host memory"
         else:
             short = f"this machine's {format_size((limits.combined or 0) * demand.host_devices)} of free host memory"
-        error = DoesNotFit if plan.device_bytes > limits.device else HostIsShort
+        error = DoesNotFit if plan.device_bytes > limits.device and not no_pool_fits else HostIsShort
         raise error(f"The model does not fit {short}. It needs {plan}; {_fixes(plan, limits, 'use')}")
     return plan
 

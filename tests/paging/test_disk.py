@@ -111,6 +111,11 @@ def test_the_disk_is_used_only_for_what_the_host_cannot_hold():
         planned("gpu-rtx3090", {"disk_bandwidth": None}, host_memory=20 * GIB)
 
 
+def test_a_device_that_is_short_asks_for_no_host_memory_that_a_disk_can_stand_in_for():
+    with pytest.raises(DoesNotFit, match=r"1.00GiB of device memory.*, disk .*at least --device_memory=\S+;"):
+        planned("gpu-rtx3090", device_memory=GIB, host_memory=20 * GIB)
+
+
 def test_on_a_cpu_the_device_budget_bounds_the_process_unless_the_host_has_its_own():
     roomy = {"host_memory": "200GB", "device_memory": "200GB"}
     bounded = planned("cpu", roomy, device_memory=8 * GIB)
