@@ -32,6 +32,10 @@ class TrainingTask(Task):
     def writes_weights(self) -> bool:
         return self.recipe.tunes_weights
 
+    def advice(self, outline: Outline) -> list[str]:
+        flags = f"{method_of(self.recipe, outline.architecture).size_flags}, --micro_batch_size or --max_length"
+        return [f"A lower {flags} needs less{', as may --eval_answers=0' if self.answering else ''}"]
+
     def missing_kernel(self, outline: Outline) -> str | None:
         reasons = [
             mixer.unsupported(outline.dtype, outline.backend, training=True) for mixer in outline.layout.local.mixers

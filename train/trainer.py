@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from ..common.errors import DoesNotFit, UserError, from_callbacks
+from ..common.errors import UserError, from_callbacks
 from ..common.progress import Progress, no_progress
 from ..models.loading.load import describe_here, load, plan_here
 from ..models.machine.device import out_of_memory
@@ -68,15 +68,9 @@ class Trainer:
     @contextlib.contextmanager
     def open(cls, job: TrainingJob, progress: Progress = no_progress) -> Iterator[Self]:
         """Loads the model last, when nothing else can be refused. On the way out it waits for the last save."""
-        method = method_of(job.recipe, job.source.architecture)
-        try:
-            task = TrainingTask(job.model_options, job.recipe, job.data_options.max_length, engine_options(job))
-            deployment = plan_here(job.source.architecture, task)
-        except DoesNotFit as error:
-            hint = f"A lower {method.size_flags}, --micro_batch_size or --max_length needs less"
-            hint += ", as may --eval_answers=0" * bool(engine_options(job))
-            raise DoesNotFit(f"{error}. {hint}") from error
-        tuner = method.tuner(job, describe_here(deployment))
+        task = TrainingTask(job.model_options, job.recipe, job.data_options.max_length, engine_options(job))
+        deployment = plan_here(job.source.architecture, task)
+        tuner = method_of(job.recipe, job.source.architecture).tuner(job, describe_here(deployment))
         with contextlib.ExitStack() as stack:
             files = None
             if processes.is_first():

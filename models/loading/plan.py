@@ -44,7 +44,7 @@ def plan(architecture: Architecture, machine: Machine, task: Task) -> Deployment
         deployment = plan_on_best_mesh(asked, workable, on_mesh, lambda planned: planned.plan.on_disk)
     except DoesNotFit as error:
         tried = architecture, machine, task, asked or workable[0]
-        raise DoesNotFit(f"{error}{task.advice(_outline(*tried))}{smaller_formats(*tried)}") from None
+        raise DoesNotFit(". ".join([str(error), *task.advice(_outline(*tried))]) + smaller_formats(*tried)) from None
     if options.expert_placement is None:
         return deployment
     placement = read_placement(options.expert_placement, architecture, deployment.layout.parts("experts"))

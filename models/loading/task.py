@@ -42,9 +42,9 @@ class Task:
         """By the flag that asks for each."""
         return {}
 
-    def advice(self, outline: Outline) -> str:
-        """A sentence to end its error with, if it does not fit."""
-        return ""
+    def advice(self, outline: Outline) -> list[str]:
+        """Sentences on which of its own flags would help, if it does not fit."""
+        return []
 
     def missing_kernel(self, outline: Outline) -> str | None:
         """Why the outline's back end cannot do this task, which then takes the XLA path."""

@@ -38,11 +38,14 @@ class ServingTask(Task):
         engines = (dataclasses.replace(self.engine, kv_dtype=name) for name in KV_DTYPES if not self.engine.kv_dtype)
         return {f"--kv_dtype={engine.kv_dtype}": dataclasses.replace(self, engine=engine) for engine in engines}
 
-    def advice(self, outline: Outline) -> str:
-        if not self.room.places:
-            return ""
-        size = format_size(self._bank_bytes(outline))
-        return f". Of the weights, {size} is room for adapters, which --max_loras and --max_lora_rank set"
+    def advice(self, outline: Outline) -> list[str]:
+        lowered = {"--max_num_seqs": self.sequences > 1, "--speculative_tokens": self.engine.speculative_tokens}
+        flags = " or ".join(flag for flag, can in lowered.items() if can)
+        advice = [f"A lower {flags} needs less"] if flags else []
+        if self.room.places:
+            size = format_size(self._bank_bytes(outline))
+            advice.append(f"Of the weights, {size} is room for adapters, which --max_loras and --max_lora_rank set")
+        return advice
 
     def missing_kernel(self, outline: Outline) -> str | None:
         ranks = self._expert_rank(outline.architecture)

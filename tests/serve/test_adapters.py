@@ -184,7 +184,7 @@ def test_an_adapter_past_the_room_is_refused_with_the_fix(tuned):
 
 def test_room_that_no_memory_could_hold_is_refused_from_its_shapes():
     task = ServingTask(ModelOptions(), room=Room(1000, 512))
-    with pytest.raises(UserError, match=r"TiB is room for adapters, which --max_loras and --max_lora_rank set"):
+    with pytest.raises(UserError, match=r"--max_num_seqs needs less\. .*TiB is room for adapters, which --max_loras"):
         plan(open_model("glm-4.5").architecture, read_platform("gpu-h100-8").machine, task)
 
 
