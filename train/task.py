@@ -6,7 +6,7 @@ from typing import Any
 from ..models.architecture import Architecture
 from ..models.deployment import Outline
 from ..models.loading.task import Task, missing_lora_kernel
-from ..models.step.scratch import training_scratch
+from ..models.step.scratch import allocator_slack, training_scratch
 from ..models.trials.first_run import Work
 from ..paging.budget import Demand
 from ..serve.memory.limits import EngineLimits, EngineOptions, resolve_limits
@@ -51,8 +51,9 @@ class TrainingTask(Task):
         recipe.check(outline.architecture, self.options)
         rows = recipe.micro_rows(self.length, ranks)
         tokens, passes = rows * self.length, recipe.rank_rows(ranks) // rows
-        trained, gradients, served = method_of(recipe, outline.architecture).sizes(outline, passes)
-        scratch = gradients + training_scratch(outline, tokens, min(CHUNK_TOKENS, tokens))
+        trained, gradients, served, joining = method_of(recipe, outline.architecture).sizes(outline, passes)
+        passing = training_scratch(outline, tokens, min(CHUNK_TOKENS, tokens))
+        scratch = gradients + max(passing, joining) + allocator_slack(outline)
         if self.answering:  # Its KV cache exists only between steps.
             shifted = bool(layout.local.moe)
             limits = limits or resolve_limits(self.answering, outline, weights, shifted)

@@ -37,6 +37,7 @@ class Sizes(NamedTuple):
     trained: int  # In float32. Each of Adam's moments takes as much.
     gradients: int  # With what else a step needs for them.
     served: int  # What an engine needs to answer as the tuned model.
+    joining: int = 0  # What a mesh needs to sum the gradients and put them in order, once the passes have ended.
 
 
 class Effort(NamedTuple):

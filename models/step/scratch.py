@@ -29,7 +29,7 @@ def serving_scratch(outline: Outline, tokens: int, logit_rows: int, expert_adapt
     hidden, moe, (mixer, mlp) = own.hidden, own.moe, _widths(outline)
     matrices, dense, experts = _layer_matrices(outline), tokens * (4 * own.residual + 6 * mixer + 3 * mlp) * 4, 0
     lasting = tokens * 2 * own.residual * 4 + _mesh_bytes(outline, tokens)
-    lasting += (backend.platform == "gpu") * (_GPU_WORKSPACE + GPU_SLACK)
+    lasting += (backend.platform == "gpu") * _GPU_WORKSPACE + allocator_slack(outline)
     ours = None if backend.name == "xla" or backend.failed else backend.name  # Whose kernels compute every op.
     if moe and expert_adapters:
         experts = expert_rows(layout, tokens, SERVING_CHUNKS, backend) * (4 * hidden + 3 * moe.width) * size
@@ -51,7 +51,7 @@ def serving_scratch(outline: Outline, tokens: int, logit_rows: int, expert_adapt
 
 
 def training_scratch(outline: Outline, tokens: int, logit_rows: int) -> int:
-    """But for gradients. Each layer's input lasts through a pass, beside one layer's backward pass and the loss."""
+    """Of a pass, but for gradients. Each layer's input lasts, beside one layer's backward pass and the loss."""
     layout, size, own = outline.layout, outline.dtype.itemsize, outline.layout.local
     hidden, moe, (mixer, mlp) = own.hidden, own.moe, _widths(outline)
     kept = tokens * (len(own.layers) + own.sandwich_norms * len(own.expert_layers)) * own.residual * size
@@ -61,10 +61,14 @@ def training_scratch(outline: Outline, tokens: int, logit_rows: int) -> int:
         rows = expert_rows(layout, tokens, TRAINING_CHUNKS, outline.backend)
         layer += rows * (8 * hidden + 10 * moe.width) * size + 3 * moe.width * hidden * 4
     loss = 3 * logit_rows * layout.cut(Axis("vocabulary", own.vocabulary)).size * 4
-    lasting = kept + _mesh_bytes(outline, tokens) + (outline.backend.platform == "gpu") * GPU_SLACK
+    lasting = kept + _mesh_bytes(outline, tokens)
     # Only the GPU's compiler is known to give the layers the memory of the loss.
     passing = max(layer, loss) if outline.backend.name == "pallas-gpu" else layer + loss
     return lasting + matrices + passing + _decoding_bytes(outline, "expert_train")
+
+
+def allocator_slack(outline: Outline) -> int:
+    return GPU_SLACK if outline.backend.platform == "gpu" else 0
 
 
 def _widths(outline: Outline) -> tuple[int, int]:

@@ -5,7 +5,7 @@ import pytest
 from pagedmoe.compare.planner import Settings
 from pagedmoe.compare.planner.deployment import deploy
 from pagedmoe.compare.platforms import read_platform
-from pagedmoe.compare.workloads import read_workload
+from pagedmoe.compare.workloads import Finetuning, read_workload
 from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.parallel.mesh import MeshShape
 from pagedmoe.models.step.scratch import GPU_SLACK
@@ -38,3 +38,14 @@ def test_scratch_is_a_near_bound(model, workload, platform, mesh, sequences, opt
     job = open_model(model).architecture, read_platform(platform), read_workload(workload)
     scratch = deploy(*job, settings, MeshShape.parse(mesh)).plan.demand.scratch
     assert compiled <= (scratch - GPU_SLACK * platform.startswith("gpu")) / 2**20 <= 2.5 * compiled
+
+
+@pytest.mark.parametrize(
+    ("mesh", "compiled"),
+    [("data=1", 10059), ("data=2", 12876), ("expert=2", 5220), ("tensor=4", 10203), ("expert=2,tensor=2", 6227)],
+)
+def test_a_short_row_leaves_room_to_join_the_gradients_of_a_high_rank(mesh, compiled):
+    workload = Finetuning(steps=10, batch_size=1, max_length=100, lora_rank=64)
+    job = open_model(QWEN).architecture, read_platform("gpu-h100-8", {"device_memory": "800GiB"}), workload
+    scratch = deploy(*job, Settings(), MeshShape.parse(mesh)).plan.demand.scratch
+    assert compiled <= (scratch - GPU_SLACK) / 2**20 <= 1.1 * compiled

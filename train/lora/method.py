@@ -1,5 +1,6 @@
 """LoRA, as far as shapes tell: what it trains, and what that takes."""
 
+import math
 from collections import Counter
 
 from ...models.deployment import Outline
@@ -32,7 +33,21 @@ class LoraMethod(Method):
         in_turn = max((len(run) // loop.repeats for loop in loops for run in loop.runs), default=1)
         gradients += 2 * factors * in_turn // len(self.architecture.layers)
         gathered = 2 * tree_bytes(described) if outline.layout.placement else 0  # To put the factors in its order.
-        return Sizes(factors, gradients + gathered, factors)
+        summed, reordered = self._exchanged_bytes(outline.layout)
+        joining = max(summed, (outline.mesh.tensor + 1) * reordered)
+        return Sizes(factors, gradients + gathered + reordered, factors, joining)
+
+    def _exchanged_bytes(self, layout: Layout) -> tuple[int, int]:
+        """On a device: the largest gradient that is summed with others', and all factors that `tensor` reorders."""
+        summed = reordered = 0
+        for layers in self.architecture.stacked_layers:
+            for target, rank, _ in self.recipe.lora.adapted(self.architecture, layers[0]).values():
+                for axes in target.axes(rank):
+                    shape, parts = layout.whole_shape(axes), math.prod(len(cut.starts) for cut in layout.cuts(axes))
+                    size = 4 * len(layers) * math.prod(shape) // parts
+                    summed = max(summed, size * (parts < layout.shape.devices))
+                    reordered += size * (layout.shape.tensor > 1 and shape != tuple(axis.size for axis in axes))
+        return summed, reordered
 
     def effort(self) -> Effort:
         layers = range(len(self.architecture.layers))
