@@ -36,6 +36,7 @@ BY_ROW = plgpu.Layout.WGMMA.reduce(1)
 BY_COLUMN = plgpu.Layout.WGMMA.reduce(0)
 
 _HEAD_SIZES = (64, 128, 192, 256, 384, 512)
+_MOST_WIDENED = 2**15  # Values at once. Hopper's tile of latents has more, and would spill registers.
 
 
 def unsupported(heads: int, kv_heads: int, head_size: int, dtype: DTypeLike) -> str | None:
@@ -77,6 +78,11 @@ class Tiling(NamedTuple):
 
     @property
     def stages(self) -> int:
+        return self._stages_apart or int(self.fp8)
+
+    @property
+    def _stages_apart(self) -> int:
+        """If none fits, the one stage of fp8 lies in the tiles that it is widened into, by way of registers."""
         query_bytes, values = 2 * WGMMA_ROWS * self.head_size, self.chunk * sum(self._loaded)
         if self.fp8:
             return count_stages(self.chip, self.row_tiles * (query_bytes + 2 * values), values)
@@ -94,10 +100,15 @@ class Tiling(NamedTuple):
     def scratch(self) -> list[Any]:
         """For `attend`. The first has the tiles of queries, which are free for the results afterwards."""
         copies, swizzles = self.row_tiles if self.fp8 else self.stages, (None, for_wgmma(self.chip, self.chunk))
+
+        def tiles(size: int, swizzle: int | None) -> Any:
+            wide = smem_tile(copies, self.chunk, size, swizzle_columns=swizzle)
+            staged = [smem_tile(self.stages, self.chunk, size, dtype=jnp.uint8)] * self.fp8
+            return [wide, *staged] if self._stages_apart else plgpu.RefUnion(wide, *staged)
+
         return [
             smem_tile(self.row_tiles, WGMMA_ROWS, self.head_size),
-            [smem_tile(copies, self.chunk, x, swizzle_columns=y) for x, y in zip(self._loaded, swizzles, strict=False)],
-            [smem_tile(self.stages, self.chunk, size, dtype=jnp.uint8) for size in self._loaded if self.fp8],
+            list(map(tiles, self._loaded, swizzles)),
             barriers(self.chip, 1, self.warpgroups),
             barriers(self.chip, len(self._loaded), self.stages),
             Team.scratch(self.warpgroups, self.stages),
@@ -163,8 +174,15 @@ def store_rows(
 
 def _widen(fp8_tile: Ref, tile: Ref) -> Ref:
     layout = copy_layout(tile.at[:, : min(tile.shape[0], 64)])  # No wider than the swizzle that `for_wgmma` gave it.
-    fields = plgpu.load(fp8_tile, layout=layout, optimized=False).astype(jnp.uint16)
-    store(tile, small_floats(fields, "e4m3").astype(tile.dtype))
+
+    def widen(narrow: Ref, wide: Ref) -> None:
+        fields = plgpu.load(narrow, layout=layout, optimized=False).astype(jnp.uint16)
+        store(wide, small_floats(fields, "e4m3").astype(tile.dtype))
+
+    if math.prod(tile.shape) > _MOST_WIDENED:
+        pl.loop(0, tile.shape[1] // 64)(lambda piece: widen(*(x.at[:, span(piece, 64)] for x in (fp8_tile, tile))))
+    else:
+        widen(fp8_tile, tile)
     return tile
 
 
@@ -196,8 +214,8 @@ def attend(
       part: Which of a latent's values to take.
       picks: From a step to the numbers of the rows that it gathers from those of `chunk`, in global memory.
     """
-    chip, (query_tiles, tiles, fp8_tiles, query_barriers, stage_barriers, team) = tiling.chip, scratch
-    staged, own = fp8_tiles or tiles, own_warpgroup(team)
+    chip, (query_tiles, loaded, query_barriers, stage_barriers, team) = tiling.chip, scratch
+    tiles, staged, own = [each[0] for each in loaded], [each[-1] for each in loaded], own_warpgroup(team)
     query_tile = query_tiles.at[0 if tiling.parts_in_team else own]
 
     def loads(step: jax.Array, stage: jax.Array) -> list[Load]:
@@ -206,10 +224,10 @@ def attend(
 
     def add_chunk(step: jax.Array, stage: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         held = [each.at[stage] for each in staged]
-        if fp8_tiles:
+        if tiling.fp8:
             traced = lax.add(own, 0)  # Pallas cannot lower a `run_state` that reads a tile at a constant index.
             held = [_widen(narrow, wide.at[traced]) for narrow, wide in zip(held, tiles, strict=True)]
-        if fp8_tiles or picks:
+        if tiling.fp8 or picks:
             publish_tiles(chip)
         keys, values = (held[0], held[0].at[:, span(part, tiling.part_size)]) if tiling.latent else held
         old_peak, denominator, numerator = state

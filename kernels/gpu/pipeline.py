@@ -141,6 +141,10 @@ class Pipeline:
     team: Team | None = None
     lends: bool = False
 
+    def __post_init__(self) -> None:
+        if self.stages < 1:  # The compiler would accept it, and the kernel would read and write past its tiles.
+            raise ValueError("The kernel's tiles leave this GPU no shared memory for a stage")
+
     @property
     def _lag(self) -> int:
         return int(self.lag and self.barriers is not None)

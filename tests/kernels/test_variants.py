@@ -1,6 +1,7 @@
 """Sinks, latents and the clamped activation, on every back end."""
 
 import contextlib
+import itertools
 from functools import partial
 
 import jax
@@ -11,6 +12,8 @@ import pytest
 from kernel_figures.transfers import count_transfers
 from pagedmoe.common.child import call_in_child
 from pagedmoe.kernels.backend import Backend
+from pagedmoe.kernels.chips import gpu_chip
+from pagedmoe.kernels.gpu.attention import Tiling
 from pagedmoe.kernels.numerics import FP8
 from pagedmoe.kernels.paged_attention import cache_width, page_size, paged_attention
 from pagedmoe.kernels.paged_attention.sequences import Sequences
@@ -45,7 +48,7 @@ def test_sinks_in_training(backend):
     check_flash_attention(backend, [70, 40], heads=2, kv_heads=1, head_size=64, dtype=BF16, window=20, sinks=True)
 
 
-@pytest.mark.parametrize(("latent", "kv_dtype"), [(512, None), (128, FP8)])
+@pytest.mark.parametrize(("latent", "kv_dtype"), [(512, None), (128, FP8), (512, FP8)])
 def test_latents(backend, latent, kv_dtype):
     sizes = {"heads": 20, "kv_heads": 1, "head_size": latent + 64, "dtype": BF16}
     check = partial(check_paged_attention, backend, [(1, 200), (4, 9)], **sizes, latent=latent, kv_dtype=kv_dtype)
@@ -53,6 +56,12 @@ def test_latents(backend, latent, kv_dtype):
         call_in_child(gpu.interpret, check, time_limit=300, environment={"PJRT_NPROC": "8"})
     else:
         check()
+
+
+@pytest.mark.parametrize("generation", ["8.0", "8.6", "9.0", "10.0", "12.0"])
+def test_every_gpu_has_a_stage_for_the_widest_heads(generation):
+    for (head_size, latent), fp8 in itertools.product([(512, None), (576, 512)], [False, True]):
+        assert Tiling.of(gpu_chip(generation), head_size, fp8, latent=latent).stages >= 1
 
 
 @pytest.mark.slow

@@ -20,7 +20,8 @@ from pagedmoe.kernels.formats.quantised import DTYPE, Quantised, quantised_shape
 from pagedmoe.kernels.indexed_attention import gpu as indexed_attention
 from pagedmoe.kernels.indexed_attention import rows as indexed
 from pagedmoe.kernels.numerics import GELU_TANH
-from pagedmoe.kernels.paged_attention.sequences import Sequences
+from pagedmoe.kernels.paged_attention import gpu as paged_attention
+from pagedmoe.kernels.paged_attention.sequences import Scoring, Sequences
 from pagedmoe.kernels.targets import absent_devices, absent_shardings
 from pagedmoe.kernels.work import Work
 
@@ -65,4 +66,7 @@ def build_kernels(platform, expert_cases, head_size):
     attend = partial(indexed_attention.attend, sizes=indexed.Sizes(24, 2, 256, 4, 128, 4, 512), scale=0.1)
     for dtype in (jnp.bfloat16, jnp.uint8):
         built[dtype] = build(attend, queries, indexed.Rows(array(2**20, 1152, dtype=dtype), indices(4, 4096), 64))
+    latents = array(16, 128, 576), array(2, 64, 1, 64, 576, dtype=jnp.uint8), indices()
+    sequences, scoring = Sequences(indices(17), indices(16), indices(16, 64)), Scoring(0.1, None, None, 512)
+    built["fp8 latents"] = build(paged_attention.paged_attention, *latents, sequences, scoring=scoring)
     return built | {"attention": build(flash_attention.backward, q, kv, kv, indices(2048), q, log_sums, q, scale=0.1)}
