@@ -21,6 +21,7 @@ from .bank import BASE, Bank, Places, bank_specs, count_places
 
 _MOST_BY_ROW = 64  # Tokens. More would read the same factors too often.
 _MOST_JOINED = 256  # The ranks of all places together. More would copy too many unused factors.
+_MOST_UNBRANCHED = 64  # Tokens.
 
 
 _PLAIN = LowRank(lambda x, a, _: einsum("ti,ri->tr", x, a), lambda low, _, b: einsum("tr,ro->to", low, b))
@@ -107,6 +108,13 @@ class _InPlace(_InTurn):
             return jnp.split(grouped_matmul.expand(low, b, own, backend=backend), parts, axis=-1)
 
         return self._over_blocks(product, rows, groups, parts)
+
+    def _in_turn[T](self, product: Callable[[Any], T], zeros: T, places: jax.Array) -> T:
+        """XLA would make all the zeros of a layer's loops at its start. So a large step has each loop in a branch."""
+        in_turn, anew = super()._in_turn, functools.partial(jax.tree.map, jnp.zeros_like, zeros)
+        if self.places == 1 or self.token_places.size <= _MOST_UNBRANCHED:
+            return in_turn(product, zeros, places)
+        return jax.lax.cond(self.count > 0, lambda: in_turn(product, anew(), places), anew)
 
 
 class _Joined(_Chosen):

@@ -66,7 +66,8 @@ def test_of_a_dense_matrix(kind):
 
 @pytest.mark.parametrize("tokens", [5, 9], ids=["fewer blocks than experts", "more"])
 @pytest.mark.parametrize("kind", [chosen._InTurn, chosen._InPlace, chosen._Joined, chosen._ByRow])
-def test_of_experts(kind, tokens):
+def test_of_experts(kind, tokens, monkeypatch):
+    monkeypatch.setattr(chosen, "_MOST_UNBRANCHED", 8)
     rng, backend, places = np.random.default_rng(0), Backend("xla", "gpu"), TOKEN_PLACES[:tokens]
     if kind is chosen._InPlace:
         backend = choose_backend("cpu", "cpu", open_model("qwen3-30b-a3b").architecture, BF16)
