@@ -37,10 +37,9 @@ def serving_scratch(outline: Outline, tokens: int, logit_rows: int, expert_adapt
         plan = choose_plan(own_layer(layout, chunk_arrivals(layout, tokens, SERVING_CHUNKS)), outline.dtype, backend)
         rows = expert_rows(layout, tokens, SERVING_CHUNKS, backend, plan.block_rows)
         experts = rows * (2 * hidden + (ours != "pallas-tpu") * moe.width) * size
-    if not ours:  # XLA slices and may widen an expert. On a CPU it copies a plain head to change its type.
+    if not ours:  # XLA slices and may widen an expert.
         matrices = 2 * matrices + 3 * (moe.width if moe else 0) * hidden * 4
-        plain_head = (None, "embedding" if own.tied_head else "head") not in outline.architecture.encoding_of
-        lasting += (backend.platform == "cpu" and size == 2 and plain_head) * own.vocabulary * hidden * size
+        lasting += _copied_head(outline)
     if not backend.has_kernel("delta_rule"):  # XLA gathers each sequence's block, and makes its next.
         dense += 3 * logit_rows * max(each.cost(training=False).block_bytes for each in own.mixers)
     lasting += _decoding_bytes(outline, "expert_train" if expert_adapters else "expert_ffn")
@@ -61,7 +60,7 @@ def training_scratch(outline: Outline, tokens: int, logit_rows: int) -> int:
         rows = expert_rows(layout, tokens, TRAINING_CHUNKS, outline.backend)
         layer += rows * (8 * hidden + 10 * moe.width) * size + 3 * moe.width * hidden * 4
     loss = 3 * logit_rows * layout.cut(Axis("vocabulary", own.vocabulary)).size * 4
-    lasting = kept + _mesh_bytes(outline, tokens)
+    lasting = kept + _mesh_bytes(outline, tokens) + _copied_head(outline) * (not outline.backend.has_kernel("linear"))
     # Only the GPU's compiler is known to give the layers the memory of the loss.
     passing = max(layer, loss) if outline.backend.name == "pallas-gpu" else layer + loss
     return lasting + matrices + passing + _decoding_bytes(outline, "expert_train")
@@ -77,6 +76,13 @@ def _widths(outline: Outline) -> tuple[int, int]:
     return max(mixer.cost(training=False).width for mixer in own.mixers), max(
         layer.mlp_width or 0 for layer in own.layers
     )
+
+
+def _copied_head(outline: Outline) -> int:
+    """On a CPU, XLA's product copies a plain bfloat16 head to change its type."""
+    own, size = outline.layout.local, outline.dtype.itemsize
+    is_plain = (None, "embedding" if own.tied_head else "head") not in outline.architecture.encoding_of
+    return (outline.backend.platform == "cpu" and size == 2 and is_plain) * own.vocabulary * own.hidden * size
 
 
 def _layer_matrices(outline: Outline) -> int:
