@@ -9,7 +9,7 @@ from ...models.parallel.spreading import device_bytes
 from ...models.tuned.files import Unit
 from ..job import TrainingJob
 from ..tuner import Effort, Method, Program, Sizes, Tuner
-from .units import Block, blocks_of, kinds_of
+from .units import EMBEDDING, HEAD, Block, blocks_of, kinds_of
 
 
 class BlockMethod(Method):
@@ -33,9 +33,12 @@ class BlockMethod(Method):
         return {layout.local.moe.width} if layout.local.moe else set()
 
     def sizes(self, outline: Outline, passes: int) -> Sizes:
-        block, unit = self._block_bytes(outline.layout), max(self._unit_bytes(outline.layout).values())
+        block, units = self._block_bytes(outline.layout), self._unit_bytes(outline.layout)
         # A unit's are added to those of earlier passes. On a mesh they are made in chunks, and put in order.
-        return Sizes(block, block + unit * ((passes > 1) + 2 * (outline.mesh.devices > 1)), 0)
+        gradients = block + max(units.values()) * ((passes > 1) + 2 * (outline.mesh.devices > 1))
+        if outline.backend.platform != "gpu":  # Only its compiler is known to sum the head's in place, over the tokens.
+            gradients += max(5 * units.get(HEAD, units[EMBEDDING]) - 4 * block, 0)
+        return Sizes(block, gradients, 0)
 
     def effort(self) -> Effort:
         """Over a turn of every block."""
