@@ -43,7 +43,7 @@ class ServingTask(Task):
         flags = " or ".join(flag for flag, can in lowered.items() if can)
         advice = [f"A lower {flags} needs less"] if flags else []
         if self.room.places:
-            size = format_size(self._bank_bytes(outline))
+            size = format_size(_bank_bytes(self.bank(outline), outline))
             advice.append(f"Of the weights, {size} is room for adapters, which --max_loras and --max_lora_rank set")
         return advice
 
@@ -55,8 +55,9 @@ class ServingTask(Task):
     def size(
         self, outline: Outline, weights: Demand, limits: EngineLimits | None = None
     ) -> tuple[Demand, EngineLimits]:
-        scratch = weights.scratch + joined_bytes(self.bank(outline), outline.layout, outline.backend)
-        weights = dataclasses.replace(weights, weights=weights.weights + self._bank_bytes(outline), scratch=scratch)
+        bank = self.bank(outline)
+        scratch = weights.scratch + joined_bytes(bank, outline.layout, outline.backend)
+        weights = dataclasses.replace(weights, weights=weights.weights + _bank_bytes(bank, outline), scratch=scratch)
         adapted = self.work(outline.architecture) == "shifted"
         limits = limits or resolve_limits(self.engine, outline, weights, adapted)
         return limits.demand(outline, weights, adapted), limits
@@ -67,9 +68,9 @@ class ServingTask(Task):
             return None
         return describe_bank(self.adapters, outline.layout, outline.dtype, outline.backend, self.room)
 
-    def _bank_bytes(self, outline: Outline) -> int:
-        bank = self.bank(outline)
-        return device_bytes(bank, outline.mesh, bank_specs(bank, outline.layout))
-
     def _expert_rank(self, architecture: Architecture) -> int:
         return max(ranks_on_experts(self.adapters), self.room.rank) if architecture.moe else 0
+
+
+def _bank_bytes(bank: Bank | None, outline: Outline) -> int:
+    return device_bytes(bank, outline.mesh, bank_specs(bank, outline.layout))
