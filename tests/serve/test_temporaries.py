@@ -4,19 +4,18 @@ import pytest
 
 from pagedmoe.compare.platforms import read_platform
 from pagedmoe.models.loading.options import ModelOptions
-from pagedmoe.models.loading.plan import plan
-from pagedmoe.models.model import describe, tree_bytes
+from pagedmoe.models.model import tree_bytes
 from pagedmoe.models.weights.source import open_model
 from pagedmoe.serve.memory.limits import EngineOptions
 from pagedmoe.serve.memory.task import ServingTask
 from pagedmoe.serve.step.programs import Programs
 from support import drafters, tiny
+from support.planning import described
 
 
 def programs_of(model, engine):
-    platform, architecture = read_platform("cpu"), engine.served(open_model(model)).architecture
-    deployment = plan(architecture, platform.machine, ServingTask(ModelOptions(), engine))
-    return Programs(describe(deployment, platform.memories(deployment.mesh)), architecture.vocabulary)
+    architecture, task = engine.served(open_model(model)).architecture, ServingTask(ModelOptions(), engine)
+    return Programs(described(read_platform("cpu"), architecture, task), architecture.vocabulary)
 
 
 @pytest.mark.slow
