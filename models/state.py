@@ -31,6 +31,7 @@ class Pages(NamedTuple):
     rows: int
     width: int
     window: int | None  # Only so many of a sequence's latest tokens are needed.
+    head_size: int = 1  # Padding adds a multiple of it to the width.
 
     def needed(self, load: Load) -> int:
         whole = -(-load.tokens // load.page_size)
@@ -42,9 +43,11 @@ class Pages(NamedTuple):
     def table_width(self, load: Load) -> int:
         return -(-load.length // load.page_size)
 
+    def page_shape(self, backend: Backend) -> tuple[int, int, int]:
+        return self.rows, page_size(backend), cache_width(self.width, self.head_size, backend)
+
     def describe(self, layers: int, count: int, kv_dtype: DTypeLike, backend: Backend) -> jax.ShapeDtypeStruct:
-        shape = self.rows, page_size(backend), cache_width(self.rows, self.width, backend)
-        return jax.ShapeDtypeStruct((layers, count, *shape), backend.storage_dtype(kv_dtype))
+        return jax.ShapeDtypeStruct((layers, count, *self.page_shape(backend)), backend.storage_dtype(kv_dtype))
 
 
 class Blocks(NamedTuple):

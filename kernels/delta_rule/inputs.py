@@ -1,5 +1,6 @@
 """The delta rule's arguments, the heads that it makes of them, and what one token does with those."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -32,8 +33,9 @@ class Sizes(NamedTuple):
 
     @property
     def block_shape(self) -> tuple[int, int, int]:
-        past_rows = -(-(self.taps - 1) * self.channels // self.value_size)
-        return 1, self.value_heads * self.key_size + past_rows, self.value_size
+        """The states, then the last tokens' channels. A TPU would permute a cache whose rows are no multiple of 8."""
+        values = math.prod(self.state_shape) + (self.taps - 1) * self.channels
+        return 1, -(-values // (8 * self.value_size)) * 8, self.value_size
 
 
 class Inputs(NamedTuple):

@@ -33,9 +33,10 @@ def unsupported(heads: int, kv_heads: int, head_size: int, dtype: DTypeLike, bac
     return backend.module(__name__).unsupported(heads, kv_heads, head_size, dtype)
 
 
-def cache_width(rows: int, width: int, backend: Backend) -> int:
-    """Of a cache with so many `rows` for a token. A TPU would permute a latent one that is no multiple of 128 wide."""
-    return -(-width // 128) * 128 if rows == 1 and backend.platform == "tpu" else width
+def cache_width(width: int, head_size: int, backend: Backend) -> int:
+    """A TPU would permute a cache that is no multiple of 128 wide, so it gets more heads, which stay zero."""
+    padded = -(-width // 128) * 128
+    return padded if backend.platform == "tpu" and padded % head_size == 0 else width
 
 
 def write_kv(cache: jax.Array, layer: jax.Array, parts: Sequence[jax.Array], sequences: Sequences) -> jax.Array:
@@ -70,11 +71,13 @@ def attend_step(
             return attend(heads, cache, layer, arranged, Scoring(**options), **backend.options(__name__))
     q, *kv = heads.finished()
     cache = write_kv(cache, layer, kv, arranged)
-    return paged_attention(q, cache, layer, arranged, backend=backend, **options), cache
+    return paged_attention(q, cache, layer, arranged, backend=backend, kv_heads=kv[0].shape[1], **options), cache
 
 
-def _widened(x: jax.Array, size: int) -> jax.Array:
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, size - x.shape[-1])])
+def _widened(x: jax.Array, size: int, axis: int = -1) -> jax.Array:
+    padding = [(0, 0)] * x.ndim
+    padding[axis] = 0, size - x.shape[axis]
+    return jnp.pad(x, padding)
 
 
 def _places_heads(backend: Backend) -> bool:
@@ -90,6 +93,7 @@ def paged_attention(
     scale: float,
     window: int | None,
     backend: Backend,
+    kv_heads: int | None = None,
     sinks: jax.Array | None = None,
     latent: int | None = None,
 ) -> jax.Array:
@@ -102,6 +106,7 @@ def paged_attention(
       sequences: Who owns each token and page.
       scale: Multiplies the scores.
       window: If set, a query sees only this many positions, its own included.
+      kv_heads: G, if the cache may have more.
       sinks: [Q] float32. Each head's softmax also takes this score, which has no value.
       latent: For a latent cache, the size of a value.
 
@@ -110,8 +115,12 @@ def paged_attention(
     """
     q = _widened(q, cache.shape[4]) if latent else q
     _, heads, head_size = q.shape
-    if cache.shape[4] % head_size or heads % (cache.shape[4] // head_size):
+    cached_heads, rest = divmod(cache.shape[4], head_size)
+    if rest or heads % (kv_heads := kv_heads or cached_heads):
         raise ValueError(f"queries {q.shape} do not fit a cache {cache.shape}")
+    if kv_heads < cached_heads:
+        padded = heads // kv_heads * cached_heads
+        q, sinks = _widened(q, padded, 1), None if sinks is None else _widened(sinks, padded)
     with jax.named_scope("paged_attention"):
         attend, scoring = backend.module(__name__).paged_attention, Scoring(scale, window, sinks, latent)
-        return attend(q, cache, layer, sequences, scoring, **backend.options(__name__))
+        return attend(q, cache, layer, sequences, scoring, **backend.options(__name__))[:, :heads]

@@ -41,7 +41,7 @@ class AttentionSpec:
 
     @property
     def state(self) -> Pages:
-        return Pages(2, self.kv_heads * self.head_size, self.window)
+        return Pages(2, self.kv_heads * self.head_size, self.window, self.head_size)
 
     def cost(self, training: bool) -> MixerCost:
         queries, kv, group = self.heads * self.head_size, 2 * self.state.width, self.heads // self.kv_heads

@@ -15,7 +15,7 @@ from ...kernels.delta_rule.inputs import Inputs
 from ...kernels.flash_attention import flash_attention
 from ...kernels.indexed_attention.rows import Queries, Rows
 from ...kernels.numerics import from_storage, to_storage
-from ...kernels.paged_attention import cache_width, page_size, paged_attention
+from ...kernels.paged_attention import page_size, paged_attention
 from ...kernels.paged_attention.sequences import Sequences, locate_tokens
 from ..network.attention import AttentionSpec
 from ..network.indexed import IndexedSpec
@@ -30,7 +30,8 @@ def _attention_cases(kind: AttentionSpec, backend: Backend, tokens: int) -> Iter
     about, sinks = f"{kind.heads}/{kind.kv_heads} heads of {kind.head_size}{traits}", None
     if kind.sinks:
         sinks = np.linspace(-2, 8, kind.heads, dtype=np.float32)
-    yield from _serving_cases(about, (kind.heads, kind.head_size), kind.state, backend, tokens, sinks=sinks)
+    query = kind.heads, kind.head_size
+    yield from _serving_cases(about, query, kind.state, backend, tokens, kv_heads=kind.kv_heads, sinks=sinks)
     sizes = kind.heads, kind.kv_heads, kind.head_size
     yield _training_case(about, sizes, backend, tokens, window=kind.window, sinks=sinks)
 
@@ -118,7 +119,7 @@ def _steps(state: Pages, backend: Backend, tokens: int, reach: int) -> Iterator[
     for step, queries in {f"{STREAMS} streams": [1] * STREAMS, f"prefill of {tokens}": [1, tokens - 1]}.items():
         table = rng.permutation(len(queries) * -(-longest // page)).astype(np.int32).reshape(len(queries), -1)
         lengths = np.linspace(1, longest, len(queries), dtype=np.int32)
-        cache = Random((2, table.size, state.rows, page, cache_width(state.rows, state.width, backend)), stored=True)
+        cache = Random((2, table.size, *state.page_shape(backend)), stored=True)
         yield step, Sequences._make((np.cumsum([0, *queries], dtype=np.int32), lengths, table)), cache
 
 

@@ -18,6 +18,8 @@ from pagedmoe.kernels.numerics import FP8
 from pagedmoe.kernels.paged_attention import cache_width, page_size, paged_attention
 from pagedmoe.kernels.paged_attention.sequences import Sequences
 from pagedmoe.models.machine.backends import choose_backend
+from pagedmoe.models.parallel.layout import Layout
+from pagedmoe.models.parallel.mesh import MeshShape
 from pagedmoe.models.weights.source import open_model
 from support import gpu, tpu
 from support.kernel_cases import CLAMPED, check_expert_ffn, check_paged_attention
@@ -42,6 +44,19 @@ def test_sinks_in_serving(backend, window):
     """The first sequence is long enough for a GPU to split its keys, and the second fills more than one tile."""
     sizes = {"heads": 6, "kv_heads": 2, "head_size": 64, "dtype": BF16}
     check_paged_attention(backend, [(1, 300), (23, 30)], **sizes, window=window, sinks=True)
+
+
+@pytest.mark.parametrize(("model", "tensor"), [("gpt-oss-120b", 8), ("qwen3.5-27b", 4), ("deepseek-v3", 1)])
+def test_a_tpus_caches_fill_whole_tiles(model, tensor):
+    for mixer in Layout(open_model(model).architecture, MeshShape(tensor=tensor)).local.mixers:
+        *_, rows, lanes = mixer.state.describe(2, 3, BF16, tpu.TPU).shape
+        assert rows % 8 == lanes % 128 == 0
+
+
+@pytest.mark.parametrize("kv_heads", [1, 3])
+def test_the_heads_that_pad_a_tpus_cache_change_nothing(kv_heads):
+    sizes = {"heads": 2 * kv_heads, "kv_heads": kv_heads, "head_size": 64, "dtype": BF16}
+    check_paged_attention(Backend("xla", "tpu"), [(1, 70), (5, 9)], **sizes, sinks=True)
 
 
 def test_sinks_in_training(backend):
@@ -71,7 +86,7 @@ def test_decoding_moves_little_more_than_the_latents(backend):
     page = page_size(backend)
     table = np.arange(16 * 4096 // page, dtype=np.int32).reshape(16, -1)
     indices = np.int32(0), Sequences(np.arange(17, dtype=np.int32), np.full(16, 4096, np.int32), table)
-    shapes = (16, 16, 576), (1, table.size, 1, page, cache_width(1, 576, backend))
+    shapes = (16, 16, 576), (1, table.size, 1, page, cache_width(576, 1, backend))
     attend = partial(paged_attention, scale=0.1, window=None, latent=512, backend=backend)
     jaxpr = jax.make_jaxpr(attend)(*(jax.ShapeDtypeStruct(shape, BF16) for shape in shapes), *indices)
     moved = sum(count.bytes_moved for count in count_transfers(jaxpr, [None, None, *jax.tree.leaves(indices)]))

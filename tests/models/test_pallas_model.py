@@ -42,6 +42,13 @@ def test_generates_the_tokens_of_the_reference(backend, interpreted, options, tm
     np.testing.assert_allclose(actual, expected, atol=2**-5 * np.abs(expected).max(), rtol=0)
 
 
+def test_a_cache_that_is_padded_for_a_tpu_gives_the_same_logits(tmp_path):
+    folder = write_tiny_model(tmp_path, "gpt_oss")
+    plain, padded = (load(folder, Backend("xla", name), "float32", resident_experts=0.5) for name in ("cpu", "tpu"))
+    assert padded.architecture.mixers[0].state.width % 128
+    np.testing.assert_allclose(greedy(padded), greedy(plain), atol=1e-5)
+
+
 @pytest.mark.slow
 def test_biased_experts_take_the_gpus_routing_and_pager(tmp_path):
     sizes = {"gate_up_proj": (6, 32, 128), "gate_up_proj_bias": (6, 128), "down_proj": (6, 64, 32)}

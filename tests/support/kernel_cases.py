@@ -85,8 +85,8 @@ def check_paged_attention(
     page = page_size(backend)
     per_sequence = max(-(-length // page) for _, length in lengths) + 1
     table = rng.permutation(len(lengths) * per_sequence).reshape(len(lengths), per_sequence).astype(np.int32)
-    rows = 1 if latent else 2
-    shape = 2, table.size, rows, page, cache_width(rows, kv_heads * head_size, backend)
+    rows, unit = (1, 1) if latent else (2, head_size)
+    shape = 2, table.size, rows, page, cache_width(kv_heads * head_size, unit, backend)
     cache, sinks = (
         jnp.asarray(rng.normal(size=shape), kv_dtype or dtype),
         np.linspace(-1, 7, heads, dtype=np.float32) if sinks else None,
@@ -117,7 +117,7 @@ def check_paged_attention(
     sequences = Sequences(starts, np.array([length for _, length in lengths], np.int32), table)
     run = jax.jit(
         lambda *args: paged_attention(
-            *args, scale=float(scale), window=window, backend=backend, sinks=sinks, latent=latent
+            *args, scale=float(scale), window=window, backend=backend, kv_heads=kv_heads, sinks=sinks, latent=latent
         )
     )
     stored = to_storage(cache, backend.storage_dtype(cache.dtype))
