@@ -1,9 +1,12 @@
+import jax
 import jax.numpy as jnp
 import pytest
 
 from pagedmoe.kernels.flash_attention import tpu as flash
+from pagedmoe.kernels.grouped_matmul import tpu as grouped
 from pagedmoe.kernels.numerics import GELU_TANH, SILU
 from pagedmoe.kernels.tpu import blocks as tpu_blocks
+from pagedmoe.kernels.tpu.common import VMEM_BUDGET
 from support.kernel_cases import GROUP_SIZES
 from support.tpu import TPU, interpreted, slow
 from support.train_kernel_cases import check_expert_train, check_flash_attention, check_grouped_matmul
@@ -42,6 +45,27 @@ def test_expert_train_in_tiles(monkeypatch, width, budget, options):
 def test_grouped_matmul(sizes, rank, wide, dtype, cores):
     with interpreted(cores=cores):
         check_grouped_matmul(TPU, sizes, rank=rank, wide=wide, dtype=dtype)
+
+
+@pytest.mark.parametrize("rank", [200, slow(256)])
+def test_a_gradient_in_tiles_of_its_rank(monkeypatch, rank):
+    monkeypatch.setattr(grouped, "_MOST_RANK", 128)
+    with interpreted():
+        check_grouped_matmul(TPU, [20, 0, 3], rank=rank, wide=256, dtype=F32)
+
+
+@pytest.mark.parametrize(
+    ("width", "hidden"), [(14336, 4096), (1536, 5120), (768, 2048)], ids=["mixtral", "glm", "qwen3"]
+)
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_an_experts_gradient_fits_in_vmem_and_needs_no_padding(width, hidden, dtype):
+    shapes = jax.ShapeDtypeStruct((4, 512, width), dtype), jax.ShapeDtypeStruct((4, 512, hidden), dtype)
+    traced = jax.make_jaxpr(lambda *rows: grouped.outer(*rows, jnp.arange(4), 8))(*shapes)
+    (call,) = (step for step in traced.eqns if step.primitive.name == "pallas_call")
+    _, low, rows, _, gradient = (ref.aval for ref in call.params["jaxpr"].invars)
+    buffers = 3  # Two of each, and the compiler's own copy.
+    assert sum(buffers * ref.size * ref.dtype.itemsize for ref in (low, rows, gradient)) <= VMEM_BUDGET
+    assert call.outvars[0].aval.shape == (8, width, hidden)
 
 
 @pytest.mark.parametrize(
