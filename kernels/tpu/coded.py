@@ -103,7 +103,8 @@ def block_matmul(
     matrices = [[weights.matrices[index] for index in term.matrices] for term in terms]
     (_, block, depth), columns, dtype = rows[0].shape, outs[0].shape[2], rows[0].dtype
     counts = len(terms), len(extras) + len(outs)
-    outputs, counts = (_padded(columns), counts) if forward else (_padded(depth), counts[::-1])
+    # Where steps are summed, one's product is held beside the totals.
+    outputs, counts = (_padded(columns), counts) if forward else (_padded(depth), (counts[1] + 1, counts[0]))
     if forward:
         outs, extras = ([_widened(each, outputs) for each in arrays] for arrays in (outs, extras))
     else:
