@@ -49,6 +49,8 @@ def length_line(engine: Engine, options: EngineOptions) -> str:
         return f"length    {length} tokens, the model's own limit"
     if length == options.max_model_len:
         reason = "as --max_model_len says"
+    elif length < limits.kv_tokens:
+        reason = "as the attention kernel's page table holds no more; a lower --max_num_seqs leaves more for each"
     elif options.kv_cache_tokens:
         reason = "as the KV cache holds no more (--kv_cache_tokens)"
     else:

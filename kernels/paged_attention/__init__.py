@@ -5,7 +5,7 @@ axis so that it stays a multiple of 128 when D is 64. It holds the type of the q
 `Backend.storage_dtype` of that. A *latent* cache is [L, N, 1, P, D]: it has one key for all heads, whose start is also
 the value.
 
-Each implementation has `PAGE_SIZE`, `unsupported` and `paged_attention`.
+Each implementation has `PAGE_SIZE`, `unsupported` and `paged_attention`, and may have `MOST_SCALARS`.
 """
 
 from collections.abc import Sequence
@@ -31,6 +31,12 @@ def page_size(backend: Backend) -> int:
 def unsupported(heads: int, kv_heads: int, head_size: int, dtype: DTypeLike, backend: Backend) -> str | None:
     """Why the back end cannot run attention of this shape, or None if it can."""
     return backend.module(__name__).unsupported(heads, kv_heads, head_size, dtype)
+
+
+def longest_sequence(sequences: int, tokens: int, backend: Backend) -> int | None:
+    """In a step of so many, if the kernel limits the size of the page table."""
+    most = getattr(backend.module(__name__), "MOST_SCALARS", None)
+    return most and max(most - tokens, 0) // sequences * page_size(backend)
 
 
 def cache_width(width: int, head_size: int, backend: Backend) -> int:

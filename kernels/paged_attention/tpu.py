@@ -37,8 +37,7 @@ from ..tpu.common import (
 from .sequences import Scoring, Sequences, locate_tokens
 
 PAGE_SIZE = 128
-
-_MAX_SCALARS = 240 << 10  # Page table entries and tokens. They are held in SMEM, which has 1 MiB.
+MOST_SCALARS = 240 << 10  # Page table entries and tokens. They are held in SMEM, which has 1 MiB.
 
 
 class _QueryTiling(NamedTuple):
@@ -72,11 +71,8 @@ def paged_attention(
     tiling = _tiling(tokens, heads, kv_heads, head_size, q.dtype, window)
     if tiling is None:
         raise ValueError(f"no tile of queries {q.shape} and cache {cache.shape} fits in VMEM")
-    if sequences.page_table.size + tokens > _MAX_SCALARS:
-        raise ValueError(
-            f"a page table of {sequences.page_table.shape} does not fit in a TPU's scalar memory: "
-            "allow fewer or shorter sequences"
-        )
+    if sequences.page_table.size + tokens > MOST_SCALARS:
+        raise ValueError(f"a page table of {sequences.page_table.shape} does not fit in a TPU's scalar memory")
     tiles, rows = pl.cdiv(tokens, tiling.tokens), tiling.tokens * tiling.group
     q = rows_by_kv_head(jnp.pad(q, ((0, tiles * tiling.tokens - tokens), (0, 0), (0, 0))), kv_heads)
     owners, _, _ = locate_tokens(sequences, tokens)

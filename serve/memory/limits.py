@@ -9,7 +9,7 @@ from ...common.errors import UserError
 from ...common.options import ENGINE, MEMORY
 from ...kernels.backend import Backend
 from ...kernels.numerics import FP8
-from ...kernels.paged_attention import page_size
+from ...kernels.paged_attention import longest_sequence, page_size
 from ...models.architecture import Architecture
 from ...models.deployment import Outline
 from ...models.model import tree_bytes
@@ -138,11 +138,12 @@ def default_step_tokens(backend: Backend) -> int:
 
 
 def resolve_limits(options: EngineOptions, outline: Outline, weights: Demand, expert_adapters: bool) -> EngineLimits:
-    length = options.length_for(outline.architecture)
+    step_tokens = options.max_num_batched_tokens or default_step_tokens(outline.backend)
+    length = _length(options, outline, step_tokens)
     limits = EngineLimits(
         max_model_len=length,
         max_num_seqs=options.max_num_seqs,
-        max_step_tokens=options.max_num_batched_tokens or default_step_tokens(outline.backend),
+        max_step_tokens=step_tokens,
         kv_tokens=options.kv_cache_tokens or options.max_model_len or min(length, _LEAST_KV_TOKENS),
         speculative_tokens=options.speculative_tokens,
         prefix_caching=options.prefix_caching,
@@ -176,6 +177,21 @@ def resolve_limits(options: EngineOptions, outline: Outline, weights: Demand, ex
             splits = [max(limits.kv_tokens, tokens_in(least.kv + _spare(least, outline.budget)))]
         limits = dataclasses.replace(limits, kv_tokens=splits[-1], smaller_splits=tuple(splits[:-1]))
     return dataclasses.replace(limits, max_model_len=options.max_model_len or min(length, limits.kv_tokens))
+
+
+def _length(options: EngineOptions, outline: Outline, step_tokens: int) -> int:
+    """The most tokens of a sequence that the model and its attention kernel allow."""
+    length, sequences = options.length_for(outline.architecture), min(options.max_num_seqs, step_tokens)
+    ops = {mixer.kernel(False)[0] for mixer in outline.architecture.mixers}
+    most = longest_sequence(sequences, step_tokens, outline.backend) if "paged_attention" in ops else None
+    if most is None or length <= most:
+        return length
+    if options.max_model_len or not most:
+        raise UserError(
+            f"The attention kernel's page table holds {sequences} sequences of at most {most} tokens, not {length}; "
+            "lower --max_num_seqs, --max_model_len or --max_num_batched_tokens"
+        )
+    return most
 
 
 def _splits(

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 from pagedmoe.common.errors import UserError
+from pagedmoe.compare.platforms import read_platform
 from pagedmoe.kernels.norms import Heads
 from pagedmoe.models.loading.options import ModelOptions
+from pagedmoe.models.loading.plan import plan
 from pagedmoe.models.model import tree_bytes
 from pagedmoe.models.network.attention import AttentionSpec
 from pagedmoe.models.weights.source import open_model
@@ -18,6 +20,7 @@ from pagedmoe.serve import SamplingParams
 from pagedmoe.serve.api import complete_all
 from pagedmoe.serve.engine import Engine
 from pagedmoe.serve.memory.limits import EngineOptions
+from pagedmoe.serve.memory.task import ServingTask
 from support.tiny import PROMPT, seeded_tensor, tiny_model, write_checkpoint
 
 EXPERTS = 32
@@ -184,3 +187,15 @@ def test_an_fp8_cache_only_rounds_keys_and_values_at_every_residency_and_split(s
     monkeypatch.setattr(paged.controller, "choose", lambda current, streaming: int(paged.counters.steps > 8))
     assert answers(paged, 1, 20, 30) == expected
     assert paged.counters.split_moves == 1 and paged.counters.expert_misses > 0 == paged.scheduler.preemptions
+
+
+def test_a_tpus_page_table_bounds_the_length():
+    architecture, machine = open_model("gpt-oss-20b").architecture, read_platform("tpu-v6e-1").machine
+
+    def length(**options):
+        return plan(architecture, machine, ServingTask(ModelOptions(), EngineOptions(**options))).limits.max_model_len
+
+    assert length() == architecture.max_positions
+    assert length(max_num_seqs=256) == length(max_num_seqs=256, max_model_len=121856) == 121856
+    with pytest.raises(UserError, match="256 sequences of at most 121856 tokens, not 121857; lower --max_num_seqs"):
+        length(max_num_seqs=256, max_model_len=121857)
