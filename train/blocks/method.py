@@ -36,7 +36,9 @@ class BlockMethod(Method):
         block, units = self._block_bytes(outline.layout), self._unit_bytes(outline.layout)
         # A unit's are added to those of earlier passes. On a mesh they are made in chunks, and put in order.
         gradients = block + max(units.values()) * ((passes > 1) + 2 * (outline.mesh.devices > 1))
-        if outline.backend.platform != "gpu":  # Only its compiler is known to sum the head's in place, over the tokens.
+        # Only a GPU's compiler is known to sum the head's gradient in place. Elsewhere the head's turn holds a fifth
+        # array beside its weights, gradient and two moments, which may fit in the room of the largest block's four.
+        if outline.backend.platform != "gpu":
             gradients += max(5 * units.get(HEAD, units[EMBEDDING]) - 4 * block, 0)
         return Sizes(block, gradients, 0)
 

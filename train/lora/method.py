@@ -2,14 +2,16 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 
+from ...models.architecture import Axis
 from ...models.deployment import Outline
 from ...models.model import Model, tree_bytes
 from ...models.parallel.layout import Layout
 from ...models.parallel.spreading import device_bytes
 from ..job import TrainingJob
 from ..tuner import Effort, Method, Program, Sizes, Tuner
-from .factors import describe_factors, stored_specs
+from .factors import describe_factors, map_factors, stored_specs
 
 
 class LoraMethod(Method):
@@ -39,15 +41,16 @@ class LoraMethod(Method):
 
     def _exchanged_bytes(self, layout: Layout) -> tuple[int, int]:
         """On a device: the largest gradient that is summed with others', and all factors that `tensor` reorders."""
-        summed = reordered = 0
-        for layers in self.architecture.stacked_layers:
-            for target, rank, _ in self.recipe.lora.adapted(self.architecture, layers[0]).values():
-                for axes in target.axes(rank):
-                    shape, parts = layout.whole_shape(axes), math.prod(len(cut.starts) for cut in layout.cuts(axes))
-                    size = 4 * len(layers) * math.prod(shape) // parts
-                    summed = max(summed, size * (parts < layout.shape.devices))
-                    reordered += size * (layout.shape.tensor > 1 and shape != tuple(axis.size for axis in axes))
-        return summed, reordered
+        summed, reordered = [0], [0]
+
+        def count(layers: tuple[int, ...], axes: Sequence[Axis]) -> None:
+            shape, parts = layout.whole_shape(axes), math.prod(len(cut.starts) for cut in layout.cuts(axes))
+            size = 4 * len(layers) * math.prod(shape) // parts
+            summed.append(size * (parts < layout.shape.devices))
+            reordered.append(size * (layout.shape.tensor > 1 and shape != tuple(axis.size for axis in axes)))
+
+        map_factors(count, self.architecture, self.recipe.lora)
+        return max(summed), sum(reordered)
 
     def effort(self) -> Effort:
         layers = range(len(self.architecture.layers))
