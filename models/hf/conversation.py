@@ -106,9 +106,9 @@ class Conversation:
         except UserError:
             return ""
 
-    def answers_with_reasoning(self, index: int) -> bool:
-        """Whether the reasoning of message `index` is part of its `turn`."""
-        probed = [*self.messages[:index], _thinking(self.messages[index], f"{_PROBE}x")]
+    def answers_with(self, index: int, *keys: str) -> bool:
+        """Whether the text under those keys of message `index` is part of its `turn`."""
+        probed = [*self.messages[:index], {**self.messages[index], **dict.fromkeys(keys, f"{_PROBE}x")}]
         turn = dataclasses.replace(self, messages=probed).turn(index)
         return turn is not None and _PROBE in turn[1]
 

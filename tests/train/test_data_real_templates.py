@@ -141,3 +141,14 @@ def test_gemma_is_prompted_with_its_header_after_text_and_a_call(tmp_path, name,
 def test_a_continued_prompt_ends_with_the_message(tmp_path, name, start, content):
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": content}]
     assert served(tokenizer_of(tmp_path, name), messages, {}, continue_final_message=True).endswith(start + content)
+
+
+@pytest.mark.parametrize(("name", "rows"), [("llama3_1", 1), ("gptoss", 0), ("qwen3", 0)])
+def test_text_beside_a_call_is_reported_where_the_template_has_no_place_for_it(tmp_path, name, rows):
+    call = {"type": "function", "function": {"name": "add", "arguments": {"x": 1}}}
+    messages = [{"role": "user", "content": "Sum?"}, {"role": "assistant", "content": "Adding.", "tool_calls": [call]}]
+    tokenizer = tokenizer_of(tmp_path, name)
+    examples = load(write_jsonl(tmp_path, [{"messages": messages}]), tokenizer, max_length=9999)
+    ((_, answer),) = trained_turns(examples)
+    assert ("Adding." not in tokenizer.decode(answer)) == rows
+    assert ("1 row with text beside a tool call" in examples.summary) == rows

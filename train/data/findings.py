@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
-type Remark = Literal["bad", "marked", "left_out", "cut", "endless", "thought", "unlike", "null", "alike"]
+type Remark = Literal["bad", "marked", "left_out", "cut", "endless", "thought", "aside", "unlike", "null", "alike"]
 type Unread = Literal["column", "beside_text", "key", "variable", "file"]
 
 _MOST_NAMES = 100
@@ -15,6 +15,7 @@ _REMARKS: Mapping[Remark, str] = {
     "endless": "with no stop token to learn",
     "thought": "with reasoning that the template leaves out, at least without "
     """--chat_template_kwargs='{"enable_thinking": true}'""",
+    "aside": "with text beside a tool call that the template leaves out",
     "unlike": "with an answer that cannot follow the served prompt, trained as the template writes it",
     "null": "with a null argument left out, as its tool does not take one",
     "alike": "left out because both answers are the same, as far as --max_length",

@@ -13,6 +13,7 @@ import numpy as np
 
 from ...common.errors import UserError
 from ...models.hf.conversation import Conversation, shared_length
+from ...models.hf.messages import REASONING_KEYS
 from ...models.hf.tokenizer import Tokenizer
 from .findings import DataFindings, Remark
 from .layouts import Chat, Text, is_trained
@@ -101,11 +102,19 @@ class Encoder:
 
     def _turn(self, conversation: Conversation, index: int, remarks: set[Remark]) -> tuple[str, str]:
         """The text before message `index`, and its own. Adds to `remarks` where that is not what the row says."""
+        message = conversation.messages[index]
         if (turn := conversation.turn(index)) is None:
             remarks.add("unlike")
             turn = conversation.turn_as_written(index)
-        elif "reasoning" in conversation.messages[index] and not conversation.answers_with_reasoning(index):
-            remarks.add("thought")
+        else:
+            if "reasoning" in message and not conversation.answers_with(index, *REASONING_KEYS):
+                remarks.add("thought")
+            if (
+                "tool_calls" in message
+                and message["content"].strip()
+                and not conversation.answers_with(index, "content")
+            ):
+                remarks.add("aside")
         if not turn[1]:
             raise UserError(f"message {index + 1} cannot be found in what the chat template writes; remove it")
         return turn
