@@ -72,7 +72,10 @@ def paged_attention(
     if tiling is None:
         raise ValueError(f"no tile of queries {q.shape} and cache {cache.shape} fits in VMEM")
     if sequences.page_table.size + tokens > MOST_SCALARS:
-        raise ValueError(f"a page table of {sequences.page_table.shape} does not fit in a TPU's scalar memory")
+        raise ValueError(
+            f"a page table of {sequences.page_table.shape} does not fit in a TPU's scalar memory: "
+            "allow fewer or shorter sequences"
+        )
     tiles, rows = pl.cdiv(tokens, tiling.tokens), tiling.tokens * tiling.group
     q = rows_by_kv_head(jnp.pad(q, ((0, tiles * tiling.tokens - tokens), (0, 0), (0, 0))), kv_heads)
     owners, _, _ = locate_tokens(sequences, tokens)
