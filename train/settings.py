@@ -214,7 +214,8 @@ class RunOptions:
 
 
 def _divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
 
 
 def _require(settings: object, rule: str, names: Sequence[str], least: float, below: float = math.inf) -> None:

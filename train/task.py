@@ -34,6 +34,7 @@ class TrainingTask(Task):
 
     def advice(self, outline: Outline) -> list[str]:
         flags = f"{method_of(self.recipe, outline.architecture).size_flags}, --micro_batch_size or --max_length"
+        flags = "--batch_size, " * (self._batch_bytes(outline) > 2**30) + flags
         return [f"A lower {flags} needs less{', as may --eval_answers=0' if self.answering else ''}"]
 
     def missing_kernel(self, outline: Outline) -> str | None:
@@ -53,10 +54,14 @@ class TrainingTask(Task):
         tokens, passes = rows * self.length, recipe.rank_rows(ranks) // rows
         trained, gradients, served, joining = method_of(recipe, outline.architecture).sizes(outline, passes)
         passing = training_scratch(outline, tokens, min(CHUNK_TOKENS, tokens))
-        scratch = gradients + max(passing, joining) + allocator_slack(outline)
+        scratch = self._batch_bytes(outline) + gradients + max(passing, joining) + allocator_slack(outline)
         if self.answering:  # Its KV cache exists only between steps.
             shifted = bool(layout.local.moe)
             limits = limits or resolve_limits(self.answering, outline, weights, shifted)
             engine = limits.demand(outline, weights, shifted)
             scratch = max(scratch, engine.kv + engine.scratch - weights.scratch + served)
         return dataclasses.replace(weights, scratch=weights.scratch + scratch, optimiser=3 * trained), limits
+
+    def _batch_bytes(self, outline: Outline) -> int:
+        """A step is given all of its rows at once, as five arrays."""
+        return 5 * 4 * self.recipe.rank_rows(outline.mesh.ranks) * self.length

@@ -115,3 +115,9 @@ def test_a_kernel_that_cannot_train_a_model_gives_way_to_xla_and_says_why(op, mo
 def test_the_rate_warms_up_and_decays(recipe, shares):
     rates = [learning_rate(recipe, step) for step in range(recipe.steps)]
     np.testing.assert_allclose(rates, np.multiply(shares, recipe.learning_rate), rtol=1e-4)
+
+
+def test_a_batch_that_cannot_fit_is_refused_by_its_flag():
+    task = TrainingTask(on_one_device(), Recipe(batch_size=10**9), 512)
+    with pytest.raises(UserError, match="A lower --batch_size"):
+        plan(open_model("qwen3-8b").architecture, with_kernels(GPU, memory=80 * 2**30), task)
