@@ -10,6 +10,7 @@ from ..models.step.scratch import allocator_slack, training_scratch
 from ..models.trials.first_run import Work
 from ..paging.budget import Demand
 from ..serve.memory.limits import EngineLimits, EngineOptions, resolve_limits
+from .data import TrainingBatch
 from .loss import CHUNK_TOKENS
 from .methods import method_of
 from .settings import Recipe
@@ -63,5 +64,5 @@ class TrainingTask(Task):
         return dataclasses.replace(weights, scratch=weights.scratch + scratch, optimiser=3 * trained), limits
 
     def _batch_bytes(self, outline: Outline) -> int:
-        """A step is given all of its rows at once, as five arrays."""
-        return 5 * 4 * self.recipe.rank_rows(outline.mesh.ranks) * self.length
+        """A step is given all of its rows at once."""
+        return 4 * len(TrainingBatch._fields) * self.recipe.rank_rows(outline.mesh.ranks) * self.length

@@ -108,7 +108,7 @@ class Conversation:
 
     def answers_with(self, index: int, *keys: str) -> bool:
         """Whether the text under those keys of message `index` is part of its `turn`."""
-        probed = [*self.messages[:index], {**self.messages[index], **dict.fromkeys(keys, f"{_PROBE}x")}]
+        probed = [*self.messages[:index], _with_text(self.messages[index], keys, f"{_PROBE}x")]
         turn = dataclasses.replace(self, messages=probed).turn(index)
         return turn is not None and _PROBE in turn[1]
 
@@ -151,7 +151,7 @@ class Conversation:
         """What `message` adds to `prompt`. If that opens a thought, a message without one begins by closing it."""
         answer = _rest(self._render([*earlier, message]), prompt)
         if answer is None and "reasoning" not in message:
-            answer = _rest(self._render([*earlier, _thinking(message, _PROBE)]), prompt)
+            answer = _rest(self._render([*earlier, _with_text(message, REASONING_KEYS, _PROBE)]), prompt)
             return answer and answer.replace(_PROBE, "")
         return answer
 
@@ -187,8 +187,8 @@ def _rest(text: str, start: str) -> str | None:
     return text[len(start) :] if text.startswith(start) else None
 
 
-def _thinking(message: Message, reasoning: str) -> Message:
-    return {**message, **dict.fromkeys(REASONING_KEYS, reasoning)}
+def _with_text(message: Message, keys: Iterable[str], text: str) -> Message:
+    return {**message, **dict.fromkeys(keys, text)}
 
 
 def _follows_text_and_call(messages: Sequence[Message]) -> bool:

@@ -59,7 +59,7 @@ def _heads_case(kind: AttentionSpec, backend: Backend) -> Case:
     q, kv = (Random((tokens, count, size)) for count in (kind.heads, kind.kv_heads))
     table = np.arange(16, dtype=np.int32).reshape(2, -1)
     sequences = Sequences._make((np.array([0, 1, 14], np.int32), np.array([7 * page, page + 5], np.int32), table))
-    cache = Random((2, table.size, 2, page, kind.state.width))
+    cache = Random((2, table.size, *kind.state.page_shape(backend)))
     arguments = (q, kv, kv), Random((2, size)), Random((tokens, 1, len(kind.rope.frequencies))), cache, sequences
     return Case("norms", f"{kind.heads}/{kind.kv_heads} heads of {size}", *_beside_xla(step, backend), arguments)
 
