@@ -48,6 +48,7 @@ OPS = {
     "grouped_matmul": "grouped_matmul",
     "norms": "norms",
     "routing": "routing",
+    "sampling": "sampling",
     "unpack": "packing",
     "miss_copy": "miss_copy",
     "pager": "miss_copy",

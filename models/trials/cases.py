@@ -16,10 +16,10 @@ from ...kernels.formats.coded.layout import Slot
 from ...kernels.linear import linear
 from ...kernels.linear import unsupported as unsupported_linear
 from ...kernels.linear.matrix import Dense
-from ...kernels.numerics import einsum, from_storage
 from ..architecture import Architecture
-from .arrays import STREAMS, Case, Random, beside_reference
+from .arrays import Case, Random, beside_reference
 from .coded import dense_slots
+from .cpu_kernels import cpu_cases
 from .experts import ExpertCases
 from .mixers import MIXER_CASES
 from .small_kernels import small_cases
@@ -38,15 +38,7 @@ def kernel_cases(
     if architecture.moe:
         yield from ExpertCases(fitting_experts(architecture, dtype, expert_bytes), dtype, backend, tokens)
     yield from small_cases(architecture, backend)
-    if backend.name == "native":
-        hidden = architecture.hidden
-        yield Case(
-            "linear",
-            f"{STREAMS} tokens, {hidden} x {hidden}",
-            lambda x, stack, index: linear(x, Dense(stack, index), backend),
-            lambda x, stack, index: einsum("ti,oi->to", x, from_storage(stack[index])),
-            (Random((STREAMS, hidden)), Random((2, hidden, hidden), stored=True), np.int32(1)),
-        )
+    yield from cpu_cases(architecture, backend)
     for slot in dense_slots(architecture, backend):
         if not unsupported_linear(slot[0], dtype, backend):
             yield _coded_linear_case(slot, backend, tokens)

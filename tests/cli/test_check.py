@@ -1,6 +1,7 @@
 import itertools
 import json
 
+import jax.numpy as jnp
 import pytest
 
 from pagedmoe.cli.main import main
@@ -9,6 +10,7 @@ from pagedmoe.compare.platforms import read_platform
 from pagedmoe.configs import config_names
 from pagedmoe.kernels.expert_ffn.routed import choose_plan, rank_plans
 from pagedmoe.kernels.plans import ExpertLayer, Plan
+from pagedmoe.kernels.sampling import native as sampler
 from pagedmoe.models.formats import QuantisedFormat
 from pagedmoe.models.loading.load import plan_here
 from pagedmoe.models.loading.options import ModelOptions
@@ -19,6 +21,7 @@ from pagedmoe.models.machine.hardware import survey
 from pagedmoe.models.parallel.layout import Layout
 from pagedmoe.models.trials import attempt, isolation
 from pagedmoe.models.trials.arrays import Case, Random
+from pagedmoe.models.trials.cpu_kernels import cpu_cases
 from pagedmoe.models.trials.routed import expert_layer
 from pagedmoe.models.weights.source import open_model
 from support import faults
@@ -81,6 +84,21 @@ def test_a_wrong_kernel_is_not_used_until_it_passes(fault, capsys, monkeypatch, 
     assert backend_here().module("pagedmoe.kernels.expert_ffn") is best.module("pagedmoe.kernels.expert_ffn")
     assert check_with(lambda x: x) == (0, True)
     assert backend_here() == best
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("misread", [None, "top_k", "top_p", "min_p", "adjusted", "positions", "allowed"])
+def test_a_sampler_that_misreads_a_setting_is_not_used(misread, capsys, monkeypatch, no_children):
+    def choose(logits, settings, *tables, kernel=sampler.choose):
+        first_for_all = jnp.broadcast_to(getattr(settings, misread)[:1], getattr(settings, misread).shape)
+        return kernel(logits, settings._replace(**{misread: first_for_all}), *tables)
+
+    if misread:
+        monkeypatch.setattr(sampler, "choose", choose)
+    monkeypatch.setattr(device, "kernel_cases", lambda *given: cpu_cases(given[0], given[2]))
+    status, result = run_check(capsys, "--model=qwen3-8b")
+    assert {case["name"]: case["ok"] for case in result["kernels"]} == {"linear": True, "sampling": not misread}
+    assert (status, backend_here().failed) == ((1, {"sampling"}) if misread else (0, set()))
 
 
 @pytest.mark.parametrize(
