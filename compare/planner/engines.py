@@ -27,9 +27,17 @@ class Fit(NamedTuple):
     ranges: Mapping[str, tuple[float, float]]
 
 
+class Launch(NamedTuple):
+    """How another engine is started."""
+
+    command: str
+    spelling: Mapping[str, str]  # Its words for our flags and their values.
+    totals: tuple[str, ...] = ()  # The flags that it counts over all the ranks of the `data` axis, and we for each.
+
+
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """An engine. `flags` are ours for its defaults, by the kind of device, and `spelling` has its own for ours."""
+    """An engine. `flags` are ours for its defaults. They and `launches` are by the kind of device."""
 
     name: str
     title: str
@@ -37,8 +45,7 @@ class Program:
     step: type[ServingStep] = ServingStep
     flags: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict, compare=False, repr=False)
     axes: tuple[str, ...] = ("data", "fsdp", "expert", "tensor")  # Of the meshes that are chosen for it.
-    command: str = ""
-    spelling: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    launches: Mapping[str, Launch] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     @property
     def is_ours(self) -> bool:
@@ -79,6 +86,24 @@ def _resident(sequences: int, step_tokens: int) -> dict[str, Any]:
     return {"resident_experts": 1.0, "pack_experts": False, **sizes}
 
 
+_VLLM_WORDS = {
+    "tensor": "--tensor-parallel-size",
+    "data": "--data-parallel-size",
+    "max_num_seqs": "--max-num-seqs",
+    "max_num_batched_tokens": "--max-num-batched-tokens",
+    "max_model_len": "--max-model-len",
+    "kv_dtype": "--kv-cache-dtype",
+}
+_SGLANG_WORDS = {
+    "tensor": "--tp-size",
+    "data": "--dp-size",
+    "max_num_seqs": "--max-running-requests",
+    "max_num_batched_tokens": "--chunked-prefill-size",
+    "max_model_len": "--context-length",
+    "kv_dtype": "--kv-cache-dtype",
+    "fp8": "fp8_e4m3",
+}
+
 PROGRAMS = {
     program.name: program
     for program in (
@@ -89,10 +114,7 @@ PROGRAMS = {
             step=VllmStep,
             flags={"gpu": _resident(1024, 8192), "tpu": _resident(256, 2048)},
             axes=("data", "tensor"),
-            command="vllm serve",
-            spelling={"tensor": "--tensor-parallel-size", "data": "--data-parallel-size"}
-            | {"max_num_seqs": "--max-num-seqs", "max_num_batched_tokens": "--max-num-batched-tokens"}
-            | {"kv_dtype": "--kv-cache-dtype", "max_model_len": "--max-model-len"},
+            launches=dict.fromkeys(("gpu", "tpu"), Launch("vllm serve", _VLLM_WORDS)),
         ),
         Program(
             "sglang",
@@ -100,10 +122,12 @@ PROGRAMS = {
             step=SglangStep,
             flags={"gpu": _resident(1024, 8192), "tpu": _resident(256, 2048)},
             axes=("data", "tensor"),
-            command="python -m sglang.launch_server --model-path",
-            spelling={"tensor": "--tp-size", "data": "--dp-size", "max_num_seqs": "--max-running-requests"}
-            | {"max_num_batched_tokens": "--chunked-prefill-size", "kv_dtype": "--kv-cache-dtype"}
-            | {"max_model_len": "--context-length"},
+            launches={
+                "gpu": Launch("python -m sglang.launch_server --model-path", _SGLANG_WORDS),
+                "tpu": Launch(
+                    "python -m sgl_jax.launch_server --model-path", _SGLANG_WORDS, ("tensor", "max_num_seqs")
+                ),
+            },
         ),
         Program("maxtext", "MaxText", ("finetune",), flags={"tpu": {"resident_experts": 1.0, "pack_experts": False}}),
     )

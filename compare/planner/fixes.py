@@ -37,7 +37,7 @@ _BUDGETS = "device_memory", "host_memory", "resident_experts", "mesh"
 def fixes(architecture: Architecture, platform: Platform, workload: Workload, settings: Settings) -> list[str]:
     """Each of these fits by itself."""
     found: dict[str, str] = {}
-    for key, text, changed_workload, changed_settings in _changes(workload, settings):
+    for key, text, changed_workload, changed_settings in _changes(platform, workload, settings):
         if key not in found and _fits(architecture, platform, changed_workload, changed_settings):
             found[key] = text
     free, freed = _without_budgets(settings)
@@ -140,7 +140,9 @@ def _host_needed(architecture: Architecture, platform: Platform, workload: Workl
     return next((one.host_memory for one in tried if _fits(architecture, one, workload, settings)), None)
 
 
-def _changes(workload: Workload, settings: Settings) -> Iterator[tuple[str, str, Workload, Settings]]:
+def _changes(
+    platform: Platform, workload: Workload, settings: Settings
+) -> Iterator[tuple[str, str, Workload, Settings]]:
     """Of those with one key, the mildest comes first."""
     model, engine = settings.model, settings.engine
     given = [name for name in (*_BUDGETS, "pack_experts") if getattr(model, name) is not None]
@@ -169,9 +171,9 @@ def _changes(workload: Workload, settings: Settings) -> Iterator[tuple[str, str,
         if getattr(engine, name) is not None:
             changed = dataclasses.replace(settings, engine=dataclasses.replace(engine, **{name: None}))
             yield name, f"leave out --{name}", workload, changed
-    for count in (count for count in (16, 4, 1) if count < engine.max_num_seqs):
-        changed = dataclasses.replace(settings, engine=dataclasses.replace(engine, max_num_seqs=count))
-        yield "max_num_seqs", f"use --max_num_seqs={count}", workload, changed
+    asked = dataclasses.replace(settings, given=(*settings.given, "max_num_seqs"))  # Or an engine's default wins.
+    for count in (count for count in (256, 64, 16, 4, 1) if count < settings.on(platform).engine.max_num_seqs):
+        yield "max_num_seqs", f"use --max_num_seqs={count}", workload, asked.changed(max_num_seqs=count)
     yield from shorter("input_len", workload.input_len, _LEAST_LENGTH)
 
 

@@ -47,6 +47,16 @@ def fitting(
     return found or [deploy(architecture, platform, workload, settings, meshes[0])]
 
 
+def before_tuning(architecture: Architecture, platform: Platform, workload: Serving, settings: Settings) -> Settings:
+    """Where another engine's default places in a step do not fit, it starts from as few as ours does."""
+    if not settings.program.is_ours and "max_num_seqs" not in settings.given:
+        try:
+            fitting(architecture, platform, workload, settings, candidates(architecture, platform, workload, settings))
+        except UserError:
+            return settings.changed(max_num_seqs=Settings().engine.max_num_seqs)
+    return settings
+
+
 def tuned(
     architecture: Architecture,
     deployments: list[Deployment],

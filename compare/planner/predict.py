@@ -20,7 +20,7 @@ from ..workloads import Finetuning, Serving, Workload
 from .deployment import check_request, deploy, task_of
 from .engines import Fit
 from .figures import Served, Server, train, with_errors, with_range
-from .meshes import candidates, fitting, ranked, tuned
+from .meshes import before_tuning, candidates, fitting, ranked, tuned
 from .prediction import Calibration, Memory, Phase, Prediction
 from .roofline import WAITS, Roofline, seconds
 from .routing import GRANITE_LIKE, UNIFORM, RoutingModel, Traced
@@ -46,6 +46,8 @@ def predict(
         raise UserError(refusal)
     calibration = calibration or Calibration.of(settings.program, platform)
     check_request(architecture, workload, settings)
+    if settings.tuned and isinstance(workload, Serving):
+        settings = before_tuning(architecture, platform, workload, settings)
     routing, meshes = _routing(source, settings), candidates(architecture, platform, workload, settings)
     try:
         deployments = fitting(architecture, platform, workload, settings, meshes)

@@ -99,7 +99,7 @@ def option_of(prediction: Prediction, settings: Settings, rate: float | None = N
         format=_format(result),
         resident_experts=prediction.resident_experts,
         limit=prediction.limited_by,
-        command=command_for(result, settings.program),
+        command=command_for(result, settings.program, prediction.platform.kind),
         notes=result.notes,
     )
     if result.training:

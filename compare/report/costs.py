@@ -29,7 +29,7 @@ def load(evidence: Evidence) -> Section | None:
                 "Side": entry.side,
                 "Machines": figure(count, "count", lacking),
                 "A month": figure(count and count.times(price * MONTH_HOURS), "USD") if price else "No price",
-                "Command": command_for(ours, entry.setup.program) if ours else "",
+                "Command": command_for(ours, entry.setup.program, entry.platform.kind) if ours else "",
             }
         )
     lead = f"{rate:g} requests a second: {describe(contest.workload)}, within {str(contest.target) or 'any latency'}."

@@ -76,6 +76,57 @@ def test_a_larger_machine_is_offered(capsys):
     assert all(plan(capsys, *flags, "--platform=tpu-v5e-1", flag)["fits"] for flag in offered)
 
 
+@pytest.mark.slow
+def test_another_engine_fits_with_fewer_places_than_its_default(capsys):
+    flags = "--model=qwen3.5-35b-a3b", "--platform=gpu-h100-1", "--engine=vllm", "--workload=chat"
+    answer = plan(capsys, *flags)
+    assert (answer["fits"], answer["fixes"][0]) == (False, "use --max_num_seqs=256")
+    assert plan(capsys, *flags, "--max_num_seqs=256")["fits"]
+    assert not plan(capsys, *flags, "--request_rate=2", "--max_num_seqs=1024")["fits"]
+    assert main(["plan", *flags, "--request_rate=2"]) == 0
+    assert re.search("vllm serve .* --max-num-seqs 64 ", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (
+            "--engine=vllm --platform=gpu-h100-4",
+            "vllm serve Qwen/Qwen3-8B --data-parallel-size 2 --tensor-parallel-size 2 --max-num-seqs 64 "
+            "--max-num-batched-tokens 8192 --kv-cache-dtype fp8 --max-model-len 768",
+        ),
+        (
+            "--engine=sglang --platform=gpu-h100-4",
+            "python -m sglang.launch_server --model-path Qwen/Qwen3-8B --dp-size 2 --tp-size 2 "
+            "--max-running-requests 64 --chunked-prefill-size 8192 --kv-cache-dtype fp8_e4m3 --context-length 768",
+        ),
+        (
+            "--engine=sglang --platform=tpu-v6e-4",
+            "python -m sgl_jax.launch_server --model-path Qwen/Qwen3-8B --dp-size 2 --tp-size 4 "
+            "--max-running-requests 128 --chunked-prefill-size 2048 --kv-cache-dtype fp8_e4m3 --context-length 768",
+        ),
+    ],
+    ids=["vllm", "sglang", "sglang-jax"],
+)
+def test_another_engines_command_is_in_its_own_words(capsys, flags, expected):
+    fixed = "--model=qwen3-8b --mesh=data=2,tensor=2 --max_num_seqs=64 --kv_dtype=fp8 --request_rate=1"
+    assert main(["plan", *fixed.split(), *flags.split()]) == 0
+    assert re.search("^run +(.*)", capsys.readouterr().out, re.MULTILINE)[1] == expected
+
+
+def test_maxtext_is_told_the_mesh_and_the_settings_that_the_workload_sets(capsys):
+    flags = "--model=qwen3-8b --platform=tpu-v6e-4 --mesh=data=2,fsdp=2 --engine=maxtext --workload=lora"
+    assert main(["plan", *flags.split()]) == 0
+    line = re.search("# MaxText with .*", capsys.readouterr().out)[0]
+    assert {"mesh=data=2,fsdp=2", "data=FILE", "max_length=2048"} < set(line.split()) and "None" not in line
+
+
+def test_a_blocks_plan_ends_with_lora_beside_it(capsys):
+    assert main(["plan", "--platform=gpu-rtx4090", "--tune=blocks"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-2:]]
+    assert [(row[0], row[3], row[-1][0]) for row in rows] == [("blocks", "100%", "$"), ("LoRA", "100%", "$")]
+
+
 def test_another_engine_is_offered_only_what_it_can_do(capsys):
     flags = "--model=qwen3-30b-a3b", "--platform=gpu-rtx4090", "--engine=vllm", "--workload=single-stream"
     answer = plan(capsys, *flags, "--device_memory=20GiB")
