@@ -1,6 +1,7 @@
 """Flag values from the command line and from `--config`."""
 
 import difflib
+import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,8 @@ from ..common.places import local_path
 
 TWICE = "--config is given twice, and only one file is read; put the settings in one"
 _YAML_SWITCHES = {"yes": "true", "on": "true", "no": "false", "off": "false"}
+
+_log = logging.getLogger(__name__)
 
 
 def command_flags() -> flags.FlagValues:
@@ -48,6 +51,9 @@ def parse_flags(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         _, *stray = values(["pagedmoe", *_underscored(values, arguments)])
         if stray:
             raise UserError(f"Unexpected argument {stray[0]!r}; write flags as --name=value, and quote spaces")
+        for name in values:
+            if values[name].present > 1 and isinstance(values[name].parser, flags.ListParser):
+                _log.warning("Only the last --%s counts; to give several values, join them with commas", name)
         if values.config:
             if values["config"].present > 1:
                 raise UserError(TWICE)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pagedmoe.cli import serve
+from pagedmoe.cli import bench, serve
 from pagedmoe.cli.help import COMMANDS
 from pagedmoe.cli.main import main
 from pagedmoe.cli.options import read_options
@@ -73,6 +73,13 @@ def test_flags_take_vllms_dashed_spelling(tmp_path):
     file.write_text("max-num-seqs: 3\nmax_num_seqs: 4\n")
     with pytest.raises(UserError, match="max_num_seqs twice"):
         parse_flags(serve.FLAGS, arguments)
+
+
+def test_a_repeated_list_says_that_it_drops_the_earlier_ones(caplog):
+    parse_flags(bench.FLAGS, ["--workload=chat,rag", "--declare=a=1", "--declare=b=2", "--seed=1", "--seed=2"])
+    assert not caplog.text
+    parse_flags(bench.FLAGS, ["--workload=chat", "--workload=rag"])
+    assert bench.FLAGS.workload == ["rag"] and "Only the last --workload counts" in caplog.text
 
 
 @pytest.mark.parametrize(
