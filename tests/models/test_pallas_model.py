@@ -8,6 +8,7 @@ import pytest
 from pagedmoe.kernels.backend import Backend
 from pagedmoe.paging.gpu import waves
 from support import gpu, tpu
+from support.gguf_files import mixed_model, write
 from support.stepping import Stepper, load
 from support.tiny import PROMPT, resized_model, write_checkpoint, write_tiny_model
 
@@ -40,6 +41,17 @@ def test_generates_the_tokens_of_the_reference(backend, interpreted, options, tm
         actual = greedy(model)
     assert actual.argmax(1).tolist() == expected.argmax(1).tolist()
     np.testing.assert_allclose(actual, expected, atol=2**-5 * np.abs(expected).max(), rtol=0)
+
+
+@pytest.mark.slow
+def test_a_gpu_pages_layers_that_differ_in_their_encodings(tmp_path):
+    """As those of a Q4_K_M file do. Only the call for a layer's own encoding may compute, or copy its misses."""
+    file = write(tmp_path / "mixed.gguf", *mixed_model(tmp_path, width=256, head=128)[0])
+    expected = greedy(load(file, Backend("reference", "cpu"), "bfloat16", resident_experts=0.25))
+    model = load(file, gpu.GPU, "bfloat16", resident_experts=0.25)
+    assert model.backend.is_pallas("expert_ffn")
+    with gpu.interpreted():
+        np.testing.assert_allclose(greedy(model), expected, atol=2**-5 * np.abs(expected).max(), rtol=0)
 
 
 def test_a_cache_that_is_padded_for_a_tpu_gives_the_same_logits(tmp_path):

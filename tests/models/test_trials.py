@@ -14,10 +14,12 @@ from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.loading.task import Task
 from pagedmoe.models.machine import findings as checked
 from pagedmoe.models.machine import machine
+from pagedmoe.models.machine.backends import choose_backend
 from pagedmoe.models.machine.hardware import Hardware
 from pagedmoe.models.machine.kernel_choice import KernelChoice
 from pagedmoe.models.trials import first_run, isolation
-from pagedmoe.models.trials.attempt import KernelResult
+from pagedmoe.models.trials.attempt import KernelResult, attempt
+from pagedmoe.models.trials.cases import kernel_cases
 from pagedmoe.models.trials.routed import expert_layer
 from pagedmoe.models.weights.matrices import with_weight_dtype
 from pagedmoe.models.weights.source import open_model
@@ -36,6 +38,23 @@ QWEN = open_model("qwen3-30b-a3b").architecture
 @pytest.fixture(autouse=True)
 def findings(tmp_path, monkeypatch):
     monkeypatch.setattr(checked, "cache_folder", lambda: tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "names"),
+    [
+        ("gpt-oss-20b", {"paged_attention", "flash_attention"}),
+        ("glm-4.7-flash", {"paged_attention", "flash_attention"}),
+        ("qwen3.5-35b-a3b", {"paged_attention", "flash_attention", "delta_rule", "delta_training"}),
+    ],
+)
+def test_sound_kernels_pass_the_cases_of_sinks_latents_and_the_recurrence(model, names):
+    architecture, dtype = dataclasses.replace(open_model(model).architecture, moe=None), jnp.dtype("bfloat16")
+    rig = isolation.FirstDevice(dtype, choose_backend("cpu", "", architecture, dtype))
+    results = [attempt(case, model, rig, "compared") for case in kernel_cases(architecture, dtype, rig.backend, 32)]
+    assert {result.name for result in results if result.custom_calls} == names | {"linear", "sampling"}
+    assert [result.error for result in results] == [None] * len(results)
 
 
 @pytest.mark.slow

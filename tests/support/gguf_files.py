@@ -73,10 +73,10 @@ def random_blocks(kind, shape, seed):
     return blocks.reshape(*shape[:-1], -1)
 
 
-def mixed_model(scratch):
+def mixed_model(scratch, width=64, head=16):
     """A Mixtral whose layers differ in type: its metadata and tensors, and the config and tensors of its plain twin."""
     metadata, _ = contents(converted(scratch, "mixtral"))
-    hidden, width, experts, head = 256, 64, 4, 16
+    hidden, experts = 256, 4
     metadata |= {"llama.embedding_length": hidden, "llama.feed_forward_length": width, "llama.block_count": 2}
     metadata |= {f"llama.{key}": head for key in ("rope.dimension_count", "attention.key_length")}
     config = tiny_model("mixtral")[0] | {"hidden_size": hidden, "intermediate_size": width, "head_dim": head}

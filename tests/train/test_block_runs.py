@@ -18,6 +18,7 @@ from pagedmoe.models.lora.files import read_adapter
 from pagedmoe.models.tuned.source import open_model_or_run
 from pagedmoe.models.weights.identity import Identity
 from pagedmoe.train import evaluate, export, finetune
+from support.bucket import mock_bucket
 from support.mock_server import mock_server
 from support.tiny import tiny_model, write_checkpoint, write_tiny_model
 from support.tiny_training import PAIRS
@@ -117,6 +118,12 @@ def test_eval_and_generate_take_the_run_as_they_take_its_export(project, tmp_pat
         assert main(["generate", flag, "--prompt=2 + 2", "--max_tokens=3", "--json"]) == 0
         answers.append(json.loads(capsys.readouterr().out)["logprobs"])
     assert answers[0] == answers[1] == answers[2]
+
+
+def test_a_run_opens_from_a_bucket(project, monkeypatch):
+    bucket = mock_bucket(monkeypatch)
+    bucket.put(str(project.whole), "gs://bucket/run", recursive=True)
+    assert Identity.of(open_model_or_run("gs://bucket/run")) == Identity.of(open_model_or_run(str(project.whole)))
 
 
 @pytest.fixture(scope="module")
