@@ -1,7 +1,7 @@
 """Which implementation of the ops a program uses."""
 
 import dataclasses
-import importlib.util
+import importlib
 from types import ModuleType
 from typing import Any, Literal
 
@@ -104,9 +104,11 @@ class Backend:
 
     def module(self, op: str) -> ModuleType:
         """This back end's implementation of the op in package `op`. Pallas is slow to import, so it loads late."""
-        if self.name == "native" and importlib.util.find_spec(f"{op}.native") is None:
-            return importlib.import_module(f"{op}.xla")
         return importlib.import_module(f"{op}.{_MODULES[self.family(op)]}")
+
+    def unsupported(self, op: str, *sizes: Any) -> str | None:
+        """Why its kernel for the op cannot take these sizes and types, or None if it can. XLA takes any."""
+        return self.module(op).unsupported(*sizes) if self.has_kernel(op) else None
 
     @property
     def built_for(self) -> Chip:

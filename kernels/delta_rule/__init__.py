@@ -24,7 +24,7 @@ __all__: list[str] = []
 
 def unsupported(sizes: Sizes, dtype: DTypeLike, backend: Backend) -> str | None:
     """Why the back end cannot run heads of these sizes, or None if it can."""
-    return backend.module(__name__).unsupported(sizes, dtype) if backend.has_kernel(__name__) else None
+    return backend.unsupported(__name__, sizes, dtype)
 
 
 def arrange(sequences: Sequences, tokens: int, backend: Backend) -> Any:

@@ -21,7 +21,7 @@ _FORGET = -1e4  # A log-decay whose exponential is zero, and stays so in a sum w
 
 def unsupported(sizes: Sizes, dtype: DTypeLike, backend: Backend) -> str | None:
     """Why the back end cannot train heads of these sizes, or None if it can."""
-    return backend.module(__name__).unsupported(sizes, dtype) if backend.has_kernel(__name__) else None
+    return backend.unsupported(__name__, sizes, dtype)
 
 
 def over_segments(inputs: Inputs, segments: jax.Array, sizes: Sizes, backend: Backend) -> jax.Array:

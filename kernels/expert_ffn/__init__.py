@@ -3,8 +3,8 @@
 An expert is one array [3, F, H]: gate, up, and the transpose of down. The hidden axis is last in all three because a
 TPU permutes the layout of an array whose last axis is no multiple of 128, as a width of 704 is not.
 
-Each implementation has `block_rows`, `unsupported` and `expert_ffn`; the last takes a `Work` list. The Pallas ones
-also have kernels that gather the tokens themselves, which `routed.py` chooses among.
+Each implementation has `block_rows` and `expert_ffn`, which takes a `Work` list. Kernels also have `unsupported`. The
+Pallas ones can gather the tokens themselves, in forms that `routed.py` chooses among.
 """
 
 import dataclasses
@@ -33,7 +33,7 @@ def block_rows(tokens: int, top_k: float, experts: int, backend: Backend) -> int
 
 def unsupported(width: int, hidden: int, dtype: DTypeLike, backend: Backend) -> str | None:
     """Why the back end cannot run experts of this shape, or None if it can."""
-    return backend.module(__name__).unsupported(width, hidden, dtype)
+    return backend.unsupported(__name__, width, hidden, dtype)
 
 
 def unsupported_quantised(width: int, hidden: int, dtype: DTypeLike, backend: Backend) -> str | None:

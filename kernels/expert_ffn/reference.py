@@ -3,7 +3,6 @@
 from functools import partial
 
 import jax
-from jax.typing import DTypeLike
 
 from ..formats import Weights
 from ..numerics import Activation
@@ -14,10 +13,6 @@ from .loops import all_at_once
 
 def block_rows(tokens: int, top_k: float, experts: int) -> int:
     return 8
-
-
-def unsupported(width: int, hidden: int, dtype: DTypeLike) -> str | None:
-    return None
 
 
 def expert_ffn(rows: jax.Array, weights: Weights, work: Work, out: jax.Array, *, activation: Activation) -> jax.Array:

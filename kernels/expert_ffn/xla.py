@@ -3,7 +3,6 @@
 from functools import partial
 
 import jax
-from jax.typing import DTypeLike
 
 from ..formats import Weights
 from ..numerics import Activation
@@ -18,10 +17,6 @@ def block_rows(tokens: int, top_k: int, experts: int) -> int:
     if tokens <= 8:
         return tokens
     return 8 if mean_rows <= 4 else 16 if mean_rows <= 16 else 32 if mean_rows <= 64 else 64
-
-
-def unsupported(width: int, hidden: int, dtype: DTypeLike) -> str | None:
-    return None
 
 
 def expert_ffn(rows: jax.Array, weights: Weights, work: Work, out: jax.Array, *, activation: Activation) -> jax.Array:

@@ -11,7 +11,7 @@ each pass reads an expert once. Rows are grouped by `expert_ffn.block_rows`. Pro
 array below has the type of `rows`. As in `expert_ffn`, results are updated in place for the blocks of the experts that
 have a slot, and a block's bits depend on no other block.
 
-Each implementation has `unsupported`, `forward` and `backward`; the last two take a `Work` list.
+Each implementation has `forward` and `backward`, which take a `Work` list. Kernels also have `unsupported`.
 """
 
 import jax
@@ -30,7 +30,7 @@ __all__: list[str] = []
 
 def unsupported(width: int, hidden: int, dtype: DTypeLike, backend: Backend) -> str | None:
     """Why the back end cannot train experts of this shape, or None if it can."""
-    return backend.module(__name__).unsupported(width, hidden, dtype)
+    return backend.unsupported(__name__, width, hidden, dtype)
 
 
 def unsupported_quantised(width: int, hidden: int, dtype: DTypeLike, backend: Backend) -> str | None:

@@ -3,7 +3,6 @@
 from functools import partial
 
 import jax
-from jax.typing import DTypeLike
 
 from ..expert_ffn.loops import one_by_one
 from ..formats import Weights
@@ -11,10 +10,6 @@ from ..numerics import Activation
 from ..work import Work
 from .arrays import Backward, Forward, Inputs
 from .block import backward_block, forward_block
-
-
-def unsupported(width: int, hidden: int, dtype: DTypeLike) -> str | None:
-    return None
 
 
 def forward(inputs: Inputs, weights: Weights, work: Work, results: Forward, *, activation: Activation) -> Forward:

@@ -3,7 +3,7 @@
 Segments and the sliding window reach the kernels as one array: query i sees keys `first_keys[i]` to i. It never
 decreases, so the keys of a tile of queries, and the queries of a tile of keys, are each one range.
 
-Each implementation has `unsupported`, `forward` and `backward`, and gets a T that is a multiple of `TOKEN_MULTIPLE`:
+Kernels have `unsupported`. Each implementation has `forward` and `backward`, for a multiple of `TOKEN_MULTIPLE` tokens:
 
     forward(q, k, v, first_keys, *, scale) -> (out, float32 log-sum-exp of the scaled scores [Q, T])
     backward(q, k, v, first_keys, out, log_sums, d_out, *, scale) -> (d_q, d_k, d_v), summed in a fixed order
@@ -28,7 +28,7 @@ type _Saved = tuple[jax.Array, ...]
 
 def unsupported(heads: int, kv_heads: int, head_size: int, dtype: DTypeLike, backend: Backend) -> str | None:
     """Why the back end cannot train attention of this shape, or None if it can."""
-    return backend.module(__name__).unsupported(heads, kv_heads, head_size, dtype)
+    return backend.unsupported(__name__, heads, kv_heads, head_size, dtype)
 
 
 def flash_attention(

@@ -2,13 +2,8 @@
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from ..numerics import einsum
-
-
-def unsupported(heads: int, kv_heads: int, head_size: int, dtype: DTypeLike) -> str | None:
-    return None
 
 
 def _scores(q: jax.Array, k: jax.Array, first_keys: jax.Array, scale: float) -> jax.Array:

@@ -3,17 +3,12 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 
 from ..numerics import einsum
 from ..online_softmax import MASKED, OnlineSoftmax, rows_by_kv_head, rows_by_token
 from . import TOKEN_MULTIPLE as _TILE
 
 type _Gradients = tuple[jax.Array, jax.Array, jax.Array]
-
-
-def unsupported(heads: int, kv_heads: int, head_size: int, dtype: DTypeLike) -> str | None:
-    return None
 
 
 def _to_tiles(x: jax.Array, kv_heads: int) -> jax.Array:

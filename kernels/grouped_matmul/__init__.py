@@ -6,7 +6,8 @@ A factor is [E, r, X], with the rank r (any, from 1) before the wide axis X (H o
 grouped by `expert_ffn.block_rows`. Products accumulate in float32. Unused blocks may hold anything, NaN included:
 `shrink` and `expand` may return anything there, and `outer` ignores them.
 
-Each implementation has `unsupported`, `shrink`, `expand` and `outer`, which take `Groups.block_experts`.
+Each implementation has `shrink`, `expand` and `outer`, which take `Groups.block_experts`. Kernels also have
+`unsupported`.
 """
 
 import jax
@@ -20,7 +21,7 @@ __all__: list[str] = []
 
 def unsupported(rank: int, wide: int, dtype: DTypeLike, backend: Backend) -> str | None:
     """Why the back end cannot multiply by factors [E, rank, wide], or None if it can."""
-    return backend.module(__name__).unsupported(rank, wide, dtype)
+    return backend.unsupported(__name__, rank, wide, dtype)
 
 
 def shrink(rows: jax.Array, factor: jax.Array, groups: Groups, *, backend: Backend) -> jax.Array:

@@ -2,13 +2,8 @@
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from ..numerics import einsum
-
-
-def unsupported(rank: int, wide: int, dtype: DTypeLike) -> str | None:
-    return None
 
 
 def shrink(rows: jax.Array, factor: jax.Array, block_experts: jax.Array) -> jax.Array:

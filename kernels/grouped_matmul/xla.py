@@ -8,7 +8,6 @@ from ..numerics import einsum
 from . import reference
 from .reference import expand as expand
 from .reference import shrink as shrink
-from .reference import unsupported as unsupported
 
 
 def outer(low: jax.Array, rows: jax.Array, block_experts: jax.Array, experts: int) -> jax.Array:

@@ -28,7 +28,7 @@ _TRAINING_TILE = 128  # Queries.
 
 def unsupported(sizes: Sizes, dtype: DTypeLike, backend: Backend) -> str | None:
     """Why the back end cannot serve heads of these sizes, or None if it can."""
-    return backend.module(__name__).unsupported(sizes, dtype) if backend.has_kernel(__name__) else None
+    return backend.unsupported(__name__, sizes, dtype)
 
 
 def step(

@@ -1,6 +1,6 @@
 """Unpacks experts that `formats/packed` has packed, and names what users need of that format.
 
-Each implementation has `unsupported` and `unpack`.
+Each implementation has `unpack`. Kernels also have `unsupported`.
 """
 
 import jax
@@ -21,7 +21,7 @@ def unsupported(width: int, hidden: int, dtype: DTypeLike, backend: Backend) -> 
     """Why experts of this shape cannot be packed for the back end, or None if they can."""
     if jnp.dtype(dtype) != jnp.bfloat16:
         return f"packing takes bfloat16, not {jnp.dtype(dtype).name}"
-    return unsupported_shape(width, hidden) or backend.module(__name__).unsupported(width, hidden)
+    return unsupported_shape(width, hidden) or backend.unsupported(__name__, width, hidden)
 
 
 def has_kernel(backend: Backend) -> bool:

@@ -8,9 +8,5 @@ from ..formats.packed.layout import Packed
 from ..numerics import to_storage
 
 
-def unsupported(width: int, hidden: int) -> str | None:
-    return None
-
-
 def unpack(packed: Packed, sources: jax.Array, size: jax.Array, dtype: DTypeLike) -> jax.Array:
     return to_storage(jax.vmap(lambda expert: decode(expert, packed.width))(packed.array[sources]), dtype)

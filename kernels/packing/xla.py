@@ -9,10 +9,6 @@ from ..formats.packed.layout import Packed
 from ..numerics import to_storage
 
 
-def unsupported(width: int, hidden: int) -> str | None:
-    return None
-
-
 def unpack(packed: Packed, sources: jax.Array, size: jax.Array, dtype: DTypeLike) -> jax.Array:
     def unpack_one(item: jax.Array, out: jax.Array) -> jax.Array:
         expert = lax.dynamic_index_in_dim(packed.array, sources[item], keepdims=False, allow_negative_indices=False)

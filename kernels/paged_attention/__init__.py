@@ -5,7 +5,7 @@ axis so that it stays a multiple of 128 when D is 64. It holds the type of the q
 `Backend.storage_dtype` of that. A *latent* cache is [L, N, 1, P, D]: it has one key for all heads, whose start is also
 the value.
 
-Each implementation has `PAGE_SIZE`, `unsupported` and `paged_attention`, and may have `MOST_SCALARS`.
+Each implementation has `PAGE_SIZE` and `paged_attention`. Kernels have `unsupported`, and may have `MOST_SCALARS`.
 """
 
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ def page_size(backend: Backend) -> int:
 
 def unsupported(heads: int, kv_heads: int, head_size: int, dtype: DTypeLike, backend: Backend) -> str | None:
     """Why the back end cannot run attention of this shape, or None if it can."""
-    return backend.module(__name__).unsupported(heads, kv_heads, head_size, dtype)
+    return backend.unsupported(__name__, heads, kv_heads, head_size, dtype)
 
 
 def longest_sequence(sequences: int, tokens: int, backend: Backend) -> int | None:

@@ -2,16 +2,11 @@
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from ..numerics import einsum, from_storage
 from .sequences import Scoring, Sequences, locate_tokens
 
 PAGE_SIZE = 16
-
-
-def unsupported(heads: int, kv_heads: int, head_size: int, dtype: DTypeLike) -> str | None:
-    return None
 
 
 def paged_attention(

@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 
 from ..numerics import from_storage
 from ..online_softmax import OnlineSoftmax, rows_by_kv_head, rows_by_token, sinks_by_row
@@ -13,10 +12,6 @@ PAGE_SIZE = 16
 
 _PREFILL_TILE = 64
 _CHUNK_TOKENS = 128
-
-
-def unsupported(heads: int, kv_heads: int, head_size: int, dtype: DTypeLike) -> str | None:
-    return None
 
 
 def paged_attention(
