@@ -113,6 +113,7 @@ def read_comparison(
     """`name` is a provided comparison or a YAML file, whose paths start from its folder. The rest replace its keys."""
     path = find_document("comparisons", name)
     file = validate(_ComparisonFile, read_yaml(path), path)
+    title = _title(file, path, {"model": model, "engine": engine, **(load.given if load else {})})
     load = file.load.model_copy(update=load.given if load else {})
     sides = tuple(_side(side, file, path, engine, provider) for side in file.sides)
     workloads = tuple(_workload(given, number, path) for number, given in enumerate(file.workloads, 1))
@@ -124,7 +125,7 @@ def read_comparison(
         if twice := next((name for index, name in enumerate(names) if name in names[:index]), None):
             raise UserError(f"{path} has two {part} named {twice}; give each its own name")
     return Comparison(
-        title=file.title or path.stem,
+        title=title,
         description=file.description,
         model=model or _beside(file.model, path),
         weights=model or _beside(file.weights or file.model, path),
@@ -142,6 +143,14 @@ def result_name(comparison: Comparison, side: Side, workload: Workload) -> str:
     """The name of the file that `--measure` writes. The numbers keep apart names that differ only in punctuation."""
     numbers = f"{comparison.sides.index(side) + 1}.{comparison.workloads.index(workload) + 1}"
     return f"{numbers}-{file_name(side.name)}-{file_name(workload.name)}.json"
+
+
+def _title(file: _ComparisonFile, path: Path, flags: Mapping[str, Any]) -> str:
+    """The file's own words may name what the `flags` replace, so it says which they do."""
+    own = {"model": file.model, "engine": file.engine, **file.load.given}
+    changed = {name: x for name, x in flags.items() if own.get(name) and x not in (None, own[name])}
+    words = ", ".join(f"--{name}={x:g}" if isinstance(x, float) else f"--{name}={x}" for name, x in changed.items())
+    return (file.title or path.stem) + f" (but with {words})" * bool(words)
 
 
 def _beside(model: str, path: Path) -> str:

@@ -2,6 +2,7 @@ from pagedmoe.compare.report import trust
 from pagedmoe.compare.report.config import read_comparison
 from pagedmoe.compare.report.document import Callout, Table
 from pagedmoe.compare.report.evidence import Evidence
+from pagedmoe.compare.workloads import Load
 from pagedmoe.configs import config_names
 
 
@@ -27,3 +28,10 @@ def test_the_gemma_studys_costs_follow_from_its_hours_and_prices_and_come_with_i
     (callout,) = (block for block in blocks if isinstance(block, Callout))
     assert {"the loss mask", "gradient clipping", "KV type: fp8 on TPU, bfloat16 on GPU"} <= set(callout.lines)
     assert not any(row.calibrate for row in comparison.study.rows if row.result.workload.name == "study-15360-512")
+
+
+def test_a_title_says_what_the_flags_replace():
+    own = read_comparison("gpt-oss-120b").title
+    assert read_comparison("gpt-oss-120b", "gpt-oss-120b", Load(request_rate=30), "vllm", "spot").title == own
+    changed = read_comparison("gpt-oss-120b", "qwen3-8b", Load(request_rate=20), "sglang")
+    assert changed.title == f"{own} (but with --model=qwen3-8b, --engine=sglang, --request_rate=20)"
