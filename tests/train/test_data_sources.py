@@ -3,8 +3,10 @@
 import collections
 import csv
 import datetime
+import errno
 import io
 import json
+import os
 import tracemalloc
 
 import numpy as np
@@ -150,6 +152,19 @@ def test_a_cache_that_cannot_be_written_leaves_the_tokens_in_memory(tmp_path, to
     path = write_jsonl(tmp_path, rows("a", 2))
     monkeypatch.setattr(cache, "cache_folder", lambda: path)
     assert len(Reading(tokenizer, RAW).cached(open_sources(path), Purpose())) == 2 and "in memory" in caplog.text
+
+
+def test_a_full_disk_leaves_the_tokens_in_memory_and_nothing_in_the_cache(tmp_path, tokenizer, monkeypatch, caplog):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(np, "save", no_room)
+    path = write_jsonl(tmp_path, rows("a", 9))
+    examples, fresh = Reading(tokenizer, RAW).cached(open_sources(path), Purpose()), load_examples(path, tokenizer, RAW)
+    assert (examples.summary, marked(examples, tokenizer)) == (fresh.summary, marked(fresh, tokenizer))
+    assert "(No space left on device); set PAGEDMOE_CACHE" in caplog.text
+    assert not list((tmp_path / shared_cache.TOKENS).iterdir())
 
 
 @pytest.mark.parametrize("form", ["jsonl", "json", "csv"])

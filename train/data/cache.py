@@ -17,7 +17,6 @@ import numpy as np
 
 from ...common import checksums
 from ...common.cache import MOVE_IT, TOKENS, cache_folder, make_room
-from ...common.errors import UserError
 from ...common.storage import cause_of
 from .arrays import OnDisk
 from .examples import CONTENT_TYPES, Contents, Examples, Index, Share
@@ -45,23 +44,24 @@ def cached(key: Any, make: Make) -> Examples:
     with contextlib.suppress(OSError, ValueError, KeyError):
         return _open(folder)
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(dir=folder.parent, prefix=".", ignore_cleanup_errors=True)
+        return _written(folder, make)
     except OSError as error:
-        _log.warning("The tokens stay in memory, as %s is not writable (%s)", folder.parent, error.strerror)
-        return in_memory(make)
-    with scratch:
-        try:
-            with contextlib.ExitStack() as stack:
-                opened: list[IO] = [stack.enter_context(Path(scratch.name, x).open("wb")) for x in Contents._fields]
-                examples = make(Contents(*opened))
-            _save(examples, Path(scratch.name))
-            examples = _open(Path(scratch.name))
-        except OSError as error:
-            raise UserError(f"Cannot keep the tokens in {folder.parent} ({cause_of(error)}); {MOVE_IT}") from error
+        cause = error.strerror or cause_of(error)
+    _log.warning("The tokens stay in memory, as %s cannot keep them (%s); %s", folder.parent, cause, MOVE_IT)
+    return in_memory(make)
+
+
+def _written(folder: Path, make: Make) -> Examples:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".", ignore_cleanup_errors=True) as scratch:
+        with contextlib.ExitStack() as stack:
+            opened: list[IO] = [stack.enter_context(Path(scratch, x).open("wb")) for x in Contents._fields]
+            examples = make(Contents(*opened))
+        _save(examples, Path(scratch))
+        examples = _open(Path(scratch))
         shutil.rmtree(folder, ignore_errors=True)  # It is damaged, or another process has just made the same.
         with contextlib.suppress(OSError):
-            os.rename(scratch.name, folder)
+            os.rename(scratch, folder)
     make_room(0, folder)
     return examples
 
