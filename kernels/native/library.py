@@ -103,6 +103,11 @@ def _build(sources: list[Path], options: list[str], stem: Path) -> Path:
         command = [*compiler, *options, "-I", jax.ffi.include_dir(), "-o", str(built), "-x", "c++", "-"]
         result = subprocess.run(command, input=unit, capture_output=True, text=True)
         if result.returncode:
-            cause = next((line for line in result.stderr.splitlines() if "error" in line), "")
-            raise BuildError(f"{compiler[0]} exited with status {result.returncode}: {cause[-200:]}")
+            raise BuildError(f"{compiler[0]} exited with status {result.returncode}: {_cause(result.stderr)[-200:]}")
         return built.replace(_name(stem, built))  # Another process never sees half a file.
+
+
+def _cause(log: str) -> str:
+    """A compiler's first error, or else the last line of its linker, which tells of a full disk without that word."""
+    lines = [line for line in log.splitlines() if not re.search("ld returned|linker command failed", line)]
+    return next((line for line in lines if "error" in line), "".join(lines[-1:]))

@@ -306,6 +306,10 @@ def test_values_with_older_instruction_sets(instruction_set):
     [
         ({"PATH": "", "CXX": ""}, "no C++ compiler"),
         ({"CXX": "false"}, "false exited with status 1"),
+        (
+            {"CXX": "sh -c 'echo ld: No space left >&2; echo collect2: error: ld returned 1 >&2; exit 1'"},
+            "status 1: ld: No space left",
+        ),
         ({"CXX": "no-such-compiler"}, "no-such-compiler"),
         ({"PAGEDMOE_CPU_KERNELS": "xla"}, "PAGEDMOE_CPU_KERNELS"),
     ],
