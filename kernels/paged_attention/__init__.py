@@ -22,6 +22,8 @@ from .sequences import Scoring, Sequences, locate_tokens
 
 __all__: list[str] = []
 
+MOST_ROWS = 2**31 - 2**16  # Of one cache. They are counted in int32, and padding is written some rows past the end.
+
 
 def page_size(backend: Backend) -> int:
     """The P that the back end is built for."""

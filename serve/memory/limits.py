@@ -9,7 +9,7 @@ from ...common.errors import UserError
 from ...common.options import ENGINE, MEMORY
 from ...kernels.backend import Backend
 from ...kernels.numerics import FP8
-from ...kernels.paged_attention import longest_sequence, page_size
+from ...kernels.paged_attention import MOST_ROWS, longest_sequence, page_size
 from ...models.architecture import Architecture
 from ...models.deployment import Outline
 from ...models.model import tree_bytes
@@ -28,6 +28,7 @@ KV_DTYPES = {"fp8": FP8}
 _LEAST_KV_TOKENS = 4096
 _MOST_CPU_KV_BYTES = 2 * 2**30  # A CPU shares its memory with everything else.
 _PAGED_KV_SHARE = 0.15
+_MOST_SPLITS = 1000
 _USUAL_LINK_SPEED = 25 * 10**9  # Unless `pagedmoe check` has measured it.
 _MOST_STREAM_SHARE = 0.1  # Of the memory for slots, that `auto` gives to the buffers of streaming.
 
@@ -121,6 +122,10 @@ class EngineLimits:
     def kv_bytes(self, outline: Outline) -> int:
         return tree_bytes(describe_kv(outline, self.pages(outline)))
 
+    def kv_rows(self, outline: Outline) -> int:
+        """Of the cache that has the most."""
+        return max(math.prod(cache.shape[:-1]) for cache in describe_kv(outline, self.pages(outline)))
+
     def demand(self, outline: Outline, weights: Demand, expert_adapters: bool) -> Demand:
         """At the split with the least KV."""
         # Scoring a prompt makes far fewer copies of its logits than sampling does.
@@ -161,12 +166,13 @@ def resolve_limits(options: EngineOptions, outline: Outline, weights: Demand, ex
     limits = dataclasses.replace(limits, paging_mode=_paging_mode(options, demand(limits), outline))
     if options.kv_cache_tokens is None:
         least, step = demand(limits), page_size(outline.backend)
+        most = _addressable(limits.at_split(limits.max_num_seqs * length), outline)
 
         def kv_bytes(tokens: int) -> int:
             return limits.at_split(tokens).kv_bytes(outline)
 
         def tokens_in(size: float) -> int:
-            return step * bisect.bisect(range(step, limits.max_num_seqs * length + step, step), size, key=kv_bytes)
+            return step * bisect.bisect(range(step, most + step, step), size, key=kv_bytes)
 
         room = _room(least, outline.budget)
         # Ranks would have to move together, and each wants another split.
@@ -176,7 +182,18 @@ def resolve_limits(options: EngineOptions, outline: Outline, weights: Demand, ex
         else:
             splits = [max(limits.kv_tokens, tokens_in(least.kv + _spare(least, outline.budget)))]
         limits = dataclasses.replace(limits, kv_tokens=splits[-1], smaller_splits=tuple(splits[:-1]))
+    elif (most := _addressable(limits, outline)) < limits.kv_tokens and _room(demand(limits), outline.budget) >= 0:
+        raise UserError(f"--kv_cache_tokens is {limits.kv_tokens}, but the kernels can address at most {most}")
     return dataclasses.replace(limits, max_model_len=options.max_model_len or min(length, limits.kv_tokens))
+
+
+def _addressable(limits: EngineLimits, outline: Outline) -> int:
+    """As many of its KV tokens as the kernels can address."""
+    if limits.kv_rows(outline) <= MOST_ROWS:
+        return limits.kv_tokens
+    step = page_size(outline.backend)
+    sizes = range(step, limits.kv_tokens, step)
+    return step * bisect.bisect(sizes, MOST_ROWS, key=lambda tokens: limits.at_split(tokens).kv_rows(outline))
 
 
 def _length(options: EngineOptions, outline: Outline, step_tokens: int) -> int:
@@ -206,6 +223,8 @@ def _splits(
 
     Any two fit the memory of one and its slots, since on a CPU the pages that a move sets aside are in that memory.
     """
+    if count > _MOST_SPLITS:
+        raise UserError(f"--memory_splits is {count}, but must be at most {_MOST_SPLITS}; each compiles its own steps")
     shared = least.kv + room - least.expert_bytes  # Rounding down to whole slots may leave this much unused.
     weights = [(index + 1) ** 2 for index in range(count)]
     most = min(shared * weights[-1] / sum(weights[-2:]), shared - least.layers * least.expert_bytes)

@@ -199,3 +199,26 @@ def test_a_tpus_page_table_bounds_the_length():
     assert length(max_num_seqs=256) == length(max_num_seqs=256, max_model_len=121856) == 121856
     with pytest.raises(UserError, match="256 sequences of at most 121856 tokens, not 121857; lower --max_num_seqs"):
         length(max_num_seqs=256, max_model_len=121857)
+
+
+def test_a_cache_has_no_more_rows_than_32_bits_count():
+    """Each of eight devices has one KV head of 64 bytes, so 128 GiB hold 2^31 rows."""
+    architecture = open_model("gpt-oss-20b").architecture
+    machine = dataclasses.replace(read_platform("gpu-h200-8").machine, usable=(180 * 2**30,) * 8)
+
+    def tokens(**options):
+        engine = EngineOptions(kv_dtype="fp8", max_num_seqs=1024, **options)
+        return plan(architecture, machine, ServingTask(ModelOptions(mesh="tensor=8"), engine)).limits.kv_tokens
+
+    most, rows_of_a_token = tokens(), 12 * 2  # Half of its layers keep every token's key and value.
+    assert 0.999 * 2**31 < most * rows_of_a_token < 2**31
+    assert tokens(kv_cache_tokens=most) == most
+    with pytest.raises(UserError, match=f"the kernels can address at most {most}"):
+        tokens(kv_cache_tokens=most + 1)
+    with pytest.raises(UserError, match="does not fit"):
+        tokens(kv_cache_tokens=10**12)
+
+
+def test_a_huge_count_of_splits_is_refused(source, budget):
+    with pytest.raises(UserError, match="--memory_splits is 100000000, but must be at most 1000"):
+        new_engine(source, {"device_memory": budget}, memory_splits=10**8)
