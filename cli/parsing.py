@@ -1,6 +1,5 @@
 """Flag values from the command line and from `--config`."""
 
-import difflib
 import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ from absl import flags
 
 from ..common.errors import UserError
 from ..common.places import local_path
+from ..common.suggestions import suggestion
 
 TWICE = "--config is given twice, and only one file is read; put the settings in one"
 _YAML_SWITCHES = {"yes": "true", "on": "true", "no": "false", "off": "false"}
@@ -109,5 +109,4 @@ def apply_settings(values: flags.FlagValues, settings: Mapping[str, Any], path: 
 
 
 def _suggestion(name: str, values: flags.FlagValues) -> str:
-    close = difflib.get_close_matches(name, list(values), n=1)
-    return f"did you mean {close[0]}?" if close else "see --help"
+    return suggestion(name, list(values)) or "see --help"

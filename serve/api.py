@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from ..common.errors import UserError
 from ..common.options import declared, typed
+from ..common.suggestions import unexpected_argument
 from ..models.loading.options import ModelOptions
 from ..models.weights.source import DEFAULT_MODEL
 from .adapters import AdapterOptions
@@ -31,7 +32,8 @@ class LLM:
         model_options, engine_options = _take(ModelOptions, given), _take(EngineOptions, given)
         later = _take(AdapterOptions, given)
         if given:
-            raise TypeError(f"LLM() got an unexpected keyword argument {next(iter(given))!r}")
+            known = [field.name for each in (model_options, engine_options, later) for field, _ in declared(each)]
+            raise unexpected_argument("LLM", next(iter(given)), [*known, "adapters"])
         if not isinstance(adapters or {}, Mapping):
             raise UserError("adapters must give each path a name, as in {'mine': 'runs/lora'}")
         paths = {name: os.fspath(path) for name, path in (adapters or {}).items()}

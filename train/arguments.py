@@ -1,7 +1,6 @@
 """From a Python call's keyword arguments to the dataclasses that declare them, as `cli/options.py` does for flags."""
 
 import dataclasses
-import difflib
 import os
 from collections.abc import Callable, Container, Iterable, Mapping
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 from ..common.documents import read_yaml
 from ..common.options import declared, typed
+from ..common.suggestions import unexpected_argument
 
 
 class Arguments:
@@ -39,5 +39,4 @@ class Arguments:
     def refuse_others(self, but: Iterable[str] = ()) -> None:
         self._known += but
         if others := [name for name in self.values if name not in self._known]:
-            close = "".join(f"; did you mean {x!r}?" for x in difflib.get_close_matches(others[0], self._known, n=1))
-            raise TypeError(f"{self._function}() got an unexpected keyword argument {others[0]!r}{close}")
+            raise unexpected_argument(self._function, others[0], self._known)
