@@ -3,6 +3,7 @@
 A command is a module with its own `FLAGS` and a `main()`. Only the one that is named is imported.
 """
 
+import errno
 import importlib
 import io
 import logging
@@ -72,13 +73,29 @@ def _run(name: str, *arguments: str) -> int:
             print(command_help(name, command.FLAGS))
             return 0
         parse_flags(command.FLAGS, arguments)
-        return command.main() or 0
+        status = command.main() or 0
+        print(end="", flush=True)  # A failure shows here, and not at exit. There may be no stdout.
+        return status
     except UserError as error:
         print(f"pagedmoe: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 1
-    except BrokenPipeError:  # The reader, such as `head`, has had enough. Python would complain again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        _end_output()
         return 141
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        _end_output()
+        print(f"pagedmoe: Cannot write {error.filename or 'the output'} ({error.strerror}); make room", file=sys.stderr)
+        return 1
+
+
+def _end_output() -> None:
+    """Drops what stdout cannot take, of which Python would complain again at exit."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 if __name__ == "__main__":
