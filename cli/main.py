@@ -3,7 +3,6 @@
 A command is a module with its own `FLAGS` and a `main()`. Only the one that is named is imported.
 """
 
-import errno
 import importlib
 import io
 import logging
@@ -15,6 +14,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from ..common.errors import UserError
+from ..common.storage import NO_ROOM
 from ..common.version import version
 from .help import COMMANDS, command_help, overview
 from .parsing import parse_flags
@@ -83,7 +83,7 @@ def _run(name: str, *arguments: str) -> int:
         _end_output()
         return 141
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.strerror not in NO_ROOM:
             raise
         _end_output()
         print(f"pagedmoe: Cannot write {error.filename or 'the output'} ({error.strerror}); make room", file=sys.stderr)

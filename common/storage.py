@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from .errors import UserError
 
-_NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
 def cause_of(error: Exception) -> str:
@@ -17,7 +17,7 @@ def cause_of(error: Exception) -> str:
     text = " ".join(str(error).split())
     if isinstance(error, FileNotFoundError) and not error.errno:  # gcsfs gives only the name, as of a missing bucket.
         text = f"not found: {text}"
-    return next((cause for cause in _NO_ROOM if cause in text), text[:200] or type(error).__name__)
+    return next((cause for cause in NO_ROOM if cause in text), text[:200] or type(error).__name__)
 
 
 @contextlib.contextmanager
