@@ -25,6 +25,7 @@ _IN_STEP = 0, 128 + signal.SIGINT, 128 + signal.SIGTERM  # A command that return
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command line and returns its exit status."""
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115 - Python has None for one that was closed.
     try:
         if (status := _run(*((sys.argv[1:] if argv is None else argv) or ["help"]))) in _IN_STEP:
             return status
@@ -74,7 +75,7 @@ def _run(name: str, *arguments: str) -> int:
             return 0
         parse_flags(command.FLAGS, arguments)
         status = command.main() or 0
-        print(end="", flush=True)  # A failure shows here, and not at exit. There may be no stdout.
+        sys.stdout.flush()  # A failure shows here, and not at exit.
         return status
     except UserError as error:
         print(f"pagedmoe: {' '.join(str(error).splitlines())}", file=sys.stderr)

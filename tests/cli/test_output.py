@@ -26,3 +26,9 @@ def test_a_reader_that_has_gone_is_no_error_to_report():
     with open(writer, "w") as pipe:
         result = run_into(pipe)
     assert (result.returncode, result.stderr) == (141, "")
+
+
+def test_a_command_with_tables_runs_with_no_stdout():
+    command = ["sh", "-c", '"$0" -P -m pagedmoe.cli.main plan --model=qwen3-8b --platform=cpu >&-', sys.executable]
+    result = subprocess.run(command, stderr=subprocess.PIPE, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
