@@ -46,9 +46,10 @@ def declared(options: Any) -> list[tuple[dataclasses.Field, Option]]:
 
 def typed(value: Any, field: Any, option: Option) -> Any:
     """A Python caller's value, which may also be written as the flag takes it."""
-    import pydantic  # Commands parse their flags without it.
+    import numpy as np  # Commands parse their flags without either.
+    import pydantic
 
-    value = _as_text(value)
+    value = value.name if isinstance(value, np.dtype) else _as_text(value)
     if option.repeated:
         return value
     if isinstance(value, str) and field.type == bool | None:

@@ -150,6 +150,16 @@ def test_a_switch_may_be_written_as_its_flag_takes_it(chat_model, monkeypatch):
             LLM(chat_model, pack_experts=word)
 
 
+def test_the_dtype_may_be_numpys(chat_model, monkeypatch):
+    def stop(source, options, *_, **__):
+        raise KeyError(type(options.dtype), options.dtype)
+
+    monkeypatch.setattr("pagedmoe.serve.api.Engine.load", stop)
+    with pytest.raises(KeyError) as error:
+        LLM(chat_model, dtype=np.dtype(np.float32))
+    assert error.value.args == (str, "float32")
+
+
 def test_limits_that_the_model_cannot_meet_are_refused(chat_model):
     with pytest.raises(UserError, match="4096 positions"):
         LLM(chat_model, max_model_len=5000)
