@@ -10,6 +10,7 @@ from ..expert_ffn.gpu import unsupported_coded as unsupported_coded
 from ..expert_ffn.gpu import unsupported_quantised as unsupported_quantised
 from ..formats import Weights
 from ..gpu.matmul import block_matmul
+from ..gpu.single_row import matmul_for
 from ..numerics import Activation
 from ..work import Work
 from . import launches
@@ -17,9 +18,16 @@ from .arrays import Backward, Forward, Inputs
 
 
 def forward(
-    inputs: Inputs, weights: Weights, work: Work, results: Forward, *, activation: Activation, chip: Chip = H100
+    inputs: Inputs,
+    weights: Weights,
+    work: Work,
+    results: Forward,
+    *,
+    activation: Activation,
+    chip: Chip = H100,
+    single: bool = False,
 ) -> Forward:
-    return launches.forward(partial(block_matmul, chip=chip), inputs, weights, work, results, activation)
+    return launches.forward(matmul_for(single, weights, chip), inputs, weights, work, results, activation)
 
 
 def backward(
