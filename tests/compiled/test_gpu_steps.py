@@ -62,7 +62,7 @@ def test_biases_and_adapters_take_few_launches_in_a_turn_and_no_wait(step, most,
 
 
 def test_a_token_in_4_bits_takes_few_launches_and_spills_nothing(tmp_path):
-    """Before Hopper, the warpgroups of its kernels meet at a barrier that the interpreter lacks."""
+    """Before Hopper, its kernels' warpgroups meet at a barrier that the interpreter lacks."""
     job = count_step, read_platform("gpu-rtx3090"), Step(weight_dtype="int4"), str(tmp_path)
     in_turn, _, waits, spilt = with_compiler("gpu", *job, xla_flags=dump_flags(str(tmp_path), "step"))
     assert in_turn <= 22 and waits == spilt == 0

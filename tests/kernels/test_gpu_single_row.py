@@ -1,18 +1,21 @@
 """The GPU's product of one token with coded matrices, in the interpreter."""
 
 import dataclasses
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pagedmoe.common.child import call_in_child
 from pagedmoe.kernels.backend import COMPILER_OPTIONS
 from pagedmoe.kernels.chips import H100
 from pagedmoe.kernels.expert_ffn.gpu import split_ffn
 from pagedmoe.kernels.expert_train.arrays import Forward, Inputs
 from pagedmoe.kernels.expert_train.gpu import forward
 from pagedmoe.kernels.formats.coded import Coded
+from pagedmoe.kernels.gpu import single_row
 from pagedmoe.kernels.linear import linear
 from pagedmoe.kernels.linear.matrix import Dense
 from pagedmoe.kernels.numerics import SILU
@@ -38,13 +41,30 @@ def experts(names, width, hidden):
     return Coded(words, slot), np.array([[gate, up, down.T] for gate, up, down in values], float)
 
 
-@pytest.mark.parametrize("name", [name if name == "Q4_K" else slow(name) for name in ENCODINGS])
-def test_a_dense_product_is_exact_but_for_the_order_of_its_sum(name):
-    """The warpgroups get unequal shares of the five runs, and the last strip is padded."""
+def check_dense(name):
+    """There are ten runs, and the strip is padded."""
     slot, words, values = coded_slots("gpu", [(name, 50, 640)], 2)
     x, backend = np.random.default_rng(0).normal(size=(1, 640)).astype(BF16), dataclasses.replace(gpu.GPU, chip=ONE_SM)
-    out = interpret(lambda index: linear(x, Dense(words[:, 0], index, slot), backend), 1)
+    out = jax.jit(lambda index: linear(x, Dense(words[:, 0], index, slot), backend))(1)
     np.testing.assert_allclose(out, x.astype(float) @ values[1][0].T, atol=1e-3)
+
+
+def check_four_warpgroups():
+    with mock.patch.object(single_row, "_SM_WARPGROUPS", 4):
+        assert single_row.choose_cut(ONE_SM, 1, 64, 640, 1).warpgroups == 4
+        check_dense("Q4_K")
+
+
+@pytest.mark.parametrize("name", [name if name == "Q4_K" else slow(name) for name in ENCODINGS])
+def test_a_dense_product_is_exact_but_for_the_order_of_its_sum(name):
+    with gpu.interpreted():
+        check_dense(name)
+
+
+@pytest.mark.slow
+def test_warpgroups_with_unequal_shares_add_up_their_sums():
+    """Each that waits at the barrier may hold one of XLA's threads, so the child has more."""
+    call_in_child(gpu.interpret, check_four_warpgroups, time_limit=300, environment={"PJRT_NPROC": "8"})
 
 
 @pytest.mark.slow
