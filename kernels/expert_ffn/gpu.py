@@ -16,7 +16,6 @@ from ..formats.coded.tiles import unsupported_spans
 from ..gpu.common import unsupported_dtype
 from ..gpu.fused import STEP, count_fused_stages, fused_matmuls
 from ..gpu.matmul import block_matmul
-from ..gpu.single_row import matmul_for
 from ..gpu.tiling import MULTIPLE, TALL_COLUMNS, TALL_ROWS, tile_rows
 from ..gpu.weights import QUANTISED_COLUMNS
 from ..numerics import Activation
@@ -105,7 +104,7 @@ def split_ffn(
     real_rows: jax.Array | None = None,
 ) -> jax.Array:
     """`real_rows` is as in `Routed`."""
-    matmul = matmul_for(len(x) == 1, weights, chip)
+    matmul = partial(block_matmul, chip=chip)
     if isinstance(work.size, Arriving) and Plan("split", row_tokens.shape[1]).reads_in_place(len(x), chip):
         inner = gate_and_up(matmul, x, weights, work, activation, row_tokens)
     else:

@@ -51,16 +51,13 @@ def forward(
     *,
     activation: Activation,
     backend: Backend,
-    single: bool = False,
 ) -> Forward:
-    """Fills in `results` for the experts to which `table` gives a slot of `weights` [S, 3, F, H].
-
-    For a `single` token that is served, a GPU may leave the padding rows unwritten.
-    """
-    options = backend.options(__name__) | ({"single": single} if backend.family(__name__) == "pallas-gpu" else {})
+    """Fills in `results` for the experts to which `table` gives a slot of `weights` [S, 3, F, H]."""
     with jax.named_scope("expert_forward"):
         work = list_work(groups.block_experts, table)
-        return backend.module(__name__).forward(inputs, weights, work, results, activation=activation, **options)
+        return backend.module(__name__).forward(
+            inputs, weights, work, results, activation=activation, **backend.options(__name__)
+        )
 
 
 def backward(

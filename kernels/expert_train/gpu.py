@@ -10,7 +10,6 @@ from ..expert_ffn.gpu import unsupported_coded as unsupported_coded
 from ..expert_ffn.gpu import unsupported_quantised as unsupported_quantised
 from ..formats import Weights
 from ..gpu.matmul import block_matmul
-from ..gpu.single_row import matmul_for
 from ..numerics import Activation
 from ..work import Work
 from . import launches
@@ -18,16 +17,9 @@ from .arrays import Backward, Forward, Inputs
 
 
 def forward(
-    inputs: Inputs,
-    weights: Weights,
-    work: Work,
-    results: Forward,
-    *,
-    activation: Activation,
-    chip: Chip = H100,
-    single: bool = False,
+    inputs: Inputs, weights: Weights, work: Work, results: Forward, *, activation: Activation, chip: Chip = H100
 ) -> Forward:
-    return launches.forward(matmul_for(single, weights, chip), inputs, weights, work, results, activation)
+    return launches.forward(partial(block_matmul, chip=chip), inputs, weights, work, results, activation)
 
 
 def backward(

@@ -5,7 +5,7 @@ instruction for a run of weights rather than for each. The weights have the valu
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +17,6 @@ from ..formats.coded.encoding import KINDS, Encoding, Factor, Kind
 from ..formats.coded.tiles import EACH_BYTE, Arithmetic
 from .floats import from_half, half_gain, small_floats
 from .inline import pick_bytes
-
-
-class Line(NamedTuple):
-    """A weight is `(code - zero) * the product of scales + the product of offsets`. Each is a number or a row."""
-
-    zero: Any  # None for a float.
-    scales: list[Any]
-    offsets: list[Any]  # If there are none, nothing is added.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,13 +47,6 @@ class GpuArithmetic(Arithmetic):
         if encoding.codes != "u8" and kinds in (["f16"], ["bf16"]):  # Both products then fit a float32.
             return codes * rest[0] - zero * rest[0]
         return weights_from(dataclasses.replace(encoding, zero=0), codes - zero, rest)
-
-    def line(self, encoding: Encoding, factors: list[jax.Array]) -> Line:
-        """`weights`, for a caller that sums codes before it scales them."""
-        zero, *rest = factors if isinstance(encoding.zero, Factor) else [encoding.zero, *factors]
-        scales, offsets = rest[: len(encoding.scales)], rest[len(encoding.scales) :]
-        gain = [half_gain(encoding.codes)] if encoding.codes in SMALL_FLOATS else []
-        return Line(zero + _bias(encoding.codes) if encoding.codes[0] == "u" else None, [*gain, *scales], offsets)
 
     def _in_halves(self, words: jax.Array, kind: Kind) -> list[jax.Array]:
         """Two float16 in a word, from the small floats in its even bytes, and two from those in its odd ones."""

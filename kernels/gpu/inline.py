@@ -15,7 +15,6 @@ from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, nvvm, vector
-from jaxlib.mlir.dialects import math as mlir_math
 
 from .compat import READ_ONLY
 
@@ -189,17 +188,6 @@ def pick_bytes(words: jax.Array, constant: int, selector: int, layout: Any) -> j
 
     result = plgpu.ShapeDtypeStruct(words.shape, words.dtype, layout=layout)
     return plgpu.inline_mgpu(arg_types=[layout], return_type=result)(permute)(words)
-
-
-def multiply_add(a: jax.Array, b: jax.Array, c: jax.Array, layout: Any) -> jax.Array:
-    """`a * b + c` of float32 arrays in one instruction. The compiler would round twice, and so take two."""
-
-    def fused(_: Any, *values: Any) -> Any:
-        registers = np.frompyfunc(mlir_math.fma, 3, 1)(*(value.registers for value in values))
-        return mgpu.FragmentedArray(_registers=registers, _layout=values[0].layout, _is_signed=None)
-
-    result = plgpu.ShapeDtypeStruct(a.shape, a.dtype, layout=layout)
-    return plgpu.inline_mgpu(arg_types=[layout] * 3, return_type=result)(fused)(a, b, c)
 
 
 def as_left_operand(product: jax.Array) -> jax.Array:

@@ -1,6 +1,5 @@
 """The product with a coded dense matrix on a GPU."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,7 +12,6 @@ from ..formats.coded.tiles import unsupported_spans
 from ..gpu.common import unsupported_dtype
 from ..gpu.compat import LEAST_FLOAT_ROWS
 from ..gpu.matmul import block_matmul
-from ..gpu.single_row import row_matmul
 from ..products import BlockMatmul
 from ..work import Work
 from . import launches
@@ -29,21 +27,18 @@ def unsupported(matrix: CodedMatrix, dtype: DTypeLike) -> str | None:
 
 
 def product(x: jax.Array, matrix: Dense, chip: Chip = H100) -> jax.Array:
-    blocking = _blocking(len(x), matrix, chip)
-    if len(x) == 1:
-        return launches.product(_without_lists(row_matmul, chip), x, matrix, Blocking(1, blocking.outputs))
-    return launches.product(_without_lists(block_matmul, chip), x, matrix, blocking)
+    return launches.product(_without_lists(chip), x, matrix, _blocking(len(x), matrix, chip))
 
 
 def product_back(d_out: jax.Array, matrix: Dense, chip: Chip = H100) -> jax.Array:
-    return launches.product_back(_without_lists(block_matmul, chip), d_out, matrix, _blocking(len(d_out), matrix, chip))
+    return launches.product_back(_without_lists(chip), d_out, matrix, _blocking(len(d_out), matrix, chip))
 
 
-def _without_lists(kernel: Callable[..., list[jax.Array]], chip: Chip) -> BlockMatmul:
+def _without_lists(chip: Chip) -> BlockMatmul:
     """The blocks are in order, and all have the layer's slot."""
 
     def matmul(name: str, terms: Any, weights: Any, work: Work, outs: Any, **options: Any) -> list[jax.Array]:
-        return kernel(name, terms, weights, Work(None, work.slots[:1], work.size), outs, chip=chip, **options)
+        return block_matmul(name, terms, weights, Work(None, work.slots[:1], work.size), outs, chip=chip, **options)
 
     return matmul
 

@@ -39,8 +39,8 @@ def start_shifted(
         shifts = list(map(jnp.add, shifts, adapter.gate_up.of_experts(rows, groups, backend, parts=2)))
 
     def compute(weights: jax.Array, table: Selection, results: Forward) -> Forward:
-        given = Inputs(rows, *shifts), weights, table, groups, results
-        return expert_train.forward(*given, activation=activation, backend=backend, single=len(x) == 1)
+        inputs = Inputs(rows, *shifts)
+        return expert_train.forward(inputs, weights, table, groups, results, activation=activation, backend=backend)
 
     def finish(results: Forward) -> jax.Array:
         added = adapter.down.of_experts(results.inner, groups, backend, 1) if adapter and adapter.down else []

@@ -24,7 +24,7 @@ from ..architecture import Architecture
 from . import in_place
 from .arrays import STREAMS, Case, Random, beside_reference
 from .coded import expert_slots
-from .routed import expert_layer, has_single_kernels, routed_case, skewed_groups
+from .routed import expert_layer, routed_case, skewed_groups
 from .stored import CODED, PACKED, with_coded, with_packed, with_quantised
 
 _RANK = 8
@@ -75,12 +75,10 @@ class ExpertCases:
 
     def _passes(self, blocks: _Blocks) -> list[Case]:
         activation, inputs = self._architecture.activation, Inputs._make((blocks.wide, blocks.narrow, blocks.narrow))
-        single = len(blocks.groups.pair_rows) == 1
 
-        def forward(x: Inputs, weights: Any, table: Any, groups: Groups, backend: Backend) -> list[jax.Array]:
-            given = x, weights, table, groups, Forward(*map(jnp.zeros_like, x[:2]))
-            results = expert_train.forward(*given, activation=activation, backend=backend, single=single)
-            return [rows[:, :1] if single else rows for rows in results]
+        def forward(x: Inputs, weights: Any, table: Any, groups: Groups, backend: Backend) -> Forward:
+            results = Forward(*map(jnp.zeros_like, x[:2]))
+            return expert_train.forward(x, weights, table, groups, results, activation=activation, backend=backend)
 
         def backward(x: Any, weights: Any, table: Any, groups: Groups, backend: Backend) -> Backward:
             inputs, d_out, d_inner = x
@@ -104,8 +102,6 @@ class ExpertCases:
             if not expert_train.unsupported_quantised(*self._sizes, dtype, backend):
                 yield from (with_quantised(case.name.replace("expert", "quantised"), case, name) for case in passes)
         if coded and not any(unsupported_coded(slot, dtype, backend) for slot in coded):
-            if has_single_kernels(backend, CODED):
-                passes = [*passes, self._passes(self._dispatched(1))[0]]
             yield from self._as_served(backend.unfused, CODED)
             yield from (with_coded(case.name.replace("expert", CODED), case, coded) for case in passes)
 
@@ -158,7 +154,7 @@ class ExpertCases:
 
     def _as_served(self, chooser: Backend, stored: str | None = None) -> Iterator[Case]:
         """By the plans that `chooser` has."""
-        for count in (*[1] * has_single_kernels(self._backend, stored), STREAMS, self._tokens):
+        for count in (STREAMS, self._tokens):
             plan = choose_plan(expert_layer(self._architecture, count), self._dtype, chooser)
             yield routed_case(self._architecture, count, plan, self._backend, stored, self._coded)
 

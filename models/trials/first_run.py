@@ -30,7 +30,7 @@ from .cases import fitting_experts, kernel_cases
 from .coded import dense_encodings, expert_slots
 from .isolation import FirstDevice, attempt_all
 from .pager import PagerCase, pager_cases
-from .routed import expert_layer, has_single_kernels, routed_case, routed_name
+from .routed import expert_layer, routed_case, routed_name
 from .stored import CODED, PACKED
 
 # `shifted` is serving with LoRA or biases on the experts, which goes through the training kernels.
@@ -100,9 +100,9 @@ class Use:
                 yield case
         for plan in self._plans if small.moe else ():
             for stored in (stored for stored in self._served_formats if routed_name(plan, stored) in names):
-                slots, single = expert_slots(small, dtype, backend), has_single_kernels(backend, stored)
-                for tokens in (2 * plan.block_rows, *[1] * (single and plan == self._plan_for(1))):
-                    yield routed_case(small, tokens, plan, backend, stored, slots)
+                yield routed_case(
+                    small, 2 * plan.block_rows, plan, backend, stored, expert_slots(small, dtype, backend)
+                )
         if "pager" in names:
             yield from pager_cases(small, backend, self.work == "shifted")
 
@@ -124,10 +124,8 @@ class Use:
 
     @property
     def _plans(self) -> list[Plan]:
-        return sorted(set(map(self._plan_for, _STEP_TOKENS)))
-
-    def _plan_for(self, tokens: int) -> Plan:
-        return choose_plan(expert_layer(self.architecture, tokens), self.rig.dtype, self.rig.backend)
+        layers = (expert_layer(self.architecture, tokens) for tokens in _STEP_TOKENS)
+        return sorted({choose_plan(layer, self.rig.dtype, self.rig.backend) for layer in layers})
 
     @property
     def _served_formats(self) -> list[str | None]:

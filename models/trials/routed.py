@@ -24,11 +24,6 @@ def expert_layer(architecture: Architecture, tokens: int) -> ExpertLayer:
     return ExpertLayer(tokens, moe.top_k, moe.experts, moe.width, architecture.hidden)
 
 
-def has_single_kernels(backend: Backend, stored: str | None) -> bool:
-    """Whether a step of one token has kernels of its own for such experts."""
-    return backend.name == "pallas-gpu" and stored == CODED
-
-
 def skewed_groups(tokens: int, top_k: int, experts: int, block_rows: int) -> Groups:
     ids = skewed_routing(tokens, top_k, experts)
     return jax.device_get(jax.jit(group_by_expert, static_argnums=(1, 2))(ids, experts, block_rows))

@@ -31,7 +31,7 @@ def test_gpt_oss_120b_serves_a_chat_on_24_gb_with_a_quarter_of_its_experts():
     platform = read_platform("gpu-rtx3090", {"host_memory": "96GB"})
     flags = ["--model=gpt-oss-120b", "--resident_experts=0.25", *ONE_CHAT]
     backend, plan, _, (decode, prefill), built = with_compiler("gpu", compile_serve, platform, flags)
-    check(backend, plan, [decode], 24e9, ["paged_attention", "plan_waves", "expert_forward_gate_up_row_and_miss_copy"])
+    check(backend, plan, [decode], 24e9, ["paged_attention", "plan_waves", "expert_forward_gate_up_and_miss_copy"])
     check(backend, plan, [prefill], 24e9, ["paged_attention", "expert_forward", "miss_copy"])
     assert plan.slots >= plan.demand.count / 4 and not any(kernel.spill_bytes for kernel in built)
 

@@ -61,13 +61,6 @@ def test_biases_and_adapters_take_few_launches_in_a_turn_and_no_wait(step, most,
     assert in_turn <= most and waits == spilt == 0
 
 
-def test_a_token_in_4_bits_takes_few_launches_and_spills_nothing(tmp_path):
-    """Before Hopper, its kernels' warpgroups meet at a barrier that the interpreter lacks."""
-    job = count_step, read_platform("gpu-rtx3090"), Step(weight_dtype="int4"), str(tmp_path)
-    in_turn, _, waits, spilt = with_compiler("gpu", *job, xla_flags=dump_flags(str(tmp_path), "step"))
-    assert in_turn <= 22 and waits == spilt == 0
-
-
 def test_cp_async_puts_every_value_where_the_swizzled_layout_has_it():
     """The interpreter only stands in for these instructions, so their addresses are checked here."""
     stride, shapes = 512, [(16, 64), (64, 128), (128, 32), (16, 32), (16, 16), (8, 32), (1, 64), (2, 32), (4, 128)]

@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pagedmoe.kernels.backend import Backend
 from pagedmoe.kernels.chips import RTX_3090
-from pagedmoe.kernels.gpu import compat, copying, single_row
+from pagedmoe.kernels.gpu import compat, copying
 from support.gpu_inline import stand_ins
 from support.gpu_threads import in_step
 from support.interpreters import with_host_operands, with_numpy_callbacks
@@ -41,7 +41,6 @@ def interpreted():
         stand_ins(),
         in_step(),
         mock.patch.object(copying, "_COPIERS", 2),
-        mock.patch.object(single_row, "_SM_WARPGROUPS", 1),  # At a barrier, more could block all of XLA's threads.
         mock.patch.object(compat, "in_own_stream", lambda function: function),
     ):
         yield

@@ -69,8 +69,6 @@ def stand_ins():
         function, values, count = eqn.params["mgpu_fn"], get_values(), eqn.params["pytree_args"].num_leaves
         if function.__name__ in ("barrier", "rename_registers"):  # The interpreter has no warps and no registers.
             return token, values
-        if function.__name__ == "fused":
-            return token, [values[0] * values[1] + values[2]]
         if function.__name__ == "bitcast":
             return token, [values[0].view(eqn.outvars[0].aval.dtype)]
         if function.__name__ == "shift_registers":

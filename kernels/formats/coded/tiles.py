@@ -90,13 +90,6 @@ class Arithmetic:
         return weights_from(left, codes, factors)
 
 
-class Group(NamedTuple):
-    """Neighbouring inputs that share all their factors."""
-
-    codes: list[jax.Array]  # Each [8, C], as `Arithmetic.codes` gives them.
-    factors: list[jax.Array]  # Each a row.
-
-
 def decode_run(
     matrix: CodedMatrix,
     inputs: int,
@@ -106,20 +99,11 @@ def decode_run(
     dtype: Any,
     arithmetic: Arithmetic,
 ) -> jax.Array:
-    """The weights [inputs, C] of `run_groups`, in `dtype`. `spread(row, like)` repeats a row to that shape."""
-    pieces = []
-    for codes, factors in run_groups(matrix, inputs, run, read, arithmetic):
-        own = jnp.concatenate(codes)
-        pieces.append(arithmetic.weights(matrix.encoding, own, [spread(each, own) for each in factors]))
-    return jnp.concatenate(pieces).astype(dtype)
+    """The weights [inputs, C] of run number `run`, in `dtype`.
 
-
-def run_groups(
-    matrix: CodedMatrix, inputs: int, run: jax.Array, read: Callable[[int, int], jax.Array], arithmetic: Arithmetic
-) -> list[Group]:
-    """Those of run number `run`, in order.
-
-    `read` goes from the number of one of the `windows` and of a block in it, to its words: [8, C] of codes, or a row.
+    Args:
+      read: From the number of one of the `windows` and of a block in it, to its words: [8, C] of codes, or a row.
+      spread: Repeats a row to the shape of its second argument.
     """
     encoding, planes, all_windows = matrix.encoding, len(matrix.code_planes), windows(matrix, inputs)
     blocks = [
@@ -138,14 +122,13 @@ def run_groups(
     else:
         codes = fields(0, encoding.codes)
     factors = [fields(planes + number, factor.kind) for number, factor in enumerate(encoding.factors)]
-    groups = math.lcm(*map(len, factors))
-    return [
-        Group(
-            codes[group * len(codes) // groups : (group + 1) * len(codes) // groups],
-            [each[group * len(each) // groups] for each in factors],
-        )
-        for group in range(groups)
-    ]
+
+    groups, pieces = math.lcm(*map(len, factors)), []  # Of inputs that share all their factors.
+    for group in range(groups):
+        own = jnp.concatenate(codes[group * len(codes) // groups : (group + 1) * len(codes) // groups])
+        its_factors = [spread(each[group * len(each) // groups], own) for each in factors]
+        pieces.append(arithmetic.weights(encoding, own, its_factors))
+    return jnp.concatenate(pieces).astype(dtype)
 
 
 def _field(words: jax.Array, plane: Plane, field: int) -> jax.Array:
