@@ -33,17 +33,23 @@ def stored_program(description: Any, devices: list[Any], compile: Callable[[str]
         return compile("")
     key = repr((_VERSION, _environment(devices), description))
     path = Path(folder, "steps", hashlib.sha256(key.encode()).hexdigest())
-    with contextlib.suppress(Exception):  # Unpickling and XLA raise many types.
-        program, inputs, out_tree = pickle.loads(checksums.unsealed(path.read_bytes()))
-        flat = jax.tree.structure(((0,) * inputs, {}))  # The decoder's own structure does not pickle.
-        loaded = serialize_executable.deserialize_and_load(program, flat, out_tree, devices[0].client, devices)
-        return lambda *given: loaded(*jax.tree.leaves(given))
+    if loaded := _load(path, devices):
+        return loaded
     # A program that comes from JAX's cache is serialised without its machine code. A new name is never found there.
     compiled = compile(f"_{uuid.uuid4().hex}")
     with contextlib.suppress(OSError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
         program, in_tree, out_tree = serialize_executable.serialize(compiled)
         write_whole(path, checksums.sealed(pickle.dumps((program, in_tree.num_leaves, out_tree))))
-    return compiled
+    # A CPU's program keeps much of its compiler's memory, which counts against the budget. One from a file has none.
+    return (devices[0].platform == "cpu" and _load(path, devices)) or compiled
+
+
+def _load(path: Path, devices: list[Any]) -> Callable | None:
+    with contextlib.suppress(Exception):  # Unpickling and XLA raise many types.
+        program, inputs, out_tree = pickle.loads(checksums.unsealed(path.read_bytes()))
+        flat = jax.tree.structure(((0,) * inputs, {}))  # The decoder's own structure does not pickle.
+        loaded = serialize_executable.deserialize_and_load(program, flat, out_tree, devices[0].client, devices)
+        return lambda *given: loaded(*jax.tree.leaves(given))
 
 
 def _environment(devices: list[Any]) -> tuple:

@@ -1,11 +1,13 @@
 import json
 import re
+import uuid
 from pathlib import Path
 
 import jax
 import pytest
 
 from pagedmoe.cli.main import main
+from pagedmoe.common import stored_programs
 from pagedmoe.kernels.native import library
 from pagedmoe.models.machine.backends import load_host_functions
 from pagedmoe.serve.step import program_cache
@@ -78,3 +80,24 @@ def test_a_stored_step_reads_experts_and_ngrams_from_the_files_of_the_model_that
     monkeypatch.setattr(jax.stages.Traced, "lower", refuse)
     assert generate("other", 2) != first
     assert generate("same", 1) == first
+
+
+@pytest.mark.parametrize("writable", [True, False])
+def test_a_cpu_runs_a_new_program_from_its_file_if_it_could_be_written(writable, monkeypatch):
+    def no_room(*arguments):
+        raise OSError
+
+    def compile(suffix):
+        def double(x):
+            return 2 * x
+
+        double.__name__ += suffix
+        made.append(jax.jit(double).lower(1.0).compile())
+        return made[-1]
+
+    made = []
+    if not writable:
+        monkeypatch.setattr(stored_programs, "write_whole", no_room)
+    program = stored_programs.stored_program(uuid.uuid4(), jax.devices()[:1], compile)
+    assert program(1.5) == 3 and len(made) == 1
+    assert (program is made[0]) != writable
