@@ -81,6 +81,13 @@ class TestValues:
         actual, expected = (indexed_cases.attended(x, *given, sizes) for x in (native, Backend("reference", "cpu")))
         assert_close(actual, expected.astype(np.float32), BF16)
 
+    def test_indexed_attention_of_queries_that_share_a_sequence(self, native):
+        """A prompt that passes the budget, one that passes a chunk of groups, and padding."""
+        queries, rows = indexed_cases.drawn([*range(85, 105), *range(1010, 1045), 600, 0, 0])
+        queries = queries._replace(owners=np.int32([0] * 20 + [1] * 35 + [0] * 3))
+        actual, expected = (indexed_cases.attended(x, queries, rows) for x in (native, Backend("reference", "cpu")))
+        assert_close(actual, expected.astype(np.float32), BF16)
+
     @pytest.mark.parametrize(
         ("sizes", "width", "hidden", "activation"),
         [
