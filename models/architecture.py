@@ -42,6 +42,12 @@ class MixerCost(NamedTuple):
     rows: int  # ...so many rows of a product.
     reach: int | None  # The most keys that a token reads.
     block_bytes: int = 0  # Of a recurrence's state, which stands for its one key, and is written as well as read.
+    gathers: bool = False  # In serving, each token reads its keys alone, and a tile of tokens shares none.
+    indexer: "MixerCost | None" = None  # Of the kernel that chooses those keys.
+
+    @property
+    def kernels(self) -> tuple["MixerCost", ...]:
+        return (self, self.indexer) if self.indexer else (self,)
 
     def pairs(self, start: float, end: float) -> float:
         """Of a sequence's tokens from `start` to `end`."""

@@ -26,8 +26,7 @@ class ForeignLayers(Layers):
     def __init__(self, deployment: Deployment, roofline: Roofline, training: bool = False) -> None:
         super().__init__(deployment, roofline.with_rows(_LEAST_ROWS), training)
         self.looped, self._native = False, _NATIVE_CODES.get(roofline.platform.generation, {})
-        # They expand latents for a prompt, as training does.
-        self.prompt_mixers = [(x.cost(training=True), len(self.local.layers_of(x))) for x in self.local.mixers]
+        self.prompt_mixers = self._mixer_kernels(training=True)  # They expand latents for a prompt, as training does.
 
     def elementwise(self, padded: int, training: bool = False) -> Cost:
         values = launches = 0

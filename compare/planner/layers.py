@@ -52,8 +52,7 @@ class Layers:
         self.mesh, self.whole, self.local = layout.shape, layout.architecture, layout.local
         self.expert_parts = layout.parts("experts") if self.whole.moe else 1
         self.moe_layers, self.layer_counts = len(self.whole.expert_layers), Counter(self.local.layers)
-        self.mixers = [(mixer.cost(training), len(self.local.layers_of(mixer))) for mixer in self.local.mixers]
-        self.prompt_mixers = self.mixers
+        self.mixers = self.prompt_mixers = self._mixer_kernels(training)
         self._shifted = bool(self.whole.moe and self.whole.moe.biased)
         self.looped = deployment.backend.name in ("xla", "reference")
         encoding_of, layers = self.whole.encoding_of, range(len(self.local.layers))
@@ -165,10 +164,17 @@ class Layers:
         if mixer.block_bytes:
             return self._recurring(mixer, pairs, pairs / tile, tile)
         # The tiles on the diagonal are computed whole, and padding attends to itself.
-        computed = pairs + padded * tile / 2
-        total = self._attending(mixer, computed, pairs / tile + padded, tile)
+        computed, keys = pairs + padded * tile / 2, pairs / tile + padded
+        if mixer.indexer:  # XLA scores every pair of the micro-batch, under a mask.
+            computed, keys = padded**2, padded**2 / tile
+        total = self._attending(mixer, computed, keys, tile)
         total[Column.FLOPS] *= pairs / computed
         return total
+
+    def _mixer_kernels(self, training: bool) -> list[tuple[MixerCost, int]]:
+        """Each with its count of layers."""
+        layers_of = self.local.layers_of
+        return [(x, len(layers_of(mixer))) for mixer in self.local.mixers for x in mixer.cost(training).kernels]
 
     def _recurring(self, mixer: MixerCost, tokens: float, states: float, rows: float) -> Cost:
         roofline, flops = self.roofline, tokens * mixer.pair_flops

@@ -40,8 +40,11 @@ class IndexedSpec:
         return Pages(1, 2 * self.attention.state.width + self.head_size, None)
 
     def cost(self, training: bool) -> MixerCost:
-        """Without the indexer's scores."""
-        return self.attention.cost(training)._replace(reach=None if training else self.budget * self.group)
+        """A token counts as its share of a group's index key. Training scores every key, and masks most."""
+        share = -(-self.head_size // self.group)
+        indexer = MixerCost(0, 0, 2 * self.heads * share, share, 1, self.heads, None, gathers=True)
+        dense = self.attention.cost(training)._replace(indexer=indexer)
+        return dense if training else dense._replace(reach=self.budget * self.group, gathers=True)
 
     def matrices(self, hidden: Axis) -> dict[str, tuple[Axis, Axis]]:
         return self.attention.matrices(hidden) | {"index_proj": (hidden, Axis(None, (self.heads + 1) * self.head_size))}

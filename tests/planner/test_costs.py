@@ -1,5 +1,7 @@
 """The cost model against arithmetic done by hand."""
 
+import dataclasses
+
 import jax.numpy as jnp
 import pytest
 
@@ -19,7 +21,8 @@ MIXTRAL_EXPERT = 3 * 14336 * 4096 * 2
 
 
 def ideal(model, platform, workload, **flags):
-    return predict(open_model(model), platform, workload, Settings.of_flags(flags), Calibration(IDEAL))
+    efficiency = dataclasses.replace(IDEAL, launch_seconds=1e-15)  # Other engines' launches are counted by their time.
+    return predict(open_model(model), platform, workload, Settings.of_flags(flags), Calibration(efficiency))
 
 
 @pytest.mark.parametrize(("rows", "fill"), [(1, 1 / 64), (8, 8 / 64), (64, 1), (65, 65 / 128)])
@@ -75,6 +78,16 @@ def test_a_recurrence_takes_its_arithmetic_at_the_float32_rate_in_prefill_and_in
     one_pass = 30 * 2048 * 8 * 32 * 128 * 128 / H100.peak_flops(jnp.float32)  # The ten attention layers add a little.
     assert 1 < mixing(Serving(input_len=2048, output_len=1, num_prompts=1), "prefill") / one_pass < 1.2
     assert 4 < mixing(Finetuning(steps=1, batch_size=1, max_length=2048), "train") / one_pass < 5.5
+
+
+@pytest.mark.parametrize("engine", ["pagedmoe", "vllm"])
+def test_each_indexed_query_of_a_prompt_reads_its_own_keys_and_every_groups_index_key(engine):
+    length, b200 = 65536, read_platform("gpu-b200-1")
+    workload = Serving(input_len=length, output_len=1, num_prompts=1)
+    phase = ideal("qwen3.8-flash-next", b200, workload, weight_dtype="int4", engine=engine).phases["prefill"]
+    selected, scored = 2048 * 2 * 2 * 256 * 2, length / 2 / 4 * 128 * 2  # The mean query's bytes.
+    least = 12 * length * (selected + scored) / b200.memory_bandwidth
+    assert 1 < phase.parts["attention"] * phase.step_seconds * phase.steps / least < 1.5
 
 
 def test_the_devices_of_a_host_share_its_disk_and_a_pass_back_begins_in_their_caches():
