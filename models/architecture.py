@@ -42,7 +42,7 @@ class MixerCost(NamedTuple):
     rows: int  # ...so many rows of a product.
     reach: int | None  # The most keys that a token reads.
     block_bytes: int = 0  # Of a recurrence's state, which stands for its one key, and is written as well as read.
-    gathers: bool = False  # In serving, each token reads its keys alone, and a tile of tokens shares none.
+    gathers: int = 0  # If each token reads keys of its own, how many a turn of XLA's loop takes.
     indexer: "MixerCost | None" = None  # Of the kernel that chooses those keys.
 
     @property

@@ -12,6 +12,7 @@ import numpy as np
 
 from ...kernels.expert_ffn.routed import choose_plan
 from ...kernels.formats.coded import Encoding
+from ...kernels.indexed_attention.xla import TILE_QUERIES
 from ...models.architecture import EXPERT_MATRICES, MixerCost
 from ...models.deployment import Deployment
 from ...models.lora.adapter import layer_targets
@@ -166,7 +167,7 @@ class Layers:
         # The tiles on the diagonal are computed whole, and padding attends to itself.
         computed, keys = pairs + padded * tile / 2, pairs / tile + padded
         if mixer.indexer:  # XLA scores every pair of the micro-batch, under a mask.
-            computed, keys = padded**2, padded**2 / tile
+            mixer, computed, keys = mixer._replace(gathers=0), padded**2, padded**2 / tile
         total = self._attending(mixer, computed, keys, tile)
         total[Column.FLOPS] *= pairs / computed
         return total
@@ -193,7 +194,9 @@ class Layers:
         return math.ceil(group / unit) * unit / group, math.ceil(keys / _KEY_CHUNK) * mixer.tasks
 
     def _attending(self, mixer: MixerCost, pairs: float, keys: float, rows: float) -> Cost:
-        roofline, flops = self.roofline, pairs * mixer.pair_flops
+        roofline, flops, turns = self.roofline, pairs * mixer.pair_flops, keys / _KEY_CHUNK
+        if mixer.gathers:
+            keys, rows, turns = pairs, 1, pairs / mixer.gathers / min(rows, TILE_QUERIES)
         weight, tasks = self._matrix_arithmetic(mixer, keys, rows)
         softmax = pairs * mixer.tasks * mixer.rows * roofline.efficiency.score_flops
         issued, values = softmax + flops * weight, keys * mixer.key_values
@@ -203,7 +206,7 @@ class Layers:
         # The XLA path gathers each chunk of keys and widens it to float32.
         traffic += 4 * values * roofline.itemsize
         work = roofline.kernel(flops, 2 * issued, tasks, traffic, roofline.efficiency.attention)
-        return work + roofline.loop(keys / _KEY_CHUNK, _LOOP_LAUNCHES)
+        return work + roofline.loop(turns, _LOOP_LAUNCHES)
 
     def _products(self, layer: int) -> dict[str, Matrix]:
         """A layer's dense ones, by name."""

@@ -102,8 +102,7 @@ class ServingStep:
                 keys = _coarse(decoding * min(length, mixer.reach or length))
                 yield self._attention(index, keys, keys, 1)
             if chunks:
-                tile = 1 if mixer.gathers else _QUERY_TILE
-                sizes = [(mixer.pairs(start, end), min(end - start, tile)) for start, end in chunks]
+                sizes = [(mixer.pairs(start, end), min(end - start, _QUERY_TILE)) for start, end in chunks]
                 pairs = _coarse(round(sum([pairs for pairs, _ in sizes])))
                 keys = _coarse(round(sum([pairs / rows for pairs, rows in sizes])), 4)
                 yield self._attention(index, pairs, keys, max([rows for _, rows in sizes]))

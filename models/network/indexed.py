@@ -11,6 +11,7 @@ from ...kernels import indexed_attention
 from ...kernels.backend import Backend
 from ...kernels.indexed_attention.rows import Sizes
 from ...kernels.indexed_attention.selection import Index
+from ...kernels.indexed_attention.xla import CHUNK_GROUPS
 from ...kernels.norms import rotate
 from ...kernels.paged_attention.sequences import Sequences
 from ..architecture import Axis, MixerCost
@@ -41,10 +42,10 @@ class IndexedSpec:
 
     def cost(self, training: bool) -> MixerCost:
         """A token counts as its share of a group's index key. Training scores every key, and masks most."""
-        share = -(-self.head_size // self.group)
-        indexer = MixerCost(0, 0, 2 * self.heads * share, share, 1, self.heads, None, gathers=True)
-        dense = self.attention.cost(training)._replace(indexer=indexer)
-        return dense if training else dense._replace(reach=self.budget * self.group, gathers=True)
+        share, reach = -(-self.head_size // self.group), self.budget * self.group
+        indexer = MixerCost(0, 0, 2 * self.heads * share, share, 1, self.heads, None, gathers=reach)
+        own = self.attention.cost(training)._replace(gathers=CHUNK_GROUPS * self.group, indexer=indexer)
+        return own if training else own._replace(reach=reach)
 
     def matrices(self, hidden: Axis) -> dict[str, tuple[Axis, Axis]]:
         return self.attention.matrices(hidden) | {"index_proj": (hidden, Axis(None, (self.heads + 1) * self.head_size))}
