@@ -21,8 +21,7 @@ MIXTRAL_EXPERT = 3 * 14336 * 4096 * 2
 
 
 def ideal(model, platform, workload, **flags):
-    efficiency = dataclasses.replace(IDEAL, launch_seconds=1e-15)  # Other engines' launches are counted by their time.
-    return predict(open_model(model), platform, workload, Settings.of_flags(flags), Calibration(efficiency))
+    return predict(open_model(model), platform, workload, Settings.of_flags(flags), Calibration(IDEAL))
 
 
 @pytest.mark.parametrize(("rows", "fill"), [(1, 1 / 64), (8, 8 / 64), (64, 1), (65, 65 / 128)])
@@ -84,7 +83,11 @@ def test_a_recurrence_takes_its_arithmetic_at_the_float32_rate_in_prefill_and_in
 def test_each_indexed_query_of_a_prompt_reads_its_own_keys_and_every_groups_index_key(engine):
     length, b200 = 65536, read_platform("gpu-b200-1")
     workload = Serving(input_len=length, output_len=1, num_prompts=1)
-    phase = ideal("qwen3.8-flash-next", b200, workload, weight_dtype="int4", engine=engine).phases["prefill"]
+    settings = Settings.of_flags({"weight_dtype": "int4", "engine": engine})
+    efficiency = dataclasses.replace(IDEAL, launch_seconds=1e-15)  # Other engines' launches are counted by their time.
+    phase = predict(open_model("qwen3.8-flash-next"), b200, workload, settings, Calibration(efficiency)).phases[
+        "prefill"
+    ]
     selected, scored = 2048 * 2 * 2 * 256 * 2, length / 2 / 4 * 128 * 2  # The mean query's bytes.
     least = 12 * length * (selected + scored) / b200.memory_bandwidth
     assert 1 < phase.parts["attention"] * phase.step_seconds * phase.steps / least < 1.5
