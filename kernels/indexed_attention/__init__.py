@@ -43,17 +43,33 @@ def step(
     """The outputs [T, Q, D], and the cache with these tokens in it."""
     (q, k, v), index, group = inputs[0].finished(), inputs[1], sizes.group
     sizes = sizes._replace(heads=q.shape[1], kv_heads=k.shape[1])  # A mesh may divide them.
-    (owners, positions, _), back = locate_tokens(sequences, len(q)), jnp.arange(group)
-    # A group's earlier tokens are in this step or in the cache. XLA would copy a cache that it read between two writes.
-    tokens, before = jnp.arange(len(q))[:, None] - back, (positions[:, None] - back).clip(0)
-    cached = Rows.of(cache, layer, sequences.page_table).read(owners, before, sizes.of_index)
-    own = as_cached(index.keys, cache).astype(jnp.float32)[tokens.clip(0)]
-    of_group = index.group_keys(jnp.where((tokens >= sequences.query_starts[owners, None])[..., None], own, cached))
+    owners, positions, _ = locate_tokens(sequences, len(q))
+    rows = Rows.of(cache, layer, sequences.page_table)
+    of_group = index.group_keys(_latest_keys(as_cached(index.keys, cache), rows, sequences, sizes))
     index_keys = jnp.where((positions % group == group - 1)[:, None], of_group, index.keys)
     row = jnp.concatenate([x.reshape(len(q), -1) for x in (k, v, index_keys)], 1)
     cache = write_kv(cache, layer, [row], sequences)
     rows = Rows.of(cache, layer, sequences.page_table)
     return attend(Queries(q, index.queries, owners, positions), rows, sizes, scale, backend), cache
+
+
+def _latest_keys(keys: jax.Array, rows: Rows, sequences: Sequences, sizes: Sizes) -> jax.Array:
+    """float32 [T, group, d] the index keys of the group that would end at each token, given the step's `keys` [T, d].
+
+    `rows` does not hold those yet, since XLA would copy a cache that it read between two writes.
+    """
+    owners, positions, real = locate_tokens(sequences, len(keys))
+    tokens, back = jnp.arange(len(keys)), jnp.arange(sizes.group)
+    before = (positions[:, None] - back).clip(0)
+    if rows.page_tokens % sizes.group:  # It may begin in a shared page, which another sequence fills in this step.
+        found = rows.find(owners, before)
+        sources = jnp.where(real & (found[..., None] == found[:, 0]), tokens, -1).max(-1)
+        in_step = sources >= 0
+    else:
+        sources = tokens[:, None] - back
+        in_step = sources >= sequences.query_starts[owners, None]
+    own = keys.astype(jnp.float32)[sources.clip(0)]
+    return jnp.where(in_step[..., None], own, rows.read(owners, before, sizes.of_index))
 
 
 def attend(queries: Queries, rows: Rows, sizes: Sizes, scale: float, backend: Backend) -> jax.Array:

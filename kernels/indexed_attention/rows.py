@@ -50,10 +50,15 @@ class Rows:
         _, pages, _, page_tokens, width = cache.shape
         return cls(cache.reshape(-1, width), (layer * pages + page_table) * page_tokens, page_tokens)
 
+    def find(self, owners: jax.Array, positions: jax.Array) -> jax.Array:
+        """The rows of `positions` [queries, n]."""
+        pages = self.pages.at[owners[:, None], positions // self.page_tokens].get(mode="clip")
+        return pages + positions % self.page_tokens
+
     def read(self, owners: jax.Array, positions: jax.Array, columns: slice) -> jax.Array:
         """float32 [queries, n, columns] from `positions` [queries, n]."""
-        pages = self.pages.at[owners[:, None], positions // self.page_tokens].get(mode="clip")
-        starts = jnp.stack([pages + positions % self.page_tokens, jnp.full_like(pages, columns.start)], -1)
+        rows = self.find(owners, positions)
+        starts = jnp.stack([rows, jnp.full_like(rows, columns.start)], -1)
         axes = lax.GatherDimensionNumbers(offset_dims=(2,), collapsed_slice_dims=(0,), start_index_map=(0, 1))
         found = lax.gather(self.values, starts, axes, (1, columns.stop - columns.start), mode="clip")
         return from_storage(found).astype(jnp.float32)

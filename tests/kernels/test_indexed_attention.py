@@ -65,6 +65,23 @@ def test_a_groups_key_is_the_same_from_this_step_or_from_an_fp8_cache():
     np.testing.assert_array_equal(in_pieces, step(empty, inputs_of(slice(12)), np.int32(12)))
 
 
+@pytest.mark.parametrize("group", [3, 4, 7, 20])
+def test_a_sequence_goes_on_from_a_page_that_another_fills_in_the_same_step(group):
+    sizes, backend = SIZES._replace(group=group, budget=1), Backend("xla", "cpu")
+
+    @jax.jit
+    def step(inputs, sequences):
+        cache = jnp.zeros((1, 4, 1, 16, sizes.of_index.stop))
+        return indexed_attention.step(inputs, cache, jnp.int32(0), sequences, sizes, 0.125, backend)
+
+    both = Sequences(jnp.int32([0, 20, 36]), jnp.int32([20, 32]), jnp.int32([[0, 1], [0, 2]]))
+    outputs, cache = step(inputs_of(np.r_[:20, 50:66, 100:104]), both)  # The last four are padding.
+    alone = Sequences(jnp.int32([0, 32]), jnp.int32([32]), jnp.int32([[0, 2]]))
+    expected, expected_cache = step(inputs_of(np.r_[:16, 50:66]), alone)
+    np.testing.assert_allclose(cache[0, ::2], expected_cache[0, ::2], atol=1e-5)
+    np.testing.assert_allclose(outputs[20:36], expected[16:], atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("size", "group", "budget", "scale", "positions"),
     [
