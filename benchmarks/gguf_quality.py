@@ -9,7 +9,6 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from cpu_inference import THREADS, output
@@ -37,8 +36,7 @@ def read_llama(saved: Path) -> tuple[np.ndarray, Iterator[np.ndarray]]:
     return tokens, (own["steps"][:, :vocabulary] * own["scale"][:, None] + own["least"][:, None] for own in rows)
 
 
-def ours(tokens: np.ndarray, **options: Any) -> Iterator[np.ndarray]:
-    task = Task(ModelOptions(**options))
+def ours(tokens: np.ndarray, task: Task) -> Iterator[np.ndarray]:
     source = task.options.open()
     return (own[SCORED] for own in log_probabilities(load(plan_here(source.architecture, task), source), tokens))
 
@@ -70,14 +68,15 @@ def main() -> None:
             print(f"llama.cpp reads {gguf}", file=sys.stderr)
             run_llama(options.llama, gguf, text, options.windows, saved[gguf])
         tokens, _ = read_llama(saved[options.gguf[0]])
-        reference = list(ours(tokens, dtype="float32"))
+        reference = list(ours(tokens, Task(ModelOptions(dtype="float32"))))
         print(f"measured on {len(tokens)} windows, in millinats; ± is the standard error over windows\n")
         print("| weights | pagedmoe | llama.cpp | difference |\n|---|--:|--:|--:|")
         for gguf, file in saved.items():
-            own, theirs = (divergences(reference, x) for x in (ours(tokens, model=str(gguf)), read_llama(file)[1]))
+            own = divergences(reference, ours(tokens, Task(ModelOptions(model=str(gguf)))))
+            theirs = divergences(reference, read_llama(file)[1])
             print(f"| {gguf.name} | {with_error(own, 2)} | {with_error(theirs, 2)} | {with_error(own - theirs, 2)} |")
         for name in (None, *options.weight_dtype):
-            own = divergences(reference, ours(tokens, weight_dtype=name))
+            own = divergences(reference, ours(tokens, Task(ModelOptions(weight_dtype=name))))
             print(f"| {name or 'bfloat16'} | {with_error(own, 2)} | | |", flush=True)
 
 

@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from gguf_quality import SCORED, divergences
-from quantisation import WINDOW, log_probabilities, read_text, with_error
+from gguf_quality import divergences, ours
+from quantisation import WINDOW, read_windows, with_error
 
-from pagedmoe.models.loading.load import load, plan_here
 from pagedmoe.models.loading.options import ModelOptions
 from pagedmoe.models.weights.source import DEFAULT_MODEL, open_model
 from pagedmoe.serve.memory.limits import KV_DTYPES, EngineOptions
@@ -22,13 +21,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="Plain text, or JSON lines whose values are joined.")
     parser.add_argument("--windows", type=int, default=8, help=f"The most, of {WINDOW} tokens each.")
-    options, source = parser.parse_args(), open_model(DEFAULT_MODEL)
-    tokens = np.int32(source.tokenizer.encode(read_text(options.text)))
-    windows = tokens[: min(len(tokens) // WINDOW, options.windows) * WINDOW].reshape(-1, WINDOW)
+    options = parser.parse_args()
+    windows = read_windows(options.text, open_model(DEFAULT_MODEL), options.windows)
 
     def predictions(dtype: str, kv_dtype: str | None = None) -> Iterator[np.ndarray]:
         task = ServingTask(ModelOptions(dtype=dtype), EngineOptions(max_model_len=WINDOW, kv_dtype=kv_dtype))
-        return (own[SCORED] for own in log_probabilities(load(plan_here(source.architecture, task), source), windows))
+        return ours(windows, task)
 
     reference = list(predictions("float32"))
     print(f"measured on {len(windows)} windows of {WINDOW} tokens; ± is the standard error over windows\n")

@@ -67,6 +67,11 @@ def read_text(path: Path) -> str:
     return "\n\n".join("\n".join(json.loads(line).values()) for line in path.read_text().splitlines())
 
 
+def read_windows(path: Path, source: ModelSource, most: int) -> np.ndarray:
+    tokens = np.int32(source.tokenizer.encode(read_text(path)))
+    return tokens[: min(len(tokens) // WINDOW, most) * WINDOW].reshape(-1, WINDOW)
+
+
 def with_error(values: np.ndarray, digits: int) -> str:
     return f"{values.mean():.{digits}f} ± {values.std(ddof=1) / np.sqrt(len(values)):.{digits}f}"
 
@@ -77,8 +82,7 @@ def main() -> None:
     parser.add_argument("gguf", type=Path, nargs=2, help="The model with its experts in Q8_0, and in Q4_0.")
     parser.add_argument("--windows", type=int, default=32, help=f"The most, of {WINDOW} tokens each.")
     options, source = parser.parse_args(), open_model(DEFAULT_MODEL)
-    tokens, own = np.int32(source.tokenizer.encode(read_text(options.text))), source.open_checkpoint()
-    windows = tokens[: min(len(tokens) // WINDOW, options.windows) * WINDOW].reshape(-1, WINDOW)
+    windows, own = read_windows(options.text, source, options.windows), source.open_checkpoint()
     reference = list(log_probabilities(load(source, own), windows))
 
     def scores(model: Model) -> np.ndarray:
